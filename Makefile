@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint bench screenshots docs setup clean
+
+demo: $(READY)
+	$(BIN)/npudbg demo
+
+test: $(READY)
+	$(BIN)/pytest -n auto
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest npudbg._core --allowlist tests/core/stubtest-allowlist.txt
+	$(BIN)/cython-lint core/*.pyx core/*.pxd
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python tests/bench/run.py
+
+screenshots: $(READY)
+	$(BIN)/python scripts/screenshots.py
+
+docs: $(READY)
+	$(BIN)/python scripts/reference.py
+
+setup: $(READY)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "npudbg needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(READY): pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info npudbg/_core/*.so

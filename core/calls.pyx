@@ -1,0 +1,283 @@
+"""The gate between a program and the runtime: every call passes through here and leaves a row."""
+
+cimport cython
+from cpython.long cimport PyLong_AsUnsignedLongLongMask
+from cpython.number cimport PyNumber_Index
+from libc.stdint cimport int64_t
+
+from npudbg._core.engine cimport Engine, Flag, Launch, Stream, Task
+from npudbg._core.host cimport Host, Thread
+from npudbg._core.records cimport CALL, CALL_AGAIN, CALL_FIELDS, NONE, Recorder
+from npudbg._core.stacks cimport Stacks
+
+from npudbg.errors import NpudbgError, NpuError
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Call:
+    """A call in progress. `operation_id` names what it asked of the runtime, for a replay.
+
+    `after` runs once the call has returned, as the program's own code. A call that sets `idle`
+    shares one row with the idle calls from the same place just before it.
+    """
+
+    cdef readonly int64_t id, name_id, start_ns, stack_id
+    cdef public int64_t operation_id
+    cdef public object after
+    cdef public bint idle
+    cdef int64_t thread_id, end_ns, result, repeats, misses
+    cdef bint written
+    cdef Call outer
+
+
+cdef class Gate(Host):
+    """Hooks: `describe(entry)` gives an entry's (name id, cost), and `on_error(thread, error)` hears of
+    each failure. `deferred` holds program code that runs after the next call of any thread."""
+
+    cdef public object machine, describe, on_error
+    cdef public list deferred
+    cdef public int64_t kernel_limit_ns
+    cdef readonly int64_t call_count
+    cdef Recorder recorder
+    cdef readonly Stacks stacks
+    cdef dict idle_calls
+
+    def __init__(self, Engine engine not None, Recorder recorder, Stacks stacks not None):
+        Host.__init__(self, engine)
+        self.recorder, self.stacks = recorder, stacks
+        self.deferred = []
+        self.idle_calls = {}
+
+    cpdef Call begin(self, Thread me, int64_t name_id, int64_t cost_ns, int64_t stack_id):
+        cdef Call call = Call.__new__(Call)
+        call.start_ns = max(me.clock_ns, self.engine.now_ns)
+        self.enter(me, cost_ns)
+        self.call_count += 1
+        call.id, call.thread_id, call.name_id, call.stack_id = self.call_count, me.id, name_id, stack_id
+        call.end_ns = call.result = call.operation_id = NONE
+        call.repeats, call.misses = 1, me.misses
+        call.outer, me.call = me.call, call
+        return call
+
+    cpdef int end(self, Thread me, Call call, int64_t result) except -1:
+        call.end_ns, call.result = me.clock_ns, result
+        me.call, call.outer = call.outer, None
+        if me.misses == call.misses and not call.idle:
+            me.misses = self.idle_rounds = 0
+        if call.idle or self.idle_calls:
+            self._fold(me, call)
+        else:
+            self._write(call)
+        self.leave(me)
+        if call.after is not None:
+            call.after()
+        while self.deferred and me.depth == 0:
+            self.deferred.pop(0)()
+        return 0
+
+    cdef Call _idle_twin(self, Thread me, Call call):
+        cdef Call last = self.idle_calls.get(me)
+        if last is not None and last.name_id == call.name_id and last.stack_id == call.stack_id:
+            return last
+        return None
+
+    cdef int _fold(self, Thread me, Call call) except -1:
+        cdef Call last = self._idle_twin(me, call)
+        if call.idle and last is not None and last.result == call.result and not call.written:
+            last.end_ns = call.end_ns
+            last.repeats += 1
+            if call.id == self.call_count:
+                self.call_count -= 1
+            if last.repeats & (last.repeats - 1) == 0:
+                self._write(last)
+            return 0
+        last = self.idle_calls.pop(me, None)
+        if last is not None and last.repeats > 1:
+            self._write(last)
+        if call.idle:
+            self.idle_calls[me] = call
+        return self._write(call)
+
+    cdef int _before_blocking(self, Thread me) except -1:
+        """Write a call that is about to block, so that it shows even if it never returns."""
+        cdef Call call = me.call
+        if call is not None and not call.written and self._idle_twin(me, call) is None:
+            self._write(call)
+        return 0
+
+    def write_open_calls(self):
+        """Bring the rows of all unfinished and folded calls up to date."""
+        for thread in self.threads:
+            self._before_blocking(thread)
+        for call in self.idle_calls.values():
+            self._write(call)
+
+    cdef int _write(self, Call call) except -1:
+        if self.recorder is None:
+            return 0
+        cdef int64_t[CALL_FIELDS] row = [
+            call.id, call.thread_id, call.name_id, call.start_ns, call.end_ns, call.result, call.stack_id,
+            call.operation_id, call.repeats,
+        ]
+        self.recorder.put(CALL_AGAIN if call.written else CALL, row, sizeof(row))
+        call.written = True
+        return 0
+
+    cpdef Task submit(self, Thread me, Stream stream, Launch launch, Flag flag=None, int64_t limit_ns=0):
+        """Queue a task for the thread's current call. A full stream blocks the thread."""
+        cdef Call call = me.call
+        cdef Task task = None
+        if launch.is_kernel:
+            limit_ns = self.kernel_limit_ns
+        while task is None:
+            if stream.refusal is not None:
+                raise NpuError(*stream.refusal)
+            task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
+            if task is None:
+                self.wait_task(me, stream.head())
+        task.thread = me
+        return task
+
+
+cdef Gate active = None
+
+
+def activate(Gate gate):
+    """Send all entries through this gate from now on."""
+    global active
+    active = gate
+
+
+def active_gate():
+    return active
+
+
+cdef object unsigned(object value):
+    return PyLong_AsUnsignedLongLongMask(PyNumber_Index(value))
+
+
+cdef object convert(object value, Py_UCS4 letter):
+    if letter == "K":
+        return unsigned(value)
+    if letter == "I":
+        return unsigned(value) & 0xFFFFFFFF
+    if letter == "i":
+        return <int>PyNumber_Index(value)
+    if letter == "q":
+        return <int64_t>PyNumber_Index(value)
+    if letter == "f":
+        return <double>value
+    if letter == "O" or (letter == "s" and isinstance(value, str)):
+        return value
+    if letter == "L" and isinstance(value, list):
+        return tuple([unsigned(item) for item in value])
+    if letter == "Q" and isinstance(value, list):
+        return tuple([<int64_t>PyNumber_Index(item) for item in value])
+    raise TypeError
+
+
+cpdef enum Style:
+    RAISES
+    CODE
+    VALUE
+    VALUES_AND_CODE
+
+
+cdef class Entry:
+    """A function that programs call. It runs `body(machine, thread, *arguments)` as one recorded call.
+
+    `signature` has a letter per argument: I and K unsigned 32 and 64 bits (they wrap), i and q signed,
+    f float, s str, L and Q lists of K and q, O anything; those after | are optional. None checks nothing.
+    `style` says how results and failures reach the caller, and `fallback` is a failure's value or values.
+    """
+
+    cdef readonly str name, cost
+    cdef str letters
+    cdef Py_ssize_t required
+    cdef object body, fallback
+    cdef Style style
+    cdef Gate gate
+    cdef int64_t name_id, cost_ns
+    cdef dict __dict__
+
+    def __init__(self, str name, body, str cost, Style style=RAISES, str signature=None, fallback=None):
+        self.name, self.body, self.cost, self.style, self.fallback = name, body, cost, style, fallback
+        self.__name__ = self.__qualname__ = name.rpartition(".")[2]
+        if signature is not None:
+            self.letters = signature.replace("|", "")
+            self.required = len(signature.partition("|")[0])
+
+    def __repr__(self):
+        return f"<simulated function {self.name}>"
+
+    cdef tuple _parse(self, tuple arguments):
+        cdef Py_ssize_t i
+        if self.letters is None:
+            return arguments
+        if not self.letters:
+            return ()
+        if self.required <= len(arguments) <= len(self.letters):
+            try:
+                return tuple([convert(arguments[i], self.letters[i]) for i in range(len(arguments))])
+            except (TypeError, OverflowError):
+                pass
+        raise TypeError(f"{self.name} args parse failed")
+
+    cdef object _run(self, Gate gate, Thread me, tuple arguments):
+        return self.body(gate.machine, me, *arguments)
+
+    def __call__(self, *arguments, **keywords):
+        cdef Gate gate = active
+        if keywords:
+            raise TypeError(f"{self.name} takes no keyword arguments")
+        if gate is None:
+            raise NpudbgError(
+                f"{self.name} needs a simulated device. Start the program with `npudbg run`, "
+                "or put the call inside `with npudbg.runtime.simulate():`.")
+        arguments = self._parse(arguments)
+        if self.gate is not gate:
+            self.name_id, self.cost_ns = gate.describe(self)
+            self.gate = gate
+        cdef Thread me = gate.current()
+        cdef Call call = gate.begin(me, self.name_id, self.cost_ns, NONE)
+        cdef int64_t code = NONE
+        try:
+            call.stack_id = gate.stacks.capture()
+            value = self._run(gate, me, arguments)
+            code = 0
+        except NpuError as error:
+            code, value = error.code, self.fallback
+            gate.on_error(me, error)
+            if self.style == RAISES:
+                raise
+        finally:
+            gate.end(me, call, code)
+        if self.style == CODE:
+            return code
+        if self.style != VALUES_AND_CODE:
+            return value
+        if isinstance(value, tuple):
+            return (*value, code)
+        return (value.copy() if code and isinstance(value, dict) else value), code
+
+
+cdef class LaunchEntry(Entry):
+    """An entry that queues one kernel. When it has seen the arguments before, no Python code runs.
+
+    The body fills `cache`, from (context, arguments) to (stream, launch, operation id). Whoever changes
+    what a handle means empties it.
+    """
+
+    cdef readonly dict cache
+
+    def __cinit__(self):
+        self.cache = {}
+
+    cdef object _run(self, Gate gate, Thread me, tuple arguments):
+        cdef tuple known = self.cache.get((me.context, arguments))
+        if known is None:
+            return self.body(gate.machine, me, *arguments)
+        (<Call>me.call).operation_id = known[2]
+        gate.submit(me, known[0], known[1])
+        return None

@@ -1,0 +1,421 @@
+"""The device: a discrete-event engine in virtual nanoseconds.
+
+A stream runs its tasks in order. The task at its head becomes ready once the device can see it,
+queues for a resource by priority, readiness and id, and then runs to its end unpreempted. Within
+one instant, tasks end first (by id), then arrive (by id), and only then are resources handed out.
+Every task lasts at least a nanosecond, so (end, id) is the order in which effects happen.
+"""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdlib cimport free, realloc
+
+from npudbg._core.records cimport NONE, SUBMIT, SUBMIT_FIELDS, TASK, TASK_FIELDS
+
+cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
+
+
+@cython.final
+cdef class Resource:
+    """Interchangeable units: the cube cores of a device, say, or its host-to-device copy engines."""
+
+    def __cinit__(self, int capacity):
+        self.capacity = self.free = capacity
+        self.waiting = []
+        self.freed_by = NONE
+
+
+@cython.final
+cdef class Flag:
+    """A bit on the device that tasks set, clear and wait for: the heart of events and notifies."""
+
+    def __cinit__(self):
+        self.set_by = NONE
+        self.waiters = []
+
+
+cdef class Launch:
+    """What a task does. Repeats share one.
+
+    `on_end(task)` is the task's effect, and fails the task by setting its code. It is skipped while
+    `idle_at` equals the engine's `epoch`. `on_start(task)` runs when a wait reaches the head.
+    """
+
+    def __init__(self, Action action, int64_t duration_ns, Resource resource=None, int units=1):
+        if resource is not None and (action != RUN or not 0 < units <= resource.capacity):
+            raise ValueError("only a running task takes a resource, and no more of it than exists")
+        self.action = action
+        self.duration_ns = duration_ns
+        self.resource = resource
+        self.units = units
+        self.idle_at = -1
+
+
+cdef class Waiter:
+    """Something on the host that a task wakes when it ends."""
+
+    cdef int wake(self, int64_t time_ns) except -1:
+        return 0
+
+
+@cython.final
+@cython.freelist(64)
+cdef class Task:
+    """One entry of a stream's queue. Times that have not come yet are -1."""
+
+    @property
+    def hardware_id(self):
+        return self.position & 0xFFFF
+
+
+cdef class Stream:
+    """A submission queue and a completion queue in one ring of `depth` slots.
+
+    Tasks [finished, submitted) wait or run. Tasks [reaped, finished) keep their slots until the host
+    collects them, and that is when it learns of a fault.
+    """
+
+    def __init__(self, int64_t id, int priority, int64_t depth, int64_t latency_ns):
+        self.id = id
+        self.priority = priority
+        self.depth = depth
+        self.latency_ns = latency_ns
+
+    def __cinit__(self):
+        self.slots = [None] * 4
+
+    cdef Task _at(self, int64_t position):
+        return <Task>self.slots[position & (len(self.slots) - 1)]
+
+    cdef int _append(self, Task task) except -1:
+        if self.submitted - self.reaped == len(self.slots):
+            self.slots = self.slots * 2  # Both halves agree, so every position still finds its task.
+        self.slots[self.submitted & (len(self.slots) - 1)] = task
+        self.submitted += 1
+        return 0
+
+    cpdef Task head(self):
+        """The oldest unfinished task, if any."""
+        return self._at(self.finished) if self.finished < self.submitted else None
+
+    def tail(self):
+        """The newest unfinished task, if any."""
+        return self._at(self.submitted - 1) if self.finished < self.submitted else None
+
+    cpdef int64_t reap(self) except -1:
+        """Collect the completion queue, keep its last failure in `fault`, and count the free slots."""
+        cdef Task task
+        while self.reaped < self.finished:
+            task = self._at(self.reaped)
+            if task.status == FAILED:
+                self.fault = task
+            self.slots[self.reaped & (len(self.slots) - 1)] = None
+            self.reaped += 1
+        return self.depth - (self.submitted - self.reaped)
+
+
+cdef inline bint before(const Due *a, const Due *b) noexcept:
+    return a.time_ns < b.time_ns or (a.time_ns == b.time_ns and a.order < b.order)
+
+
+cdef inline bint outranks(Task a, Task b) noexcept:
+    if a.stream.priority != b.stream.priority:
+        return a.stream.priority < b.stream.priority
+    return a.ready_ns < b.ready_ns or (a.ready_ns == b.ready_ns and a.id < b.id)
+
+
+cdef inline uint64_t scramble(uint64_t x) noexcept:
+    x = (x ^ x >> 31) * 0x9E3779B97F4A7C15ULL
+    x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9ULL
+    return x ^ x >> 32
+
+
+cdef int64_t seeded_delay(uint64_t seed, Task task) noexcept:
+    """Extra latency under a seed: each stream gets its own sluggishness, each task a share of it."""
+    cdef uint64_t lane = scramble(scramble(seed) + task.stream.id)
+    cdef uint64_t scale = (task.stream.latency_ns + 1) << lane % 7
+    return scramble(lane + task.id) % scale
+
+
+@cython.final
+cdef class Engine:
+    """`on_fault(task)` hears of each failure and `on_task(task)` of each task that ran, after its row."""
+
+    def __cinit__(self, Recorder recorder=None, uint64_t seed=0):
+        self.recorder = recorder
+        self.seed = seed
+        self.dirty = []
+
+    def __dealloc__(self):
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            Py_DECREF(<object>self.heap[i].task)
+        free(self.heap)
+
+    cdef int _push(self, Task task, int64_t time_ns, int64_t phase) except -1:
+        """Schedule the task's next event, in place of any it had."""
+        cdef Due *grown
+        if self.size == self.room:
+            grown = <Due *>realloc(self.heap, (2 * self.room + 64) * sizeof(Due))
+            if grown == NULL:
+                raise MemoryError
+            self.heap, self.room = grown, 2 * self.room + 64
+        task.ticket += 1
+        cdef Due due = Due(time_ns, phase | task.id, task.ticket, <PyObject *>task)
+        cdef Py_ssize_t at = self.size
+        Py_INCREF(task)
+        self.size += 1
+        while at and before(&due, &self.heap[(at - 1) >> 1]):
+            self.heap[at] = self.heap[(at - 1) >> 1]
+            at = (at - 1) >> 1
+        self.heap[at] = due
+        return 0
+
+    cdef Task _pop(self):
+        cdef Task task = <Task>self.heap[0].task
+        Py_DECREF(task)
+        self.size -= 1
+        cdef Due last = self.heap[self.size]
+        cdef Py_ssize_t at = 0, child = 1
+        while child < self.size:
+            if child + 1 < self.size and before(&self.heap[child + 1], &self.heap[child]):
+                child += 1
+            if not before(&self.heap[child], &last):
+                break
+            self.heap[at] = self.heap[child]
+            at, child = child, 2 * child + 1
+        self.heap[at] = last
+        return task
+
+    cpdef int64_t next_ns(self) except? -1:
+        """When the device next does something by itself; the largest int64 if never."""
+        while self.size and self.heap[0].ticket != (<Task>self.heap[0].task).ticket:
+            self._pop()
+        return self.heap[0].time_ns if self.size else NEVER
+
+    cpdef Task submit(
+        self, Stream stream, Launch launch, Flag flag=None, int64_t limit_ns=0, int64_t call_id=NONE,
+        int64_t stack_id=NONE,
+    ):
+        """Queue a task now; None if the stream is full. With `limit_ns` it times out after that long."""
+        if stream is None or launch is None or (flag is None and launch.action != RUN):
+            raise ValueError("a task needs a stream, a launch and, unless it only runs, a flag")
+        if stream.reap() <= 0:
+            return None
+        cdef Task task = Task.__new__(Task)
+        self.task_count += 1
+        self.progress += 1
+        task.id = self.task_count
+        task.position = stream.submitted
+        task.stream, task.launch, task.flag = stream, launch, flag
+        task.call_id, task.stack_id, task.limit_ns = call_id, stack_id, limit_ns
+        task.status = PENDING
+        task.submit_ns = self.now_ns
+        task.visible_ns = self.now_ns + stream.latency_ns
+        if self.seed and stream.latency_ns:
+            task.visible_ns += seeded_delay(self.seed, task)
+        task.ready_ns = task.start_ns = task.end_ns = task.cause_id = task.digest = task.magnitude = NONE
+        stream._append(task)
+        self._record(task, SUBMIT)
+        if stream.submitted == stream.finished + 1 and not stream.held:
+            self._push(task, task.visible_ns, ARRIVE)
+        return task
+
+    cpdef int step(self) except -1:
+        """Do everything that happens at the next instant."""
+        cdef int64_t now = self.next_ns()
+        if now == NEVER:
+            return 0
+        self.now_ns = now
+        try:
+            while self.next_ns() == now:
+                if self.heap[0].order & ARRIVE:
+                    self._arrive(self._pop())
+                else:
+                    self._end(self._pop())
+        finally:
+            self._dispatch()
+        return 0
+
+    cpdef int run_until(self, int64_t time_ns) except -1:
+        """Do everything up to and including that time, and move the clock there."""
+        while self.next_ns() <= time_ns and self.size:
+            self.step()
+        if self.now_ns < time_ns < NEVER:
+            self.now_ns = time_ns
+        return 0
+
+    def run(self):
+        """Run until no task can make progress."""
+        self.run_until(NEVER)
+
+    cdef int _offer_head(self, Stream stream) except -1:
+        cdef Task task = stream.head()
+        if task is None or stream.held or task.ready_ns != NONE:
+            return 0
+        if task.visible_ns <= self.now_ns and task.launch.resource is not None:
+            return self._arrive(task)  # It only joins a queue, so its place in the instant is moot.
+        return self._push(task, max(task.visible_ns, self.now_ns), ARRIVE)
+
+    cdef int _arrive(self, Task task) except -1:
+        cdef Launch launch = task.launch
+        cdef list waiting
+        cdef Py_ssize_t at
+        task.ready_ns = self.now_ns
+        if launch.resource is not None:
+            waiting = launch.resource.waiting
+            at = len(waiting)
+            while at and outranks(task, <Task>waiting[at - 1]):
+                at -= 1
+            waiting.insert(at, task)
+            return self._touch(launch.resource)
+        if launch.action != WAIT and launch.action != TAKE:
+            return self._start(task)
+        task.start_ns = self.now_ns
+        if task.flag.is_set:
+            self._pass(task)
+        else:
+            task.flag.waiters.append(task)
+            if task.limit_ns:
+                task.timed_out = True  # Unless the flag is set first.
+                self._push(task, self.now_ns + task.limit_ns, END)
+        if launch.on_start is not None:
+            launch.on_start(task)
+        return 0
+
+    cdef int _pass(self, Task task) except -1:
+        task.timed_out = False
+        task.cause_id = task.flag.set_by
+        if task.launch.action == TAKE:
+            task.flag.is_set = False
+        return self._push(task, self.now_ns + max(task.launch.duration_ns, 1), END)
+
+    cpdef int set_flag(self, Flag flag, int64_t task_id=NONE) except -1:
+        """Set the flag now, and let its waiters pass in the order they came."""
+        if flag is None:
+            raise ValueError("no flag to set")
+        flag.is_set, flag.set_by = True, task_id
+        while flag.is_set and flag.waiters:
+            self._pass(flag.waiters.pop(0))
+        return 0
+
+    cdef int _start(self, Task task) except -1:
+        cdef int64_t duration = max(task.launch.duration_ns, 1)
+        task.start_ns = self.now_ns
+        if 0 < task.limit_ns < duration:
+            task.timed_out, duration = True, task.limit_ns
+        return self._push(task, self.now_ns + duration, END)
+
+    cdef int _touch(self, Resource resource) except -1:
+        if not resource.dirty:
+            resource.dirty = True
+            self.dirty.append(resource)
+        return 0
+
+    cdef int _dispatch(self) except -1:
+        """Start queued tasks in rank order. None overtakes, so a wide kernel cannot starve."""
+        cdef Resource resource
+        cdef Task task
+        while self.dirty:
+            resource = self.dirty.pop()
+            resource.dirty = False
+            while resource.waiting and (<Task>resource.waiting[0]).launch.units <= resource.free:
+                task = resource.waiting.pop(0)
+                resource.free -= task.launch.units
+                if task.ready_ns < self.now_ns:
+                    task.cause_id = resource.freed_by
+                self._start(task)
+        return 0
+
+    cdef int _release(self, Task task) except -1:
+        """Take a task that has arrived off whatever it holds or queues for."""
+        cdef Resource resource = task.launch.resource
+        if resource is not None:
+            if task.start_ns == NONE:
+                resource.waiting.remove(task)
+            else:
+                resource.free += task.launch.units
+                resource.freed_by = task.id
+            if resource.waiting:
+                self._touch(resource)
+        elif task.flag is not None and task in task.flag.waiters:
+            task.flag.waiters.remove(task)
+        return 0
+
+    cdef int _end(self, Task task) except -1:
+        cdef Launch launch = task.launch
+        self._release(task)
+        try:
+            if not task.timed_out:
+                if launch.action == SET:
+                    self.set_flag(task.flag, task.id)
+                elif launch.action == CLEAR:
+                    task.flag.is_set = False
+                if launch.on_end is not None and launch.idle_at != self.epoch:
+                    launch.on_end(task)
+        finally:
+            self._retire(task, FAILED if task.code or task.timed_out else OK)
+            self._offer_head(task.stream)
+        if task.status == FAILED and self.on_fault is not None:
+            self.on_fault(task)
+        task.payload = None
+        if self.on_task is not None:
+            self.on_task(task)
+        return 0
+
+    cdef int _retire(self, Task task, Status status) except -1:
+        """Post the task to the completion queue."""
+        task.status, task.end_ns = status, self.now_ns
+        task.stream.finished += 1
+        self.progress += 1
+        if task.start_ns != NONE and task.launch.action == RUN:
+            task.stream.busy_ns += task.end_ns - task.start_ns
+        self._record(task, TASK)
+        if task.waiters is not None:
+            for waiter in task.waiters:
+                (<Waiter>waiter).wake(self.now_ns)
+            task.waiters = None
+        return 0
+
+    def drop(self, Stream stream not None):
+        """Stop the stream's running task and discard the rest, with no effects."""
+        cdef Task task
+        while (task := stream.head()) is not None:
+            task.ticket += 1
+            if task.ready_ns != NONE:
+                self._release(task)
+            task.timed_out, task.payload = False, None
+            self._retire(task, DROPPED)
+        if self.next_ns() != self.now_ns:  # Else this instant is not over, and its end will dispatch.
+            self._dispatch()
+
+    def hold(self, Stream stream not None, bint held):
+        """Keep the stream's tasks from starting, or let them again. A running task goes on."""
+        cdef Task task = stream.head()
+        stream.held = held
+        if not held:
+            if task is not None and task.ready_ns == NONE:
+                self._push(task, max(task.visible_ns, self.now_ns), ARRIVE)
+        elif task is not None and task.start_ns == NONE:
+            task.ticket += 1
+            if task.ready_ns != NONE:
+                self._release(task)
+                task.ready_ns = NONE
+                if self.next_ns() != self.now_ns:
+                    self._dispatch()
+
+    def record_head(self, Stream stream not None):
+        """Write the row of the stream's unfinished head as it stands."""
+        cdef Task task = stream.head()
+        if task is not None and task.ready_ns != NONE:
+            self._record(task, TASK)
+
+    cdef int _record(self, Task task, int kind) except -1:
+        if self.recorder is None:
+            return 0
+        cdef int64_t[TASK_FIELDS] row = [
+            task.id, task.stream.id, task.launch.id, task.call_id, task.stack_id, task.position,
+            task.submit_ns, task.ready_ns, task.start_ns, task.end_ns, task.stream.busy_ns, task.status,
+            task.cause_id, task.digest, task.magnitude,
+        ]
+        return self.recorder.put(kind, row, (SUBMIT_FIELDS if kind == SUBMIT else TASK_FIELDS) * 8)

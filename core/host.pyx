@@ -1,0 +1,347 @@
+"""Host threads in virtual time.
+
+Each thread has its own clock, and only the holder of the turn runs. It hands the turn over inside
+runtime calls and waits, to whoever is earliest, after the device has caught up with that moment.
+So neither the operating system's scheduler nor the wall clock decides any order.
+
+Nothing here runs Python code between reading and changing the scheduler's state, so the GIL is its lock.
+"""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport (
+    NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    PyThread_get_thread_ident, PyThread_release_lock,
+)
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_PROCESS_CPUTIME_ID, clock_gettime, clockid_t, timespec
+
+from npudbg._core.engine cimport NEVER, PENDING
+
+cdef extern from "Python.h":
+    int PyThread_acquire_lock_timed(PyThread_type_lock, long long, int) nogil
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+# Wall-clock seconds after which the holder loses its turn: blocked outside the runtime for the first
+# time, blocked again, and spinning or computing.
+cdef double GRACE = 0.25, GRACE_AGAIN = 0.01, GRACE_BUSY = 3.0
+# Polls that fail in a row before each further one waits longer, and the longest it waits.
+cdef int64_t FREE_MISSES = 8, LONGEST_MISS_NS = 1_000_000
+# Idle timeouts in a row, with nothing else able to act, that count as standing still.
+cdef int64_t IDLE_ROUNDS = 20_000
+
+
+class Closed(SystemExit):
+    """The simulation ended while this thread waited in it."""
+
+
+cdef double seconds(clockid_t clock) noexcept:
+    cdef timespec now
+    clock_gettime(clock, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef class Thread(Waiter):
+    """A host thread. `signals` holds handlers that wait for a safe moment to run."""
+
+    def __cinit__(self):
+        self.gate = PyThread_allocate_lock()
+        if self.gate == NULL:
+            raise MemoryError
+        PyThread_acquire_lock(self.gate, NOWAIT_LOCK)
+        self.signals = []
+        self.patience = GRACE
+
+    def __init__(self, Host host not None, int64_t id, int64_t clock_ns):
+        self.host, self.id, self.clock_ns = host, id, clock_ns
+        host.threads.append(self)
+
+    def __dealloc__(self):
+        if self.gate != NULL:
+            PyThread_free_lock(self.gate)
+
+    cdef int64_t _due(self) noexcept:
+        if self.state == READY:
+            return self.clock_ns
+        return self.deadline_ns if self.state == BLOCKED else NEVER
+
+    cdef int wake(self, int64_t time_ns) except -1:
+        if self.state == BLOCKED:
+            self.state = READY
+            self.clock_ns = max(self.clock_ns, min(time_ns, self.deadline_ns))
+            if self.host.holder is None:
+                self.host._hand_to(self)
+        return 0
+
+    def wake_now(self):
+        """End the thread's wait, if it is in one. Every wait checks its condition again."""
+        self.wake(self.host.engine.now_ns)
+
+
+cdef class Host:
+    """Hooks: `on_adopt()` makes a Thread for a caller that started unseen, `on_away(thread)` hears that
+    one lost its turn, and `on_stuck()` that nothing can act by itself any more."""
+
+    def __init__(self, Engine engine not None):
+        self.engine = engine
+        self.threads = []
+        self.by_ident = {}
+
+    def bind(self, Thread me not None):
+        """Make `me` stand for the calling thread."""
+        me.ident = PyThread_get_thread_ident()
+        self.by_ident[me.ident] = me
+
+    cpdef Thread current(self, bint adopt=True):
+        cdef unsigned long ident = PyThread_get_thread_ident()
+        if self.holder is not None and self.holder.ident == ident:
+            return self.holder
+        cdef Thread me = self.by_ident.get(ident)
+        if me is None and adopt:
+            me = self.on_adopt()
+            me.adopted, me.state = True, AWAY
+            self.bind(me)
+        return me
+
+    cpdef int enter(self, Thread me, int64_t cost_ns) except -1:
+        """Go into the runtime: pay the cost, and return when it is this thread's turn at that time."""
+        me.depth += 1
+        self.turns += 1
+        if self.stepping and self.holder is me:
+            return 0
+        if me.state == AWAY or me.state == BLOCKED:
+            me.state = READY
+        me.clock_ns = max(me.clock_ns, self.engine.now_ns) + cost_ns
+        try:
+            self._take_turn(me)
+        except BaseException:
+            me.depth -= 1
+            raise
+        return 0
+
+    cpdef int leave(self, Thread me) except -1:
+        me.depth -= 1
+        if me.depth:
+            return 0
+        if self.gc_paused:
+            self.gc_paused = False
+            PyGC_Enable()
+        if me.adopted and self.holder is me:  # Its end cannot be seen, so it keeps no turn.
+            me.state = AWAY
+            self._hand_to(self._earliest())
+        while me.signals:
+            me.signals.pop(0)()
+        return 0
+
+    def spend(self, Thread me not None, int64_t cost_ns):
+        """Let time pass inside a call."""
+        self.enter(me, cost_ns)
+        me.depth -= 1
+
+    cpdef bint wait(
+        self, Thread me, object what, int64_t deadline_ns=-1, bint paced=False, bint idle=False
+    ) except -1:
+        """Block inside a call until woken (True) or until the deadline (False).
+
+        A `paced` timeout also takes its time on the wall clock, as the program asked of Python.
+        An `idle` one is no sign of progress.
+        """
+        if self.stepping and self.holder is me:
+            raise RuntimeError("a thread cannot wait while it runs a device task")
+        if me.signals:
+            self._run_signals(me)
+            return True
+        if 0 <= deadline_ns <= me.clock_ns:
+            return False
+        me.state, me.waits_for, me.paced, me.idling = BLOCKED, what, paced, idle
+        if deadline_ns >= 0 and deadline_ns != me.deadline_ns:  # Else the same wait goes on.
+            me.wall_deadline = seconds(CLOCK_MONOTONIC) + (deadline_ns - me.clock_ns) * 1e-9
+        me.deadline_ns = deadline_ns if deadline_ns >= 0 else NEVER
+        try:
+            self._take_turn(me)
+            return me.state == READY
+        finally:
+            if me.state == BLOCKED:
+                me.state = READY
+            me.waits_for = None
+
+    cpdef bint wait_task(self, Thread me, Task task, int64_t deadline_ns=-1) except -1:
+        """Block until the task has ended (True) or until the deadline (False)."""
+        while task.status == PENDING:
+            self._follow(me, task)
+            if not self.wait(me, task, deadline_ns):
+                return False
+        return True
+
+    def wait_any(self, Thread me not None, list tasks not None):
+        """Block until one of these unfinished tasks has ended, or a little less."""
+        cdef Task task
+        for task in tasks:
+            self._follow(me, task)
+        self.wait(me, tasks[0])
+
+    cdef int _follow(self, Thread me, Task task) except -1:
+        if task.waiters is None:
+            task.waiters = []
+        if me not in task.waiters:
+            task.waiters.append(me)
+        return 0
+
+    cpdef int miss(self, Thread me) except -1:
+        """A poll found nothing. Polls in a row take longer and longer, but stop at the next event."""
+        me.misses += 1
+        if me.misses <= FREE_MISSES:
+            return 0
+        cdef int64_t pause = min(<int64_t>1000 << min(me.misses - FREE_MISSES, 20), LONGEST_MISS_NS)
+        self.wait(me, "a poll", min(me.clock_ns + pause, self.engine.next_ns()), False, True)
+        return 0
+
+    def finish(self, Thread me not None):
+        """The thread has ended, or will never run again."""
+        if me.state == DONE:
+            return
+        me.state = DONE
+        self.threads.remove(me)
+        self.by_ident.pop(me.ident, None)
+        if self.holder is me or self.holder is None:
+            self._hand_to(self._earliest())
+
+    cdef int _run_signals(self, Thread me) except -1:
+        """Run signal handlers in the middle of a wait, as the program's own code."""
+        cdef int depth = me.depth
+        me.depth = 1
+        try:
+            self.leave(me)
+        finally:
+            self.enter(me, 0)
+            me.depth = depth
+        return 0
+
+    cdef int _before_blocking(self, Thread me) except -1:
+        return 0
+
+    cdef void _pause_gc(self) noexcept:
+        # A finaliser that called the runtime from the middle of a runtime call would find it half changed.
+        if PyGC_Disable():
+            self.gc_paused = True
+
+    cdef int _take_turn(self, Thread me) except -1:
+        cdef Thread chosen
+        while not (self.closed and me.state == DONE):
+            if self.holder is None and me.state != DONE:
+                self.holder = me
+            if self.holder is me:
+                self._pause_gc()
+                chosen = self._choose()
+                if chosen is me:
+                    break
+                if me.state == BLOCKED:
+                    self._before_blocking(me)
+                self._hand_to(chosen)
+            self._park(me)
+        else:
+            raise Closed
+        return 0
+
+    cdef Thread _earliest(self):
+        """The thread that is due first. On a tie, one that can run goes before one that would time out."""
+        cdef Thread thread, best = None
+        for thread in self.threads:
+            if thread.state != AWAY and (
+                best is None or thread._due() < best._due()
+                or (thread._due() == best._due() and thread.state < best.state)
+            ):
+                best = thread
+        return best
+
+    cdef bint _may_still_act(self) noexcept:
+        cdef Thread thread
+        for thread in self.threads:
+            if thread.state != BLOCKED or (thread.deadline_ns != NEVER and not thread.idling):
+                return True
+        return self.engine.size > 0
+
+    cdef Thread _choose(self):
+        """Run the device up to the earliest thread, and return it. None if all must wait for now."""
+        cdef Thread best, thread
+        cdef int64_t due
+        while True:
+            best = self._earliest()
+            due = best._due()
+            if self.engine.next_ns() > due or self.engine.size == 0:
+                break
+            self.stepping = True
+            try:
+                self.engine.step()
+            finally:
+                self.stepping = False
+
+        if best.state == BLOCKED:
+            if best.idling and self.idle_progress == self.engine.progress and not self._may_still_act():
+                self.idle_rounds += 1
+            else:
+                self.idle_rounds, self.idle_progress = 0, self.engine.progress
+            if (due == NEVER or self.idle_rounds >= IDLE_ROUNDS) and not self._may_still_act():
+                self.idle_rounds = 0
+                if self.on_stuck():
+                    return self._choose()
+            if due == NEVER:
+                return None
+            if seconds(CLOCK_MONOTONIC) < best.wall_deadline:
+                if best.paced:
+                    return None
+                for thread in self.threads:
+                    if thread.state == AWAY:  # It may be back, with work, before the time is up.
+                        return None
+        self.engine.now_ns = best.clock_ns = max(due, self.engine.now_ns)
+        return best
+
+    cdef void _hand_to(self, Thread thread) noexcept:
+        self.holder = thread
+        self.turns += 1
+        if thread is not None and thread.parked:
+            thread.parked = False
+            PyThread_release_lock(thread.gate)
+
+    cdef int _park(self, Thread me) except -1:
+        """Sleep until handed the turn, or for a moment."""
+        cdef double pause = GRACE / 5 if self.holder is None else self.holder.patience / 5, left
+        cdef bint woken
+        if me.state == BLOCKED:
+            left = me.wall_deadline - seconds(CLOCK_MONOTONIC)
+            if left > 0:
+                pause = min(pause, left)
+        me.parked = True
+        with nogil:
+            woken = PyThread_acquire_lock_timed(me.gate, <long long>(pause * 1e6) + 1, 1) == 1
+        if not woken and not me.parked:  # Handed the turn between the timeout and the GIL.
+            PyThread_acquire_lock(me.gate, NOWAIT_LOCK)
+        me.parked = False
+        PyErr_CheckSignals()
+        if self.holder is not None and self.holder is not me:
+            self._watch_holder()
+        return 0
+
+    cdef int _watch_holder(self) except -1:
+        """Take the turn from a holder that stays outside the runtime for too long."""
+        cdef Thread holder = self.holder
+        cdef double now = seconds(CLOCK_MONOTONIC), cpu = seconds(CLOCK_PROCESS_CPUTIME_ID)
+        cdef bint blocked
+        if self.watched_turn != self.turns or holder.depth or not holder.ident:
+            self.watched_turn = self.turns
+            self.watched_at = self.busy_since = now
+            self.watched_cpu = cpu
+            return 0
+        if now - self.watched_at < holder.patience:
+            return 0
+        # Parked threads use a little processor time too, for this very check.
+        blocked = (cpu - self.watched_cpu) / (now - self.watched_at) < (
+            0.05 if holder.patience == GRACE else 0.5)
+        self.watched_at, self.watched_cpu = now, cpu
+        if blocked or now - self.busy_since >= GRACE_BUSY:
+            if blocked:
+                holder.patience = GRACE_AGAIN
+            holder.state = AWAY
+            self._hand_to(None)
+            self.on_away(holder)
+        return 0

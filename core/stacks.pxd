@@ -1,0 +1,8 @@
+from libc.stdint cimport int64_t
+
+
+cdef class Stacks:
+    cdef dict known
+    cdef list codes
+    cdef object resolve
+    cpdef int64_t capture(self) except? -1

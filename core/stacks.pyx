@@ -1,0 +1,59 @@
+"""Capture of the Python stack, interned by code object and instruction."""
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.ref cimport PyObject, Py_XDECREF, Py_XINCREF
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject
+    ctypedef struct PyCodeObject
+    PyFrameObject *PyEval_GetFrame()
+    PyFrameObject *PyFrame_GetBack(PyFrameObject *)
+    PyCodeObject *PyFrame_GetCode(PyFrameObject *)
+    int PyFrame_GetLasti(PyFrameObject *)
+    int PyCode_Addr2Line(PyCodeObject *, int)
+
+cdef enum:
+    MAX_DEPTH = 256
+    MAX_KNOWN = 200_000
+
+ctypedef struct Site:
+    PyCodeObject *code
+    Py_ssize_t instruction
+
+
+cdef class Stacks:
+    """`resolve` gives the id of a new stack, from its (file, line, function) frames, innermost first."""
+
+    def __cinit__(self, resolve):
+        self.resolve = resolve
+        self.known = {}
+        self.codes = []
+
+    cpdef int64_t capture(self) except? -1:
+        cdef Site sites[MAX_DEPTH]
+        cdef int i, depth = 0
+        cdef PyFrameObject *frame = PyEval_GetFrame()
+        cdef PyFrameObject *outer
+        Py_XINCREF(<PyObject *>frame)
+        while frame != NULL and depth < MAX_DEPTH:
+            sites[depth] = Site(PyFrame_GetCode(frame), PyFrame_GetLasti(frame))
+            Py_XDECREF(<PyObject *>sites[depth].code)  # The running frame keeps it alive.
+            depth += 1
+            outer = PyFrame_GetBack(frame)
+            Py_XDECREF(<PyObject *>frame)
+            frame = outer
+        Py_XDECREF(<PyObject *>frame)
+
+        key = PyBytes_FromStringAndSize(<char *>sites, depth * sizeof(Site))
+        found = self.known.get(key)
+        if found is None:
+            if len(self.known) >= MAX_KNOWN:
+                self.known, self.codes = {}, []
+            frames = []
+            for i in range(depth):
+                code = <object><PyObject *>sites[i].code
+                self.codes.append(code)  # So that no other code object takes this address.
+                line = PyCode_Addr2Line(sites[i].code, sites[i].instruction)
+                frames.append((code.co_filename, max(line, 0), code.co_name))
+            found = self.known[key] = self.resolve(frames)
+        return found

@@ -1,0 +1,40 @@
+"""Builds core/*.pyx as npudbg._core.*. NPUDBG_CHECKED=1 turns bounds checks on."""
+
+import os
+import shutil
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+checked = os.environ.get("NPUDBG_CHECKED") == "1"
+
+# Cython finds a .pxd by package path alone, so they are copied into a folder of that shape.
+include = Path("build/pxd")
+package = include / "npudbg" / "_core"
+package.mkdir(parents=True, exist_ok=True)
+for folder in (package, package.parent):
+    if not (folder / "__init__.pxd").exists():
+        (folder / "__init__.pxd").touch()
+for header in Path("core").glob("*.pxd"):
+    shutil.copy2(header, package)
+
+extensions = [
+    Extension(f"npudbg._core.{source.stem}", [str(source)], extra_compile_args=["-O2", "-g0"])
+    for source in sorted(Path("core").glob("*.pyx"))
+]
+setup(
+    ext_modules=cythonize(
+        extensions,
+        include_path=[str(include)],
+        build_dir="build/checked" if checked else "build/release",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": checked,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
