@@ -1,0 +1,114 @@
+"""Finds, reads and checks chip descriptions."""
+
+import codecs
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npudbg.chips.chip import Chip
+from npudbg.errors import NpudbgError
+from npudbg.text import parse_size, suggestion
+
+DEFAULT_CHIP = "Ascend910B3"
+VERSION = 1
+_FOLDER = Path(__file__).parent
+_LARGEST_FILE = 1 << 20
+_FAMILIES = {"310b": "310b1", "310p": "310p3", "a2": "910b3", "a3": "910_9391"}
+
+
+def chip_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def load_chip(name_or_path: str) -> Chip:
+    """A built-in chip by its name (any letter case, `Ascend` optional), or a user's TOML file."""
+    path = _built_in(name_or_path)
+    if path is None:
+        path = Path(name_or_path)
+        if path.suffix.lower() != ".toml" and not path.exists():
+            raise NpudbgError(_unknown(name_or_path) + " Pass one of them, or the path of a TOML file.")
+    fields = _fields(path)
+    try:
+        return msgspec.convert(fields, Chip)
+    except msgspec.ValidationError as error:
+        raise NpudbgError(
+            f"{path} is not a valid chip description: {_explain(error)}. "
+            f'`npudbg chips {DEFAULT_CHIP}` prints a whole one; with `base = "{DEFAULT_CHIP}"` '
+            "a file needs only the fields that differ."
+        ) from None
+
+
+def as_toml(chip: Chip) -> str:
+    lines = []
+    for key, value in msgspec.to_builtins(chip).items():
+        if isinstance(value, dict):
+            lines += ["", f"[{key}]", *(f"{name} = {json.dumps(item)}" for name, item in value.items())]
+        else:
+            lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    return "\n".join(lines) + "\n"
+
+
+def _built_in(name: str) -> Path | None:
+    short = name.strip().lower().removeprefix("ascend")
+    wanted = "ascend" + _FAMILIES.get(short, short)
+    return next((_FOLDER / f"{known}.toml" for known in chip_names() if known.lower() == wanted), None)
+
+
+def _unknown(name: str) -> str:
+    return f"Unknown chip {name!r}.{suggestion(name, chip_names())} Known chips: {', '.join(chip_names())}."
+
+
+def _explain(error: msgspec.ValidationError) -> str:
+    text = re.sub(r" - at `\$\.?(.*)`", r" at `\1`", str(error))
+    return text.replace("Object contains unknown", "unknown").replace("Object missing", "missing")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise NpudbgError(f"Cannot read the chip file {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > _LARGEST_FILE:
+        raise NpudbgError(f"{path} is over 1 MiB, too large for a chip description. Check the path.")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise NpudbgError(f"{path} is not UTF-8 text. Save the chip file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise NpudbgError(f"{path} is not valid TOML: {error}. Mend the file there.") from None
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    fields = _read(path)
+    version = fields.get("version")
+    if type(version) is not int or version < 1:
+        raise NpudbgError(f"{path} has no valid `version`. Begin a chip file with `version = {VERSION}`.")
+    if version > VERSION:
+        raise NpudbgError(
+            f"{path} uses chip format version {version}; this npudbg reads up to {VERSION}. "
+            "Upgrade npudbg to use it."
+        )
+    for section in filter(lambda value: isinstance(value, dict), fields.values()):
+        for key, value in section.items():
+            if key.endswith("_bytes") and isinstance(value, str):
+                try:
+                    section[key] = parse_size(value)
+                except NpudbgError as error:
+                    raise NpudbgError(f"{path}, `{key}`: {error}") from None
+    if "base" not in fields:
+        return fields
+    base_name = str(fields.pop("base"))
+    base = _built_in(base_name)
+    if base is None:
+        raise NpudbgError(f"{path}, `base`: {_unknown(base_name)}")
+    merged = _fields(base)
+    for key, value in fields.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both_tables else value
+    return merged
