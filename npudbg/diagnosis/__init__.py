@@ -1,0 +1,1 @@
+"""Words for codes and findings, for simulated and real runs alike."""

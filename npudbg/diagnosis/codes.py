@@ -1,0 +1,79 @@
+"""The runtime's error codes and what they mean."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    meaning: str
+
+    def __new__(cls, value: int, meaning: str = "") -> "Code":
+        code = int.__new__(cls, value)
+        code._value_ = value
+        code.meaning = meaning
+        return code
+
+    INVALID_PARAM = 100000, "invalid parameter"
+    UNINITIALIZE = 100001, "used before its init"
+    REPEAT_INITIALIZE = 100002, "initialised twice"
+    INVALID_FILE = 100003, "file not found"
+    PARSE_FILE = 100006, "file cannot be parsed"
+    OP_INPUT_NOT_MATCH = 100021, "operator inputs do not match"
+    OP_OUTPUT_NOT_MATCH = 100022, "operator outputs do not match"
+    OP_ATTR_NOT_MATCH = 100023, "operator attributes do not match"
+    OP_NOT_FOUND = 100024, "operator not found"
+    UNSUPPORTED_DATA_TYPE = 100026, "unsupported data type"
+    REPEAT_FINALIZE = 100037, "finalised twice"
+    PROF_ALREADY_RUN = 100042, "profiler already running"
+    PROF_NOT_RUN = 100043, "profiler not running"
+    PARAM_INVALID = 107000, "invalid value"
+    INVALID_DEVICEID = 107001, "no such device"
+    CONTEXT_NULL = 107002, "no context"
+    STREAM_CONTEXT = 107003, "stream of another context"
+    EVENT_TIMESTAMP_INVALID = 107006, "no timestamp yet"
+    STREAM_SUBSCRIBE = 107011, "stream not subscribed, or subscribed twice"
+    THREAD_SUBSCRIBE = 107012, "thread not subscribed, or subscribed twice"
+    STREAM_NO_CB_REG = 107015, "callback on a stream with no report thread"
+    INVALID_HANDLE = 107017, "invalid handle"
+    WAIT_TIMEOUT = 107019, "wait timed out"
+    TASK_TIMEOUT = 107020, "task timed out"
+    STREAM_ABORT = 107023, "stream aborted"
+    BAD_ALLOC = 200000, "out of host memory"
+    API_NOT_SUPPORT = 200001, "call not supported"
+    FEATURE_NOT_SUPPORT = 207000, "feature not supported"
+    MEMORY_ALLOCATION = 207001, "out of device memory"
+    NO_EVENT_RESOURCE = 207007, "no events left"
+    NO_STREAM_RESOURCE = 207008, "no streams left"
+    NO_NOTIFY_RESOURCE = 207009, "no notifies left"
+    INTERNAL_ERROR = 507000, "internal error"
+    STREAM_TASK_FULL = 507002, "persistent stream full"
+    CONTEXT_RELEASE_ERROR = 507007, "device reset once too often"
+    LOST_HEARTBEAT = 507010, "device heartbeat lost"
+    REPORT_TIMEOUT = 507012, "no callback to run"
+    SYS_DMA = 507013, "copy engine fault"
+    AICORE_TIMEOUT = 507014, "AI Core timeout"
+    AICORE_EXCEPTION = 507015, "AI Core exception"
+    AICPU_TIMEOUT = 507017, "AI CPU timeout"
+    AICPU_EXCEPTION = 507018, "AI CPU exception"
+    VECTOR_CORE_TIMEOUT = 507034, "vector core timeout"
+    VECTOR_CORE_EXCEPTION = 507035, "vector core exception"
+    STREAM_SYNC_TIMEOUT = 507046, "synchronise timed out"
+    EVENT_SYNC_TIMEOUT = 507047, "event synchronise timed out"
+    HBM_MULTI_BIT_ECC_ERROR = 507054, "uncorrectable HBM error"
+
+
+def meaning(code: int) -> str:
+    try:
+        return Code(code).meaning
+    except ValueError:
+        return "unknown error"
+
+
+def fault_code(resource: str | None, timed_out: bool) -> Code:
+    """The code of a task that failed on this resource. Only waits fail with none."""
+    exception, timeout = {
+        "cube": (Code.AICORE_EXCEPTION, Code.AICORE_TIMEOUT),
+        "vector": (Code.VECTOR_CORE_EXCEPTION, Code.VECTOR_CORE_TIMEOUT),
+        "aicpu": (Code.AICPU_EXCEPTION, Code.AICPU_TIMEOUT),
+        None: (Code.INTERNAL_ERROR, Code.WAIT_TIMEOUT),
+    }.get(resource, (Code.SYS_DMA, Code.TASK_TIMEOUT))
+    return timeout if timed_out else exception

@@ -1,0 +1,1 @@
+"""The trace: one SQLite file, its schema, its writer and its reader."""

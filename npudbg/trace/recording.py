@@ -1,0 +1,145 @@
+"""The producing side of a trace: turns values into rows, and stores whatever repeats once."""
+
+import json
+import linecache
+import zlib
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from npudbg._core.records import Recorder
+from npudbg.text import storable
+
+PIECE_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 13
+_LONGEST_SOURCE = 4 << 20
+_MOST_REMEMBERED = 200_000
+_PACKAGE = str(Path(__file__).parent.parent) + "/"
+_DEMOS = _PACKAGE + "demos/"
+
+FrameRow = tuple[str, int, str]
+
+
+def is_own_frame(file: str) -> bool:
+    """Whether the frame belongs to npudbg or to the machinery that starts a program."""
+    return (file.startswith(_PACKAGE) and not file.startswith(_DEMOS)) or file == "<frozen runpy>"
+
+
+class Recording:
+    """With no recorder it still hands out ids. Data beyond `max_data_bytes` is left out."""
+
+    def __init__(self, recorder: Recorder | None, max_data_bytes: int) -> None:
+        self.recorder = recorder
+        self._data_left = max_data_bytes
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._ids: Counter[str] = Counter()
+        self._known: dict[Hashable, int] = {}
+        self._blobs: dict[bytes, int] = {}
+        self._stacks: dict[tuple[FrameRow, ...], int] = {}
+        self._sites: dict[int, FrameRow] = {}
+        self._sources: set[str] = set()
+
+    def new_id(self, table: str) -> int:
+        self._ids[table] += 1
+        return self._ids[table]
+
+    def row(self, table: str, *values: object) -> None:
+        """Add a row, or replace the one with the same key."""
+        if self.recorder is None:
+            return
+        try:
+            packed = self._encode((table, values))
+        except UnicodeEncodeError:
+            packed = self._encode((table, [storable(v) if isinstance(v, str) else v for v in values]))
+        self.recorder.put_packed(packed)
+
+    def add(self, table: str, *values: object) -> int:
+        """Add a row under the table's next id."""
+        row_id = self.new_id(table)
+        self.row(table, row_id, *values)
+        return row_id
+
+    def meta(self, key: str, value: object) -> None:
+        self.row("_meta", key, str(value))
+
+    def _remember(self, key: Hashable, row_id: int) -> int:
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        self._known[key] = row_id
+        return row_id
+
+    def name(self, text: str) -> int:
+        return self._known.get(text) or self._remember(text, self.add("_name", text))
+
+    def operation(self, name: str, arguments: tuple[Hashable, ...]) -> int:
+        key = (name, arguments)
+        return self._known.get(key) or self._remember(
+            key, self.add("_operation", name, json.dumps(arguments))
+        )
+
+    def stack(self, frames: Sequence[FrameRow]) -> int:
+        own = tuple(frame for frame in frames if not is_own_frame(frame[0]))
+        if own not in self._stacks:
+            stack_id = self._stacks[own] = self.add("_stack", *(own[0][:2] if own else (None, None)))
+            for depth, frame in enumerate(own):
+                self._sites.setdefault(stack_id, frame)
+                self.row("_frame", stack_id, depth, *frame)
+                self._source(frame[0])
+        return self._stacks[own]
+
+    def site(self, stack_id: int | None) -> str:
+        """`file.py:12`, for messages."""
+        frame = self._sites.get(stack_id or 0)
+        return f"{Path(frame[0]).name}:{frame[1]}" if frame else "an unknown line"
+
+    def _source(self, file: str) -> None:
+        if file not in self._sources and self.recorder is not None:
+            self._sources.add(file)
+            text = "".join(linecache.getlines(file))
+            if 0 < len(text) <= _LONGEST_SOURCE:
+                self.source(file, text)
+
+    def source(self, file: str, text: str) -> None:
+        self._sources.add(file)
+        self.row("_source", file, self.blob(storable(text).encode(), budgeted=False))
+
+    def blob(self, data: bytes | memoryview, budgeted: bool = True) -> int | None:
+        """The id of these bytes, or None if the data budget has no room for them."""
+        key = xxhash.xxh3_128_digest(data)
+        if key in self._blobs:
+            return self._blobs[key]
+        if budgeted and self._data_left <= 0:
+            return None
+        stored = _compressed(data)
+        if budgeted:
+            if len(stored) > self._data_left:
+                return None
+            self._data_left -= len(stored)
+        blob_id = self._blobs[key] = self.add("_blob", len(data), stored)
+        return blob_id
+
+    def pieces(self, data: memoryview) -> list[int] | None:
+        """Blob ids that hold the bytes in order, or None if they were not recorded."""
+        if self.recorder is None:
+            return None
+        found = []
+        for start in range(0, len(data), PIECE_BYTES):
+            blob_id = self.blob(data[start : start + PIECE_BYTES])
+            if blob_id is None:
+                self.meta("data_budget", "exceeded")
+                return None
+            found.append(blob_id)
+        return found
+
+
+def _compressed(data: bytes | memoryview) -> bytes | memoryview:
+    # Random floats barely shrink and take long to try, so a sample decides.
+    if len(data) > 4 * _SAMPLE_BYTES:
+        middle = len(data) // 2
+        if len(zlib.compress(data[middle : middle + _SAMPLE_BYTES], 1)) > 0.85 * _SAMPLE_BYTES:
+            return data
+    packed = zlib.compress(data, 1)
+    return packed if len(packed) < len(data) else data

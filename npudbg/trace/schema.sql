@@ -1,0 +1,120 @@
+-- Private tables. They are narrow, and whatever repeats is stored once; views.sql widens them again.
+
+CREATE TABLE _meta (key TEXT PRIMARY KEY, value);
+
+CREATE TABLE _name (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
+
+-- Bytes, stored once by content. `data` is zlib when it is shorter than `size_bytes`, else raw.
+CREATE TABLE _blob (id INTEGER PRIMARY KEY, size_bytes INTEGER NOT NULL, data BLOB NOT NULL);
+
+CREATE TABLE _source (file TEXT PRIMARY KEY, blob_id INTEGER NOT NULL);
+
+-- `file` and `line` repeat the innermost frame.
+CREATE TABLE _stack (id INTEGER PRIMARY KEY, file TEXT, line INTEGER);
+
+CREATE TABLE _frame (
+    stack_id INTEGER, depth INTEGER, file TEXT NOT NULL, line INTEGER NOT NULL, function TEXT NOT NULL,
+    PRIMARY KEY (stack_id, depth)
+) WITHOUT ROWID;
+
+CREATE TABLE _thread (id INTEGER PRIMARY KEY, name TEXT NOT NULL, start_ns INTEGER NOT NULL);
+
+-- One row per lifetime. A thread's synchronous copies run on a stream of their own, with no number.
+CREATE TABLE _stream (
+    id INTEGER PRIMARY KEY, device INTEGER, number INTEGER, context_id INTEGER, thread_id INTEGER,
+    is_default INTEGER NOT NULL, priority INTEGER NOT NULL, stack_id INTEGER, created_ns INTEGER NOT NULL,
+    destroyed_ns INTEGER
+);
+
+-- Events and notifies.
+CREATE TABLE _signal (
+    id INTEGER PRIMARY KEY, name TEXT NOT NULL, flavour TEXT NOT NULL, device INTEGER, context_id INTEGER,
+    stack_id INTEGER, created_ns INTEGER NOT NULL, destroyed_ns INTEGER
+);
+
+-- What tasks do, apart from where. `attrs` is JSON.
+CREATE TABLE _plan (
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, op_type TEXT, attrs TEXT NOT NULL,
+    resource TEXT, units INTEGER NOT NULL, base_ns INTEGER NOT NULL, workspace_bytes INTEGER NOT NULL,
+    saturates INTEGER NOT NULL
+);
+
+CREATE TABLE _plan_counter (
+    plan_id INTEGER, metric TEXT, value NOT NULL, PRIMARY KEY (plan_id, metric)
+) WITHOUT ROWID;
+
+-- A plan on particular operands, or on an event or notify.
+CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
+
+-- `space` is device, pinned, pageable or constant. A pinned address is a logical one, and pageable
+-- memory has none. `pitch` is the distance between the rows of a 2-D copy; `blob_id` holds a constant.
+CREATE TABLE _operand (
+    launch_id INTEGER, is_output INTEGER, slot INTEGER, dtype TEXT NOT NULL, shape TEXT NOT NULL,
+    format TEXT NOT NULL, space TEXT NOT NULL, address INTEGER, size_bytes INTEGER NOT NULL, pitch INTEGER,
+    blob_id INTEGER,
+    PRIMARY KEY (launch_id, is_output, slot)
+) WITHOUT ROWID;
+
+-- `status`: 0 ok, 1 failed, 2 dropped, NULL pending. `busy_ns` totals the stream's working time so far.
+-- `position` counts the tasks before it in its stream.
+-- `cause_id` is the task that set the flag which this one waited for, or freed the resource it queued for.
+-- `digest` hashes the outputs. `magnitude` holds the bits of a double: the sum of their absolute values.
+CREATE TABLE _task (
+    id INTEGER PRIMARY KEY, stream_id INTEGER NOT NULL, launch_id INTEGER NOT NULL, call_id INTEGER,
+    stack_id INTEGER, position INTEGER, submit_ns INTEGER, ready_ns INTEGER, start_ns INTEGER,
+    end_ns INTEGER, busy_ns INTEGER, status INTEGER, cause_id INTEGER, digest INTEGER, magnitude INTEGER
+);
+CREATE INDEX _task_by_end ON _task (end_ns);
+CREATE INDEX _task_by_stream ON _task (stream_id, end_ns);
+
+-- The bytes of an operand that running the task again cannot give, such as an input from the host, in pieces.
+CREATE TABLE _task_data (
+    task_id INTEGER, is_output INTEGER, slot INTEGER, piece INTEGER, blob_id INTEGER NOT NULL,
+    PRIMARY KEY (task_id, is_output, slot, piece)
+) WITHOUT ROWID;
+
+-- What a call asked of the runtime. `arguments` is a JSON array.
+CREATE TABLE _operation (id INTEGER PRIMARY KEY, name TEXT NOT NULL, arguments TEXT NOT NULL);
+
+-- Ids follow the order in which calls took effect.
+CREATE TABLE _call (
+    id INTEGER PRIMARY KEY, thread_id INTEGER NOT NULL, name_id INTEGER NOT NULL, start_ns INTEGER NOT NULL,
+    end_ns INTEGER, result INTEGER, stack_id INTEGER, operation_id INTEGER, repeats INTEGER NOT NULL
+);
+CREATE INDEX _call_by_thread ON _call (thread_id, start_ns);
+
+CREATE TABLE _allocation (
+    id INTEGER PRIMARY KEY, device INTEGER, pool TEXT NOT NULL, address INTEGER NOT NULL,
+    size_bytes INTEGER NOT NULL, actual_bytes INTEGER NOT NULL, context_id INTEGER, purpose TEXT NOT NULL,
+    alloc_ns INTEGER NOT NULL, alloc_stack_id INTEGER, free_ns INTEGER, free_stack_id INTEGER
+);
+CREATE INDEX _allocation_by_address ON _allocation (address);
+
+-- `allocated_bytes` is the pool's total after the event.
+CREATE TABLE _memory_event (
+    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, device INTEGER, pool TEXT NOT NULL,
+    action TEXT NOT NULL, address INTEGER, size_bytes INTEGER NOT NULL, allocation_id INTEGER,
+    stack_id INTEGER, allocated_bytes INTEGER NOT NULL
+);
+CREATE INDEX _memory_event_by_time ON _memory_event (device, time_ns);
+
+-- `details` is JSON. `report_call_id` is the call that first returned the code to the program.
+CREATE TABLE _error (
+    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, code INTEGER NOT NULL, task_id INTEGER,
+    message TEXT NOT NULL, details TEXT NOT NULL, report_call_id INTEGER
+);
+CREATE INDEX _error_by_task ON _error (task_id);
+
+-- Why a call failed.
+CREATE TABLE _call_message (call_id INTEGER PRIMARY KEY, name_id INTEGER NOT NULL);
+
+CREATE TABLE _finding (
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, severity TEXT NOT NULL, message TEXT NOT NULL,
+    time_ns INTEGER NOT NULL, stack_id INTEGER
+);
+
+CREATE TABLE _span (
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, thread_id INTEGER NOT NULL,
+    depth INTEGER NOT NULL, start_ns INTEGER NOT NULL, end_ns INTEGER, stack_id INTEGER
+);
+CREATE INDEX _span_by_thread ON _span (thread_id, depth, start_ns);

@@ -1,0 +1,173 @@
+-- The public SQL interface. The comments feed the schema browser and docs/sql.md:
+-- one above each view, and one behind each column.
+
+-- Facts about the run.
+CREATE VIEW meta AS SELECT
+    key,   -- `format_version`, `source`, `status`, `chip`, `program`, `exit_code` and others
+    value  -- its value, as text
+FROM _meta;
+
+-- Work on the device, one row per task.
+CREATE VIEW tasks AS SELECT
+    t.id AS id,                       -- submission order, from 1
+    s.device AS device,               -- device number
+    s.number AS stream,               -- stream id; NULL for a synchronous copy or memset
+    p.kind AS kind,                   -- kernel, copy, memset, record, wait, callback, collective or control
+    p.name AS name,                   -- the kernel that was picked, or what the task does
+    p.op_type AS op_type,             -- the operator; NULL unless a kernel
+    t.submit_ns AS submit_ns,         -- when the host queued it, in ns
+    t.start_ns AS start_ns,           -- when it started, in ns; NULL if it never did
+    t.end_ns AS end_ns,               -- when it ended and took effect, in ns; NULL while pending
+    t.end_ns - t.start_ns AS dur_ns,  -- end minus start, in ns; a wait lasts as long as it blocks
+    CASE t.status WHEN 0 THEN 'ok' WHEN 1 THEN 'failed' WHEN 2 THEN 'dropped' ELSE 'pending' END
+        AS status,                    -- ok, failed, dropped (by an abort or a stop) or pending
+    k.file AS file,                   -- file of the call that submitted it
+    k.line AS line,                   -- line of that call
+    p.resource AS resource,           -- cube, vector, aicpu, to_device, to_host or on_device; NULL if it needs none
+    p.units AS units,                 -- cores or copy engines that it occupies
+    t.start_ns - t.ready_ns AS contention_ns,  -- time at the head of its stream waiting for those, in ns
+    t.cause_id AS waited_for_task_id, -- the record that released it, or the task that freed its resource; else NULL
+    t.position & 65535 AS hardware_id,  -- its 16-bit id within the stream, as logs print it
+    t.call_id AS call_id,             -- the `api_calls.id` that submitted it
+    t.stack_id AS stack_id            -- that call's stack, in `frames`
+FROM _task t
+LEFT JOIN _stream s ON s.id = t.stream_id
+LEFT JOIN _launch l ON l.id = t.launch_id
+LEFT JOIN _plan p ON p.id = l.plan_id
+LEFT JOIN _stack k ON k.id = t.stack_id;
+
+-- What each task reads and writes.
+CREATE VIEW operands AS SELECT
+    t.id AS task_id,             -- `tasks.id`
+    iif(o.is_output, 'out', 'in') || o.slot AS name,  -- in0, in1, out0 and so on
+    o.dtype AS dtype,            -- NumPy's name for the element type; uint8 for a copy
+    o.shape AS shape,            -- a JSON array
+    o.format AS format,          -- ND, NCHW, NHWC and so on
+    o.space AS space,            -- device, pinned, pageable or constant
+    o.address AS address,        -- where it starts; logical for pinned memory, NULL for pageable and constant
+    o.size_bytes AS size_bytes   -- from its first byte to its last
+FROM _task t JOIN _operand o ON o.launch_id = t.launch_id;
+
+-- Calls that the program made.
+CREATE VIEW api_calls AS SELECT
+    c.id AS id,              -- the order in which calls took effect
+    c.thread_id AS thread,   -- `threads.id`
+    n.text AS name,          -- the function, such as `acl.rt.malloc`
+    c.start_ns AS start_ns,  -- when it was made, in ns
+    c.end_ns AS end_ns,      -- when it returned, in ns; NULL if it never did
+    c.result AS result,      -- 0 or the error code; NULL if it raised or never returned
+    k.file AS file,          -- file of the caller
+    k.line AS line,          -- line of the caller
+    w.text AS message,       -- why it failed; NULL if it did not
+    c.repeats AS repeats,    -- calls in this row: above 1 only for idle timeouts in a row
+    c.stack_id AS stack_id   -- the caller's stack, in `frames`
+FROM _call c
+LEFT JOIN _name n ON n.id = c.name_id
+LEFT JOIN _stack k ON k.id = c.stack_id
+LEFT JOIN _call_message m ON m.call_id = c.id
+LEFT JOIN _name w ON w.id = m.name_id;
+
+-- Counters of each kernel that ran to its end on a cube or vector core.
+CREATE VIEW pmc_samples AS SELECT
+    t.id AS task_id,    -- `tasks.id`
+    c.metric AS metric, -- msprof's column name, such as `aic_mac_ratio`
+    c.value AS value    -- in the name's unit; a ratio runs from 0 to 1
+FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan_counter c ON c.plan_id = l.plan_id
+WHERE t.status = 0;
+
+-- Changes to device and pinned memory.
+CREATE VIEW memory_events AS SELECT
+    e.id AS id,                        -- order of events, from 1
+    e.time_ns AS time_ns,              -- when, in ns
+    e.device AS device,                -- device number; NULL for pinned host memory
+    e.pool AS pool,                    -- the pool that served it
+    e.action AS action,                -- alloc, free, reserve (pages mapped), release (pages unmapped) or oom
+    e.address AS address,              -- first byte; logical for pinned memory, NULL for oom
+    e.size_bytes AS size_bytes,        -- bytes requested; for reserve and release, bytes of pages
+    e.allocation_id AS allocation_id,  -- `allocations.id`; NULL unless alloc or free
+    k.file AS file,                    -- file of the call that caused it
+    k.line AS line,                    -- line of that call
+    e.allocated_bytes AS allocated_bytes  -- bytes that the pool had handed out after it, padding included
+FROM _memory_event e LEFT JOIN _stack k ON k.id = e.stack_id;
+
+-- One row per lifetime of a buffer.
+CREATE VIEW allocations AS SELECT
+    a.id AS id,                      -- order of allocation, from 1
+    a.device AS device,              -- device number; NULL for pinned host memory
+    a.pool AS pool,                  -- the pool that served it
+    a.address AS address,            -- first byte; logical for pinned memory
+    a.size_bytes AS size_bytes,      -- bytes requested
+    a.actual_bytes AS actual_bytes,  -- bytes taken, padding included
+    a.context_id AS context,         -- the context that owns it; NULL for pinned memory
+    a.purpose AS purpose,            -- buffer or workspace
+    a.alloc_ns AS alloc_ns,          -- when it was allocated, in ns
+    a.free_ns AS free_ns,            -- when it was freed, in ns; NULL if never
+    k.file AS file,                  -- file of the allocating call
+    k.line AS line                   -- line of that call
+FROM _allocation a LEFT JOIN _stack k ON k.id = a.alloc_stack_id;
+
+-- Device faults. Calls that were refused are the `api_calls` whose result is not 0.
+CREATE VIEW errors AS SELECT
+    e.id AS id,               -- order of faults, from 1
+    e.code AS code,           -- the runtime's code, such as 507035
+    t.device AS device,       -- device number
+    t.stream AS stream,       -- stream id; NULL for a synchronous copy or memset
+    e.task_id AS task_id,     -- `tasks.id` of the task that failed
+    t.name AS kernel,         -- that task's name
+    e.message AS message,     -- the cause, in one sentence
+    e.time_ns AS time_ns,     -- when it failed, in ns
+    t.file AS file,           -- file of the call that submitted the task
+    t.line AS line,           -- line of that call
+    e.report_call_id AS report_call_id  -- the `api_calls.id` that first returned the code; NULL if none did
+FROM _error e LEFT JOIN tasks t ON t.id = e.task_id;
+
+-- Bugs that npudbg found.
+CREATE VIEW findings AS SELECT
+    f.id AS id,              -- order of findings, from 1
+    f.kind AS kind,          -- such as `deadlock`
+    f.severity AS severity,  -- error or warning
+    f.message AS message,    -- what happened
+    k.file AS file,          -- file of the main site
+    k.line AS line           -- line of the main site
+FROM _finding f LEFT JOIN _stack k ON k.id = f.stack_id;
+
+-- Stretches and moments on host threads.
+CREATE VIEW spans AS SELECT
+    s.id AS id,              -- order of starts, from 1
+    s.kind AS kind,          -- range, mark, step, log, context-switch, or away (the thread lost its turn)
+    s.name AS name,          -- its message
+    s.thread_id AS thread,   -- `threads.id`
+    s.start_ns AS start_ns,  -- when it began, in ns
+    s.end_ns AS end_ns,      -- when it ended, in ns; equal to the start for a moment, NULL if left open
+    k.file AS file,          -- file of the call that began it
+    k.line AS line           -- line of that call
+FROM _span s LEFT JOIN _stack k ON k.id = s.stack_id;
+
+-- One row per lifetime of a stream.
+CREATE VIEW streams AS SELECT
+    s.device AS device,              -- device number
+    s.number AS stream,              -- stream id; ids come round again after all have been used
+    s.context_id AS context,         -- the context that owns it
+    s.is_default AS is_default,      -- 1 for a context's default stream, else 0
+    s.priority AS priority,          -- 0 (highest) to 7
+    s.created_ns AS created_ns,      -- when it was created, in ns
+    s.destroyed_ns AS destroyed_ns,  -- when it was destroyed, in ns; NULL if never
+    k.file AS file,                  -- file of the creating call
+    k.line AS line                   -- line of that call
+FROM _stream s LEFT JOIN _stack k ON k.id = s.stack_id WHERE s.number IS NOT NULL;
+
+-- Host threads.
+CREATE VIEW threads AS SELECT
+    id,       -- order of starts; the main thread is 0
+    name,     -- Python's name for it
+    start_ns  -- when it started, in ns
+FROM _thread;
+
+-- The frames of recorded Python stacks.
+CREATE VIEW frames AS SELECT
+    stack_id,  -- as in `tasks` and `api_calls`
+    depth,     -- 0 is the innermost frame
+    file,      -- source file
+    line,      -- line in it
+    function   -- name of the function
+FROM _frame;

@@ -1,0 +1,187 @@
+"""Moves records from the record buffer into a trace file."""
+
+import fcntl
+import os
+import sqlite3
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import msgspec
+import sqlite_utils
+
+from npudbg import __version__
+from npudbg._core.records import Batch, Drain
+from npudbg.errors import NpudbgError
+from npudbg.text import storable
+from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, SCHEMA, VIEWS
+
+BUFFER_BYTES = 16 << 20
+_COMMIT_EVERY_S = 0.25
+_BYTES_PER_BATCH = 1 << 20
+_ROWS_PER_STATEMENT = 100
+
+
+def free_name(stem: str, folder: Path = Path()) -> Path:
+    """`stem.db`, or the first of `stem-2.db`, `stem-3.db`, ... that is not taken."""
+    path, number = folder / f"{stem}.db", 1
+    while os.path.lexists(path):
+        number += 1
+        path = folder / f"{stem}-{number}.db"
+    return path
+
+
+def _lock_path(path: Path) -> Path:
+    return path.with_name(path.name + "-lock")
+
+
+def is_being_written(path: Path) -> bool:
+    try:
+        with _lock_path(path).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@cache
+def _insert(verb: str, table: str, columns: int, rows: int) -> str:
+    # Fixed-size records hold -1 for NULL, which also binds faster than None.
+    row = "(?" + ",nullif(?,-1)" * (columns - 1) + ")"
+    return f"INSERT OR {verb} INTO {table} VALUES " + ",".join([row] * rows)
+
+
+class TraceWriter:
+    """Owns the output file. Its status stays `interrupted` until `close` says otherwise.
+
+    If the disk fails, recording stops, what was committed stays, and `failure` tells why.
+    """
+
+    def __init__(self, path: Path, buffer: Any, meta: dict[str, object], replace: bool = False) -> None:
+        self.path = path
+        self.drain = Drain(buffer)
+        self.task_count = 0
+        self.failure: str | None = None
+        self._committed_at = monotonic()
+        self._claim(replace)
+        try:
+            self._create(meta)
+        except sqlite3.Error as error:
+            self._remove_files()
+            self._unlock()
+            raise NpudbgError(f"Cannot write {path}: {error}. Choose another place with -o.") from None
+
+    def _claim(self, replace: bool) -> None:
+        path = self.path
+        if path.exists() and not path.is_file():
+            raise NpudbgError(f"{path} is not a plain file. Give -o the name of a trace file.")
+        try:
+            self._lock = _lock_path(path).open("wb")
+        except OSError as error:
+            raise NpudbgError(
+                f"Cannot write {path}: {error.strerror}. Choose another place with -o."
+            ) from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise NpudbgError(f"Another run is writing {path}. Choose another name with -o.") from None
+        if path.exists() and not replace:
+            self._unlock()
+            raise NpudbgError(f"{path} exists. Pass --force to replace it, or choose another name with -o.")
+        self._remove_files()
+
+    def _remove_files(self) -> None:
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
+
+    def _unlock(self) -> None:
+        _lock_path(self.path).unlink(missing_ok=True)
+        self._lock.close()
+
+    def _create(self, meta: dict[str, object]) -> None:
+        self._db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
+        database = sqlite_utils.Database(self._db, execute_plugins=False, recursive_triggers=False)
+        self._db.executescript(
+            "PRAGMA page_size = 8192; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
+            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            + SCHEMA.read_text()
+            + VIEWS.read_text()
+        )
+        self._columns = {table.name: len(table.columns) for table in database.tables}
+        defaults = {"format_version": FORMAT_VERSION, "npudbg_version": __version__, "status": "interrupted"}
+        self._set_meta(defaults | meta)
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096")
+
+    def _set_meta(self, meta: dict[str, object]) -> None:
+        rows = [(key, storable(str(value))) for key, value in meta.items()]
+        self._db.executemany("INSERT OR REPLACE INTO _meta VALUES (?, ?)", rows)
+
+    def pump(self, everything: bool = False) -> None:
+        """Write some of what is waiting; with `everything`, write and commit all, pending tasks too."""
+        if self.failure:
+            return
+        try:
+            while self.drain.backlog:
+                self._write(self.drain.take(_BYTES_PER_BATCH))
+                if not everything:
+                    break
+            if everything or monotonic() - self._committed_at >= _COMMIT_EVERY_S:
+                self._write(self.drain.take_pending(everything))
+                self._db.commit()
+                self._committed_at = monotonic()
+        except sqlite3.OperationalError as error:
+            self._fail(error)
+
+    def _fail(self, error: sqlite3.Error) -> None:
+        self.failure = (
+            f"Recording into {self.path} stopped: {error}. The trace keeps what came before. "
+            "Free some space, or choose another place with -o."
+        )
+        self.drain.abandon()
+        with suppress(sqlite3.Error):
+            self._db.rollback()
+
+    def _write(self, batch: Batch) -> None:
+        if not (batch.packed or batch.tasks or batch.tasks_again or batch.calls or batch.calls_again):
+            return
+        if not self._db.in_transaction:
+            self._db.execute("BEGIN")
+        tables: dict[str, list[list[object]]] = defaultdict(list)
+        for packed in batch.packed:
+            table, row = msgspec.msgpack.decode(packed)
+            tables[table].append(row)
+        for table, rows in tables.items():
+            marks = ",".join("?" * self._columns[table])
+            self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
+        self._write_flat("FAIL", "_task", batch.tasks)
+        self._write_flat("REPLACE", "_task", batch.tasks_again)
+        self._write_flat("FAIL", "_call", batch.calls)
+        self._write_flat("REPLACE", "_call", batch.calls_again)
+        self.task_count += len(batch.tasks) // self._columns["_task"]
+
+    def _write_flat(self, verb: str, table: str, values: list[int]) -> None:
+        columns, at = self._columns[table], 0
+        for rows in (_ROWS_PER_STATEMENT, 1):
+            step = columns * rows
+            while at + step <= len(values):
+                self._db.execute(_insert(verb, table, columns, rows), values[at : at + step])
+                at += step
+
+    def close(self, meta: dict[str, object]) -> None:
+        """Write the rest and these last facts, and leave one self-contained file."""
+        self.pump(everything=True)
+        try:
+            if not self.failure:
+                self._set_meta(meta)
+            self._db.execute("PRAGMA busy_timeout = 200")
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.OperationalError as error:
+            self._fail(error)
+        with suppress(sqlite3.OperationalError):  # Refused while a reader has it open; it is whole anyway.
+            self._db.execute("PRAGMA journal_mode = DELETE")
+        self._db.close()
+        self._unlock()
