@@ -1,0 +1,1 @@
+"""The operator registry and the built-in operators."""

@@ -1,0 +1,118 @@
+"""What a task does to its operands. A run and a rebuild of memory both compute through here."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import xxhash
+
+from npudbg.kernels import registry
+from npudbg.kernels.operator import Problem
+from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, widened
+
+
+class Operand(NamedTuple):
+    """A tensor in its place: device, pinned, pageable or constant. `pitch` spaces a 2-D copy's rows."""
+
+    spec: Spec
+    space: str
+    address: int | None = None
+    pitch: int | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        """From the first byte to the last."""
+        if self.pitch is None:
+            return self.spec.size_bytes
+        height, width = self.spec.shape
+        return (height - 1) * self.pitch + width
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """The (start, stop) addresses that it covers."""
+        start = self.address or 0
+        if self.pitch is None or self.pitch == self.spec.shape[1]:
+            return [(start, start + self.size_bytes)]
+        height, width = self.spec.shape
+        return [(start + row * self.pitch, start + row * self.pitch + width) for row in range(height)]
+
+    def over(self, buffer: Any, offset: int = 0) -> Array:
+        """The tensor as a view of a buffer."""
+        dtype = NUMPY_TYPES[self.spec.dtype]
+        if self.spec.elements == 0:
+            return np.empty(self.spec.shape, dtype)
+        strides = None if self.pitch is None else (self.pitch, 1)
+        return np.ndarray(self.spec.shape, dtype, buffer, offset, strides)
+
+
+class Recipe(NamedTuple):
+    """How outputs follow from inputs. `op_type` is None unless the kind is kernel."""
+
+    kind: str
+    op_type: str | None
+    problem: Problem
+    saturates: bool = False
+
+
+class Result(NamedTuple):
+    outputs: Sequence[Array]
+    magnitude: float | None = None
+    """The sum of the float outputs' absolute values: it tells rounding from a real difference."""
+    overflowed: bool = False
+
+
+def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
+    if recipe.kind == "copy":
+        return Result([np.asarray(arrays[0])])
+    if recipe.op_type is None:
+        value = np.uint8(recipe.problem.attrs["value"])
+        return Result([np.broadcast_to(value, recipe.problem.outputs[0].shape)])
+    with np.errstate(all="ignore"):
+        outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
+        floats = [slot for slot, spec in enumerate(recipe.problem.outputs) if spec.dtype in FLOATS]
+        if not floats:
+            return Result(outputs)
+        magnitude = _magnitude([outputs[slot] for slot in floats])
+        overflowed = not math.isfinite(magnitude)
+        if overflowed and recipe.saturates:
+            for slot in floats:
+                outputs[slot] = _saturated(outputs[slot])
+            magnitude = _magnitude([outputs[slot] for slot in floats])
+    return Result(outputs, magnitude, overflowed)
+
+
+def _magnitude(arrays: Sequence[Array]) -> float:
+    total = 0.0
+    for array in arrays:
+        total += float(np.add.reduce(np.abs(widened(array)), None, np.float64))
+    if math.isinf(total) and all(np.isfinite(array).all() for array in arrays):
+        return float(np.finfo(np.float64).max)  # Only the sum overflowed.
+    return abs(total)
+
+
+def _saturated(array: Array) -> Array:
+    largest = float(ml_dtypes.finfo(array.dtype).max)
+    clamped = np.nan_to_num(widened(array), nan=0.0, posinf=largest, neginf=-largest)
+    return np.asarray(clamped).astype(array.dtype)
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The elements in order. It copies only an array that has gaps."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
+    """63 bits that stand for the outputs' bytes."""
+    hasher = xxhash.xxh3_64()
+    if recipe.kind == "memset":
+        hasher.update(f"{outputs[0].size} bytes of {outputs[0].flat[0]}".encode())
+    else:
+        for output in outputs:
+            hasher.update(raw_bytes(output))
+    return hasher.intdigest() >> 1
+
+
+def magnitude_bits(magnitude: float | None) -> int:
+    return -1 if magnitude is None else int(struct.unpack("q", struct.pack("d", magnitude))[0])

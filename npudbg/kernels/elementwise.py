@@ -1,0 +1,149 @@
+"""Operators that work element by element."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npudbg._core.special import erf
+from npudbg.kernels.operator import Attrs, Operator, Problem, bad_attr, bad_type, broadcast, vector_work
+from npudbg.kernels.tensors import (
+    EVERY_TYPE,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    NUMPY_TYPES,
+    TYPE_NAMES,
+    Array,
+    Spec,
+    widened,
+)
+
+
+def _infer(problem: Problem) -> list[Spec]:
+    slots = range(len(problem.inputs))
+    return [Spec(problem.same_type(*slots), broadcast(*(problem.input(slot).shape for slot in slots)))]
+
+
+def _variant(problem: Problem) -> str:
+    return "broadcast" if len({spec.shape for spec in problem.inputs if spec}) > 1 else ""
+
+
+def _operator(
+    names: str, arity: int, dtypes: Sequence[str], steps: float, function: Callable[..., Any], **defaults: Any
+) -> Operator:
+    """`function` takes the inputs, then the attributes that have defaults."""
+
+    def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+        return [function(*map(widened, arrays), **{name: problem.attrs[name] for name in defaults})]
+
+    def infer(problem: Problem) -> list[Spec]:
+        _check_attrs(problem.attrs, defaults)
+        return _infer(problem)
+
+    return Operator(
+        tuple(names.split()), (arity, arity), dtypes, infer, compute, vector_work(steps), defaults,
+        variant=_variant, any_format=True,
+    )  # fmt: skip
+
+
+def _check_attrs(attrs: Attrs, defaults: Attrs) -> None:
+    if "base" in defaults and attrs["base"] != -1 and attrs["base"] <= 0:
+        raise bad_attr("base must be positive, or -1 for e")
+    if "approximate" in defaults and attrs["approximate"] not in ("none", "tanh"):
+        raise bad_attr("approximate must be 'none' or 'tanh'")
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.name not in INTEGERS:
+        return a / b
+    return (a - np.fmod(a, b)) // b  # Integers round towards zero, as in C.
+
+
+def _exp(x: Array, base: float, scale: float, shift: float) -> Any:
+    power = x if (scale, shift) == (1, 0) else x * scale + shift
+    return np.exp(power if base == -1 else power * math.log(base))
+
+
+def _gelu(x: Array, approximate: str) -> Any:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    scaled = np.array(x / math.sqrt(2), order="C").reshape(-1)
+    erf(scaled)
+    return 0.5 * x * (1 + scaled.reshape(x.shape))
+
+
+def _infer_cast(problem: Problem) -> list[Spec]:
+    number = problem.attrs.get("dst_type")
+    if number is None and not problem.outputs:
+        raise bad_attr("the attribute dst_type is missing")
+    dtype = problem.outputs[0].dtype if number is None else TYPE_NAMES.get(number, str(number))
+    if dtype not in EVERY_TYPE:
+        raise bad_type(f"it cannot produce {dtype}")
+    return [Spec(dtype, problem.input(0).shape)]
+
+
+def _cast(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+    x, target = widened(arrays[0]), problem.outputs[0].dtype
+    if x.dtype.kind == "f" and target in INTEGERS:
+        return [_float_to_integer(x, NUMPY_TYPES[target])]
+    if problem.attrs["truncate"] and x.dtype.kind == "f" and target in FLOATS:
+        nearest = x.astype(NUMPY_TYPES[target])
+        bits = nearest.view(f"u{nearest.itemsize}")
+        return [np.asarray(bits - (np.abs(widened(nearest)) > np.abs(x))).view(nearest.dtype)]
+    return [x]
+
+
+def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Towards zero and clamped, with NaN as 0. NumPy leaves those cases to the processor."""
+    limits = np.iinfo(dtype)
+    wide = np.nan_to_num(x.astype(np.float64), nan=0.0)
+    too_high = wide >= float(limits.max)
+    inside = np.where(too_high, 0, np.maximum(wide, float(limits.min))).astype(dtype)
+    return np.where(too_high, dtype.type(limits.max), inside)
+
+
+def _condition_shape(problem: Problem, by_row: bool) -> tuple[int, ...]:
+    """Select takes a vector that picks whole rows, where SelectV2 broadcasts as NumPy does."""
+    condition, x = problem.input(0).shape, problem.input(1).shape
+    return condition + (1,) * (len(x) - 1) if by_row and condition == x[:1] and len(x) > 1 else condition
+
+
+def _select(name: str, by_row: bool) -> Operator:
+    def infer(problem: Problem) -> list[Spec]:
+        if problem.input(0).dtype not in ("bool", "int8", "uint8"):
+            raise bad_type(f"the condition is {problem.input(0).dtype}, but must be bool")
+        shapes = _condition_shape(problem, by_row), problem.input(1).shape, problem.input(2).shape
+        return [Spec(problem.same_type(1, 2), broadcast(*shapes))]
+
+    def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+        return [np.where(arrays[0].reshape(_condition_shape(problem, by_row)), arrays[1], arrays[2])]
+
+    return Operator((name,), (3, 3), EVERY_TYPE, infer, compute, vector_work(2), typed_by=1, any_format=True)
+
+
+OPERATORS = [
+    _operator("Add AddV2", 2, NUMBERS, 1, np.add),
+    _operator("Sub", 2, NUMBERS, 1, np.subtract),
+    _operator("Mul", 2, NUMBERS, 1, np.multiply),
+    _operator("RealDiv Div", 2, NUMBERS, 2, _divide),
+    _operator("Exp", 1, FLOATS, 2, _exp, base=-1.0, scale=1.0, shift=0.0),
+    _operator("Sqrt", 1, FLOATS, 2, np.sqrt),
+    _operator("Relu", 1, NUMBERS, 1, lambda x: np.maximum(x, 0)),
+    _operator("Gelu GeluV2", 1, FLOATS, 12, _gelu, approximate="none"),
+    _operator("Sigmoid", 1, FLOATS, 5, lambda x: 1 / (1 + np.exp(-x))),
+    _operator("Tanh", 1, FLOATS, 8, np.tanh),
+    Operator(
+        ("Cast",),
+        (1, 1),
+        EVERY_TYPE,
+        _infer_cast,
+        _cast,
+        vector_work(1),
+        {"truncate": False},
+        any_format=True,
+    ),
+    _select("Select", by_row=True),
+    _select("SelectV2", by_row=False),
+]

@@ -1,0 +1,171 @@
+"""Operators that only move elements."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npudbg.chips.cost import Work
+from npudbg.kernels.operator import (
+    KernelFault,
+    Operator,
+    Problem,
+    axis_of,
+    bad_attr,
+    bad_input,
+    bad_type,
+    vector_work,
+)
+from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Spec
+
+
+def _sparse_work(problem: Problem) -> Work:
+    """Only the elements that come out are read."""
+    output = problem.outputs[0]
+    read = output.size_bytes + sum(spec.size_bytes for spec in problem.inputs[1:] if spec)
+    return replace(vector_work(1)(problem), read_bytes=read, operations=output.elements)
+
+
+def _gather_axes(problem: Problem) -> tuple[int, int]:
+    x, indices = problem.input(0), problem.input(1)
+    if indices.dtype not in INTEGERS:
+        raise bad_type(f"the indices are {indices.dtype}, but must be integers")
+    if not x.shape:
+        raise bad_input("it cannot gather from a scalar")
+    batch = problem.attrs["batch_dims"]
+    batch += len(indices.shape) if batch < 0 else 0
+    axis = axis_of((problem.integers(2, "axis") or [batch])[0], len(x.shape))
+    if not 0 <= batch <= min(axis, len(indices.shape)) or x.shape[:batch] != indices.shape[:batch]:
+        raise bad_attr(f"batch_dims {batch} does not fit {x}, {indices} and axis {axis}")
+    return axis, batch
+
+
+def _infer_gather(problem: Problem) -> list[Spec]:
+    axis, batch = _gather_axes(problem)
+    x = problem.input(0)
+    return [Spec(x.dtype, x.shape[:axis] + problem.input(1).shape[batch:] + x.shape[axis + 1 :])]
+
+
+def _gather(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+    x, indices = arrays[:2]
+    axis, batch = _gather_axes(problem)
+    rows = x.shape[axis]
+    lowest = -rows if problem.attrs["negative_index_support"] else 0
+    bad = np.flatnonzero((indices < lowest) | (indices >= rows))
+    if bad.size:
+        element = [int(i) for i in np.unravel_index(bad[0], indices.shape)]
+        value = int(indices[tuple(element)])
+        where = f"[{', '.join(map(str, element))}]" if element else ""
+        others = f" ({bad.size - 1:,} more are out of range)" if bad.size > 1 else ""
+        raise KernelFault(
+            f"index in1{where} = {value} is outside the valid range {lowest}..{rows - 1}{others}",
+            operand="in1", element=element, value=value, valid=[lowest, rows - 1], position=int(bad[0]),
+        )  # fmt: skip
+    indices = indices.astype(np.intp)
+    if not batch:
+        return [np.take(x, indices, axis)]
+    return [np.array([np.take(x[at], indices[at], axis - batch) for at in np.ndindex(x.shape[:batch])])]
+
+
+def _slices(problem: Problem) -> tuple[slice, ...]:
+    x = problem.input(0)
+    offsets, sizes = problem.integers(1, "offsets", "begin"), problem.integers(2, "size")
+    if offsets is None or sizes is None:
+        raise bad_attr("it needs offsets and size, as inputs or as attributes")
+    if not len(offsets) == len(sizes) == len(x.shape):
+        raise bad_input(f"offsets {offsets} and size {sizes} need one entry for each dimension of {x}")
+    slices = []
+    for offset, size, length in zip(offsets, sizes, x.shape, strict=True):
+        stop = length if size == -1 else offset + size
+        if not 0 <= offset <= stop <= length:
+            raise bad_input(f"offsets {offsets} and size {sizes} reach outside {x}")
+        slices.append(slice(offset, stop))
+    return tuple(slices)
+
+
+def _infer_slice(problem: Problem) -> list[Spec]:
+    return [Spec(problem.input(0).dtype, tuple(part.stop - part.start for part in _slices(problem)))]
+
+
+def _permutation(problem: Problem) -> list[int]:
+    rank = len(problem.input(0).shape)
+    given = problem.integers(1, "perm")
+    order = list(range(rank))[::-1] if given is None else [axis_of(axis, rank) for axis in given]
+    if sorted(order) != list(range(rank)):
+        raise bad_attr(f"perm {given} is no permutation of {rank} dimensions")
+    return order
+
+
+def _infer_transpose(problem: Problem) -> list[Spec]:
+    x = problem.input(0)
+    return [Spec(x.dtype, tuple(x.shape[axis] for axis in _permutation(problem)))]
+
+
+def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
+    """The axis is an attribute, or else one integer before (Concat) or after (ConcatV2) the tensors."""
+
+    def axis_slots(problem: Problem) -> list[int]:
+        slot = 0 if axis_first else len(problem.inputs) - 1
+        spec, other = problem.input(slot), problem.input(len(problem.inputs) - 1 - slot)
+        named = "concat_dim" in problem.attrs or "axis" in problem.attrs
+        integer = spec.dtype in ("int32", "int64") and spec.shape in ((), (1,))
+        return (
+            [slot] if integer and len(problem.inputs) > 1 and (not named or spec.dtype != other.dtype) else []
+        )
+
+    def layout(problem: Problem) -> tuple[list[int], int]:
+        given = axis_slots(problem)
+        slots = [slot for slot in range(len(problem.inputs)) if slot not in given]
+        axis = problem.integers(given[0] if given else len(problem.inputs), "concat_dim", "axis") or [0]
+        return slots, axis_of(axis[0], len(problem.input(slots[0]).shape))
+
+    def infer(problem: Problem) -> list[Spec]:
+        slots, axis = layout(problem)
+        shapes = [problem.input(slot).shape for slot in slots]
+        if len({(len(s), s[:axis], s[axis + 1 :]) for s in shapes}) > 1 or not shapes[0]:
+            raise bad_input(f"shapes {[list(shape) for shape in shapes]} do not join along axis {axis}")
+        joined = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+        return [Spec(problem.same_type(*slots), joined)]
+
+    def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+        slots, axis = layout(problem)
+        return [np.concatenate([arrays[slot] for slot in slots], axis)]
+
+    return Operator(
+        names, (1, 4096), EVERY_TYPE, infer, compute, vector_work(1),
+        parameters=axis_slots, typed_by=-1 if axis_first else 0,
+    )  # fmt: skip
+
+
+OPERATORS = [
+    Operator(
+        ("Gather", "GatherV2", "GatherV2D", "GatherV3"),
+        (2, 3),
+        EVERY_TYPE,
+        _infer_gather,
+        _gather,
+        _sparse_work,
+        {"batch_dims": 0, "negative_index_support": False},
+        parameters=lambda _: (2,),
+    ),
+    Operator(
+        ("Slice", "SliceD"),
+        (1, 3),
+        EVERY_TYPE,
+        _infer_slice,
+        lambda problem, arrays: [arrays[0][_slices(problem)]],
+        _sparse_work,
+        parameters=lambda _: (1, 2),
+    ),
+    Operator(
+        ("Transpose", "TransposeD"),
+        (1, 2),
+        EVERY_TYPE,
+        _infer_transpose,
+        lambda problem, arrays: [arrays[0].transpose(_permutation(problem))],
+        vector_work(4),
+        parameters=lambda _: (1,),
+    ),
+    _concat(("Concat", "ConcatD"), axis_first=True),
+    _concat(("ConcatV2", "ConcatV2D"), axis_first=False),
+]

@@ -1,0 +1,143 @@
+"""What an operator is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from npudbg.chips.cost import Work
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
+
+Attrs = Mapping[str, Any]
+
+
+class KernelFault(Exception):
+    """A kernel met values that it cannot work on. `details` go into the trace beside the message."""
+
+    def __init__(self, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class UnknownValue(Exception):
+    """A shape depends on an input that is still in device memory."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One use of an operator. An omitted optional input is None.
+
+    `outputs` is what the caller declared. It is empty when shapes are being inferred.
+    """
+
+    inputs: Sequence[Spec | None]
+    attrs: Attrs
+    outputs: Sequence[Spec] = ()
+
+    def input(self, slot: int) -> Spec:
+        spec = self.optional(slot)
+        if spec is None:
+            raise bad_input(f"in{slot} is missing")
+        return spec
+
+    def optional(self, slot: int) -> Spec | None:
+        return self.inputs[slot] if slot < len(self.inputs) else None
+
+    def integers(self, slot: int, *attr_names: str) -> list[int] | None:
+        """A small integer parameter, given as an input or as an attribute. None if it is neither."""
+        spec = self.optional(slot)
+        if spec is None:
+            given = next((self.attrs[name] for name in attr_names if self.attrs.get(name) is not None), None)
+            return None if given is None else [int(item) for item in np.ravel(given)]
+        if spec.dtype not in ("int32", "int64"):
+            raise bad_type(f"in{slot} is {spec.dtype}, but must be int32 or int64")
+        if spec.elements == 0:
+            return []
+        if spec.constant is None:
+            raise UnknownValue(f"in{slot}")
+        return [int(item) for item in np.frombuffer(spec.constant, NUMPY_TYPES[spec.dtype])]
+
+    def same_type(self, *slots: int) -> str:
+        found = {spec.dtype for slot in slots if (spec := self.optional(slot))}
+        if len(found) > 1:
+            raise bad_input(f"its inputs mix {' and '.join(sorted(found))}; cast them to one type")
+        return self.input(slots[0]).dtype
+
+    def declared_type(self, allowed: Sequence[str], default: str, slot: int = 0) -> str:
+        """The declared type of an output, where the operator can produce it."""
+        declared = self.outputs[slot].dtype if slot < len(self.outputs) else default
+        return declared if declared in allowed else default
+
+
+Infer = Callable[[Problem], Sequence[Spec]]
+Compute = Callable[[Problem, Sequence[Any]], Sequence[Array]]
+
+
+def vector_work(steps: float) -> Callable[[Problem], Work]:
+    """The work of a kernel that streams its operands and takes `steps` per element."""
+
+    def work(problem: Problem) -> Work:
+        inputs = [spec for spec in problem.inputs if spec]
+        largest = max([*inputs, *problem.outputs], key=lambda spec: spec.size_bytes)
+        return Work(
+            "vector",
+            sum(spec.size_bytes for spec in inputs),
+            sum(spec.size_bytes for spec in problem.outputs),
+            int(largest.elements * steps),
+            largest.item_bytes,
+        )
+
+    return work
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`infer` validates a problem and gives its outputs; `compute` gives their values, in any dtype."""
+
+    names: tuple[str, ...]
+    inputs: tuple[int, int]
+    """The fewest and the most."""
+    dtypes: Sequence[str]
+    """Of the input in `typed_by`."""
+    infer: Infer
+    compute: Compute
+    work: Callable[[Problem], Work]
+    defaults: Attrs = field(default_factory=dict)
+    parameters: Callable[[Problem], Sequence[int]] = lambda _: ()
+    """The inputs whose values decide shapes."""
+    workspace: Callable[[Problem], int] = lambda _: 0
+    variant: Callable[[Problem], str] = lambda _: ""
+    typed_by: int = 0
+    any_format: bool = False
+
+
+def bad_input(message: str) -> NpuError:
+    return NpuError(Code.OP_INPUT_NOT_MATCH, message)
+
+
+def bad_attr(message: str) -> NpuError:
+    return NpuError(Code.OP_ATTR_NOT_MATCH, message)
+
+
+def bad_type(message: str) -> NpuError:
+    return NpuError(Code.UNSUPPORTED_DATA_TYPE, message)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise bad_input(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(others.pop() if others else 1)
+    return tuple(result)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -max(rank, 1) <= axis < max(rank, 1):
+        raise bad_attr(f"axis {axis} is outside a tensor of {rank} dimensions")
+    return int(axis) % max(rank, 1)

@@ -1,0 +1,152 @@
+"""Reductions, and the normalisations that are built on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, bad_input, broadcast, vector_work
+from npudbg.kernels.tensors import FLOATS, NUMBERS, Array, Shape, Spec, widened
+
+_SPLIT_ELEMENTS = 1 << 16  # From here on, cores share a row and meet in the workspace.
+_PARTIAL_SUM_BYTES = 64 * 32
+
+
+def _axes(given: Sequence[int], rank: int) -> Shape:
+    return tuple(sorted({axis_of(axis, rank) for axis in given})) if rank else ()
+
+
+def _reduced(shape: Shape, axes: Shape, keep: bool = True) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
+
+
+def _reduction_axes(problem: Problem) -> Shape:
+    rank = len(problem.input(0).shape)
+    given = problem.integers(1, "axes", "axis")
+    if given == [] and problem.attrs["noop_with_empty_axes"]:
+        return ()
+    return _axes(given or range(rank), rank)
+
+
+def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_elements: bool = False) -> Operator:
+    def infer(problem: Problem) -> list[Spec]:
+        x, axes = problem.input(0), _reduction_axes(problem)
+        if needs_elements and any(x.shape[axis] == 0 for axis in axes):
+            raise bad_input(f"{x} has no elements to reduce")
+        keep = problem.attrs["keep_dims"] or problem.attrs.get("keepdims", False)
+        return [Spec(x.dtype, _reduced(x.shape, axes, keep))]
+
+    def workspace(problem: Problem) -> int:
+        results = max(problem.outputs[0].elements, 1)
+        return results * _PARTIAL_SUM_BYTES if problem.input(0).elements // results >= _SPLIT_ELEMENTS else 0
+
+    return Operator(
+        (name, name + "D"),
+        (1, 2),
+        NUMBERS,
+        infer,
+        lambda problem, arrays: [function(widened(arrays[0]), _reduction_axes(problem))],
+        vector_work(1.5),
+        {"keep_dims": False, "noop_with_empty_axes": False},
+        parameters=lambda _: (1,),
+        workspace=workspace,
+        variant=lambda problem: "split" if workspace(problem) else "",
+    )
+
+
+def _mean(x: Array, axes: Shape) -> Any:
+    count = 1 if x.size == 0 and x.dtype.kind != "f" else int(np.prod([x.shape[axis] for axis in axes]))
+    return x.sum(axes, keepdims=True) / count
+
+
+def _softmax_axes(problem: Problem) -> Shape:
+    given = problem.integers(1, "axes", "axis") or [-1]
+    return _axes(given, len(problem.input(0).shape))
+
+
+def _infer_softmax(problem: Problem) -> list[Spec]:
+    _softmax_axes(problem)
+    x = problem.input(0)
+    return [Spec("float32" if problem.attrs["half_to_float"] else x.dtype, x.shape)]
+
+
+def _softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+    x, axes = widened(arrays[0]), _softmax_axes(problem)
+    powers = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
+    return [powers / powers.sum(axes, keepdims=True)]
+
+
+def _check_scales(problem: Problem) -> None:
+    x = problem.input(0)
+    for slot, spec in enumerate(problem.inputs[1:], 1):
+        if spec and broadcast(spec.shape, x.shape) != x.shape:
+            raise bad_input(f"in{slot} is {spec}, which is larger than {x}")
+    if problem.attrs["epsilon"] < 0:
+        raise bad_attr("epsilon cannot be negative")
+
+
+def _layer_axes(problem: Problem) -> Shape:
+    """From `begin_norm_axis` on. Without it, the dimensions that gamma covers."""
+    rank, gamma = len(problem.input(0).shape), problem.optional(1)
+    covered = len(np.trim_zeros([size - 1 for size in gamma.shape], "f")) if gamma else 1
+    return tuple(range(axis_of(problem.attrs.get("begin_norm_axis", -max(covered, 1)), rank), rank))
+
+
+def _norm_outputs(problem: Problem, statistics: int, default: str) -> list[Spec]:
+    _check_scales(problem)
+    x = problem.input(0)
+    shape = _reduced(x.shape, _layer_axes(problem))
+    kept = [Spec(problem.declared_type(FLOATS, default, slot + 1), shape) for slot in range(statistics)]
+    return [Spec(x.dtype, x.shape), *kept]
+
+
+def _layer_norm(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
+    x, axes = widened(arrays[0]), _layer_axes(problem)
+    mean = _mean(x, axes)
+    variance = _mean(np.square(x - mean), axes)
+    y = (x - mean) / np.sqrt(variance + problem.attrs["epsilon"])
+    if problem.optional(1):
+        y = y * widened(arrays[1])
+    if problem.optional(2):
+        y = y + widened(arrays[2])
+    return [y, mean, variance]
+
+
+def _rms_norm(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+    x = widened(arrays[0])
+    reciprocal = 1 / np.sqrt(_mean(np.square(x), _layer_axes(problem)) + problem.attrs["epsilon"])
+    return [x * reciprocal * widened(arrays[1]), reciprocal]
+
+
+OPERATORS = [
+    _reduction("ReduceSum", lambda x, axes: x.sum(axes)),
+    _reduction("ReduceMean", _mean),
+    _reduction("ReduceMax", lambda x, axes: x.max(axes), needs_elements=True),
+    Operator(
+        ("Softmax", "SoftmaxV2"),
+        (1, 1),
+        FLOATS,
+        _infer_softmax,
+        _softmax,
+        vector_work(8),
+        {"half_to_float": False},
+    ),
+    Operator(
+        ("LayerNorm",),
+        (1, 3),
+        FLOATS,
+        lambda problem: _norm_outputs(problem, 2, problem.input(0).dtype),
+        _layer_norm,
+        vector_work(9),
+        {"epsilon": 1e-7},
+    ),
+    Operator(
+        ("RmsNorm",),
+        (2, 2),
+        FLOATS,
+        lambda problem: _norm_outputs(problem, 1, "float32"),
+        _rms_norm,
+        vector_work(6),
+        {"epsilon": 1e-6},
+    ),
+]

@@ -1,0 +1,164 @@
+"""Picks and validates a kernel for an operator, and runs it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from npudbg.chips.chip import Chip
+from npudbg.chips.cost import Cost, kernel_cost
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.kernels import cube, elementwise, movement, reduction
+from npudbg.kernels.operator import (
+    Attrs,
+    KernelFault,
+    Operator,
+    Problem,
+    UnknownValue,
+    bad_attr,
+    bad_input,
+    bad_type,
+)
+from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, TILED_FORMATS, Array, Spec
+from npudbg.text import counted, suggestion
+
+OPERATORS: dict[str, Operator] = {
+    name: operator
+    for module in (elementwise, cube, movement, reduction)
+    for operator in module.OPERATORS
+    for name in operator.names
+}
+_MOST_DIMENSIONS = 16
+_LARGEST_TENSOR = 1 << 48
+_AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
+
+
+class Kernel(NamedTuple):
+    name: str
+    cost: Cost
+    workspace_bytes: int
+
+
+def find(op_type: str) -> Operator:
+    if op_type not in OPERATORS:
+        raise NpuError(
+            Code.OP_NOT_FOUND,
+            f"npudbg has no operator {op_type!r}.{suggestion(op_type, OPERATORS)} "
+            f"It has: {', '.join(sorted(OPERATORS))}",
+        )
+    return OPERATORS[op_type]
+
+
+def problem_for(
+    op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outputs: Sequence[Spec] = ()
+) -> Problem:
+    """The problem with default attributes filled in, after the checks that all operators share."""
+    operator = find(op_type)
+    fewest, most = operator.inputs
+    if not fewest <= len(inputs) <= most:
+        wanted = counted(fewest, "input") if fewest == most else f"{fewest} to {most} inputs"
+        raise bad_input(f"{op_type} takes {wanted}, not {len(inputs)}")
+    for slot, spec in enumerate(inputs):
+        if spec:
+            _check_spec(op_type, operator, f"in{slot}", spec)
+    leading = inputs[operator.typed_by]
+    if leading and leading.dtype not in operator.dtypes:
+        raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
+    for name, default in operator.defaults.items():
+        if name in attrs and not _same_kind(attrs[name], default):
+            raise bad_attr(
+                f"{op_type}: the attribute {name} is {attrs[name]!r}, but must be like {default!r}"
+            )
+    return Problem(inputs, {**operator.defaults, **attrs}, outputs)
+
+
+def _same_kind(value: object, default: object) -> bool:
+    if isinstance(default, float):
+        return isinstance(value, int | float)
+    return isinstance(
+        value, int if isinstance(default, int) else str if isinstance(default, str) else tuple | list
+    )
+
+
+def _check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
+    if spec.dtype not in EVERY_TYPE:
+        raise bad_type(f"{op_type}: {name} is {spec.dtype}, which npudbg's kernels do not support")
+    if len(spec.shape) > _MOST_DIMENSIONS or min(spec.shape, default=0) < 0:
+        raise bad_input(
+            f"{op_type}: {name} is {spec}, but a launch needs known sizes in at most 16 dimensions"
+        )
+    if np.prod([size or 1 for size in spec.shape], dtype=float) > _LARGEST_TENSOR:
+        raise bad_input(f"{op_type}: {name} is {spec}, which is larger than any memory")
+    if spec.format in TILED_FORMATS and not operator.any_format:
+        raise bad_input(
+            f"{op_type}: {name} has the format {spec.format}, which npudbg supports only elementwise"
+        )
+    if spec.constant is not None and len(spec.constant) != spec.size_bytes:
+        raise bad_input(f"{op_type}: the constant {name} has {len(spec.constant)} bytes, but is {spec}")
+
+
+def infer(op_type: str, problem: Problem) -> Sequence[Spec]:
+    """The outputs that the problem leads to. Raises UnknownValue if device memory decides them."""
+    try:
+        return find(op_type).infer(problem)
+    except NpuError as error:
+        raise NpuError(error.code, f"{op_type}: {error.message}") from None
+    except (TypeError, ValueError) as error:
+        raise bad_attr(f"{op_type}: an attribute has the wrong type ({error})") from None
+
+
+def _check_outputs(op_type: str, problem: Problem) -> None:
+    produced = infer(op_type, problem)
+    if len(problem.outputs) > len(produced):
+        wrong = f"it gives {counted(len(produced), 'output')}, not {len(problem.outputs)}"
+        raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type}: {wrong}")
+    for slot, (declared, actual) in enumerate(zip(problem.outputs, produced, strict=False)):
+        squeezed = [[size for size in spec.shape if size != 1] for spec in (declared, actual)]
+        if declared.dtype != actual.dtype or squeezed[0] != squeezed[1]:
+            wrong = f"out{slot} is declared as {declared}, but the result is {actual}"
+            raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type}: {wrong}")
+
+
+def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
+    """The kernel for a problem with declared outputs, once it is found valid."""
+    operator = find(op_type)
+    if not problem.outputs:
+        raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type} needs an output")
+    try:
+        _check_outputs(op_type, problem)
+    except UnknownValue:  # The kernel checks them when it has read the value.
+        for slot, spec in enumerate(problem.outputs):
+            _check_spec(op_type, operator, f"out{slot}", spec)
+    if not chip.features.bf16 and any(
+        s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)
+    ):
+        raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
+    dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
+    work = operator.work(problem)
+    if dtype in _AICPU_TYPES:
+        work = replace(work, core="aicpu")
+    on_aicpu = work.core == "aicpu"
+    name = "_".join(filter(None, (op_type, dtype, "aicpu" if on_aicpu else operator.variant(problem))))
+    return Kernel(name, kernel_cost(chip, work), 0 if on_aicpu else operator.workspace(problem))
+
+
+def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
+    """The values of the declared outputs."""
+    operator = OPERATORS[op_type]
+    given = [slot for slot in operator.parameters(problem) if problem.optional(slot)]
+    late = [slot for slot in given if problem.input(slot).constant is None]
+    if late:
+        inputs = list(problem.inputs)
+        for slot in late:
+            inputs[slot] = problem.input(slot)._replace(constant=np.asarray(arrays[slot]).tobytes())
+        problem = replace(problem, inputs=inputs)
+        try:
+            _check_outputs(op_type, problem)
+        except NpuError as error:
+            raise KernelFault(error.message.removeprefix(f"{op_type}: "), operand=f"in{late[0]}") from None
+    return [
+        np.asarray(value).astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
+        for spec, value in zip(problem.outputs, operator.compute(problem, arrays), strict=False)
+    ]

@@ -1,0 +1,62 @@
+"""Element types, formats and tensor descriptions."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+NUMBERS = FLOATS + INTEGERS
+EVERY_TYPE = (*NUMBERS, "bool")
+NUMPY_TYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in EVERY_TYPE
+}
+_HALVES = frozenset((NUMPY_TYPES["float16"], NUMPY_TYPES["bfloat16"]))
+
+# AscendCL's numbers. Operators' attributes use them too.
+TYPE_NAMES = {
+    0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32",
+    9: "int64", 10: "uint64", 11: "float64", 12: "bool", 13: "string", 16: "complex64", 17: "complex128",
+    27: "bfloat16", 29: "int4", 30: "uint1", 33: "complex32", 34: "hifloat8", 35: "float8_e5m2",
+    36: "float8_e4m3fn",
+}  # fmt: skip
+FORMAT_NAMES = {
+    -1: "ND", 0: "NCHW", 1: "NHWC", 2: "ND", 3: "NC1HWC0", 4: "FRACTAL_Z", 12: "NC1HWC0_C04", 16: "HWCN",
+    27: "NDHWC", 29: "FRACTAL_NZ", 30: "NCDHW", 32: "NDC1HWC0", 33: "FRACTAL_Z_3D", 35: "NC", 47: "NCL",
+}  # fmt: skip
+TILED_FORMATS = ("NC1HWC0", "FRACTAL_Z", "NC1HWC0_C04", "FRACTAL_NZ", "NDC1HWC0", "FRACTAL_Z_3D")
+
+
+class Spec(NamedTuple):
+    """A tensor without its place. `constant` holds its bytes when they are known at launch."""
+
+    dtype: str
+    shape: Shape
+    format: str = "ND"
+    constant: bytes | None = None
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return NUMPY_TYPES[self.dtype].itemsize
+
+    @property
+    def size_bytes(self) -> int:
+        return self.elements * self.item_bytes
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def widened(array: Array) -> Array:
+    """Half-precision values as float32, in which cores compute; others as they are."""
+    return array.astype(np.float32) if array.dtype in _HALVES else array
