@@ -1,0 +1,1 @@
+"""Running programs under npudbg, and moving through what they recorded."""

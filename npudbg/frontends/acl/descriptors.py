@@ -1,0 +1,139 @@
+"""`acl.*`: data buffers and tensor descriptions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup
+from npudbg.kernels.tensors import FORMAT_NAMES, NUMPY_TYPES, TYPE_NAMES, Spec
+from npudbg.runtime import memory
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
+
+UNDEFINED = -1
+_UNKNOWN_RANK = (-2,)
+_OTHER_SIZES = {"complex32": 4, "complex64": 8, "complex128": 16, "string": 0}
+
+
+def item_bytes(dtype: int) -> int:
+    name = TYPE_NAMES.get(dtype)
+    if name is None:
+        return 0
+    return NUMPY_TYPES[name].itemsize if name in NUMPY_TYPES else _OTHER_SIZES.get(name, 1)
+
+
+@dataclass
+class DataBuffer:
+    noun = "data buffer"
+    pointer: int
+    size_bytes: int
+    launched: bool = False
+
+
+@dataclass
+class TensorDesc:
+    noun = "tensor description"
+    dtype: int
+    dims: tuple[int, ...]
+    format: int
+    name: str = ""
+    constant: bytes | None = None
+    on_host: bool = False
+    origin_format: int | None = None
+    origin_dims: tuple[int, ...] | None = None
+    ranges: tuple[tuple[int, ...], ...] = ()
+    launched: bool = False
+
+    @property
+    def is_dynamic(self) -> bool:
+        return min(self.dims, default=0) < 0
+
+    @property
+    def elements(self) -> int:
+        return 0 if self.is_dynamic else prod(self.dims)
+
+    def spec(self) -> Spec | None:
+        """None for the description that stands for an omitted input."""
+        if self.dtype == UNDEFINED:
+            return None
+        dtype = TYPE_NAMES.get(self.dtype, f"data type {self.dtype}")
+        return Spec(dtype, self.dims, FORMAT_NAMES.get(self.format, "ND"), self.constant)
+
+
+def _getter(kind: type, read: Callable[..., object]) -> Body:
+    return lambda machine, _, handle, *rest: read(lookup(machine, handle, kind), *rest)
+
+
+def _setter(field: str, convert: Callable[[Any], object] = lambda value: value) -> Body:
+    return lambda machine, _, handle, value: setattr(
+        changing(machine, handle, TensorDesc), field, convert(value)
+    )
+
+
+def _update_buffer(machine: Machine, _: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
+    buffer = changing(machine, handle, DataBuffer)
+    buffer.pointer, buffer.size_bytes = pointer, size_bytes
+
+
+def _dim(desc: TensorDesc, index: int) -> int:
+    if index >= len(desc.dims):
+        raise NpuError(
+            Code.INVALID_PARAM, f"a tensor of {len(desc.dims)} dimensions has no dimension {index}"
+        )
+    return desc.dims[index]
+
+
+def _set_constant(machine: Machine, _: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
+    desc = changing(machine, handle, TensorDesc)
+    if pointer == 0 or size_bytes == 0:
+        raise NpuError(Code.INVALID_PARAM, "the constant is a null pointer or has no bytes")
+    desc.constant = bytes(memory.host_access(machine, machine.locate(pointer), size_bytes, write=False))
+
+
+def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise TypeError("acl.set_tensor_shape_range args parse failed")
+    return tuple(map(tuple, pairs))
+
+
+def _by_index(machine: Machine, _: HostThread, handle: int, index: int) -> int:
+    """A description that a program created is an array of one."""
+    lookup(machine, handle, TensorDesc)
+    return handle if index == 0 else 0
+
+
+def _rank(desc: TensorDesc) -> int:
+    return (1 << 64) - 2 if desc.dims == _UNKNOWN_RANK else len(desc.dims)
+
+
+DESCRIPTORS = table = Table("acl")
+table.value("create_data_buffer", "KK", creator(DataBuffer))
+table.code("destroy_data_buffer", "K", destroyer(DataBuffer), "local")
+table.code("update_data_buffer", "KKK", _update_buffer, "local")
+table.value("get_data_buffer_addr", "K", _getter(DataBuffer, lambda buffer: buffer.pointer))
+table.value("get_data_buffer_size", "K", _getter(DataBuffer, lambda buffer: buffer.size_bytes & 0xFFFFFFFF))
+table.value("get_data_buffer_size_v2", "K", _getter(DataBuffer, lambda buffer: buffer.size_bytes))
+
+table.value("create_tensor_desc", "iQi", creator(TensorDesc))
+table.value("destroy_tensor_desc", "K", destroyer(TensorDesc), None)
+table.value("get_tensor_desc_size", "K", _getter(TensorDesc, lambda d: d.elements * item_bytes(d.dtype)))
+table.value("get_tensor_desc_element_count", "K", _getter(TensorDesc, lambda desc: desc.elements))
+table.value("get_tensor_desc_num_dims", "K", _getter(TensorDesc, _rank))
+table.value("get_tensor_desc_type", "K", _getter(TensorDesc, lambda desc: desc.dtype), UNDEFINED)
+table.value("get_tensor_desc_format", "K", _getter(TensorDesc, lambda desc: desc.format), UNDEFINED)
+table.value("get_tensor_desc_address", "K", _getter(TensorDesc, lambda _: 0))
+table.value("get_tensor_desc_dim", "KK", _getter(TensorDesc, _dim), -1)
+table.values("get_tensor_desc_dim_v2", "KK", _getter(TensorDesc, _dim), "local")
+table.value("get_tensor_desc_name", "K", _getter(TensorDesc, lambda desc: desc.name), "")
+table.value("get_tensor_desc_by_index", "KK", _by_index)
+table.value("set_tensor_desc_name", "Ks", _setter("name"), None)
+table.code("set_tensor_const", "KKK", _set_constant, "local")
+table.code("set_tensor_format", "Ki", _setter("format"), "local")
+table.code("set_tensor_origin_format", "Ki", _setter("origin_format"), "local")
+table.code("set_tensor_shape", "KQ", _setter("dims"), "local")
+table.code("set_tensor_origin_shape", "KQ", _setter("origin_dims"), "local")
+table.code("set_tensor_shape_range", "KO", _setter("ranges", _ranges), "local")
+table.code("set_tensor_place_ment", "Ki", _setter("on_host", bool), "local")

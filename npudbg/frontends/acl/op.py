@@ -1,0 +1,261 @@
+"""`acl.op`: single operators."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.frontends.acl.descriptors import DataBuffer, TensorDesc
+from npudbg.frontends.acl.table import (
+    Body,
+    Table,
+    changing,
+    creator,
+    destroyer,
+    forget_launches,
+    lookup,
+    state,
+)
+from npudbg.kernels import registry
+from npudbg.kernels.operator import UnknownValue, bad_input
+from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NAMES, Spec
+from npudbg.runtime import launches, memory
+from npudbg.runtime.host_memory import Place
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
+
+_TYPE_NUMBERS = {name: number for number, name in TYPE_NAMES.items()}
+Ids = tuple[int, ...]
+Attributes = tuple[tuple[str, Any], ...]
+
+
+@dataclass
+class AttrSet:
+    noun = "attribute set"
+    values: dict[str, Any] = field(default_factory=dict)
+    launched: bool = False
+
+
+@dataclass
+class OpHandle:
+    noun = "operator handle"
+    op_type: str
+    inputs: list[TensorDesc]
+    outputs: list[TensorDesc]
+    attrs: Attributes
+    launched: bool = False
+
+
+def _used(machine: Machine, handles: Ids, kind: type[Any]) -> list[Any]:
+    things = [lookup(machine, handle, kind) for handle in handles]
+    for thing in things:
+        thing.launched = True
+    return things
+
+
+def _attributes(machine: Machine, handle: int) -> Attributes:
+    return tuple(sorted(_used(machine, (handle,), AttrSet)[0].values.items())) if handle else ()
+
+
+def _with_value(spec: Spec, view: Callable[[int], memoryview]) -> Spec:
+    if spec.constant is not None or min(spec.shape, default=0) < 0 or spec.dtype not in EVERY_TYPE:
+        return spec
+    return spec._replace(constant=bytes(view(spec.size_bytes)) if spec.size_bytes else b"")
+
+
+def _input_specs(descs: Sequence[TensorDesc], places: Sequence[Place]) -> tuple[Spec | None, ...]:
+    """An input that is placed on the host is read now."""
+    specs = []
+    for desc, place in zip(descs, places, strict=True):
+        spec = desc.spec()
+        if spec and desc.on_host and place.space != "device":
+            spec = _with_value(spec, lambda size_bytes, place=place: place.view(size_bytes, False))  # type: ignore[misc]
+        specs.append(spec)
+    return tuple(specs)
+
+
+def _output_specs(descs: Sequence[TensorDesc]) -> tuple[Spec, ...]:
+    """Optional outputs may be left undefined at the end."""
+    specs = [desc.spec() for desc in descs]
+    while specs and specs[-1] is None:
+        specs.pop()
+    if None in specs:
+        raise NpuError(Code.OP_OUTPUT_NOT_MATCH, "only the last outputs may be left undefined")
+    return tuple(spec._replace(constant=None) for spec in specs if spec)
+
+
+def _infer(
+    machine: Machine, op_type: str, inputs: Sequence[Spec | None], places: Sequence[Place], attrs: Attributes,
+    outputs: Sequence[TensorDesc],
+) -> None:  # fmt: skip
+    """Fill in the outputs' descriptions. Inputs that decide a shape are read as they are now."""
+    declared = [spec for desc in outputs if (spec := desc.spec())]
+    problem = registry.problem_for(op_type, inputs, dict(attrs), declared)
+    known = list(inputs)
+    for slot in registry.find(op_type).parameters(problem):
+        if spec := problem.optional(slot):
+            known[slot] = _with_value(spec, lambda size, slot=slot: memory.peek(machine, places[slot], size))  # type: ignore[misc]
+    try:
+        produced = registry.infer(op_type, replace(problem, inputs=known))
+    except UnknownValue as name:
+        raise bad_input(f"{op_type}: the value of {name} is not known") from None
+    if len(outputs) > len(produced):
+        raise NpuError(
+            Code.OP_OUTPUT_NOT_MATCH, f"{op_type} gives {len(produced)} outputs, not {len(outputs)}"
+        )
+    for desc, result in zip(outputs, produced, strict=False):
+        desc.dims, desc.dtype = result.shape, _TYPE_NUMBERS[result.dtype]
+    forget_launches()
+
+
+def _places(machine: Machine, buffers: Ids, descs: Sequence[TensorDesc], what: str) -> list[Place]:
+    if len(buffers) != len(descs):
+        raise NpuError(
+            Code.INVALID_PARAM, f"there are {len(descs)} {what} descriptions but {len(buffers)} buffers"
+        )
+    return [machine.locate(buffer.pointer) for buffer in _used(machine, buffers, DataBuffer)]
+
+
+def _launch(
+    machine: Machine, me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int
+) -> object:
+    sources = _places(machine, in_buffers, op.inputs, "input")
+    targets = _places(machine, out_buffers, op.outputs, "output")
+    inputs = _input_specs(op.inputs, sources)
+    if any(desc.is_dynamic for desc in op.outputs):
+        _infer(machine, op.op_type, inputs, sources, op.attrs, op.outputs)
+    request = launches.Request(op.op_type, inputs, _output_specs(op.outputs), op.attrs)
+    known = launches.launch(machine, me, stream, request, sources + targets[: len(request.outputs)])
+    return None if any(desc.on_host for desc in op.inputs) else known
+
+
+def _execute(
+    machine: Machine, me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, out_descs: Ids,
+    out_buffers: Ids, attrs: int, stream: int,
+) -> object:  # fmt: skip
+    inputs, outputs = _used(machine, in_descs, TensorDesc), _used(machine, out_descs, TensorDesc)
+    op = OpHandle(op_type, inputs, outputs, _attributes(machine, attrs))
+    return _launch(machine, me, op, in_buffers, out_buffers, stream)
+
+
+def _create_handle(
+    machine: Machine, _: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int
+) -> int:
+    inputs, outputs = (
+        [replace(lookup(machine, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs)
+    )
+    op = OpHandle(op_type, inputs, outputs, _attributes(machine, attrs))
+    registry.find(op_type)
+    if not any(desc.is_dynamic for desc in outputs):
+        specs = [desc.spec() for desc in inputs]
+        problem = registry.problem_for(op_type, specs, dict(op.attrs), _output_specs(outputs))
+        registry.pick(machine.chip, op_type, problem)
+    return state(machine).handles.add(op)
+
+
+def _execute_handle(
+    machine: Machine, me: HostThread, handle: int, in_buffers: Ids, out_buffers: Ids, stream: int
+) -> object:
+    return _launch(machine, me, _used(machine, (handle,), OpHandle)[0], in_buffers, out_buffers, stream)
+
+
+def _cast(
+    machine: Machine,
+    me: HostThread,
+    src_desc: int,
+    src: int,
+    dst_desc: int,
+    dst: int,
+    truncate: int,
+    stream: int,
+) -> object:
+    source, target = _used(machine, (src_desc, dst_desc), TensorDesc)
+    op = OpHandle("Cast", [source], [target], (("dst_type", target.dtype), ("truncate", bool(truncate))))
+    return _launch(machine, me, op, (src,), (dst,), stream)
+
+
+def _infer_shape(
+    machine: Machine, _: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, count: int, out_descs: Ids,
+    attrs: int,
+) -> None:  # fmt: skip
+    if count != len(out_descs):
+        raise NpuError(Code.INVALID_PARAM, f"{count} outputs are announced, but {len(out_descs)} are given")
+    inputs, outputs = ([lookup(machine, h, TensorDesc) for h in ids] for ids in (in_descs, out_descs))
+    sources = _places(machine, in_buffers, inputs, "input")
+    _infer(machine, op_type, _input_specs(inputs, sources), sources, _attributes(machine, attrs), outputs)
+
+
+def _load(machine: Machine, _: HostThread, pointer: int, size_bytes: int) -> None:
+    """Operators are built in, so the compiled model's bytes only have to be there."""
+    if pointer == 0 or size_bytes == 0:
+        raise NpuError(Code.INVALID_PARAM, "the model is a null pointer or has no bytes")
+    memory.peek(machine, machine.locate(pointer), size_bytes)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _single(value: Any) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(value + 0.0))
+
+
+def _list_of(convert: Callable[[Any], object]) -> Callable[[Any], tuple[object, ...]]:
+    def converted(values: object) -> tuple[object, ...]:
+        if isinstance(values, np.ndarray):
+            warnings.warn("acl.op: passing an array as an attribute is deprecated; pass a list", Warning, 4)
+            values = values.tolist()
+        if not isinstance(values, list):
+            raise TypeError
+        return tuple(map(convert, values))
+
+    return converted
+
+
+def _attr_setter(name: str, convert: Callable[[Any], object]) -> Body:
+    def set_attr(machine: Machine, _: HostThread, handle: int, key: str, value: object) -> int:
+        try:
+            converted = convert(value)
+        except TypeError:
+            raise TypeError(f"acl.op.{name} args parse failed") from None
+        changing(machine, handle, AttrSet).values[key] = converted
+        return handle
+
+    return set_attr
+
+
+def _truth(value: Any) -> bool:
+    return bool(value if isinstance(value, np.bool_) else index(value))
+
+
+OP = Table("acl.op")
+OP.code("set_model_dir", "s", lambda *_: None, "local")
+OP.code("load", "KK", _load, "create")
+OP.value("create_attr", "", creator(AttrSet))
+OP.value("destroy_attr", "K", destroyer(AttrSet), None)
+for _kind, _convert in {"bool": _truth, "int": index, "float": _single, "string": _text}.items():
+    for _name, _as in ((f"set_attr_{_kind}", _convert), (f"set_attr_list_{_kind}", _list_of(_convert))):
+        OP.code(_name, "KsO", _attr_setter(_name, _as), "local")
+OP.code(
+    "set_attr_list_list_int",
+    "KsO",
+    _attr_setter("set_attr_list_list_int", _list_of(_list_of(index))),
+    "local",
+)
+OP.values("set_attr_data_type", "KsO", _attr_setter("set_attr_data_type", index), "local")
+OP.values("set_attr_list_data_type", "KsO", _attr_setter("set_attr_list_data_type", _list_of(index)), "local")
+OP.launching("execute", "sLLLLKK", _execute)
+OP.launching("execute_v2", "sLLLLKK", _execute)
+OP.values("create_handle", "sLLK", _create_handle, "create")
+OP.launching("execute_with_handle", "KLLK", _execute_handle)
+OP.value("destroy_handle", "K", destroyer(OpHandle), None)
+OP.launching("cast", "KKKKiK", _cast)
+OP.code("infer_shape", "sLLiLK", _infer_shape)

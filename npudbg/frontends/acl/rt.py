@@ -1,0 +1,281 @@
+"""`acl.rt`: devices, contexts, streams, events, memory and callbacks. Also the memory of `acl.media`."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from npudbg._core.calls import Entry, Style
+from npudbg._core.engine import Task
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.frontends.acl.table import Body, Table, lookup, state
+from npudbg.runtime import callbacks, copies, devices, events, memory, streams
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread, Notify, Stream
+
+_NO_VALUE = 0xFFFFFFFF
+_STREAM_ATTRIBUTES = {1: ("failureMode", "stop_on_failure"), 2: ("overflowSwitch", "overflow_switch")}
+_STREAM_ATTRIBUTES |= {3: ("userCustomTag", "tag")}
+_DDR_ATTRIBUTES, _HBM_ATTRIBUTES = (0, 2, 3, 6, 7), (1, 4, 5, 8, 9)
+
+
+def _with(body: Body, *last: object) -> Body:
+    """The operation with its last arguments fixed."""
+    return lambda machine, me, *first: body(machine, me, *first, *last)
+
+
+def _located(body: Body, *positions: int) -> Body:
+    """The operation on raw pointers at these positions."""
+
+    def translated(machine: Machine, me: HostThread, *arguments: Any) -> object:
+        return body(
+            machine, me, *[machine.locate(a) if i in positions else a for i, a in enumerate(arguments)]
+        )
+
+    return translated
+
+
+def _status(body: Body, complete: int) -> Body:
+    return lambda machine, me, handle: complete if body(machine, me, handle) else 1 - complete
+
+
+def _device_info(machine: Machine, _: HostThread, number: int, attribute: int) -> int:
+    machine.device(number)
+    chip = machine.chip
+    values = {1: chip.cores.aicpu, 101: chip.cores.cube, 102: chip.cores.cube, 201: chip.cores.vector}
+    values |= {204: chip.buffers.ub_bytes, 301: chip.memory.size_bytes, 302: chip.memory.l2_bytes}
+    if attribute not in values:
+        raise NpuError(Code.INVALID_PARAM, f"npudbg does not support the device attribute {attribute}")
+    return values[attribute]
+
+
+def _utilization(machine: Machine, _: HostThread, number: int) -> dict[str, int]:
+    """The percentage of each kind of core that is busy now; -1 where the chip has none."""
+    device, rates = machine.device(number), {}
+    for name in ("cube", "vector", "aicpu"):
+        cores = device.resources.get(name)
+        rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
+    used = 100 * device.allocator.allocated_bytes // device.memory.size
+    return rates | {"memory_utilization": used, "utilization_extend": 0}
+
+
+def _set_saturation(machine: Machine, me: HostThread, mode: int) -> None:
+    if mode not in (0, 1):
+        raise NpuError(Code.INVALID_PARAM, f"{mode} is no overflow mode")
+    devices.set_saturation(machine, me, mode == 0)
+
+
+def _stream_attribute(attribute: int) -> tuple[str, str]:
+    if attribute not in _STREAM_ATTRIBUTES:
+        raise NpuError(Code.INVALID_PARAM, f"{attribute} is no stream attribute")
+    return _STREAM_ATTRIBUTES[attribute]
+
+
+def _set_attribute(machine: Machine, me: HostThread, stream: int, attribute: int, values: object) -> None:
+    key, setting = _stream_attribute(attribute)
+    if not isinstance(values, dict) or not isinstance(values.get(key), int):
+        raise TypeError(f"acl.rt.set_stream_attribute args parse failed: expected {{{key!r}: int}}")
+    streams.configure(machine, me, stream, setting, values[key])
+
+
+def _get_attribute(machine: Machine, me: HostThread, stream: int, attribute: int) -> dict[str, int]:
+    key, setting = _stream_attribute(attribute)
+    return {key: streams.setting_of(machine, me, stream, setting)}
+
+
+def _memory_info(machine: Machine, me: HostThread, attribute: int) -> tuple[int, int]:
+    if attribute not in _DDR_ATTRIBUTES + _HBM_ATTRIBUTES:
+        raise NpuError(Code.INVALID_PARAM, f"{attribute} is no memory attribute")
+    found = memory.usage(machine, me)
+    return (0, 0) if attribute in _DDR_ATTRIBUTES and machine.chip.memory.kind == "HBM" else found
+
+
+def _enable_peer(machine: Machine, me: HostThread, peer: int, flags: int) -> None:
+    if flags:
+        raise NpuError(Code.INVALID_PARAM, "the flags of peer access must be 0")
+    devices.set_peer_access(machine, me, peer, True)
+
+
+def _thread_id(machine: Machine, os_id: int) -> int:
+    """A thread's logical id. A number that belongs to no live thread gets a negative one of its own."""
+    known = state(machine).thread_ids
+    live = next((thread.id for thread in machine.threads.values() if os_id in thread.os_ids), None)
+    if live is not None:
+        known[os_id] = live
+    return known.setdefault(os_id, -1 - len(known))
+
+
+def _by_thread(body: Body) -> Body:
+    return lambda machine, me, os_id, stream: body(machine, me, _thread_id(machine, os_id), stream)
+
+
+def _shielded(function: Callable[[], object]) -> None:
+    try:
+        function()
+    except Exception:  # As in pyACL, it does not reach the caller.
+        traceback.print_exc()
+
+
+def _launch_callback(
+    machine: Machine, me: HostThread, function: object, argument: object, block_type: int, stream: int
+) -> None:
+    if not callable(function):
+        raise TypeError("acl.rt.launch_callback args parse failed: the callback is not callable")
+    if block_type not in (0, 1):
+        raise NpuError(Code.INVALID_PARAM, f"{block_type} is no block type")
+    callbacks.attach(callbacks.launch(machine, me, stream, block_type == 1), partial(function, argument))
+
+
+_callback_returned = Entry("(callback returned)", callbacks.finish, "local", Style.CODE)
+
+
+def _run_reports(reports: list[callbacks.Report]) -> None:
+    for task, function in reports:
+        try:
+            if function:
+                _shielded(function)
+        finally:
+            if task.flag:
+                _callback_returned(task.stream.id)
+
+
+def _process_report(machine: Machine, me: HostThread, timeout_ms: int) -> None:
+    me.call.after = partial(_run_reports, callbacks.collect(machine, me, timeout_ms))
+
+
+@dataclass
+class ExceptionInfo:
+    noun = "exception info"
+    task_id: int
+    stream_id: int
+    thread_id: int
+    device_id: int
+    error_code: int
+
+
+def _set_exception_callback(machine: Machine, _: HostThread, function: object = None) -> None:
+    if function is not None and not callable(function):
+        raise TypeError("acl.rt.set_exception_info_callback args parse failed: the callback is not callable")
+
+    def tell(task: Task) -> None:
+        stream, thread = cast(Stream, task.stream), cast(HostThread, task.thread)
+        number = _NO_VALUE if stream.number is None else stream.number
+        info = ExceptionInfo(
+            task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code
+        )
+        _shielded(partial(cast(Body, function), state(machine).handles.add(info)))
+
+    machine.exception_callback = None if function is None else tell
+
+
+def _last_error(_: Machine, me: HostThread, level: int, clear: bool) -> int:
+    if level != 0:
+        return Code.INVALID_PARAM.value
+    code, me.last_error = me.last_error, 0 if clear else me.last_error
+    return code
+
+
+RT = Table("acl.rt")
+RT.code("set_device", "i", devices.set_device, "create")
+RT.code("reset_device", "i", _with(devices.reset_device, False), "create")
+RT.code("reset_device_force", "i", _with(devices.reset_device, True), "create")
+RT.values("get_device", "", lambda m, me: devices.current_context(m, me).device.number)
+RT.values("get_device_count", "", lambda m, _: len(m.devices), "local")
+RT.values("get_run_mode", "", lambda m, _: int(m.options.run_mode == "host"), "local")
+RT.code("synchronize_device", "", _with(devices.synchronize, -1))
+RT.code("synchronize_device_with_timeout", "i", devices.synchronize)
+RT.values("query_device_status", "i", lambda m, _, number: int(m.device(number).broken_by is not None))
+RT.values("get_device_info", "Ki", _device_info)
+RT.values("get_device_utilization_rate", "i", _utilization, fallback={})
+RT.values("device_get_stream_priority_range", "", lambda *_: (streams.LOWEST_PRIORITY, 0), "local")
+RT.code("set_device_sat_mode", "i", _set_saturation)
+RT.values("get_device_sat_mode", "", lambda m, me: int(not devices.current_context(m, me).device.saturates))
+RT.values("create_context", "i", devices.create_context, "create")
+RT.code("destroy_context", "K", devices.destroy_context, "create")
+RT.code("set_context", "K", devices.set_context)
+RT.values("get_context", "", lambda m, me: devices.current_context(m, me).handle)
+
+RT.values("create_stream", "", _with(streams.create, 0, 0), "create")
+RT.values("create_stream_with_config", "qK", streams.create, "create")
+RT.code("destroy_stream", "K", _with(streams.destroy, False), "create")
+RT.code("destroy_stream_force", "K", _with(streams.destroy, True), "create")
+RT.code("stream_abort", "K", streams.abort)
+RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
+RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
+RT.values("stream_query", "K", _status(streams.is_idle, 0))
+RT.values("stream_get_id", "K", streams.number_of)
+RT.code(
+    "set_stream_failure_mode", "KK", lambda m, me, s, on: streams.configure(m, me, s, "stop_on_failure", on)
+)
+RT.code(
+    "set_stream_overflow_switch",
+    "KK",
+    lambda m, me, s, on: streams.configure(m, me, s, "overflow_switch", on),
+)
+RT.values("get_stream_overflow_switch", "K", _with(streams.setting_of, "overflow_switch"))
+RT.code("set_stream_attribute", "KiO", _set_attribute)
+RT.values("get_stream_attribute", "Ki", _get_attribute, fallback={})
+RT.code("set_op_wait_timeout", "I", streams.set_wait_timeout)
+RT.code("set_op_execute_timeout", "I", streams.set_kernel_timeout)
+RT.code("get_overflow_status", "KKK", _located(copies.read_overflow_status, 0), "launch")
+RT.code("reset_overflow_status", "K", copies.reset_overflow_status, "launch")
+
+RT.values("create_event", "", _with(events.create, "plain", events.SYNC | events.TIME_LINE), "create")
+RT.values(
+    "create_event_with_flag", "I", lambda m, me, flags: events.create(m, me, "flagged", flags), "create"
+)
+RT.values("create_event_ex_with_flag", "I", lambda m, me, flags: events.create(m, me, "ex", flags), "create")
+RT.code("destroy_event", "K", events.destroy)
+RT.code("record_event", "KK", events.record, "launch")
+RT.code("reset_event", "KK", events.reset, "launch")
+RT.code("stream_wait_event", "KK", events.wait, "launch")
+RT.code("synchronize_event", "K", _with(events.synchronize, -1))
+RT.code("synchronize_event_with_timeout", "Ki", events.synchronize)
+RT.values("query_event", "K", _status(events.is_complete, 0))
+RT.values("query_event_status", "K", _status(events.is_complete, 1))
+RT.values("query_event_wait_status", "K", _status(events.waits_are_over, 0))
+RT.values("event_elapsed_time", "KK", events.elapsed_ms, fallback=0.0)
+RT.values("event_get_timestamp", "K", lambda m, me, event: events.timestamp_ns(m, me, event) // 1000)
+RT.values("create_notify", "K", lambda m, me, _: events.create_notify(m, me), "create")
+RT.code("record_notify", "KK", events.record_notify, "launch")
+RT.code("wait_and_reset_notify", "KKI", events.wait_notify, "launch")
+RT.code("destroy_notify", "K", events.destroy_notify)
+RT.values("get_notify_id", "K", lambda m, _, notify: m.handles.get(notify, Notify).hardware_id)
+
+RT.values("malloc malloc_cached", "Ki", _with(memory.allocate, True), "create")
+RT.values("malloc_align32", "Ki", _with(memory.allocate, False), "create")
+RT.values("malloc_host", "K", lambda m, me, size: memory.allocate_pinned(m, me, size).pointer, "create")
+RT.code("free", "K", _located(memory.free, 0), "launch")
+RT.code("free_host", "K", _located(memory.free_pinned, 0), "launch")
+RT.code("memcpy", "KKKKi", _located(_with(copies.copy, None), 0, 2))
+RT.code("memcpy_async", "KKKKiK", _located(copies.copy, 0, 2), "launch")
+RT.code("memcpy2d", "KKKKKKi", _located(_with(copies.copy_2d, None), 0, 2))
+RT.code("memcpy2d_async", "KKKKKKiK", _located(copies.copy_2d, 0, 2), "launch")
+RT.code("memset", "KKqK", _located(_with(copies.memset, None), 0))
+RT.code("memset_async", "KKqKK", _located(copies.memset, 0), "launch")
+RT.code("mem_flush mem_invalidate", "KK", _located(memory.maintain_cache, 0))
+RT.values("get_mem_info", "i", _memory_info, fallback=(0, 0))
+RT.values("device_can_access_peer", "ii", lambda m, _, one, other: int(m.device(one) is not m.device(other)))
+RT.code("device_enable_peer_access", "iK", _enable_peer)
+RT.code("device_disable_peer_access", "i", _with(devices.set_peer_access, False))
+
+RT.code("subscribe_report", "KK", _by_thread(callbacks.subscribe))
+RT.code("unsubscribe_report", "KK", _by_thread(callbacks.unsubscribe))
+RT.code("process_report", "i", _process_report)
+RT.code("launch_callback", "OOiK", _launch_callback, "launch")
+RT.code("set_exception_info_callback", "|O", _set_exception_callback, "local")
+for _field in ExceptionInfo.__annotations__:
+    RT.value(
+        f"get_{_field}_from_exception_info",
+        "K",
+        lambda m, _, info, field=_field: getattr(lookup(m, info, ExceptionInfo), field),
+        _NO_VALUE,
+    )
+RT.value("peek_at_last_error", "i", _with(_last_error, False))
+RT.value("get_last_error", "i", _with(_last_error, True))
+
+MEDIA = Table("acl.media")
+MEDIA.values("dvpp_malloc", "K", _with(memory.allocate, 0, True), "create")
+MEDIA.code("dvpp_free", "K", _located(memory.free, 0), "launch")

@@ -1,0 +1,130 @@
+"""How the stand-in's functions are declared, and the state that they share."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+from npudbg._core.calls import Entry, LaunchEntry, Style
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpudbgError
+from npudbg.runtime.handles import Handles
+from npudbg.runtime.machine import Machine
+from npudbg.text import suggestion
+
+T = TypeVar("T")
+Body = Callable[..., Any]
+
+LAUNCH_ENTRIES: list[LaunchEntry] = []
+
+
+class UnsupportedCall(NpudbgError, AttributeError):
+    """It is an AttributeError too, so that a program's `hasattr` test takes its other branch."""
+
+
+class Table:
+    """The functions of one module. A body takes the machine and the calling thread first.
+
+    Signatures are those of `Entry`. A cost is local, query, launch or create.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entries: dict[str, Entry] = {}
+
+    def _add(self, names: str, signature: str, body: Body, cost: str, style: Style, fallback: object) -> None:
+        for name in names.split():
+            self.entries[name] = Entry(f"{self.name}.{name}", body, cost, style, signature, fallback)
+
+    def code(self, names: str, signature: str, body: Body, cost: str = "query") -> None:
+        """A function that returns `ret`."""
+        self._add(names, signature, body, cost, Style.CODE, None)
+
+    def values(
+        self, names: str, signature: str, body: Body, cost: str = "query", fallback: object = 0
+    ) -> None:
+        """A function that returns its value or values, then `ret`."""
+        self._add(names, signature, body, cost, Style.VALUES_AND_CODE, fallback)
+
+    def value(self, names: str, signature: str, body: Body, fallback: object = 0) -> None:
+        """A function that has no `ret`, and returns the fallback when it fails."""
+        self._add(names, signature, body, "local", Style.VALUE, fallback)
+
+    def raising(self, names: str, signature: str, body: Body) -> None:
+        self._add(names, signature, body, "local", Style.RAISES, None)
+
+    def launching(self, name: str, signature: str, body: Body) -> None:
+        """A function that queues a kernel. Its body returns what a repeat needs, or None."""
+
+        def remembering(machine: Machine, me: Any, *arguments: object) -> None:
+            known = body(machine, me, *arguments)
+            if known:
+                if len(entry.cache) >= 100_000:
+                    entry.cache.clear()
+                entry.cache[me.context, arguments] = known
+
+        entry = LaunchEntry(f"{self.name}.{name}", remembering, "launch", Style.CODE, signature, None)
+        self.entries[name] = entry
+        LAUNCH_ENTRIES.append(entry)
+
+    def module(self) -> ModuleType:
+        def missing(name: str) -> object:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            if name.isupper():
+                raise UnsupportedCall(f"{self.name} has no constant {name}: pyACL programs define their own.")
+            raise UnsupportedCall(
+                f"{self.name}.{name} is not supported by npudbg.{suggestion(name, self.entries)} "
+                "docs/acl.md lists the calls that are."
+            )
+
+        module = ModuleType(self.name, "npudbg's simulated stand-in for pyACL.")
+        vars(module).update(self.entries, __getattr__=missing)
+        return module
+
+
+class State:
+    """What the stand-in keeps for one machine."""
+
+    def __init__(self) -> None:
+        self.handles = Handles(0x7B00_0000)
+        self.threads: dict[int, Any] = {}
+        self.thread_ids: dict[int, int] = {}
+        self.profiler_ready = False
+        forget_launches()
+
+
+def state(machine: Machine) -> State:
+    found: State | None = machine.front_ends.get("acl")
+    if found is None:
+        found = machine.front_ends["acl"] = State()
+    return found
+
+
+def lookup(machine: Machine, handle: int, kind: type[T]) -> T:
+    return state(machine).handles.get(handle, kind, Code.INVALID_PARAM)
+
+
+def forget_launches() -> None:
+    """A handle that a remembered launch may have used means something else now."""
+    for entry in LAUNCH_ENTRIES:
+        entry.cache.clear()
+
+
+def changing(machine: Machine, handle: int, kind: type[T]) -> T:
+    """The object behind a handle, which the caller is about to change."""
+    thing = lookup(machine, handle, kind)
+    if getattr(thing, "launched", False):
+        forget_launches()
+    return thing
+
+
+def creator(kind: Callable[..., object]) -> Body:
+    return lambda machine, _, *arguments: state(machine).handles.add(kind(*arguments))
+
+
+def destroyer(kind: type) -> Body:
+    def destroy(machine: Machine, _: object, handle: int) -> None:
+        changing(machine, handle, kind)
+        state(machine).handles.remove(handle)
+
+    return destroy

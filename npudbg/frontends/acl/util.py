@@ -1,0 +1,150 @@
+"""`acl.util`: between Python objects and pointers, and threads. These calls raise when they fail."""
+
+import math
+import threading
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from npudbg._core.memory import bytes_address
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.frontends.acl.table import Table, state
+from npudbg.kernels.tensors import Array
+from npudbg.runtime import memory, threads
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
+
+_BY_NUMBER = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQefdgFDG"}
+
+
+class BadAddress(NpuError, ValueError):
+    """Raised where the real call would crash."""
+
+
+def _warn(me: HostThread, *messages: str) -> None:
+    def warn() -> None:
+        for message in messages:
+            warnings.warn(message, Warning, stacklevel=2)
+
+    me.call.after = warn
+
+
+def _bytes_to_ptr(machine: Machine, _: HostThread, data: object) -> int:
+    if not isinstance(data, bytes):
+        raise ValueError(f"acl.util.bytes_to_ptr takes bytes, not {type(data).__name__}")
+    pointer = bytes_address(data)
+    machine.host_memory.show(data, pointer, len(data))
+    return pointer
+
+
+def _reach(machine: Machine, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
+    try:
+        return memory.host_access(machine, machine.locate(pointer), size_bytes, write)
+    except NpuError as error:
+        raise BadAddress(error.code, f"acl.util.{name}: {error.message}") from None
+
+
+def _ptr_to_bytes(machine: Machine, _: HostThread, pointer: int, size_bytes: int) -> bytes:
+    return bytes(_reach(machine, "ptr_to_bytes", pointer, size_bytes, False)) if size_bytes else b""
+
+
+def _show(machine: Machine, array: Array) -> int:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    low, high = byte_bounds(whole)
+    if whole.base is None or isinstance(whole.base, bytes | bytearray):  # Else it may be a piece of more.
+        machine.host_memory.show(whole, low, high - low)
+    return _simulated(machine, array)
+
+
+def _simulated(machine: Machine, array: Array) -> int:
+    """The array's pointer. A view of device memory, in run mode device, gives the device's address."""
+    pointer: int = array.ctypes.data
+    for device in machine.devices:
+        if device.exposed:
+            offset = pointer - np.frombuffer(device.memory, np.uint8, 1).ctypes.data
+            if 0 <= offset < device.memory.size:
+                return device.memory.base + offset
+    return pointer
+
+
+def _array(name: str, value: object) -> Array:
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        raise ValueError(f"acl.util.{name} takes a NumPy array of numbers, not {type(value).__name__}")
+    return value
+
+
+def _numpy_to_ptr(machine: Machine, me: HostThread, value: object) -> int:
+    array = _array("numpy_to_ptr", value)
+    gaps = [] if array.flags.c_contiguous else ["acl.util.numpy_to_ptr: the array is not contiguous"]
+    _warn(me, "acl.util.numpy_to_ptr is deprecated; use acl.util.bytes_to_ptr", *gaps)
+    return _show(machine, array)
+
+
+def _numpy_contiguous_to_ptr(machine: Machine, me: HostThread, value: object) -> tuple[int, Array]:
+    array = np.asarray(_array("numpy_contiguous_to_ptr", value), order="C")
+    _warn(me, "acl.util.numpy_contiguous_to_ptr is deprecated; use acl.util.bytes_to_ptr")
+    return _show(machine, array), array
+
+
+def _ptr_to_numpy(machine: Machine, me: HostThread, pointer: int, shape: object, number: int) -> Array:
+    if not isinstance(shape, tuple) or not all(isinstance(size, int | np.integer) for size in shape):
+        raise TypeError("acl.util.ptr_to_numpy args parse failed: the shape must be a tuple of integers")
+    if number not in _BY_NUMBER or min(shape, default=0) < 0:
+        raise ValueError(f"acl.util.ptr_to_numpy: {shape} and {number} are no shape and NumPy type number")
+    _warn(me, "acl.util.ptr_to_numpy is deprecated; use acl.util.ptr_to_bytes")
+    size_bytes = math.prod(map(int, shape)) * _BY_NUMBER[number].itemsize
+    view = _reach(machine, "ptr_to_numpy", pointer, size_bytes, True) if size_bytes else bytearray()
+    return np.frombuffer(view, _BY_NUMBER[number]).reshape(shape)
+
+
+class _Worker(threading.Thread):
+    """Not waited for at exit, like the plain pthread that it stands for."""
+
+    def __init__(self, function: Any, argument: object) -> None:
+        name = getattr(function, "__name__", "thread")
+        super().__init__(
+            target=function, args=() if argument is None else (argument,), name=name, daemon=True
+        )
+        self.failure: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except Exception as error:
+            self.failure = error
+            raise
+
+
+def _start_thread(machine: Machine, me: HostThread, function: object, argument: object) -> int:
+    if not callable(function):
+        raise TypeError("acl.util.start_thread args parse failed: the function is not callable")
+    worker = _Worker(function, argument)
+    threads.start(machine, me, worker)
+    state(machine).threads[worker.ident or 0] = worker
+    return worker.ident or 0
+
+
+def _stop_thread(machine: Machine, me: HostThread, ident: int) -> None:
+    worker: _Worker | None = state(machine).threads.pop(ident, None)
+    if worker is None or worker is threading.current_thread():
+        raise NpuError(Code.INVALID_PARAM, "the id is not that of another thread from start_thread")
+    threads.join(machine, me, worker)
+    if worker.failure:
+        raise RuntimeError(
+            f"acl.util.stop_thread: {worker.name} raised {worker.failure!r}"
+        ) from worker.failure
+
+
+UTIL = Table("acl.util")
+UTIL.raising("bytes_to_ptr", "O", _bytes_to_ptr)
+UTIL.raising("ptr_to_bytes", "KK", _ptr_to_bytes)
+UTIL.raising("numpy_to_ptr", "O", _numpy_to_ptr)
+UTIL.raising("numpy_contiguous_to_ptr", "O", _numpy_contiguous_to_ptr)
+UTIL.raising("ptr_to_numpy", "KOi", _ptr_to_numpy)
+UTIL.values("start_thread", "OO", _start_thread, "create")
+UTIL.code("stop_thread", "K", _stop_thread)

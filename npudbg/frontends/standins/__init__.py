@@ -1,0 +1,1 @@
+"""A folder that a run puts on `sys.path`, so that nothing here shadows a real module elsewhere."""

@@ -1,0 +1,33 @@
+"""The simulated runtime's Python API. It loads on first use, since it needs NumPy."""
+
+from typing import TYPE_CHECKING
+
+from npudbg.errors import DeadlockError, NpuError
+
+if TYPE_CHECKING:
+    from npudbg.runtime.api import Buffer, Context, Event, Notify, Stream, Tensor, simulate, span
+
+__all__ = [
+    "Buffer",
+    "Context",
+    "DeadlockError",
+    "Event",
+    "Notify",
+    "NpuError",
+    "Stream",
+    "Tensor",
+    "simulate",
+    "span",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from npudbg.runtime import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,204 @@
+"""Copies and memsets."""
+
+from typing import cast
+
+from npudbg._core.engine import Action, Task
+from npudbg.chips.cost import copy_cost
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.kernels.effects import Operand, Recipe
+from npudbg.kernels.operator import Problem
+from npudbg.kernels.tensors import Spec
+from npudbg.runtime import execution, faults, streams
+from npudbg.runtime.host_memory import Place
+from npudbg.runtime.machine import Machine, operation
+from npudbg.runtime.objects import Device, HostThread, Stream
+from npudbg.runtime.work import Work, control_work, plan_for, work_of, work_on
+
+ANY_KIND = 4
+OVERFLOW_STATUS_BYTES = 64
+# Whether the source and the destination are on the device, by the kind that says so.
+_KINDS = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True), 5: (False, True)}
+_ROUTES = {
+    (False, True): ("H2D", "to_device"),
+    (True, False): ("D2H", "to_host"),
+    (True, True): ("D2D", "on_device"),
+    (False, False): ("H2H", "on_device"),
+}
+_HOST_BYTES_PER_NS = 10
+_LARGEST = 1 << 48
+
+
+def _check(dst: Place, dst_max: int, src: Place, count: int, kind: int) -> None:
+    if dst.is_null or src.is_null:
+        raise NpuError(Code.INVALID_PARAM, "the source or the destination is a null pointer")
+    if kind != ANY_KIND and kind not in _KINDS:
+        raise NpuError(Code.INVALID_PARAM, f"{kind} is no copy kind")
+    if count > min(dst_max, _LARGEST):
+        raise NpuError(Code.PARAM_INVALID, f"{count:,} bytes are more than the destination's {dst_max:,}")
+
+
+def _sides(src: Place, dst: Place) -> tuple[bool, bool]:
+    return src.space == "device", dst.space == "device"
+
+
+def _stream(machine: Machine, me: HostThread, handle: int | None) -> Stream:
+    return streams.own_stream(machine, me) if handle is None else streams.find(machine, me, handle)
+
+
+def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:
+    """Queue the task. With no stream, or with pageable memory, the call also waits for it."""
+    blocks = stream.number is None or any(place.space == "pageable" for place in places)
+    if blocks and stream.number is not None:
+        streams.wait_for(machine, me, stream, stream.tail(), -1)
+        if stream.aborted_at != stream.submitted:
+            faults.report(machine, me, stream)
+    task = streams.submit(machine, me, stream, work)
+    task.payload = {position: place for position, place in enumerate(places) if place.space != "device"}
+    if blocks:
+        try:
+            streams.wait_for(machine, me, stream, task, -1)
+        except BaseException:
+            if stream.number is None:  # The program has left the call, and may drop its buffer.
+                machine.engine.drop(stream)
+            raise
+        faults.report(machine, me, stream, up_to=task)
+
+
+def _transfer(
+    machine: Machine, me: HostThread, stream_handle: int | None, dst: Place, src: Place, shape: tuple[int, ...],
+    pitches: tuple[int | None, int | None] = (None, None),
+) -> None:  # fmt: skip
+    stream, spec = _stream(machine, me, stream_handle), Spec("uint8", shape)
+    target, source = (
+        Operand(spec, p.space, p.address, pitch) for p, pitch in zip((dst, src), pitches, strict=True)
+    )
+    src.check(source.size_bytes, write=False)
+    dst.check(target.size_bytes, write=True)
+    name, engine = _ROUTES[_sides(src, dst)]
+    if name == "H2H" and stream_handle is None:
+        machine.gate.spend(me, spec.size_bytes // _HOST_BYTES_PER_NS)
+        dst.view(spec.size_bytes, True)[:] = src.view(spec.size_bytes, False)
+        return
+    if name == "D2D":
+        giver, taker = (cast(Device, machine.device_at(place.address or 0)) for place in (src, dst))
+        if giver is not taker:
+            here = stream.context.device
+            if any(end is not here and end.number not in here.peers for end in (giver, taker)):
+                raise NpuError(
+                    Code.PARAM_INVALID,
+                    f"a copy from device {giver.number} to {taker.number} needs device_enable_peer_access",
+                )
+            name, engine = "P2P", "to_device" if taker is here else "to_host"
+    recipe = Recipe("copy", None, Problem((spec,), {}, (spec,)))
+    plan = plan_for(
+        machine,
+        (name, engine, shape),
+        lambda: (name, recipe, copy_cost(machine.chip, engine, spec.size_bytes), 0),
+    )
+    _run(machine, me, stream, work_on(machine, stream.context.device, plan, (source,), (target,)), [src, dst])
+
+
+@operation
+def copy(
+    machine: Machine, me: HostThread, dst: Place, dst_max: int, src: Place, count: int, kind: int,
+    stream_handle: int | None,
+) -> None:  # fmt: skip
+    """With no stream the copy is synchronous, and goes by the addresses whatever its kind says."""
+    if count == 0:
+        return
+    _check(dst, dst_max, src, count, kind)
+    if stream_handle is None:
+        if (dst.space, dst.address, dst.pointer) == (src.space, src.address, src.pointer):
+            return
+    elif machine.options.run_mode == "host":
+        machine.context_of(me)
+        sides = _sides(src, dst)
+        if "pageable" in (src.space, dst.space) and _KINDS.get(kind, sides) != sides:
+            raise NpuError(
+                Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory"
+            )
+        if not any(sides):
+            raise NpuError(Code.FEATURE_NOT_SUPPORT, "an asynchronous copy cannot go from host to host")
+    _transfer(machine, me, stream_handle, dst, src, (count,))
+
+
+@operation
+def copy_2d(
+    machine: Machine, me: HostThread, dst: Place, dst_pitch: int, src: Place, src_pitch: int, width: int,
+    height: int, kind: int, stream_handle: int | None,
+) -> None:  # fmt: skip
+    _check(dst, _LARGEST, src, max(dst_pitch, src_pitch) * height, kind)
+    if width == 0 or height == 0:
+        return
+    if width > min(dst_pitch, src_pitch):
+        raise NpuError(Code.INVALID_PARAM, f"the width of {width:,} bytes is more than a pitch")
+    sides = _sides(src, dst)
+    if kind not in (1, 2, ANY_KIND) or (kind == ANY_KIND and sides[0] == sides[1]):
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, "a 2-D copy goes from host to device or from device to host")
+    if _KINDS.get(kind, sides) != sides:
+        raise NpuError(
+            Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory"
+        )
+    _transfer(machine, me, stream_handle, dst, src, (height, width), (dst_pitch, src_pitch))
+
+
+def _fill_work(
+    machine: Machine, stream: Stream, kind: str, name: str, place: Place, count: int, value: int
+) -> Work:
+    spec = Spec("uint8", (count,))
+    recipe = Recipe(kind, None, Problem((), {"value": value}, (spec,)))
+    cost = copy_cost(machine.chip, "on_device", count // 2)
+    plan = plan_for(machine, (name, count, value), lambda: (name, recipe, cost, 0))
+    return work_on(machine, stream.context.device, plan, (), (Operand(spec, place.space, place.address),))
+
+
+@operation
+def memset(
+    machine: Machine, me: HostThread, place: Place, max_count: int, value: int, count: int,
+    stream_handle: int | None,
+) -> None:  # fmt: skip
+    if count == 0:
+        return
+    _check(place, max_count, place, count, ANY_KIND)
+    stream = _stream(machine, me, stream_handle)
+    place.check(count, write=True)
+    _run(
+        machine,
+        me,
+        stream,
+        _fill_work(machine, stream, "memset", "memset", place, count, value & 0xFF),
+        [place],
+    )
+
+
+@operation
+def read_overflow_status(
+    machine: Machine, me: HostThread, place: Place, count: int, stream_handle: int
+) -> None:
+    """Queue a task that writes 1 into the first of 64 zero bytes if a kernel of the stream overflowed."""
+    if place.space != "device" or count < OVERFLOW_STATUS_BYTES:
+        raise NpuError(
+            Code.INVALID_PARAM, f"the overflow status needs {OVERFLOW_STATUS_BYTES} bytes on the device"
+        )
+    stream = streams.find(machine, me, stream_handle)
+    work = _fill_work(machine, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
+    work.on_end = lambda task: _write_overflow_status(machine, task)
+    streams.submit(machine, me, stream, work)
+
+
+def _write_overflow_status(machine: Machine, task: Task) -> None:
+    execution.take_effect(machine, task)
+    views = work_of(task).views
+    if not task.code and views and views[0] is not None and cast(Stream, task.stream).overflowed:
+        views[0][0] = 1
+        execution.overwrite(machine, task, 0, views[0])
+
+
+@operation
+def reset_overflow_status(machine: Machine, me: HostThread, stream_handle: int) -> None:
+    stream, name = streams.find(machine, me, stream_handle), "reset overflow status"
+    if name not in machine.launches:
+        machine.launches[name] = control_work(machine, stream.context.device, "control", name, Action.RUN)
+        machine.launches[name].on_end = lambda task: setattr(task.stream, "overflowed", False)
+    streams.submit(machine, me, stream, machine.launches[name])

@@ -1,0 +1,171 @@
+"""The end of a task: it reads its inputs and writes its outputs, or faults."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from npudbg._core.engine import Task
+from npudbg.diagnosis.codes import fault_code
+from npudbg.kernels import effects
+from npudbg.kernels.effects import Operand
+from npudbg.kernels.operator import KernelFault
+from npudbg.kernels.tensors import Array
+from npudbg.runtime.host_memory import BadPointer, Place
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import Allocation, Device, Stream
+from npudbg.runtime.work import Work, work_of
+from npudbg.text import size
+
+MTE_BAD_ADDRESS = 1 << 23
+
+
+def take_effect(machine: Machine, task: Task) -> None:
+    """`task.payload` holds the places of host operands, by their position among inputs and outputs."""
+    work = work_of(task)
+    try:
+        if work.checked_at != machine.engine.epoch:
+            _check_addresses(machine, work)
+            work.checked_at = machine.engine.epoch
+        if machine.options.timing_only:
+            work.idle_at = work.checked_at
+        else:
+            _compute(machine, task, work)
+    except KernelFault as fault:
+        task.code, task.payload = fault_code(work.plan.cost.resource, timed_out=False), fault
+    except MemoryError:
+        fault = KernelFault("this machine has too little memory to compute it; try --timing-only")
+        task.code, task.payload = fault_code(None, timed_out=False), fault
+
+
+def _operand_name(work: Work, position: int) -> str:
+    return f"in{position}" if position < len(work.inputs) else f"out{position - len(work.inputs)}"
+
+
+def _check_addresses(machine: Machine, work: Work) -> None:
+    for position, operand in enumerate((*work.inputs, *work.outputs)):
+        if operand is None or operand.space == "constant" or operand.size_bytes == 0:
+            continue
+        name = _operand_name(work, position)
+        if operand.space != "device":
+            if work.is_kernel and machine.options.run_mode != "device":
+                raise KernelFault(
+                    f"{name} is {operand.space} host memory or a wild pointer, which a kernel cannot reach. "
+                    "Copy it to the device, or pass --run-mode device if the program is meant for a board",
+                    operand=name, error_bits=MTE_BAD_ADDRESS,
+                )  # fmt: skip
+            continue
+        address = operand.address or 0
+        owner = machine.device_at(address)
+        if owner is None:
+            raise KernelFault(
+                f"{name} is a null pointer", operand=name, address=0, error_bits=MTE_BAD_ADDRESS
+            )
+        if work.is_kernel and owner is not work.device and owner.number not in work.device.peers:
+            raise KernelFault(
+                f"{name} is on device {owner.number}, to which device {work.device.number} has no peer access",
+                operand=name, address=address, error_bits=MTE_BAD_ADDRESS,
+            )  # fmt: skip
+        bad = owner.memory.first_unmapped(address, operand.size_bytes)
+        if bad is not None:
+            nearest = _nearest(owner, address)
+            raise KernelFault(
+                f"{name} reaches the unmapped address {bad:#x}; {_against(machine, operand, nearest)}",
+                operand=name, address=bad, allocation_id=nearest and nearest.id, error_bits=MTE_BAD_ADDRESS,
+            )  # fmt: skip
+
+
+def _nearest(device: Device, address: int) -> Allocation | None:
+    """The allocation closest to the address: a live one before a freed one, and then the latest."""
+
+    def distance(a: Allocation) -> int:
+        return max(a.address - address, address - (a.address + a.size_bytes - 1), 0)
+
+    return min((*device.allocations.values(), *reversed(device.freed)), key=distance, default=None)
+
+
+def _against(machine: Machine, operand: Operand, nearest: Allocation | None) -> str:
+    if nearest is None:
+        return "nothing is allocated on that device"
+    site, start = machine.recording.site, operand.address or 0
+    buffer = f"the {size(nearest.size_bytes)} buffer allocated at {site(nearest.alloc_stack_id)}"
+    end = nearest.address + nearest.size_bytes
+    if nearest.free_ns is not None:
+        buffer += f" and freed at {site(nearest.free_stack_id)}"
+        if nearest.address <= start < end:
+            return f"it lies in {buffer}"
+    if start < nearest.address:
+        return f"it starts {size(nearest.address - start)} before {buffer}"
+    if start >= end:
+        return f"it starts {size(start - end)} past the end of {buffer}"
+    return f"its {size(operand.size_bytes)} run {size(start + operand.size_bytes - end)} past {buffer}"
+
+
+def _view(machine: Machine, operand: Operand | None) -> Array | None:
+    if operand is None or operand.space in ("pinned", "pageable"):
+        return None
+    if operand.space == "constant" or operand.size_bytes == 0:
+        return operand.over(operand.spec.constant)
+    memory = cast(Device, machine.device_at(operand.address or 0)).memory
+    return operand.over(memory, (operand.address or 0) - memory.base)
+
+
+def _with_host_views(
+    work: Work, views: Sequence[Array | None], places: dict[int, Place]
+) -> list[Array | None]:
+    arrays, operands = list(views), (*work.inputs, *work.outputs)
+    for position, place in places.items():
+        operand = cast(Operand, operands[position])
+        try:
+            size_bytes = operand.size_bytes
+            arrays[position] = operand.over(
+                size_bytes and place.view(size_bytes, position >= len(work.inputs))
+            )
+        except BadPointer as error:
+            name = _operand_name(work, position)
+            raise KernelFault(f"{name}: {error.message}", operand=name, error_bits=MTE_BAD_ADDRESS) from None
+    return arrays
+
+
+def _is_from_host(work: Work, operand: Operand) -> bool:
+    if operand.space != "device":
+        return operand.space != "constant"
+    start = operand.address or 0
+    return any(low < start + operand.size_bytes and start < high for low, high in work.device.exposed)
+
+
+def record_data(machine: Machine, task: Task, is_output: bool, slot: int, array: Array) -> None:
+    for piece, blob_id in enumerate(machine.recording.pieces(effects.raw_bytes(array)) or ()):
+        machine.recording.row("_task_data", task.id, is_output, slot, piece, blob_id)
+
+
+def _compute(machine: Machine, task: Task, work: Work) -> None:
+    if work.views is None:
+        work.views = [_view(machine, operand) for operand in (*work.inputs, *work.outputs)]
+    arrays = _with_host_views(work, work.views, task.payload) if task.payload else work.views
+    inputs, targets = arrays[: len(work.inputs)], cast("list[Array]", arrays[len(work.inputs) :])
+    if task.payload or work.device.exposed:
+        for slot, (operand, array) in enumerate(zip(work.inputs, inputs, strict=True)):
+            if operand and array is not None and _is_from_host(work, operand):
+                record_data(machine, task, False, slot, array)
+
+    recipe = work.plan.recipe
+    result = effects.evaluate(recipe, inputs)
+    task.digest = effects.digest(recipe, result.outputs)
+    task.magnitude = effects.magnitude_bits(result.magnitude)
+    if recipe.kind == "memset" and work.outputs[0].space == "device":
+        address = work.outputs[0].address or 0
+        owner = cast(Device, machine.device_at(address))
+        owner.memory.fill(address, work.outputs[0].size_bytes, recipe.problem.attrs["value"])
+    else:
+        for target, value in zip(targets, result.outputs, strict=True):
+            target[...] = value
+    if result.overflowed:
+        stream = cast(Stream, task.stream)
+        stream.overflowed |= stream.overflow_switch
+
+
+def overwrite(machine: Machine, task: Task, slot: int, array: Array) -> None:
+    """Note that an output holds something else than its recipe gives."""
+    work = work_of(task)
+    outputs = cast("list[Array]", (work.views or [])[len(work.inputs) :])
+    task.digest = effects.digest(work.plan.recipe, outputs)
+    record_data(machine, task, True, slot, array)

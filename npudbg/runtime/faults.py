@@ -1,0 +1,83 @@
+"""Device faults: how they are recorded, what they stop, and how a later call reports them."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+from npudbg._core.engine import Task
+from npudbg.diagnosis.codes import Code, fault_code, meaning
+from npudbg.errors import NpuError
+from npudbg.kernels.operator import KernelFault
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import Context, HostThread, Stream
+from npudbg.runtime.work import work_of
+from npudbg.text import duration
+
+
+@dataclass
+class Fault:
+    id: int
+    task: Task
+    message: str
+    details: dict[str, object]
+
+    def write(self, machine: Machine, report_call_id: int | None) -> None:
+        task = self.task
+        machine.recording.row(
+            "_error", self.id, task.end_ns, task.code, task.id, self.message, json.dumps(self.details),
+            report_call_id,
+        )  # fmt: skip
+
+
+def on_fault(machine: Machine, task: Task) -> None:
+    plan, stream = work_of(task).plan, cast(Stream, task.stream)
+    cause = task.payload
+    if not isinstance(cause, KernelFault):
+        task.code = fault_code(plan.cost.resource, timed_out=True)
+        cause = KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
+    message = f"{plan.recipe.op_type or plan.name} failed: {cause}"
+    fault = machine.unreported[task.id] = Fault(
+        machine.recording.new_id("_error"), task, message, cause.details
+    )
+    fault.write(machine, None)
+    if stream.stop_on_failure:
+        stop(machine, stream.context, task)
+    if machine.exception_callback:
+        machine.gate.deferred.append(partial(machine.exception_callback, task))
+
+
+def stop(machine: Machine, context: Context, task: Task) -> None:
+    """Drop the work of every stream of the context, and refuse more."""
+    if context.stopped_by is None:
+        context.stopped_by = task
+        for stream in context.streams.values():
+            refuse_after(stream, task)
+            machine.engine.drop(stream)
+
+
+def refuse_after(stream: Stream, task: Task) -> None:
+    stream.refusal = task.code, f"the context has stopped, because {work_of(task).plan.name} failed"
+
+
+def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None = None) -> None:
+    """Raise what a synchronising call on this stream returns, if it is not success."""
+    stream.reap()
+    task = stream.context.stopped_by if stream.number is not None else None
+    if task is None and stream.fault and (up_to is None or stream.fault.id <= up_to.id):
+        task, stream.fault = stream.fault, None
+    if task is None:
+        if stream.aborted_at == stream.submitted:
+            raise NpuError(Code.STREAM_ABORT, f"{stream} was aborted")
+        return
+    fault = machine.unreported.pop(task.id, None)
+    if fault:
+        fault.write(machine, me.call.id)
+    failed, name = cast(Stream, task.stream), work_of(task).plan.name
+    raise NpuError(
+        task.code,
+        f"EZ9999: {meaning(task.code)}, device_id={failed.context.device.number}, "
+        + ("" if failed.number is None else f"stream_id={failed.number}, task_id={task.hardware_id}, ")
+        + f"fault kernel_name={name}, launched at {machine.recording.site(task.stack_id)}"
+        + (f". {fault.message}" if fault else ""),
+    )

@@ -1,0 +1,136 @@
+"""One simulated machine: its devices, its host threads and its recording."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+
+from npudbg._core.calls import Entry, Gate
+from npudbg._core.engine import Engine, Task
+from npudbg._core.records import Recorder
+from npudbg._core.stacks import Stacks
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.runtime.handles import Handles
+from npudbg.runtime.host_memory import HostMemory, Place
+from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
+from npudbg.runtime.options import Options
+from npudbg.trace.recording import Recording
+
+if TYPE_CHECKING:
+    from npudbg.runtime.faults import Fault
+    from npudbg.runtime.work import Plan, Work
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_LOCAL_COST_NS = 50
+_LONGEST_ERROR_TEXT = 1 << 16
+
+
+class Machine:
+    def __init__(self, options: Options, recorder: Recorder | None) -> None:
+        self.options = options
+        self.chip = options.chip
+        self.recording = Recording(recorder, options.max_data_bytes)
+        self.engine = Engine(recorder, options.seed)
+        self.gate = Gate(self.engine, recorder, Stacks(self.recording.stack))
+        self.gate.machine = self
+        self.gate.describe = self._describe
+        self.gate.on_error = self._note_error
+        self.gate.on_adopt = self.adopt_thread
+        self.gate.kernel_limit_ns = self.chip.limits.kernel_timeout_s * 10**9
+        self.devices = [Device(number, self.chip) for number in range(options.devices)]
+        self.handles = Handles(0x7A00_0000)
+        self.host_memory = HostMemory()
+        self.threads: dict[int, HostThread] = {}
+        self.streams: dict[int, Stream] = {}
+        self.plans: dict[Hashable, Plan] = {}
+        self.launches: dict[Hashable, Work] = {}
+        self.unreported: dict[int, Fault] = {}
+        self.spans: dict[int, list[Any]] = {}
+        self.ranges: dict[int, int] = {}
+        self.init_count = 0
+        self.init_config: str | None = None
+        self.give_context: Callable[[HostThread], None] | None = None
+        """Set when the configuration names a default device, for threads that have no context."""
+        self.wait_limit_ns = 0
+        self.exception_callback: Callable[[Task], object] | None = None
+        self.take_effect: Callable[[Task], None] | None = None
+        self.front_ends: dict[str, Any] = {}
+
+    def new_thread(self, name: str, clock_ns: int) -> HostThread:
+        thread_id = self.recording.new_id("_thread") - 1
+        thread = self.threads[thread_id] = HostThread(self.gate, thread_id, name, clock_ns)
+        self.recording.row("_thread", thread_id, name, clock_ns)
+        return thread
+
+    def adopt_thread(self) -> HostThread:
+        """A host thread for the caller, which is running already."""
+        thread = self.new_thread(threading.current_thread().name, self.engine.now_ns)
+        thread.os_ids = threading.get_ident(), threading.get_native_id()
+        return thread
+
+    def context_of(self, me: HostThread) -> Context:
+        if me.context is None and self.give_context:
+            self.give_context(me)
+        if me.context is None:
+            raise NpuError(
+                Code.CONTEXT_NULL,
+                f"the thread {me.name!r} has no context. Call set_device or set_context on it first",
+            )
+        if not me.context.alive:
+            raise NpuError(Code.CONTEXT_NULL, f"the context of the thread {me.name!r} has been destroyed")
+        return me.context
+
+    def device(self, number: int) -> Device:
+        if not 0 <= number < len(self.devices):
+            raise NpuError(
+                Code.INVALID_DEVICEID,
+                f"there is no device {number}: this run has {len(self.devices)}. Pass --devices for more",
+            )
+        return self.devices[number]
+
+    def device_at(self, address: int) -> Device | None:
+        """The device in whose window the address lies."""
+        number = (address - DEVICE_BASE) // DEVICE_WINDOW
+        return self.devices[number] if 0 <= number < len(self.devices) else None
+
+    def locate(self, pointer: int) -> Place:
+        """What kind of memory a program's pointer leads to."""
+        return Place("device", pointer) if self.device_at(pointer) else self.host_memory.locate(pointer)
+
+    def _describe(self, entry: Entry) -> tuple[int, int]:
+        cost = _LOCAL_COST_NS if entry.cost == "local" else getattr(self.chip.costs, f"{entry.cost}_ns")
+        return self.recording.name(entry.name), cost
+
+    def _note_error(self, me: HostThread, error: NpuError) -> None:
+        if error.code == Code.REPORT_TIMEOUT or me.call.idle:
+            return
+        me.last_error = error.code
+        me.error_text = f"{me.error_text or ''}{error}\n"[-_LONGEST_ERROR_TEXT:]
+        self.recording.row("_call_message", me.call.id, self.recording.name(error.message))
+
+
+Operation = Callable[Concatenate[Machine, HostThread, P], R]
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def operation(body: Operation[P, R]) -> Operation[P, R]:
+    """Marks a function that a front end calls to change or ask about the machine.
+
+    A call's row names the first operation that it ran, with the arguments: plain values and places.
+    Stored traces hold these names, so they and the order of the arguments must stay.
+    """
+    name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
+    OPERATIONS[name] = body
+
+    @wraps(body)
+    def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
+        if me.call.operation_id < 0:
+            portable = tuple([item.portable() if type(item) is Place else item for item in arguments])
+            me.call.operation_id = machine.recording.operation(name, portable)
+        return cast("Callable[..., R]", body)(machine, me, *arguments)
+
+    return cast("Operation[P, R]", noted)

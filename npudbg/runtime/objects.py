@@ -1,0 +1,157 @@
+"""The runtime's objects. The modules beside this one hold the operations on them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from npudbg._core import engine, host
+from npudbg._core.allocator import BestFit
+from npudbg._core.calls import Call
+from npudbg._core.engine import Flag, Resource, Task
+from npudbg._core.ids import IdPool
+from npudbg._core.memory import SparseMemory
+from npudbg.chips.chip import Chip
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+
+# Far from where any system puts host memory. Each device has a window of its own.
+DEVICE_BASE = 0x12C0_0000_0000
+DEVICE_WINDOW = 1 << 39
+
+
+class Device:
+    def __init__(self, number: int, chip: Chip) -> None:
+        self.number = number
+        base = DEVICE_BASE + number * DEVICE_WINDOW
+        self.memory = SparseMemory(base, chip.memory.size_bytes)
+        self.allocator = BestFit(base, chip.memory.size_bytes)
+        self.allocations: dict[int, Allocation] = {}
+        self.freed: deque[Allocation] = deque(maxlen=4096)
+        self.orphans: set[int] = set()
+        """Addresses that went with their context, and that the program may still free."""
+        self.exposed: list[tuple[int, int]] = []
+        """Ranges that the host can write behind the runtime's back."""
+        self.resources = {name: Resource(units) for name, units in chip.units().items() if units}
+        self.stream_ids = IdPool(chip.limits.streams)
+        self.event_ids = IdPool(chip.limits.events)
+        self.notify_ids = IdPool(chip.limits.notifies)
+        self.lent_event_ids: deque[tuple[Task, int]] = deque()
+        self.default_context: Context | None = None
+        self.references = 0
+        self.used_without_reference = False
+        self.contexts: dict[int, Context] = {}
+        self.peers: set[int] = set()
+        self.broken_by: Task | None = None
+        """The fatal fault that stopped the whole device."""
+        self.saturates = not chip.features.inf_nan
+
+
+@dataclass(eq=False)
+class Context:
+    id: int
+    device: Device
+    is_default: bool
+    handle: int = 0
+    alive: bool = True
+    default_stream: Stream = field(init=False)
+    streams: dict[int, Stream] = field(default_factory=dict)
+    signals: dict[int, Event | Notify] = field(default_factory=dict)
+    allocations: dict[int, Allocation] = field(default_factory=dict)
+    stopped_by: Task | None = None
+
+
+class Stream(engine.Stream):
+    context: Context
+    number: int | None = None
+    thread_id: int | None = None
+    handle = 0
+    created_ns = 0
+    stack_id: int | None = None
+    persistent = False
+    saturates = False
+    stop_on_failure = False
+    overflow_switch = False
+    overflowed = False
+    tag = 0
+    aborted_at = -1
+    """How many tasks had been submitted at the last abort."""
+    report_thread: int | None = None
+    workspace: Allocation | None = None
+
+    def __str__(self) -> str:
+        return "a synchronous call" if self.number is None else f"stream {self.number}"
+
+
+@dataclass(eq=False)
+class Signal:
+    """What events and notifies share."""
+
+    id: int
+    name: str
+    flavour: str
+    context: Context
+    stack_id: int
+    created_ns: int
+    handle: int = 0
+    hardware_id: int | None = None
+    flag: Flag = field(default_factory=Flag)
+    last_record: Task | None = None
+    launches: dict[str, engine.Launch] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Event(Signal):
+    """Its flavour is `plain`, `flagged` or `ex`, after the three calls that create one."""
+
+    can_wait: bool = True
+    has_time: bool = True
+    last_reset: Task | None = None
+    waits: dict[int, Task] = field(default_factory=dict)
+    """The latest wait of each stream."""
+
+
+class Notify(Signal):
+    pass
+
+
+@dataclass(eq=False)
+class Allocation:
+    id: int
+    device: int | None
+    pool: str
+    address: int
+    size_bytes: int
+    actual_bytes: int
+    context: Context | None
+    purpose: str
+    alloc_ns: int
+    alloc_stack_id: int
+    free_ns: int | None = None
+    free_stack_id: int | None = None
+
+
+class HostThread(host.Thread):
+    context: Context | None
+    call: Call
+    name = ""
+    os_ids: tuple[int | None, int | None] = (None, None)
+    """Python's `ident` and `native_id`. No row holds them."""
+    last_error = 0
+    error_text: str | None = None
+
+    def __init__(self, gate: host.Host, thread_id: int, name: str, clock_ns: int) -> None:
+        super().__init__(gate, thread_id, clock_ns)
+        self.name = name
+        self.joiners: list[HostThread] = []
+        self.own_streams: dict[int, Stream] = {}
+        """By device: where its synchronous copies run."""
+        self.reports: list[tuple[Task, Callable[[], object] | None]] = []
+        self.open_spans: list[int] = []
+
+    def deadline(self, timeout_ms: int) -> int:
+        """The time at which a wait of this many milliseconds ends; -1 means never, for both."""
+        if timeout_ms < -1:
+            raise NpuError(Code.PARAM_INVALID, f"the timeout is {timeout_ms} ms; -1 means for ever")
+        return -1 if timeout_ms == -1 else self.clock_ns + timeout_ms * 1_000_000

@@ -1,0 +1,48 @@
+"""The settings of a simulated run."""
+
+from typing import Literal
+
+from msgspec import Struct, json, structs
+
+from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
+from npudbg.chips.chip import MAX_MEMORY_BYTES, Chip
+from npudbg.errors import NpudbgError
+from npudbg.text import size
+
+MAX_DEVICES = 128
+DEFAULT_MAX_DATA_BYTES = 1 << 30
+
+RunMode = Literal["host", "device"]
+
+
+class Options(Struct, frozen=True):
+    """A trace stores these whole, so that a replay needs no chip file."""
+
+    chip: Chip
+    devices: int = 1
+    run_mode: RunMode = "host"
+    timing_only: bool = False
+    seed: int = 0
+    max_data_bytes: int = DEFAULT_MAX_DATA_BYTES
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.devices <= MAX_DEVICES:
+            raise NpudbgError(f"Cannot simulate {self.devices} devices. Choose from 1 to {MAX_DEVICES}.")
+        if not 0 <= self.seed < 1 << 63:
+            raise NpudbgError(f"{self.seed} is no seed. Choose a whole number from 0 up.")
+
+
+def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) -> Chip:
+    chip = load_chip(name_or_path)
+    if hbm_bytes is None:
+        return chip
+    if not 1 <= hbm_bytes <= MAX_MEMORY_BYTES:
+        raise NpudbgError(
+            f"A device cannot have {size(hbm_bytes)} of memory. Choose up to {size(MAX_MEMORY_BYTES)}."
+        )
+    return structs.replace(chip, memory=structs.replace(chip.memory, size_bytes=hbm_bytes))
+
+
+def run_meta(options: Options) -> dict[str, object]:
+    """What a trace says about a run before it starts."""
+    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}

@@ -1,0 +1,116 @@
+"""The start and the end of a simulation in this process."""
+
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from npudbg._core.calls import activate, active_gate
+from npudbg._core.records import Recorder
+from npudbg.errors import DeadlockError, NpudbgError
+from npudbg.runtime import deadlock, execution, faults, spans, threads
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
+from npudbg.runtime.options import Options, run_meta
+from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
+
+
+class Simulation:
+    """The calling thread becomes the machine's first. `on_deadlock` gets the message and must not return."""
+
+    def __init__(
+        self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object]
+    ) -> None:
+        if active_gate() is not None:
+            raise NpudbgError(
+                "A simulation is running in this process already. End it before starting another."
+            )
+        machine = self.machine = Machine(options, recorder)
+        self._on_deadlock = on_deadlock
+        machine.take_effect = partial(execution.take_effect, machine)
+        machine.engine.on_fault = partial(faults.on_fault, machine)
+        machine.gate.on_away = self._on_away
+        machine.gate.on_stuck = self._on_stuck
+        self.main = machine.adopt_thread()
+        machine.gate.bind(self.main)
+        machine.gate.enter(self.main, 0)
+        machine.gate.leave(self.main)
+        self._undo = ExitStack()
+        self._undo.enter_context(threads.in_virtual_time())
+        activate(machine.gate)
+
+    def _on_away(self, thread: HostThread) -> None:
+        name = "lost its turn outside the runtime; the order of threads may differ between runs from here"
+        spans.end(self.machine, thread, spans.begin(self.machine, thread, "away", name))
+        self.machine.recording.meta("thread_order", "depends on the wall clock")
+
+    def _on_stuck(self) -> bool:
+        found = deadlock.find(self.machine)
+        if found:
+            now_ns = self.machine.engine.now_ns
+            self.machine.recording.add("_finding", "deadlock", "error", found.message, now_ns, found.stack_id)
+            self.write_unfinished()
+            self._on_deadlock(found.message)
+        return False
+
+    def write_unfinished(self) -> None:
+        """Bring the rows of calls and tasks that are under way up to date."""
+        self.machine.gate.write_open_calls()
+        for stream in self.machine.streams.values():
+            self.machine.engine.record_head(stream)
+
+    def drain(self) -> None:
+        """Let the device finish all that it can, and stop the other threads for good."""
+        gate = self.machine.gate
+        me = gate.current()
+        gate.enter(me, 0)
+        try:
+            self.machine.engine.run()
+        finally:
+            self.write_unfinished()
+            for thread in list(gate.threads):
+                if thread is not me:
+                    gate.finish(thread)
+            gate.deferred.clear()
+            gate.leave(me)
+
+    def close(self) -> None:
+        try:
+            self.drain()
+        finally:
+            self.machine.gate.closed = True
+            activate(None)
+            self._undo.close()
+
+
+def _raise_deadlock(message: str) -> None:
+    raise DeadlockError(message)
+
+
+@contextmanager
+def in_this_process(
+    options: Options, trace: Path | None = None, replace: bool = False, meta: dict[str, object] | None = None
+) -> Iterator[Machine]:
+    """Simulate for the length of a `with` block, and record if a path is given."""
+    writer = recorder = None
+    if trace is not None:
+        buffer = mmap.mmap(-1, BUFFER_BYTES)
+        writer = TraceWriter(trace, buffer, run_meta(options) | (meta or {}), replace)
+        recorder = Recorder(buffer, writer.pump)
+    status, owner = "complete", os.getpid()
+    try:
+        simulation = Simulation(options, recorder, _raise_deadlock)
+        try:
+            yield simulation.machine
+        finally:
+            simulation.close()
+    except KeyboardInterrupt:
+        status = "interrupted"
+        raise
+    finally:
+        if writer and os.getpid() == owner:
+            writer.close({"status": status})
+    if writer and writer.failure:
+        raise NpudbgError(writer.failure)

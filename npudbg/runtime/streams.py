@@ -1,0 +1,190 @@
+"""Streams: their lives, their settings, and waiting for them."""
+
+from npudbg._core.engine import Flag, Launch, Task
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.runtime import faults, memory
+from npudbg.runtime.machine import Machine, operation
+from npudbg.runtime.objects import Context, HostThread, Stream
+
+LOWEST_PRIORITY = 7
+_PERSISTENT = 0x4
+_SETTINGS = ("stop_on_failure", "overflow_switch", "tag")
+
+
+def _write(machine: Machine, stream: Stream, destroyed_ns: int | None) -> None:
+    context = stream.context
+    machine.recording.row(
+        "_stream", stream.id, context.device.number, stream.number, context.id, stream.thread_id,
+        stream.number is not None and stream.handle == 0, stream.priority, stream.stack_id, stream.created_ns,
+        destroyed_ns,
+    )  # fmt: skip
+
+
+def _new(machine: Machine, me: HostThread, context: Context, priority: int, latency_ns: int) -> Stream:
+    stream = Stream(
+        machine.recording.new_id("_stream"), priority, machine.chip.limits.pending_tasks, latency_ns
+    )
+    stream.context, stream.created_ns, stream.stack_id = context, me.clock_ns, me.call.stack_id
+    machine.streams[stream.id] = stream
+    return stream
+
+
+def open_stream(
+    machine: Machine, me: HostThread, context: Context, priority: int, is_default: bool
+) -> Stream:
+    ids = context.device.stream_ids
+    number = ids.take()
+    if number is None:
+        raise NpuError(
+            Code.NO_STREAM_RESOURCE,
+            f"all {ids.capacity:,} streams of device {context.device.number} are in use. Destroy some",
+        )
+    stream = context.streams[number] = _new(
+        machine, me, context, priority, machine.chip.costs.submit_latency_ns
+    )
+    stream.number, stream.saturates = number, context.device.saturates
+    stream.handle = 0 if is_default else machine.handles.add(stream)
+    if context.stopped_by:
+        faults.refuse_after(stream, context.stopped_by)
+    _write(machine, stream, None)
+    return stream
+
+
+def own_stream(machine: Machine, me: HostThread) -> Stream:
+    """Where the thread's synchronous copies run: in no order with any stream of the program."""
+    context = machine.context_of(me)
+    stream = me.own_streams.get(context.device.number)
+    if stream is None:
+        stream = me.own_streams[context.device.number] = _new(machine, me, context, 0, 0)
+        stream.thread_id = me.id
+        _write(machine, stream, None)
+    stream.context = context
+    return stream
+
+
+def close_stream(machine: Machine, me: HostThread, stream: Stream, wait: bool) -> None:
+    if wait and not stream.persistent:
+        while last := stream.tail():
+            machine.gate.wait_task(me, last)
+    if machine.streams.pop(stream.id, None) is None:
+        return  # Another thread was faster.
+    machine.engine.drop(stream)
+    gone = Code.INVALID_HANDLE if stream.handle else Code.CONTEXT_NULL
+    stream.refusal = gone, f"{stream} has been destroyed"
+    assert stream.number is not None
+    del stream.context.streams[stream.number]
+    stream.context.device.stream_ids.give_back(stream.number)
+    machine.handles.remove(stream.handle)
+    if stream.workspace:
+        memory.give_back(machine, me, stream.workspace)
+    _write(machine, stream, me.clock_ns)
+
+
+def find(machine: Machine, me: HostThread, handle: int, any_context: bool = False) -> Stream:
+    """The stream behind a handle; 0 is the current context's default stream."""
+    context = machine.context_of(me)
+    if handle == 0:
+        return context.default_stream
+    stream = machine.handles.get(handle, Stream)
+    if stream.context is not context and not any_context:
+        raise NpuError(
+            Code.STREAM_CONTEXT,
+            f"{stream} belongs to context {stream.context.id}, but the thread's is {context.id}. "
+            "Call set_context first",
+        )
+    return stream
+
+
+def submit(
+    machine: Machine,
+    me: HostThread,
+    stream: Stream,
+    launch: Launch,
+    flag: Flag | None = None,
+    limit_ns: int = 0,
+) -> Task:
+    if stream.persistent and stream.reap() <= 0:
+        raise NpuError(Code.STREAM_TASK_FULL, f"the persistent {stream} is full")
+    return machine.gate.submit(me, stream, launch, flag, limit_ns)
+
+
+def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None, deadline_ns: int) -> None:
+    if last and not stream.persistent and not machine.gate.wait_task(me, last, deadline_ns):
+        raise NpuError(Code.STREAM_SYNC_TIMEOUT, f"{stream} had not finished when the timeout ran out")
+
+
+@operation
+def create(machine: Machine, me: HostThread, priority: int, flags: int) -> int:
+    priority = min(max(priority, 0), LOWEST_PRIORITY)
+    stream = open_stream(machine, me, machine.context_of(me), priority, is_default=False)
+    if flags & _PERSISTENT:
+        stream.persistent = True
+        machine.engine.hold(stream, True)
+    return stream.handle
+
+
+@operation
+def destroy(machine: Machine, me: HostThread, handle: int, force: bool) -> None:
+    if handle == 0:
+        raise NpuError(Code.INVALID_PARAM, "the default stream cannot be destroyed")
+    close_stream(machine, me, find(machine, me, handle), wait=not force)
+
+
+@operation
+def abort(machine: Machine, me: HostThread, handle: int) -> None:
+    stream = find(machine, me, handle, any_context=True)
+    stream.aborted_at = stream.submitted
+    machine.engine.drop(stream)
+
+
+@operation
+def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
+    stream = find(machine, me, handle, any_context=True)
+    wait_for(machine, me, stream, stream.tail(), me.deadline(timeout_ms))
+    faults.report(machine, me, stream)
+
+
+@operation
+def is_idle(machine: Machine, me: HostThread, handle: int) -> bool:
+    idle = find(machine, me, handle, any_context=True).head() is None
+    if not idle:
+        machine.gate.miss(me)
+    return idle
+
+
+@operation
+def number_of(machine: Machine, me: HostThread, handle: int) -> int:
+    return find(machine, me, handle, any_context=True).number or 0
+
+
+@operation
+def configure(machine: Machine, me: HostThread, handle: int, setting: str, value: int) -> None:
+    stream = find(machine, me, handle)
+    if setting not in _SETTINGS or (setting != "tag" and value not in (0, 1)):
+        raise NpuError(Code.PARAM_INVALID, f"{value} is no value for a stream's {setting}")
+    if setting == "stop_on_failure":
+        if handle == 0 and not machine.chip.features.default_stream_failure_mode:
+            raise NpuError(
+                Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no failure mode on the default stream"
+            )
+        if stream.stop_on_failure and not value:
+            raise NpuError(
+                Code.FEATURE_NOT_SUPPORT, "a stream cannot go back from stop to continue on failure"
+            )
+    setattr(stream, setting, value)
+
+
+def setting_of(machine: Machine, me: HostThread, handle: int, setting: str) -> int:
+    return int(getattr(find(machine, me, handle, any_context=True), setting))
+
+
+@operation
+def set_wait_timeout(machine: Machine, me: HostThread, seconds: int) -> None:
+    machine.wait_limit_ns = seconds * 10**9
+
+
+@operation
+def set_kernel_timeout(machine: Machine, me: HostThread, seconds: int) -> None:
+    longest = machine.chip.limits.kernel_timeout_s
+    machine.gate.kernel_limit_ns = min(seconds or longest, longest) * 10**9

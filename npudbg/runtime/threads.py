@@ -1,0 +1,196 @@
+"""Makes Python's threads, locks, queues, sleeps and signal handlers take part in virtual time."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import FrameType
+from typing import Any, cast
+
+from npudbg._core.calls import active_gate
+from npudbg._core.host import Closed, State
+from npudbg._core.locks import Lock, deadline
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
+
+_SHORTEST_SLEEP_S = 1e-6
+_plain_start, _plain_join = threading.Thread.start, threading.Thread.join
+_plain_is_alive, _plain_sleep, _plain_signal = threading.Thread.is_alive, time.sleep, signal.signal
+_plain_getsignal = signal.getsignal
+_plain_shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+
+
+def _here() -> tuple[Machine, HostThread] | None:
+    """The simulation and this thread in it, if the thread takes part and runs the program's own code."""
+    gate = active_gate()
+    me = gate and gate.current(False)
+    return (gate.machine, cast(HostThread, me)) if gate and me and not me.depth else None
+
+
+@contextmanager
+def _inside(machine: Machine, me: HostThread) -> Iterator[None]:
+    machine.gate.enter(me, 0)
+    try:
+        yield
+    finally:
+        machine.gate.leave(me)
+
+
+def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None:
+    """The whole life of a thread that takes part."""
+    machine.gate.bind(me)
+    try:
+        with suppress(Closed), _inside(machine, me):
+            pass
+        body()
+    finally:
+        if me.state == State.AWAY:
+            with suppress(Closed), _inside(machine, me):
+                pass
+        for joiner in me.joiners:
+            joiner.wake_now()
+        machine.threads.pop(me.id, None)
+        machine.gate.finish(me)
+
+
+def start(machine: Machine, me: HostThread, thread: threading.Thread) -> None:
+    """Start a thread that takes part. It runs when its turn comes, not before this call returns."""
+    with _inside(machine, me):
+        child = machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns)
+        vars(thread).update(_npudbg_thread=child, run=partial(run_as, machine, child, thread.run))
+        try:
+            _plain_start(thread)
+        except BaseException:
+            machine.gate.finish(child)
+            raise
+        child.os_ids = thread.ident, thread.native_id
+
+
+def _start(self: threading.Thread) -> None:
+    here = _here()
+    if here is None or self.ident is not None:
+        _plain_start(self)
+    else:
+        start(*here, self)
+
+
+def join(machine: Machine, me: HostThread, thread: threading.Thread, timeout: float | None = None) -> None:
+    other: HostThread = vars(thread)["_npudbg_thread"]
+    with _inside(machine, me):
+        limit = -1 if timeout is None else deadline(me, max(timeout, 0))
+        other.joiners.append(me)
+        try:
+            while other.state != State.DONE and machine.gate.wait(me, other, limit, True):
+                pass
+        finally:
+            other.joiners.remove(me)
+    if other.state == State.DONE:
+        _plain_join(thread)
+
+
+def _join(self: threading.Thread, timeout: float | None = None) -> None:
+    here, other = _here(), vars(self).get("_npudbg_thread")
+    if here is None or other is None or other is here[1] or other.state == State.DONE:
+        _plain_join(self, timeout)
+    else:
+        join(*here, self, timeout)
+
+
+def _is_alive(self: threading.Thread) -> bool:
+    here, other = _here(), vars(self).get("_npudbg_thread")
+    if here and other is not None and other is not here[1]:
+        if other.state != State.DONE:  # A loop on this call is a poll, and lets the other thread run.
+            with _inside(*here):
+                here[0].gate.miss(here[1])
+        if other.state == State.DONE:
+            _plain_join(self, 1)
+    return _plain_is_alive(self)
+
+
+def _sleep(seconds: float, /) -> None:
+    here = _here()
+    if here is None or not seconds >= 0:
+        return _plain_sleep(seconds)
+    machine, me = here
+    with suppress(Closed), _inside(machine, me):
+        limit = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
+        while machine.gate.wait(me, "its sleep to end", limit, True):
+            pass
+    return None
+
+
+def _monotonic() -> float:
+    here = _here()
+    return here[1].clock_ns / 1e9 if here else time.monotonic()
+
+
+def _shutdown() -> None:
+    """Python waits for the other threads on locks of its own, so wait for them in virtual time first."""
+    hooks = threading._threading_atexits  # type: ignore[attr-defined]
+    while hooks:
+        hooks.pop()()
+    main = threading.current_thread()
+    while others := [
+        t for t in threading.enumerate() if t is not main and not t.daemon and "_npudbg_thread" in vars(t)
+    ]:
+        others[0].join()
+    _plain_shutdown()
+
+
+class Shielded:
+    """A signal handler that never runs in the middle of a runtime call, but at its end or in its wait."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        gate = active_gate()
+        me = gate and gate.current(False)
+        if gate and number == signal.SIGINT and gate.machine.recording.recorder:
+            gate.machine.recording.recorder.count_interrupt()
+        if me and me.depth:
+            me.signals.append(partial(self.handler, number, frame))
+            me.wake_now()
+        else:
+            self.handler(number, frame)
+
+
+def _unshielded(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, Shielded) else handler
+
+
+def _signal(signalnum: int, handler: Any) -> Any:
+    is_function = callable(handler) and not isinstance(handler, signal.Handlers)
+    return _unshielded(_plain_signal(signalnum, Shielded(handler) if is_function else handler))
+
+
+@contextmanager
+def in_virtual_time() -> Iterator[None]:
+    replacements: list[tuple[Any, str, object]] = [
+        (threading, "Lock", Lock),
+        (threading, "_allocate_lock", Lock),
+        (threading, "_CRLock", None),
+        (threading, "_time", _monotonic),
+        (threading, "_shutdown", _shutdown),
+        (threading.Thread, "start", _start),
+        (threading.Thread, "join", _join),
+        (threading.Thread, "is_alive", _is_alive),
+        (queue, "SimpleQueue", vars(queue)["_PySimpleQueue"]),
+        (queue, "time", _monotonic),
+        (time, "sleep", _sleep),
+        (signal, "signal", _signal),
+        (signal, "getsignal", lambda signalnum: _unshielded(_plain_getsignal(signalnum))),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        if threading.current_thread() is threading.main_thread() and callable(
+            _plain_getsignal(signal.SIGINT)
+        ):
+            undo.callback(lambda: _plain_signal(signal.SIGINT, _unshielded(_plain_getsignal(signal.SIGINT))))
+            _signal(signal.SIGINT, _plain_getsignal(signal.SIGINT))
+        yield

@@ -1,0 +1,110 @@
+"""Plans and launches: what tasks do, each made and recorded once however often it runs."""
+
+import json
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from npudbg._core.engine import Action, Launch, Task
+from npudbg.chips.cost import Cost
+from npudbg.kernels.effects import Operand, Recipe
+from npudbg.kernels.operator import Problem
+from npudbg.kernels.tensors import Array
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import Device
+
+_MOST_CACHED = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    id: int
+    name: str
+    recipe: Recipe
+    cost: Cost
+    workspace_bytes: int
+
+
+class Work(Launch):
+    """A plan on particular operands of one device. An omitted optional input is None."""
+
+    plan: Plan
+    device: Device
+    inputs: Sequence[Operand | None] = ()
+    outputs: Sequence[Operand] = ()
+    checked_at = -1
+    """The engine's epoch when its addresses were last found mapped."""
+    views: list[Array | None] | None = None
+    """Its inputs, then its outputs, where they are on the device or constant."""
+
+
+def work_of(task: Task) -> Work:
+    return cast(Work, task.launch)
+
+
+def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Recipe, Cost, int]]) -> Plan:
+    """The plan known by this key. `make` gives a new one's name, recipe, cost and workspace bytes."""
+    plan = machine.plans.get(key)
+    if plan is None:
+        name, recipe, cost, workspace_bytes = make()
+        plan_id = machine.recording.add(
+            "_plan", recipe.kind, name, recipe.op_type, json.dumps(recipe.problem.attrs), cost.resource,
+            cost.units, cost.duration_ns, workspace_bytes, recipe.saturates,
+        )  # fmt: skip
+        for metric, value in cost.counters.items():
+            machine.recording.row("_plan_counter", plan_id, metric, value)
+        if len(machine.plans) >= _MOST_CACHED:
+            machine.plans.clear()
+        plan = machine.plans[key] = Plan(plan_id, name, recipe, cost, workspace_bytes)
+    return plan
+
+
+def _new_work(machine: Machine, device: Device, plan: Plan, action: Action, signal_id: int | None) -> Work:
+    cost = plan.cost
+    resource = device.resources[cost.resource] if cost.resource else None
+    work = Work(action, cost.duration_ns, resource, max(cost.units, 1))
+    work.id = machine.recording.add("_launch", plan.id, signal_id)
+    work.plan, work.device = plan, device
+    work.is_kernel = plan.recipe.kind == "kernel"
+    return work
+
+
+def work_on(
+    machine: Machine,
+    device: Device,
+    plan: Plan,
+    inputs: tuple[Operand | None, ...],
+    outputs: tuple[Operand, ...],
+) -> Work:
+    """The launch that reads and writes these operands."""
+    key = plan, device, inputs, outputs
+    work = machine.launches.get(key)
+    if work is None:
+        work = _new_work(machine, device, plan, Action.RUN, None)
+        work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
+        for is_output, operands in enumerate((inputs, outputs)):
+            for slot, operand in enumerate(operands):
+                if operand:
+                    _write_operand(machine, work.id, is_output, slot, operand)
+        if len(machine.launches) >= _MOST_CACHED:
+            machine.launches.clear()
+        machine.launches[key] = work
+    return work
+
+
+def _write_operand(machine: Machine, launch_id: int, is_output: int, slot: int, operand: Operand) -> None:
+    spec = operand.spec
+    blob_id = None if spec.constant is None else machine.recording.blob(spec.constant, budgeted=False)
+    machine.recording.row(
+        "_operand", launch_id, is_output, slot, spec.dtype, json.dumps(spec.shape), spec.format, operand.space,
+        operand.address, operand.size_bytes, operand.pitch, blob_id,
+    )  # fmt: skip
+
+
+def control_work(
+    machine: Machine, device: Device, kind: str, name: str, action: Action, signal_id: int | None = None
+) -> Work:
+    """A launch with no operands, which needs no core. The caller keeps it."""
+    cost = Cost(None, 0, machine.chip.costs.control_task_ns)
+    plan = plan_for(machine, (kind, name), lambda: (name, Recipe(kind, None, Problem((), {})), cost, 0))
+    return _new_work(machine, device, plan, action, signal_id)
