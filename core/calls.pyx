@@ -23,19 +23,20 @@ cdef class Call:
     """
 
     cdef readonly int64_t id, name_id, start_ns, stack_id
-    cdef public int64_t operation_id
+    cdef public int64_t operation_id, repeats
     cdef public object after
     cdef public bint idle
-    cdef int64_t thread_id, end_ns, result, repeats, misses
+    cdef int64_t thread_id, end_ns, result, misses
     cdef bint written
     cdef Call outer
 
 
 cdef class Gate(Host):
-    """Hooks: `describe(entry)` gives an entry's (name id, cost), and `on_error(thread, error)` hears of
-    each failure. `deferred` holds program code that runs after the next call of any thread."""
+    """Hooks: `describe(name, cost)` gives an entry's (name id, cost in ns), `on_error(thread, error)` hears
+    of each failure, and `on_submit(stream, launch, flag)` may give another (launch, flag) to queue.
+    `deferred` holds program code that runs after the next call of any thread."""
 
-    cdef public object machine, describe, on_error
+    cdef public object machine, describe, on_error, on_submit
     cdef public list deferred
     cdef public int64_t kernel_limit_ns
     cdef readonly int64_t call_count
@@ -99,6 +100,11 @@ cdef class Gate(Host):
             self.idle_calls[me] = call
         return self._write(call)
 
+    cpdef int miss(self, Thread me) except -1:
+        if me.call is not None:
+            (<Call>me.call).operation_id = NONE  # It changed nothing, so a replay only lets its time pass.
+        return Host.miss(self, me)
+
     cdef int _before_blocking(self, Thread me) except -1:
         """Write a call that is about to block, so that it shows even if it never returns."""
         cdef Call call = me.call
@@ -127,15 +133,15 @@ cdef class Gate(Host):
     cpdef Task submit(self, Thread me, Stream stream, Launch launch, Flag flag=None, int64_t limit_ns=0):
         """Queue a task for the thread's current call. A full stream blocks the thread."""
         cdef Call call = me.call
-        cdef Task task = None
+        while stream.refusal is None and stream.reap() <= 0:
+            self.wait_task(me, stream.head())
+        if stream.refusal is not None:
+            raise NpuError(*stream.refusal)
+        if self.on_submit is not None:
+            launch, flag = self.on_submit(stream, launch, flag)
         if launch.is_kernel:
             limit_ns = self.kernel_limit_ns
-        while task is None:
-            if stream.refusal is not None:
-                raise NpuError(*stream.refusal)
-            task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
-            if task is None:
-                self.wait_task(me, stream.head())
+        cdef Task task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
         task.thread = me
         return task
 
@@ -237,7 +243,7 @@ cdef class Entry:
                 "or put the call inside `with npudbg.runtime.simulate():`.")
         arguments = self._parse(arguments)
         if self.gate is not gate:
-            self.name_id, self.cost_ns = gate.describe(self)
+            self.name_id, self.cost_ns = gate.describe(self.name, self.cost)
             self.gate = gate
         cdef Thread me = gate.current()
         cdef Call call = gate.begin(me, self.name_id, self.cost_ns, NONE)

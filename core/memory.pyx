@@ -55,6 +55,12 @@ cdef class SparseMemory:
             self.data = <char *>data
         return 0
 
+    @property
+    def pointer(self):
+        """Where its first byte lies in this process."""
+        self._reserve()
+        return <uintptr_t>self.data
+
     def __getbuffer__(self, Py_buffer *view, int flags):
         self._reserve()
         PyBuffer_FillInfo(view, self, self.data, self.size, 0, flags)

@@ -19,3 +19,8 @@ class NpuError(NpudbgError):
 
 class DeadlockError(NpudbgError):
     """No host thread and no task can make progress any more."""
+
+
+class Cancelled(NpudbgError):
+    def __init__(self) -> None:
+        super().__init__("Cancelled.")

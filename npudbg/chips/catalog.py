@@ -91,8 +91,7 @@ def _fields(path: Path) -> dict[str, Any]:
         raise NpudbgError(f"{path} has no valid `version`. Begin a chip file with `version = {VERSION}`.")
     if version > VERSION:
         raise NpudbgError(
-            f"{path} uses chip format version {version}; this npudbg reads up to {VERSION}. "
-            "Upgrade npudbg to use it."
+            f"{path} uses chip format version {version}; this npudbg reads up to {VERSION}. Upgrade npudbg to use it."
         )
     for section in filter(lambda value: isinstance(value, dict), fields.values()):
         for key, value in section.items():

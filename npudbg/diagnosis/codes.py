@@ -61,6 +61,16 @@ class Code(IntEnum):
     HBM_MULTI_BIT_ECC_ERROR = 507054, "uncorrectable HBM error"
 
 
+MTE_BAD_ADDRESS = 1 << 23
+FATAL = (Code.HBM_MULTI_BIT_ECC_ERROR, Code.LOST_HEARTBEAT)
+
+
+def error_bits_meaning(bits: int) -> str:
+    if bits & MTE_BAD_ADDRESS:
+        return "MTE_BIU_RDWR_RESP: the transfer engine was given a global address that is out of range"
+    return "no bit is set, which means a timeout or a trap, such as a kernel's own range check"
+
+
 def meaning(code: int) -> str:
     try:
         return Code(code).meaning

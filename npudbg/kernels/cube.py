@@ -66,8 +66,7 @@ def _infer_product(problem: Problem) -> list[Spec]:
 
 def _product(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
     a, b = (
-        _accumulating(arrays[slot].swapaxes(-1, -2) if _transposed(problem, slot) else arrays[slot])
-        for slot in (0, 1)
+        _accumulating(arrays[slot].swapaxes(-1, -2) if _transposed(problem, slot) else arrays[slot]) for slot in (0, 1)
     )
     return [a @ b + _accumulating(arrays[2]) if problem.optional(2) else a @ b]
 
@@ -144,7 +143,7 @@ def _convolve(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
     weights = _accumulating(arrays[1]).transpose(conv.filter_order)
     x = np.pad(x, ((0, 0), (0, 0), conv.pads[:2], conv.pads[2:]))
     reach = [conv.dilations[i] * (conv.filter_shape[2 + i] - 1) + 1 for i in (0, 1)]
-    windows = sliding_window_view(x, (reach[0], reach[1]), axis=(2, 3))[  # type: ignore[call-overload]
+    windows = sliding_window_view(x, (reach[0], reach[1]), axis=(2, 3))[
         :, :, :: conv.strides[0], :: conv.strides[1], :: conv.dilations[0], :: conv.dilations[1]
     ]
     batch, filters, height, width = conv.output_shape

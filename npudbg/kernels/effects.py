@@ -1,8 +1,11 @@
 """What a task does to its operands. A run and a rebuild of memory both compute through here."""
 
 import math
+import os
+import platform
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -12,6 +15,9 @@ import xxhash
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, widened
+
+FIRST_NONFINITE = 0x7FF << 52
+"""The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
 
 
 class Operand(NamedTuple):
@@ -71,25 +77,23 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
         return Result([np.broadcast_to(value, recipe.problem.outputs[0].shape)])
     with np.errstate(all="ignore"):
         outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
-        floats = [slot for slot, spec in enumerate(recipe.problem.outputs) if spec.dtype in FLOATS]
-        if not floats:
-            return Result(outputs)
-        magnitude = _magnitude([outputs[slot] for slot in floats])
-        overflowed = not math.isfinite(magnitude)
+        magnitude = magnitude_of(recipe, outputs)
+        overflowed = magnitude is not None and not math.isfinite(magnitude)
         if overflowed and recipe.saturates:
-            for slot in floats:
-                outputs[slot] = _saturated(outputs[slot])
-            magnitude = _magnitude([outputs[slot] for slot in floats])
+            specs = recipe.problem.outputs
+            outputs = [_saturated(a) if s.dtype in FLOATS else a for s, a in zip(specs, outputs, strict=True)]
+            magnitude = magnitude_of(recipe, outputs)
     return Result(outputs, magnitude, overflowed)
 
 
-def _magnitude(arrays: Sequence[Array]) -> float:
+def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
+    floats = [a for spec, a in zip(recipe.problem.outputs, outputs, strict=True) if spec.dtype in FLOATS]
     total = 0.0
-    for array in arrays:
+    for array in floats:
         total += float(np.add.reduce(np.abs(widened(array)), None, np.float64))
-    if math.isinf(total) and all(np.isfinite(array).all() for array in arrays):
+    if math.isinf(total) and all(np.isfinite(array).all() for array in floats):
         return float(np.finfo(np.float64).max)  # Only the sum overflowed.
-    return abs(total)
+    return total if floats else None
 
 
 def _saturated(array: Array) -> Array:
@@ -116,3 +120,27 @@ def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
 
 def magnitude_bits(magnitude: float | None) -> int:
     return -1 if magnitude is None else int(struct.unpack("q", struct.pack("d", magnitude))[0])
+
+
+def only_rounding_apart(recipe: Recipe, bits: int | None, other_bits: int | None) -> bool:
+    """Whether two magnitudes are as near as the last bits of the outputs could make them."""
+    if bits is None or other_bits is None or min(bits, other_bits) < 0:
+        return False
+    one, other = struct.unpack("2d", struct.pack("2q", bits, other_bits))
+    types = [NUMPY_TYPES[spec.dtype] for spec in recipe.problem.outputs if spec.dtype in FLOATS]
+    step = max((float(ml_dtypes.finfo(dtype).eps) for dtype in types), default=0)
+    return math.isclose(one, other, rel_tol=max(step, 1e-5)) or (math.isnan(one) and math.isnan(other))
+
+
+@cache
+def arithmetic() -> str:
+    """Stands for all that decides the last bits of floats here: NumPy, its BLAS and the processor."""
+    config = np.show_config("dicts")
+    facts = (
+        np.__version__,
+        platform.machine(),
+        platform.libc_ver(),
+        os.cpu_count(),
+        config.get("SIMD Extensions"),
+    )
+    return xxhash.xxh3_64_hexdigest(repr((facts, config.get("Build Dependencies"))).encode())

@@ -109,9 +109,7 @@ def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
         spec, other = problem.input(slot), problem.input(len(problem.inputs) - 1 - slot)
         named = "concat_dim" in problem.attrs or "axis" in problem.attrs
         integer = spec.dtype in ("int32", "int64") and spec.shape in ((), (1,))
-        return (
-            [slot] if integer and len(problem.inputs) > 1 and (not named or spec.dtype != other.dtype) else []
-        )
+        return [slot] if integer and len(problem.inputs) > 1 and (not named or spec.dtype != other.dtype) else []
 
     def layout(problem: Problem) -> tuple[list[int], int]:
         given = axis_slots(problem)

@@ -51,9 +51,7 @@ def find(op_type: str) -> Operator:
     return OPERATORS[op_type]
 
 
-def problem_for(
-    op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outputs: Sequence[Spec] = ()
-) -> Problem:
+def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outputs: Sequence[Spec] = ()) -> Problem:
     """The problem with default attributes filled in, after the checks that all operators share."""
     operator = find(op_type)
     fewest, most = operator.inputs
@@ -68,33 +66,25 @@ def problem_for(
         raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
     for name, default in operator.defaults.items():
         if name in attrs and not _same_kind(attrs[name], default):
-            raise bad_attr(
-                f"{op_type}: the attribute {name} is {attrs[name]!r}, but must be like {default!r}"
-            )
+            raise bad_attr(f"{op_type}: the attribute {name} is {attrs[name]!r}, but must be like {default!r}")
     return Problem(inputs, {**operator.defaults, **attrs}, outputs)
 
 
 def _same_kind(value: object, default: object) -> bool:
     if isinstance(default, float):
         return isinstance(value, int | float)
-    return isinstance(
-        value, int if isinstance(default, int) else str if isinstance(default, str) else tuple | list
-    )
+    return isinstance(value, int if isinstance(default, int) else str if isinstance(default, str) else tuple | list)
 
 
 def _check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
     if spec.dtype not in EVERY_TYPE:
         raise bad_type(f"{op_type}: {name} is {spec.dtype}, which npudbg's kernels do not support")
     if len(spec.shape) > _MOST_DIMENSIONS or min(spec.shape, default=0) < 0:
-        raise bad_input(
-            f"{op_type}: {name} is {spec}, but a launch needs known sizes in at most 16 dimensions"
-        )
+        raise bad_input(f"{op_type}: {name} is {spec}, but a launch needs known sizes in at most 16 dimensions")
     if np.prod([size or 1 for size in spec.shape], dtype=float) > _LARGEST_TENSOR:
         raise bad_input(f"{op_type}: {name} is {spec}, which is larger than any memory")
     if spec.format in TILED_FORMATS and not operator.any_format:
-        raise bad_input(
-            f"{op_type}: {name} has the format {spec.format}, which npudbg supports only elementwise"
-        )
+        raise bad_input(f"{op_type}: {name} has the format {spec.format}, which npudbg supports only elementwise")
     if spec.constant is not None and len(spec.constant) != spec.size_bytes:
         raise bad_input(f"{op_type}: the constant {name} has {len(spec.constant)} bytes, but is {spec}")
 
@@ -131,9 +121,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     except UnknownValue:  # The kernel checks them when it has read the value.
         for slot, spec in enumerate(problem.outputs):
             _check_spec(op_type, operator, f"out{slot}", spec)
-    if not chip.features.bf16 and any(
-        s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)
-    ):
+    if not chip.features.bf16 and any(s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
     dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
     work = operator.work(problem)

@@ -243,16 +243,12 @@ class Stream(_Closing):
             try:
                 first = registry.infer(op_type, registry.problem_for(op_type, specs, attrs))[0]
             except UnknownValue as name:
-                raise NpuError(
-                    Code.OP_INPUT_NOT_MATCH, f"{op_type}: {name} decides the shape, so pass `out`"
-                ) from None
+                raise NpuError(Code.OP_INPUT_NOT_MATCH, f"{op_type}: {name} decides the shape, so pass `out`") from None
             out = Tensor.empty(first.shape, NUMPY_TYPES[first.dtype])
         outputs = [out] if isinstance(out, Tensor) else list(out)
         declared = tuple(Spec(tensor.dtype.name, tensor.shape) for tensor in outputs)
         request = launches.Request(op_type, specs, declared, tuple(sorted(attrs.items())))
-        places = [
-            x.buffer._place if isinstance(x, Tensor) else Place("pageable", None) for x in (*inputs, *outputs)
-        ]
+        places = [x.buffer._place if isinstance(x, Tensor) else Place("pageable", None) for x in (*inputs, *outputs)]
         _call("Stream.launch", "launch", launches.launch, self._handle, request, places)
         return outputs[0]
 

@@ -73,7 +73,6 @@ def attach(task: Task, function: Callable[[], object]) -> None:
     task.payload = task.payload[0], function
 
 
-@operation
 def collect(machine: Machine, me: HostThread, timeout_ms: int) -> list[Report]:
     """Wait for callbacks that are due on this thread. The caller runs each, and then `finish` if it blocks."""
     deadline_ns = me.deadline(timeout_ms)
@@ -82,15 +81,24 @@ def collect(machine: Machine, me: HostThread, timeout_ms: int) -> list[Report]:
         machine.gate.miss(me)
         raise NpuError(Code.THREAD_SUBSCRIBE, "the thread is subscribed to no stream")
     while not me.reports:
-        if not _served_by(machine, me.id) or not machine.gate.wait(
-            me, WAITS_FOR_REPORT, deadline_ns, False, True
-        ):
+        if not _served_by(machine, me.id) or not machine.gate.wait(me, WAITS_FOR_REPORT, deadline_ns, False, True):
             me.call.idle = True
             if timeout_ms == 0:
                 machine.gate.miss(me)
             raise NpuError(Code.REPORT_TIMEOUT, "no callback came")
-    reports, me.reports = me.reports, []
-    return reports
+    return take(machine, me, tuple(task.stream.id for task, _ in me.reports))
+
+
+@operation
+def take(machine: Machine, me: HostThread, stream_ids: tuple[int, ...]) -> list[Report]:
+    """One callback of each of these streams. Under another schedule, a replay has to wait for them."""
+    taken = []
+    for stream_id in stream_ids:
+        while not (due := [report for report in me.reports if report[0].stream.id == stream_id]):
+            machine.gate.wait(me, WAITS_FOR_REPORT)
+        me.reports.remove(due[0])
+        taken.append(due[0])
+    return taken
 
 
 @operation

@@ -8,12 +8,12 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
-from npudbg.kernels.tensors import Spec
-from npudbg.runtime import execution, faults, streams
+from npudbg.kernels.tensors import Array, Spec
+from npudbg.runtime import faults, streams
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, HostThread, Stream
-from npudbg.runtime.work import Work, control_work, plan_for, work_of, work_on
+from npudbg.runtime.work import Work, control_work, plan_for, work_on
 
 ANY_KIND = 4
 OVERFLOW_STATUS_BYTES = 64
@@ -70,9 +70,7 @@ def _transfer(
     pitches: tuple[int | None, int | None] = (None, None),
 ) -> None:  # fmt: skip
     stream, spec = _stream(machine, me, stream_handle), Spec("uint8", shape)
-    target, source = (
-        Operand(spec, p.space, p.address, pitch) for p, pitch in zip((dst, src), pitches, strict=True)
-    )
+    target, source = (Operand(spec, p.space, p.address, pitch) for p, pitch in zip((dst, src), pitches, strict=True))
     src.check(source.size_bytes, write=False)
     dst.check(target.size_bytes, write=True)
     name, engine = _ROUTES[_sides(src, dst)]
@@ -110,6 +108,7 @@ def copy(
     _check(dst, dst_max, src, count, kind)
     if stream_handle is None:
         if (dst.space, dst.address, dst.pointer) == (src.space, src.address, src.pointer):
+            me.call.operation_id = -1  # A row cannot tell two pageable places apart.
             return
     elif machine.options.run_mode == "host":
         machine.context_of(me)
@@ -137,15 +136,11 @@ def copy_2d(
     if kind not in (1, 2, ANY_KIND) or (kind == ANY_KIND and sides[0] == sides[1]):
         raise NpuError(Code.FEATURE_NOT_SUPPORT, "a 2-D copy goes from host to device or from device to host")
     if _KINDS.get(kind, sides) != sides:
-        raise NpuError(
-            Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory"
-        )
+        raise NpuError(Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory")
     _transfer(machine, me, stream_handle, dst, src, (height, width), (dst_pitch, src_pitch))
 
 
-def _fill_work(
-    machine: Machine, stream: Stream, kind: str, name: str, place: Place, count: int, value: int
-) -> Work:
+def _fill_work(machine: Machine, stream: Stream, kind: str, name: str, place: Place, count: int, value: int) -> Work:
     spec = Spec("uint8", (count,))
     recipe = Recipe(kind, None, Problem((), {"value": value}, (spec,)))
     cost = copy_cost(machine.chip, "on_device", count // 2)
@@ -173,26 +168,18 @@ def memset(
 
 
 @operation
-def read_overflow_status(
-    machine: Machine, me: HostThread, place: Place, count: int, stream_handle: int
-) -> None:
+def read_overflow_status(machine: Machine, me: HostThread, place: Place, count: int, stream_handle: int) -> None:
     """Queue a task that writes 1 into the first of 64 zero bytes if a kernel of the stream overflowed."""
     if place.space != "device" or count < OVERFLOW_STATUS_BYTES:
-        raise NpuError(
-            Code.INVALID_PARAM, f"the overflow status needs {OVERFLOW_STATUS_BYTES} bytes on the device"
-        )
+        raise NpuError(Code.INVALID_PARAM, f"the overflow status needs {OVERFLOW_STATUS_BYTES} bytes on the device")
     stream = streams.find(machine, me, stream_handle)
     work = _fill_work(machine, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
-    work.on_end = lambda task: _write_overflow_status(machine, task)
+    work.change_outputs = _write_overflow_status
     streams.submit(machine, me, stream, work)
 
 
-def _write_overflow_status(machine: Machine, task: Task) -> None:
-    execution.take_effect(machine, task)
-    views = work_of(task).views
-    if not task.code and views and views[0] is not None and cast(Stream, task.stream).overflowed:
-        views[0][0] = 1
-        execution.overwrite(machine, task, 0, views[0])
+def _write_overflow_status(task: Task, outputs: list[Array]) -> None:
+    outputs[0][0] = cast(Stream, task.stream).overflowed
 
 
 @operation

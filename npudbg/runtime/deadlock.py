@@ -24,9 +24,7 @@ def find(machine: Machine) -> Deadlock | None:
     if not stuck:
         return None
     lines = [_thread_line(machine, thread) for thread in threads]
-    lines += [
-        _stream_line(machine, stream, head) for stream in machine.streams.values() if (head := stream.head())
-    ]
+    lines += [_stream_line(machine, stream, head) for stream in machine.streams.values() if (head := stream.head())]
     return Deadlock("Deadlock: nothing can make progress.\n" + "\n".join(lines), stuck[0].call.stack_id)
 
 
@@ -44,7 +42,9 @@ def _thread_line(machine: Machine, thread: HostThread) -> str:
 
 def _stream_line(machine: Machine, stream: Stream, head: Task) -> str:
     plan, site = work_of(head).plan, machine.recording.site(head.stack_id)
-    if stream.held:
+    if work_of(head).injected:
+        why = f"it hangs (injected by {work_of(head).injected})"
+    elif stream.held:
         why = "the stream is held"
     elif plan.recipe.kind == "callback":
         why = "its report thread has not run it to the end"

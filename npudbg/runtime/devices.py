@@ -33,7 +33,7 @@ def finalize(machine: Machine, me: HostThread, one_reference: bool) -> int:
 
 
 def _open_context(machine: Machine, me: HostThread, device: Device, is_default: bool) -> Context:
-    context = Context(machine.recording.new_id("_context"), device, is_default)
+    context = Context(machine.recording.new_id("_context"), device, is_default, stopped_by=device.broken_by)
     context.default_stream = streams.open_stream(machine, me, context, 0, is_default=True)
     context.handle = machine.handles.add(context)
     device.contexts[context.id] = context
@@ -55,6 +55,8 @@ def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
         memory.give_back(machine, me, allocation)
         context.device.orphans.add(allocation.address)
     del context.device.contexts[context.id]
+    if not context.device.contexts:
+        context.device.broken_by = None
     machine.handles.remove(context.handle)
     if me.context is context:
         me.context = None

@@ -202,9 +202,7 @@ def timestamp_ns(machine: Machine, me: HostThread, handle: int) -> int:
     if not event.has_time:
         raise NpuError(Code.EVENT_TIMESTAMP_INVALID, f"the event {event.name} lacks ACL_EVENT_TIME_LINE")
     if event.last_record.status != Status.OK:
-        raise NpuError(
-            Code.EVENT_TIMESTAMP_INVALID, f"the event {event.name} has not been reached; synchronise first"
-        )
+        raise NpuError(Code.EVENT_TIMESTAMP_INVALID, f"the event {event.name} has not been reached; synchronise first")
     return event.last_record.end_ns
 
 

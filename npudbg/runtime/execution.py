@@ -1,10 +1,13 @@
 """The end of a task: it reads its inputs and writes its outputs, or faults."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
+
 from npudbg._core.engine import Task
-from npudbg.diagnosis.codes import fault_code
+from npudbg.diagnosis.codes import MTE_BAD_ADDRESS, fault_code
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
@@ -14,8 +17,6 @@ from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Allocation, Device, Stream
 from npudbg.runtime.work import Work, work_of
 from npudbg.text import size
-
-MTE_BAD_ADDRESS = 1 << 23
 
 
 def take_effect(machine: Machine, task: Task) -> None:
@@ -28,12 +29,12 @@ def take_effect(machine: Machine, task: Task) -> None:
         if machine.options.timing_only:
             work.idle_at = work.checked_at
         else:
-            _compute(machine, task, work)
+            machine.compute(task)
     except KernelFault as fault:
         task.code, task.payload = fault_code(work.plan.cost.resource, timed_out=False), fault
     except MemoryError:
-        fault = KernelFault("this machine has too little memory to compute it; try --timing-only")
-        task.code, task.payload = fault_code(None, timed_out=False), fault
+        task.payload = KernelFault("this machine has too little memory to compute it; try --timing-only")
+        task.code = fault_code(None, timed_out=False)
 
 
 def _operand_name(work: Work, position: int) -> str:
@@ -56,9 +57,7 @@ def _check_addresses(machine: Machine, work: Work) -> None:
         address = operand.address or 0
         owner = machine.device_at(address)
         if owner is None:
-            raise KernelFault(
-                f"{name} is a null pointer", operand=name, address=0, error_bits=MTE_BAD_ADDRESS
-            )
+            raise KernelFault(f"{name} is a null pointer", operand=name, address=0, error_bits=MTE_BAD_ADDRESS)
         if work.is_kernel and owner is not work.device and owner.number not in work.device.peers:
             raise KernelFault(
                 f"{name} is on device {owner.number}, to which device {work.device.number} has no peer access",
@@ -109,7 +108,7 @@ def _view(machine: Machine, operand: Operand | None) -> Array | None:
 
 
 def _with_host_views(
-    work: Work, views: Sequence[Array | None], places: dict[int, Place]
+    work: Work, views: Sequence[Array | None], places: dict[int, Place], writable: bool
 ) -> list[Array | None]:
     arrays, operands = list(views), (*work.inputs, *work.outputs)
     for position, place in places.items():
@@ -117,7 +116,7 @@ def _with_host_views(
         try:
             size_bytes = operand.size_bytes
             arrays[position] = operand.over(
-                size_bytes and place.view(size_bytes, position >= len(work.inputs))
+                size_bytes and place.view(size_bytes, writable or position >= len(work.inputs))
             )
         except BadPointer as error:
             name = _operand_name(work, position)
@@ -132,40 +131,55 @@ def _is_from_host(work: Work, operand: Operand) -> bool:
     return any(low < start + operand.size_bytes and start < high for low, high in work.device.exposed)
 
 
-def record_data(machine: Machine, task: Task, is_output: bool, slot: int, array: Array) -> None:
+def _record_data(machine: Machine, task: Task, is_output: bool, slot: int, array: Array) -> None:
     for piece, blob_id in enumerate(machine.recording.pieces(effects.raw_bytes(array)) or ()):
         machine.recording.row("_task_data", task.id, is_output, slot, piece, blob_id)
 
 
-def _compute(machine: Machine, task: Task, work: Work) -> None:
+def arrays_of(machine: Machine, task: Task, writable: bool = False) -> list[Array | None]:
+    """Views of a task's inputs, then its outputs. Its addresses have been checked."""
+    work = work_of(task)
     if work.views is None:
         work.views = [_view(machine, operand) for operand in (*work.inputs, *work.outputs)]
-    arrays = _with_host_views(work, work.views, task.payload) if task.payload else work.views
-    inputs, targets = arrays[: len(work.inputs)], cast("list[Array]", arrays[len(work.inputs) :])
+    return _with_host_views(work, work.views, task.payload, writable) if task.payload else work.views
+
+
+def compute(machine: Machine, task: Task) -> None:
+    work, arrays = work_of(task), arrays_of(machine, task)
+    inputs, recipe = arrays[: len(work.inputs)], work.plan.recipe
     if task.payload or work.device.exposed:
         for slot, (operand, array) in enumerate(zip(work.inputs, inputs, strict=True)):
             if operand and array is not None and _is_from_host(work, operand):
-                record_data(machine, task, False, slot, array)
+                _record_data(machine, task, False, slot, array)
 
-    recipe = work.plan.recipe
-    result = effects.evaluate(recipe, inputs)
-    task.digest = effects.digest(recipe, result.outputs)
-    task.magnitude = effects.magnitude_bits(result.magnitude)
-    if recipe.kind == "memset" and work.outputs[0].space == "device":
-        address = work.outputs[0].address or 0
-        owner = cast(Device, machine.device_at(address))
-        owner.memory.fill(address, work.outputs[0].size_bytes, recipe.problem.attrs["value"])
-    else:
-        for target, value in zip(targets, result.outputs, strict=True):
-            target[...] = value
-    if result.overflowed:
+    outputs, magnitude, overflowed = effects.evaluate(recipe, inputs)
+    if work.change_outputs:
+        outputs = [output.copy() for output in outputs]
+        work.change_outputs(task, outputs)
+        magnitude = magnitude if magnitude is None else effects.magnitude_of(recipe, outputs)
+        for slot, output in enumerate(outputs):
+            _record_data(machine, task, True, slot, output)
+    if magnitude is not None and not math.isfinite(magnitude):
+        inherited = machine.seen_nonfinite and not all(a is None or np.isfinite(a).all() for a in inputs)
+        magnitude, machine.seen_nonfinite = math.nan if inherited else math.inf, True
+    if overflowed:
         stream = cast(Stream, task.stream)
         stream.overflowed |= stream.overflow_switch
+    task.digest, task.magnitude = effects.digest(recipe, outputs), effects.magnitude_bits(magnitude)
+    _write(machine, task, cast("list[Array]", arrays[len(work.inputs) :]), outputs)
 
 
-def overwrite(machine: Machine, task: Task, slot: int, array: Array) -> None:
-    """Note that an output holds something else than its recipe gives."""
-    work = work_of(task)
-    outputs = cast("list[Array]", (work.views or [])[len(work.inputs) :])
-    task.digest = effects.digest(work.plan.recipe, outputs)
-    record_data(machine, task, True, slot, array)
+def _write(machine: Machine, task: Task, targets: Sequence[Array], outputs: Sequence[Array]) -> None:
+    work, checkpoints = work_of(task), machine.checkpoints
+    recipe = work.plan.recipe
+    for operand, target, output in zip(work.outputs, targets, outputs, strict=True):
+        address = operand.address or 0
+        if recipe.kind == "memset" and operand.space == "device":
+            cast(Device, machine.device_at(address)).memory.fill(address, target.size, output[0])
+        else:
+            target[...] = output
+        if checkpoints.active and operand.space == "device" and target.size:
+            stands_alone = recipe.kind == "memset" or (work.plan.name == "H2D" and operand.pitch is None)
+            checkpoints.note_write(address, operand.size_bytes, task.id if stands_alone else None)
+    if checkpoints.active:
+        checkpoints.after(task, machine.engine.now_ns)

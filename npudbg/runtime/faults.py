@@ -6,7 +6,7 @@ from functools import partial
 from typing import cast
 
 from npudbg._core.engine import Task
-from npudbg.diagnosis.codes import Code, fault_code, meaning
+from npudbg.diagnosis.codes import FATAL, Code, fault_code, meaning
 from npudbg.errors import NpuError
 from npudbg.kernels.operator import KernelFault
 from npudbg.runtime.machine import Machine
@@ -37,11 +37,20 @@ def on_fault(machine: Machine, task: Task) -> None:
         task.code = fault_code(plan.cost.resource, timed_out=True)
         cause = KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
     message = f"{plan.recipe.op_type or plan.name} failed: {cause}"
-    fault = machine.unreported[task.id] = Fault(
-        machine.recording.new_id("_error"), task, message, cause.details
-    )
+    if injected := work_of(task).injected:
+        message += f" (injected by {injected})"
+        cause.details["injected"] = injected
+    fault = machine.unreported[task.id] = Fault(machine.recording.new_id("_error"), task, message, cause.details)
     fault.write(machine, None)
-    if stream.stop_on_failure:
+    if task.code in FATAL:
+        device = stream.context.device
+        device.broken_by = task
+        for context in device.contexts.values():
+            stop(machine, context, task)
+        for other in machine.streams.values():
+            if other.context.device is device:
+                machine.engine.drop(other)
+    elif stream.stop_on_failure:
         stop(machine, stream.context, task)
     if machine.exception_callback:
         machine.gate.deferred.append(partial(machine.exception_callback, task))
@@ -63,7 +72,7 @@ def refuse_after(stream: Stream, task: Task) -> None:
 def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None = None) -> None:
     """Raise what a synchronising call on this stream returns, if it is not success."""
     stream.reap()
-    task = stream.context.stopped_by if stream.number is not None else None
+    task = stream.context.stopped_by if stream.number is not None else stream.context.device.broken_by
     if task is None and stream.fault and (up_to is None or stream.fault.id <= up_to.id):
         task, stream.fault = stream.fault, None
     if task is None:

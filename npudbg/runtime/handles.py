@@ -20,12 +20,12 @@ class Handles:
         self._objects[self._last] = thing
         return self._last
 
+    def skip(self) -> None:
+        """Pass over a handle, as if something had been created."""
+        self._last += 0x10
+
     def remove(self, handle: int) -> None:
         self._objects.pop(handle, None)
-
-    def find(self, handle: int, kind: type[T]) -> T | None:
-        thing = self._objects.get(handle)
-        return thing if isinstance(thing, kind) else None
 
     def get(self, handle: int, kind: type[T], code: int = Code.INVALID_HANDLE) -> T:
         thing = self._objects.get(handle)

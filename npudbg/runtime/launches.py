@@ -56,8 +56,7 @@ def launch(
     stream = streams.find(machine, me, stream_handle)
     planned = plan(machine, request, stream.saturates)
     operands = [
-        spec and _operand(spec, at)
-        for spec, at in zip((*request.inputs, *request.outputs), places, strict=True)
+        spec and _operand(spec, at) for spec, at in zip((*request.inputs, *request.outputs), places, strict=True)
     ]
     count = len(request.inputs)
     work = work_on(
@@ -70,7 +69,5 @@ def launch(
     me.call.operation_id = machine.recording.operation(LAUNCH, (stream_handle, work.id))
     memory.reserve_workspace(machine, me, stream, planned.workspace_bytes)
     task = streams.submit(machine, me, stream, work)
-    task.payload = {
-        i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")
-    }
+    task.payload = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
     return None if task.payload or stream.persistent else (stream, work, me.call.operation_id)

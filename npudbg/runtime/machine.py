@@ -7,12 +7,14 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from npudbg._core.calls import Entry, Gate
+from npudbg._core.calls import Gate
 from npudbg._core.engine import Engine, Task
 from npudbg._core.records import Recorder
 from npudbg._core.stacks import Stacks
+from npudbg.chips.cost import Cost
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.runtime.checkpoints import Checkpoints
 from npudbg.runtime.handles import Handles
 from npudbg.runtime.host_memory import HostMemory, Place
 from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
@@ -37,8 +39,8 @@ class Machine:
         self.engine = Engine(recorder, options.seed)
         self.gate = Gate(self.engine, recorder, Stacks(self.recording.stack))
         self.gate.machine = self
-        self.gate.describe = self._describe
-        self.gate.on_error = self._note_error
+        self.gate.describe = self.describe
+        self.gate.on_error = self.note_error
         self.gate.on_adopt = self.adopt_thread
         self.gate.kernel_limit_ns = self.chip.limits.kernel_timeout_s * 10**9
         self.devices = [Device(number, self.chip) for number in range(options.devices)]
@@ -57,7 +59,18 @@ class Machine:
         """Set when the configuration names a default device, for threads that have no context."""
         self.wait_limit_ns = 0
         self.exception_callback: Callable[[Task], object] | None = None
-        self.take_effect: Callable[[Task], None] | None = None
+        self.take_effect: Callable[[Task], None]
+        self.compute: Callable[[Task], None]
+        self.checkpoints = Checkpoints(self.recording, [device.memory for device in self.devices])
+        self.debugged = False
+        self.held: set[tuple[int, int]] = set()
+        """The device and number of each stream that the user holds, even before it exists."""
+        self.seen_nonfinite = False
+        self.refuses_allocation: Callable[[int], bool] = lambda device: False
+        self.on_pause_point: Callable[[str], object] = lambda reason: None
+        """Hears of `oom`, a failed allocation, and `stall`, when only held streams could go on."""
+        self.stored_cost: tuple[Cost, int] | None = None
+        """Set by a replay: the cost and the workspace bytes that the next new plan had in the trace."""
         self.front_ends: dict[str, Any] = {}
 
     def new_thread(self, name: str, clock_ns: int) -> HostThread:
@@ -101,11 +114,12 @@ class Machine:
         """What kind of memory a program's pointer leads to."""
         return Place("device", pointer) if self.device_at(pointer) else self.host_memory.locate(pointer)
 
-    def _describe(self, entry: Entry) -> tuple[int, int]:
-        cost = _LOCAL_COST_NS if entry.cost == "local" else getattr(self.chip.costs, f"{entry.cost}_ns")
-        return self.recording.name(entry.name), cost
+    def describe(self, name: str, cost: str) -> tuple[int, int]:
+        """The id of a call's name, and what the call costs on this chip."""
+        cost_ns = _LOCAL_COST_NS if cost == "local" else getattr(self.chip.costs, f"{cost}_ns")
+        return self.recording.name(name, cost), cost_ns
 
-    def _note_error(self, me: HostThread, error: NpuError) -> None:
+    def note_error(self, me: HostThread, error: NpuError) -> None:
         if error.code == Code.REPORT_TIMEOUT or me.call.idle:
             return
         me.last_error = error.code
@@ -124,7 +138,6 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
     Stored traces hold these names, so they and the order of the arguments must stay.
     """
     name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
-    OPERATIONS[name] = body
 
     @wraps(body)
     def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
@@ -133,4 +146,5 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
             me.call.operation_id = machine.recording.operation(name, portable)
         return cast("Callable[..., R]", body)(machine, me, *arguments)
 
+    OPERATIONS[name] = noted
     return cast("Operation[P, R]", noted)

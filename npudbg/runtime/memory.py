@@ -56,6 +56,7 @@ def _write(machine: Machine, me: HostThread, device: Device | None, a: Allocatio
     machine.recording.row(
         "_allocation", a.id, a.device, a.pool, a.address, a.size_bytes, a.actual_bytes,
         a.context and a.context.id, a.purpose, a.alloc_ns, a.alloc_stack_id, a.free_ns, a.free_stack_id,
+        a.alloc_call_id, a.free_call_id,
     )  # fmt: skip
     _event(machine, me, device, "alloc" if a.free_ns is None else "free", a.address, a.size_bytes, a.id)
 
@@ -64,23 +65,27 @@ def _take(
     machine: Machine, me: HostThread, context: Context, size_bytes: int, blocks: list[int], purpose: str
 ) -> Allocation:
     device = context.device
-    for actual in blocks:
+    injected = purpose == "buffer" and machine.refuses_allocation(device.number)
+    for actual in [] if injected else blocks:
         address = device.allocator.allocate(actual) if actual <= device.memory.size else None
         if address is not None:
             break
     else:
         _event(machine, me, device, "oom", None, min(size_bytes, (1 << 63) - 1))
+        machine.on_pause_point("oom")
         free = device.memory.size - device.allocator.allocated_bytes
         raise NpuError(
             Code.MEMORY_ALLOCATION,
             f"device {device.number} is out of memory: {size(size_bytes)} requested, {size(free)} free of "
-            f"{size(device.memory.size)}, largest free block {size(device.allocator.largest_free_bytes)}",
+            f"{size(device.memory.size)}, largest free block {size(device.allocator.largest_free_bytes)}"
+            + " (injected)"
+            * injected,
         )
     for start, length in device.memory.map(address, actual):
         _event(machine, me, device, "reserve", start, length)
     allocation = Allocation(
         machine.recording.new_id("_allocation"), device.number, "hbm", address, size_bytes, actual, context,
-        purpose, me.clock_ns, me.call.stack_id,
+        purpose, me.clock_ns, me.call.stack_id, me.call.id,
     )  # fmt: skip
     device.allocations[address] = context.allocations[address] = allocation
     device.orphans.discard(address)
@@ -88,12 +93,17 @@ def _take(
     return allocation
 
 
+def _mark_freed(me: HostThread, allocation: Allocation) -> None:
+    allocation.free_ns, allocation.free_stack_id = me.clock_ns, me.call.stack_id
+    allocation.free_call_id = me.call.id
+
+
 def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
     assert allocation.context is not None
     device, address = allocation.context.device, allocation.address
     del device.allocations[address], allocation.context.allocations[address]
     device.allocator.release(address)
-    allocation.free_ns, allocation.free_stack_id = me.clock_ns, me.call.stack_id
+    _mark_freed(me, allocation)
     device.freed.append(allocation)
     _write(machine, me, device, allocation)
     for start, length in device.memory.unmap(address, allocation.actual_bytes):
@@ -106,9 +116,7 @@ def allocate(machine: Machine, me: HostThread, size_bytes: int, policy: int, pad
     if size_bytes <= 0:
         raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
     context = machine.context_of(me)
-    return _take(
-        machine, me, context, size_bytes, _block_sizes(machine, size_bytes, policy, padded), "buffer"
-    ).address
+    return _take(machine, me, context, size_bytes, _block_sizes(machine, size_bytes, policy, padded), "buffer").address
 
 
 @operation
@@ -118,9 +126,7 @@ def free(machine: Machine, me: HostThread, place: Place) -> None:
     address = place.address or 0
     device = machine.device_at(address) if place.space == "device" else None
     if device is None:
-        raise NpuError(
-            Code.PARAM_INVALID, f"the pointer leads to {place.space} host memory, not to the device"
-        )
+        raise NpuError(Code.PARAM_INVALID, f"the pointer leads to {place.space} host memory, not to the device")
     allocation = device.allocations.get(address)
     if allocation and allocation.purpose != "workspace":
         give_back(machine, me, allocation)
@@ -150,7 +156,7 @@ def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
     region, address, actual = machine.host_memory.map_pinned(size_bytes)
     region.allocation = Allocation(
         machine.recording.new_id("_allocation"), None, "pinned", address, size_bytes, actual, None, "buffer",
-        me.clock_ns, me.call.stack_id,
+        me.clock_ns, me.call.stack_id, me.call.id,
     )  # fmt: skip
     _write(machine, me, None, region.allocation)
     return Place("pinned", address, region.pointer, region)
@@ -167,7 +173,7 @@ def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
     if region.freed:
         site = machine.recording.site(allocation.free_stack_id)
         raise NpuError(Code.PARAM_INVALID, f"the pinned memory was already freed at {site}")
-    allocation.free_ns, allocation.free_stack_id = me.clock_ns, me.call.stack_id
+    _mark_freed(me, allocation)
     machine.host_memory.quarantine(region, allocation)
     _write(machine, me, None, allocation)
 

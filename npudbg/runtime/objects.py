@@ -128,8 +128,10 @@ class Allocation:
     purpose: str
     alloc_ns: int
     alloc_stack_id: int
+    alloc_call_id: int
     free_ns: int | None = None
     free_stack_id: int | None = None
+    free_call_id: int | None = None
 
 
 class HostThread(host.Thread):

@@ -1,13 +1,16 @@
 """The settings of a simulated run."""
 
+from functools import lru_cache
 from typing import Literal
 
-from msgspec import Struct, json, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
 from npudbg.chips.chip import MAX_MEMORY_BYTES, Chip
 from npudbg.errors import NpudbgError
+from npudbg.runtime.fault_specs import parse_spec
 from npudbg.text import size
+from npudbg.trace.reader import Trace
 
 MAX_DEVICES = 128
 DEFAULT_MAX_DATA_BYTES = 1 << 30
@@ -24,8 +27,12 @@ class Options(Struct, frozen=True):
     timing_only: bool = False
     seed: int = 0
     max_data_bytes: int = DEFAULT_MAX_DATA_BYTES
+    inject: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        for spec in map(parse_spec, self.inject):
+            if self.timing_only and spec.kind in ("nan", "inf"):
+                raise NpudbgError(f"--inject {spec.text} changes a value, so it cannot go with --timing-only.")
         if not 1 <= self.devices <= MAX_DEVICES:
             raise NpudbgError(f"Cannot simulate {self.devices} devices. Choose from 1 to {MAX_DEVICES}.")
         if not 0 <= self.seed < 1 << 63:
@@ -37,12 +44,22 @@ def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) ->
     if hbm_bytes is None:
         return chip
     if not 1 <= hbm_bytes <= MAX_MEMORY_BYTES:
-        raise NpudbgError(
-            f"A device cannot have {size(hbm_bytes)} of memory. Choose up to {size(MAX_MEMORY_BYTES)}."
-        )
+        raise NpudbgError(f"A device cannot have {size(hbm_bytes)} of memory. Choose up to {size(MAX_MEMORY_BYTES)}.")
     return structs.replace(chip, memory=structs.replace(chip.memory, size_bytes=hbm_bytes))
 
 
 def run_meta(options: Options) -> dict[str, object]:
     """What a trace says about a run before it starts."""
     return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}
+
+
+def options_of(trace: Trace) -> Options:
+    try:
+        return _decode(trace.meta.get("options", ""))
+    except (DecodeError, NpudbgError) as error:
+        raise trace.damaged(f"its run options cannot be read: {error}") from None
+
+
+@lru_cache(16)
+def _decode(text: str) -> Options:
+    return json.decode(text, type=Options)

@@ -10,7 +10,9 @@ from pathlib import Path
 from npudbg._core.calls import activate, active_gate
 from npudbg._core.records import Recorder
 from npudbg.errors import DeadlockError, NpudbgError
+from npudbg.kernels.effects import arithmetic
 from npudbg.runtime import deadlock, execution, faults, spans, threads
+from npudbg.runtime.injection import Injector
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
 from npudbg.runtime.options import Options, run_meta
@@ -20,16 +22,16 @@ from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
 class Simulation:
     """The calling thread becomes the machine's first. `on_deadlock` gets the message and must not return."""
 
-    def __init__(
-        self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object]
-    ) -> None:
+    def __init__(self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object]) -> None:
         if active_gate() is not None:
-            raise NpudbgError(
-                "A simulation is running in this process already. End it before starting another."
-            )
+            raise NpudbgError("A simulation is running in this process already. End it before starting another.")
         machine = self.machine = Machine(options, recorder)
         self._on_deadlock = on_deadlock
         machine.take_effect = partial(execution.take_effect, machine)
+        machine.compute = partial(execution.compute, machine)
+        machine.recording.meta("arithmetic", arithmetic())
+        if options.inject:
+            Injector(machine)
         machine.engine.on_fault = partial(faults.on_fault, machine)
         machine.gate.on_away = self._on_away
         machine.gate.on_stuck = self._on_stuck
@@ -46,7 +48,15 @@ class Simulation:
         spans.end(self.machine, thread, spans.begin(self.machine, thread, "away", name))
         self.machine.recording.meta("thread_order", "depends on the wall clock")
 
+    def _held(self) -> list[int]:
+        return [s.id for s in self.machine.streams.values() if s.held and not s.persistent and s.head()]
+
     def _on_stuck(self) -> bool:
+        if self._held():
+            before = self._held()
+            self.machine.on_pause_point("stall")
+            if self.machine.debugged or self._held() != before:
+                return True
         found = deadlock.find(self.machine)
         if found:
             now_ns = self.machine.engine.now_ns
@@ -67,6 +77,8 @@ class Simulation:
         me = gate.current()
         gate.enter(me, 0)
         try:
+            for stream_id in self._held():
+                self.machine.engine.hold(self.machine.streams[stream_id], False)
             self.machine.engine.run()
         finally:
             self.write_unfinished()

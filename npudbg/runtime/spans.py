@@ -10,6 +10,7 @@ def begin(machine: Machine, me: HostThread, kind: str, name: str) -> int:
     """Each span takes the lowest row that is free on its thread, so no two in a row overlap."""
     taken = {row[3] for row in machine.spans.values() if row[2] == me.id}
     depth = next(depth for depth in range(len(taken) + 1) if depth not in taken)
+    depth = -1 if kind == "context-switch" else depth  # The call that made it shows it already.
     row = [kind, name, me.id, depth, me.clock_ns, None, me.call and me.call.stack_id]
     span_id = machine.recording.add("_span", *row)
     machine.spans[span_id] = row

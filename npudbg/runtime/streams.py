@@ -22,17 +22,13 @@ def _write(machine: Machine, stream: Stream, destroyed_ns: int | None) -> None:
 
 
 def _new(machine: Machine, me: HostThread, context: Context, priority: int, latency_ns: int) -> Stream:
-    stream = Stream(
-        machine.recording.new_id("_stream"), priority, machine.chip.limits.pending_tasks, latency_ns
-    )
+    stream = Stream(machine.recording.new_id("_stream"), priority, machine.chip.limits.pending_tasks, latency_ns)
     stream.context, stream.created_ns, stream.stack_id = context, me.clock_ns, me.call.stack_id
     machine.streams[stream.id] = stream
     return stream
 
 
-def open_stream(
-    machine: Machine, me: HostThread, context: Context, priority: int, is_default: bool
-) -> Stream:
+def open_stream(machine: Machine, me: HostThread, context: Context, priority: int, is_default: bool) -> Stream:
     ids = context.device.stream_ids
     number = ids.take()
     if number is None:
@@ -40,15 +36,23 @@ def open_stream(
             Code.NO_STREAM_RESOURCE,
             f"all {ids.capacity:,} streams of device {context.device.number} are in use. Destroy some",
         )
-    stream = context.streams[number] = _new(
-        machine, me, context, priority, machine.chip.costs.submit_latency_ns
-    )
+    stream = context.streams[number] = _new(machine, me, context, priority, machine.chip.costs.submit_latency_ns)
     stream.number, stream.saturates = number, context.device.saturates
     stream.handle = 0 if is_default else machine.handles.add(stream)
     if context.stopped_by:
         faults.refuse_after(stream, context.stopped_by)
+    if (context.device.number, number) in machine.held:
+        machine.engine.hold(stream, True)
     _write(machine, stream, None)
     return stream
+
+
+def hold(machine: Machine, device: int, number: int, held: bool) -> None:
+    """Keep a stream's tasks from starting while the others run on, or let them start again."""
+    (machine.held.add if held else machine.held.discard)((device, number))
+    for stream in machine.streams.values():
+        if (stream.context.device.number, stream.number) == (device, number) and not stream.persistent:
+            machine.engine.hold(stream, held)
 
 
 def own_stream(machine: Machine, me: HostThread) -> Stream:
@@ -59,7 +63,9 @@ def own_stream(machine: Machine, me: HostThread) -> Stream:
         stream = me.own_streams[context.device.number] = _new(machine, me, context, 0, 0)
         stream.thread_id = me.id
         _write(machine, stream, None)
-    stream.context = context
+    stream.context, stream.refusal = context, None
+    if context.device.broken_by:
+        faults.refuse_after(stream, context.device.broken_by)
     return stream
 
 
@@ -165,13 +171,9 @@ def configure(machine: Machine, me: HostThread, handle: int, setting: str, value
         raise NpuError(Code.PARAM_INVALID, f"{value} is no value for a stream's {setting}")
     if setting == "stop_on_failure":
         if handle == 0 and not machine.chip.features.default_stream_failure_mode:
-            raise NpuError(
-                Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no failure mode on the default stream"
-            )
+            raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no failure mode on the default stream")
         if stream.stop_on_failure and not value:
-            raise NpuError(
-                Code.FEATURE_NOT_SUPPORT, "a stream cannot go back from stop to continue on failure"
-            )
+            raise NpuError(Code.FEATURE_NOT_SUPPORT, "a stream cannot go back from stop to continue on failure")
     setattr(stream, setting, value)
 
 

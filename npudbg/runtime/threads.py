@@ -56,17 +56,21 @@ def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None
         machine.gate.finish(me)
 
 
-def start(machine: Machine, me: HostThread, thread: threading.Thread) -> None:
+def start_as(machine: Machine, child: HostThread, thread: threading.Thread) -> None:
     """Start a thread that takes part. It runs when its turn comes, not before this call returns."""
-    with _inside(machine, me):
-        child = machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns)
-        vars(thread).update(_npudbg_thread=child, run=partial(run_as, machine, child, thread.run))
+    vars(thread).update(_npudbg_thread=child, run=partial(run_as, machine, child, thread.run))
+    with _inside(machine, cast(HostThread, machine.gate.current())):
         try:
             _plain_start(thread)
         except BaseException:
             machine.gate.finish(child)
             raise
         child.os_ids = thread.ident, thread.native_id
+
+
+def start(machine: Machine, me: HostThread, thread: threading.Thread) -> None:
+    with _inside(machine, me):
+        start_as(machine, machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns), thread)
 
 
 def _start(self: threading.Thread) -> None:
@@ -188,9 +192,7 @@ def in_virtual_time() -> Iterator[None]:
         for owner, name, replacement in replacements:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
-        if threading.current_thread() is threading.main_thread() and callable(
-            _plain_getsignal(signal.SIGINT)
-        ):
+        if threading.current_thread() is threading.main_thread() and callable(_plain_getsignal(signal.SIGINT)):
             undo.callback(lambda: _plain_signal(signal.SIGINT, _unshielded(_plain_getsignal(signal.SIGINT))))
             _signal(signal.SIGINT, _plain_getsignal(signal.SIGINT))
         yield

@@ -34,6 +34,10 @@ class Work(Launch):
     outputs: Sequence[Operand] = ()
     checked_at = -1
     """The engine's epoch when its addresses were last found mapped."""
+    injected: str | None = None
+    """The `--inject` spec that spoiled it."""
+    change_outputs: Callable[[Task, list[Array]], None] | None = None
+    """Alters what the recipe gave. Such outputs are recorded as data."""
     views: list[Array | None] | None = None
     """Its inputs, then its outputs, where they are on the device or constant."""
 
@@ -47,6 +51,8 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
     plan = machine.plans.get(key)
     if plan is None:
         name, recipe, cost, workspace_bytes = make()
+        if machine.stored_cost and cost.resource:
+            cost, workspace_bytes = machine.stored_cost
         plan_id = machine.recording.add(
             "_plan", recipe.kind, name, recipe.op_type, json.dumps(recipe.problem.attrs), cost.resource,
             cost.units, cost.duration_ns, workspace_bytes, recipe.saturates,

@@ -14,8 +14,8 @@ VIEWS = Path(__file__).with_name("views.sql")
 _HOW_TO_RECORD = "Record one with `npudbg run PROG.py`."
 
 
-def _uri(path: Path, options: str) -> str:
-    return f"file:{quote(os.fsencode(path.absolute()))}?{options}"
+def uri(path: Path, mode: str) -> str:
+    return f"file:{quote(os.fsencode(path.absolute()))}?mode={mode}"
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -26,7 +26,7 @@ def connect(path: Path) -> sqlite3.Connection:
         raise NpudbgError(f"{path} is not a file, so not an npudbg trace. {_HOW_TO_RECORD}")
     if not os.access(path, os.R_OK):
         raise NpudbgError(f"{path} is not readable. Check its permissions.")
-    db = sqlite3.connect(_uri(path, "mode=ro"), uri=True, check_same_thread=False, isolation_level=None)
+    db = sqlite3.connect(uri(path, "ro"), uri=True, check_same_thread=False, isolation_level=None)
     try:
         db.text_factory = lambda raw: raw.decode("utf-8", "replace")
         db.execute("PRAGMA trusted_schema = OFF")
@@ -53,8 +53,7 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
         raise damaged(path, error) from None
     if version > FORMAT_VERSION:
         raise NpudbgError(
-            f"{path} uses trace format {version}; this npudbg reads up to {FORMAT_VERSION}. "
-            "Upgrade npudbg to open it."
+            f"{path} uses trace format {version}; this npudbg reads up to {FORMAT_VERSION}. Upgrade npudbg to open it."
         )
 
 

@@ -33,7 +33,7 @@ class Recording:
 
     def __init__(self, recorder: Recorder | None, max_data_bytes: int) -> None:
         self.recorder = recorder
-        self._data_left = max_data_bytes
+        self.data_left = max_data_bytes
         self._encode = msgspec.msgpack.Encoder().encode
         self._ids: Counter[str] = Counter()
         self._known: dict[Hashable, int] = {}
@@ -41,6 +41,7 @@ class Recording:
         self._stacks: dict[tuple[FrameRow, ...], int] = {}
         self._sites: dict[int, FrameRow] = {}
         self._sources: set[str] = set()
+        self.reads_sources = recorder is not None
 
     def new_id(self, table: str) -> int:
         self._ids[table] += 1
@@ -71,14 +72,12 @@ class Recording:
         self._known[key] = row_id
         return row_id
 
-    def name(self, text: str) -> int:
-        return self._known.get(text) or self._remember(text, self.add("_name", text))
+    def name(self, text: str, cost: str | None = None) -> int:
+        return self._known.get(text) or self._remember(text, self.add("_name", text, cost))
 
     def operation(self, name: str, arguments: tuple[Hashable, ...]) -> int:
         key = (name, arguments)
-        return self._known.get(key) or self._remember(
-            key, self.add("_operation", name, json.dumps(arguments))
-        )
+        return self._known.get(key) or self._remember(key, self.add("_operation", name, json.dumps(arguments)))
 
     def stack(self, frames: Sequence[FrameRow]) -> int:
         own = tuple(frame for frame in frames if not is_own_frame(frame[0]))
@@ -87,7 +86,7 @@ class Recording:
             for depth, frame in enumerate(own):
                 self._sites.setdefault(stack_id, frame)
                 self.row("_frame", stack_id, depth, *frame)
-                self._source(frame[0])
+                self.keep_source(frame[0])
         return self._stacks[own]
 
     def site(self, stack_id: int | None) -> str:
@@ -95,8 +94,8 @@ class Recording:
         frame = self._sites.get(stack_id or 0)
         return f"{Path(frame[0]).name}:{frame[1]}" if frame else "an unknown line"
 
-    def _source(self, file: str) -> None:
-        if file not in self._sources and self.recorder is not None:
+    def keep_source(self, file: str) -> None:
+        if self.reads_sources and file not in self._sources:
             self._sources.add(file)
             text = "".join(linecache.getlines(file))
             if 0 < len(text) <= _LONGEST_SOURCE:
@@ -111,13 +110,13 @@ class Recording:
         key = xxhash.xxh3_128_digest(data)
         if key in self._blobs:
             return self._blobs[key]
-        if budgeted and self._data_left <= 0:
+        if budgeted and self.data_left <= 0:
             return None
         stored = _compressed(data)
         if budgeted:
-            if len(stored) > self._data_left:
+            if len(stored) > self.data_left:
                 return None
-            self._data_left -= len(stored)
+            self.data_left -= len(stored)
         blob_id = self._blobs[key] = self.add("_blob", len(data), stored)
         return blob_id
 

@@ -2,7 +2,8 @@
 
 CREATE TABLE _meta (key TEXT PRIMARY KEY, value);
 
-CREATE TABLE _name (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
+-- Names of calls, with their class of cost, and messages.
+CREATE TABLE _name (id INTEGER PRIMARY KEY, text TEXT NOT NULL, cost TEXT);
 
 -- Bytes, stored once by content. `data` is zlib when it is shorter than `size_bytes`, else raw.
 CREATE TABLE _blob (id INTEGER PRIMARY KEY, size_bytes INTEGER NOT NULL, data BLOB NOT NULL);
@@ -16,6 +17,7 @@ CREATE TABLE _frame (
     stack_id INTEGER, depth INTEGER, file TEXT NOT NULL, line INTEGER NOT NULL, function TEXT NOT NULL,
     PRIMARY KEY (stack_id, depth)
 ) WITHOUT ROWID;
+CREATE INDEX _frame_by_line ON _frame (line);
 
 CREATE TABLE _thread (id INTEGER PRIMARY KEY, name TEXT NOT NULL, start_ns INTEGER NOT NULL);
 
@@ -59,6 +61,7 @@ CREATE TABLE _operand (
 -- `position` counts the tasks before it in its stream.
 -- `cause_id` is the task that set the flag which this one waited for, or freed the resource it queued for.
 -- `digest` hashes the outputs. `magnitude` holds the bits of a double: the sum of their absolute values.
+-- It is infinity where NaN or Inf first appears, and NaN where they came from an input.
 CREATE TABLE _task (
     id INTEGER PRIMARY KEY, stream_id INTEGER NOT NULL, launch_id INTEGER NOT NULL, call_id INTEGER,
     stack_id INTEGER, position INTEGER, submit_ns INTEGER, ready_ns INTEGER, start_ns INTEGER,
@@ -71,6 +74,16 @@ CREATE INDEX _task_by_stream ON _task (stream_id, end_ns);
 CREATE TABLE _task_data (
     task_id INTEGER, is_output INTEGER, slot INTEGER, piece INTEGER, blob_id INTEGER NOT NULL,
     PRIMARY KEY (task_id, is_output, slot, piece)
+) WITHOUT ROWID;
+
+-- Device memory just after a task. A checkpoint has the 64 KiB pages that were written since the one before:
+-- each as a blob, or as the upload or memset that covered it.
+CREATE TABLE _checkpoint (
+    time_ns INTEGER, task_id INTEGER, number INTEGER NOT NULL, PRIMARY KEY (time_ns, task_id)
+) WITHOUT ROWID;
+
+CREATE TABLE _page (
+    page INTEGER, checkpoint INTEGER, blob_id INTEGER, task_id INTEGER, PRIMARY KEY (page, checkpoint)
 ) WITHOUT ROWID;
 
 -- What a call asked of the runtime. `arguments` is a JSON array.
@@ -86,9 +99,10 @@ CREATE INDEX _call_by_thread ON _call (thread_id, start_ns);
 CREATE TABLE _allocation (
     id INTEGER PRIMARY KEY, device INTEGER, pool TEXT NOT NULL, address INTEGER NOT NULL,
     size_bytes INTEGER NOT NULL, actual_bytes INTEGER NOT NULL, context_id INTEGER, purpose TEXT NOT NULL,
-    alloc_ns INTEGER NOT NULL, alloc_stack_id INTEGER, free_ns INTEGER, free_stack_id INTEGER
+    alloc_ns INTEGER NOT NULL, alloc_stack_id INTEGER, free_ns INTEGER, free_stack_id INTEGER,
+    alloc_call_id INTEGER, free_call_id INTEGER
 );
-CREATE INDEX _allocation_by_address ON _allocation (address);
+CREATE INDEX _allocation_by_address ON _allocation (address, alloc_ns);
 
 -- `allocated_bytes` is the pool's total after the event.
 CREATE TABLE _memory_event (
@@ -104,6 +118,7 @@ CREATE TABLE _error (
     message TEXT NOT NULL, details TEXT NOT NULL, report_call_id INTEGER
 );
 CREATE INDEX _error_by_task ON _error (task_id);
+CREATE INDEX _error_by_time ON _error (time_ns);
 
 -- Why a call failed.
 CREATE TABLE _call_message (call_id INTEGER PRIMARY KEY, name_id INTEGER NOT NULL);

@@ -4,7 +4,7 @@ import fcntl
 import os
 import sqlite3
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from time import monotonic
@@ -17,7 +17,7 @@ from npudbg import __version__
 from npudbg._core.records import Batch, Drain
 from npudbg.errors import NpudbgError
 from npudbg.text import storable
-from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, SCHEMA, VIEWS
+from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, SCHEMA, VIEWS, uri
 
 BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
@@ -45,6 +45,12 @@ def is_being_written(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def seal(path: Path) -> None:
+    """Fold the write-ahead log into the file. While a reader has it open this fails, and the trace is whole anyway."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri(path, "rw"), timeout=0.2, uri=True)) as db:
+        db.execute("PRAGMA journal_mode = DELETE")
 
 
 @cache
@@ -81,9 +87,7 @@ class TraceWriter:
         try:
             self._lock = _lock_path(path).open("wb")
         except OSError as error:
-            raise NpudbgError(
-                f"Cannot write {path}: {error.strerror}. Choose another place with -o."
-            ) from None
+            raise NpudbgError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -181,7 +185,6 @@ class TraceWriter:
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.OperationalError as error:
             self._fail(error)
-        with suppress(sqlite3.OperationalError):  # Refused while a reader has it open; it is whole anyway.
-            self._db.execute("PRAGMA journal_mode = DELETE")
         self._db.close()
+        seal(self.path)
         self._unlock()

@@ -68,9 +68,7 @@ def _getter(kind: type, read: Callable[..., object]) -> Body:
 
 
 def _setter(field: str, convert: Callable[[Any], object] = lambda value: value) -> Body:
-    return lambda machine, _, handle, value: setattr(
-        changing(machine, handle, TensorDesc), field, convert(value)
-    )
+    return lambda machine, _, handle, value: setattr(changing(machine, handle, TensorDesc), field, convert(value))
 
 
 def _update_buffer(machine: Machine, _: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
@@ -80,9 +78,7 @@ def _update_buffer(machine: Machine, _: HostThread, handle: int, pointer: int, s
 
 def _dim(desc: TensorDesc, index: int) -> int:
     if index >= len(desc.dims):
-        raise NpuError(
-            Code.INVALID_PARAM, f"a tensor of {len(desc.dims)} dimensions has no dimension {index}"
-        )
+        raise NpuError(Code.INVALID_PARAM, f"a tensor of {len(desc.dims)} dimensions has no dimension {index}")
     return desc.dims[index]
 
 

@@ -105,9 +105,7 @@ def _infer(
     except UnknownValue as name:
         raise bad_input(f"{op_type}: the value of {name} is not known") from None
     if len(outputs) > len(produced):
-        raise NpuError(
-            Code.OP_OUTPUT_NOT_MATCH, f"{op_type} gives {len(produced)} outputs, not {len(outputs)}"
-        )
+        raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type} gives {len(produced)} outputs, not {len(outputs)}")
     for desc, result in zip(outputs, produced, strict=False):
         desc.dims, desc.dtype = result.shape, _TYPE_NUMBERS[result.dtype]
     forget_launches()
@@ -115,15 +113,11 @@ def _infer(
 
 def _places(machine: Machine, buffers: Ids, descs: Sequence[TensorDesc], what: str) -> list[Place]:
     if len(buffers) != len(descs):
-        raise NpuError(
-            Code.INVALID_PARAM, f"there are {len(descs)} {what} descriptions but {len(buffers)} buffers"
-        )
+        raise NpuError(Code.INVALID_PARAM, f"there are {len(descs)} {what} descriptions but {len(buffers)} buffers")
     return [machine.locate(buffer.pointer) for buffer in _used(machine, buffers, DataBuffer)]
 
 
-def _launch(
-    machine: Machine, me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int
-) -> object:
+def _launch(machine: Machine, me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int) -> object:
     sources = _places(machine, in_buffers, op.inputs, "input")
     targets = _places(machine, out_buffers, op.outputs, "output")
     inputs = _input_specs(op.inputs, sources)
@@ -143,12 +137,8 @@ def _execute(
     return _launch(machine, me, op, in_buffers, out_buffers, stream)
 
 
-def _create_handle(
-    machine: Machine, _: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int
-) -> int:
-    inputs, outputs = (
-        [replace(lookup(machine, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs)
-    )
+def _create_handle(machine: Machine, _: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int) -> int:
+    inputs, outputs = ([replace(lookup(machine, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs))
     op = OpHandle(op_type, inputs, outputs, _attributes(machine, attrs))
     registry.find(op_type)
     if not any(desc.is_dynamic for desc in outputs):

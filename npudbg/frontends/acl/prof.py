@@ -91,9 +91,7 @@ PROF.code("set_config", "is", lambda *_: None, "local")
 PROF.value("create_stamp", "", creator(Stamp))
 PROF.value("destroy_stamp", "K", destroyer(Stamp), None)
 PROF.code("set_stamp_trace_message", "KsK", _set_message, "local")
-PROF.code(
-    "mark", "K", lambda m, me, stamp: spans.mark(m, me, "mark", lookup(m, stamp, Stamp).message), "local"
-)
+PROF.code("mark", "K", lambda m, me, stamp: spans.mark(m, me, "mark", lookup(m, stamp, Stamp).message), "local")
 PROF.code("mark_ex", "sK", _mark_stream, "local")
 PROF.code("push", "K", lambda m, me, stamp: spans.push(m, me, lookup(m, stamp, Stamp).message), "local")
 PROF.code("pop", "", spans.pop, "local")

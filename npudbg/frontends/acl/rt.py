@@ -30,9 +30,7 @@ def _located(body: Body, *positions: int) -> Body:
     """The operation on raw pointers at these positions."""
 
     def translated(machine: Machine, me: HostThread, *arguments: Any) -> object:
-        return body(
-            machine, me, *[machine.locate(a) if i in positions else a for i, a in enumerate(arguments)]
-        )
+        return body(machine, me, *[machine.locate(a) if i in positions else a for i, a in enumerate(arguments)])
 
     return translated
 
@@ -162,9 +160,7 @@ def _set_exception_callback(machine: Machine, _: HostThread, function: object = 
     def tell(task: Task) -> None:
         stream, thread = cast(Stream, task.stream), cast(HostThread, task.thread)
         number = _NO_VALUE if stream.number is None else stream.number
-        info = ExceptionInfo(
-            task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code
-        )
+        info = ExceptionInfo(task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code)
         _shielded(partial(cast(Body, function), state(machine).handles.add(info)))
 
     machine.exception_callback = None if function is None else tell
@@ -206,9 +202,7 @@ RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
 RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
 RT.values("stream_query", "K", _status(streams.is_idle, 0))
 RT.values("stream_get_id", "K", streams.number_of)
-RT.code(
-    "set_stream_failure_mode", "KK", lambda m, me, s, on: streams.configure(m, me, s, "stop_on_failure", on)
-)
+RT.code("set_stream_failure_mode", "KK", lambda m, me, s, on: streams.configure(m, me, s, "stop_on_failure", on))
 RT.code(
     "set_stream_overflow_switch",
     "KK",
@@ -223,9 +217,7 @@ RT.code("get_overflow_status", "KKK", _located(copies.read_overflow_status, 0), 
 RT.code("reset_overflow_status", "K", copies.reset_overflow_status, "launch")
 
 RT.values("create_event", "", _with(events.create, "plain", events.SYNC | events.TIME_LINE), "create")
-RT.values(
-    "create_event_with_flag", "I", lambda m, me, flags: events.create(m, me, "flagged", flags), "create"
-)
+RT.values("create_event_with_flag", "I", lambda m, me, flags: events.create(m, me, "flagged", flags), "create")
 RT.values("create_event_ex_with_flag", "I", lambda m, me, flags: events.create(m, me, "ex", flags), "create")
 RT.code("destroy_event", "K", events.destroy)
 RT.code("record_event", "KK", events.record, "launch")

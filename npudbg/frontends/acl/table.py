@@ -39,9 +39,7 @@ class Table:
         """A function that returns `ret`."""
         self._add(names, signature, body, cost, Style.CODE, None)
 
-    def values(
-        self, names: str, signature: str, body: Body, cost: str = "query", fallback: object = 0
-    ) -> None:
+    def values(self, names: str, signature: str, body: Body, cost: str = "query", fallback: object = 0) -> None:
         """A function that returns its value or values, then `ret`."""
         self._add(names, signature, body, cost, Style.VALUES_AND_CODE, fallback)
 

@@ -66,7 +66,7 @@ def _simulated(machine: Machine, array: Array) -> int:
     pointer: int = array.ctypes.data
     for device in machine.devices:
         if device.exposed:
-            offset = pointer - np.frombuffer(device.memory, np.uint8, 1).ctypes.data
+            offset = pointer - device.memory.pointer
             if 0 <= offset < device.memory.size:
                 return device.memory.base + offset
     return pointer
@@ -107,9 +107,7 @@ class _Worker(threading.Thread):
 
     def __init__(self, function: Any, argument: object) -> None:
         name = getattr(function, "__name__", "thread")
-        super().__init__(
-            target=function, args=() if argument is None else (argument,), name=name, daemon=True
-        )
+        super().__init__(target=function, args=() if argument is None else (argument,), name=name, daemon=True)
         self.failure: BaseException | None = None
 
     def run(self) -> None:
@@ -135,9 +133,7 @@ def _stop_thread(machine: Machine, me: HostThread, ident: int) -> None:
         raise NpuError(Code.INVALID_PARAM, "the id is not that of another thread from start_thread")
     threads.join(machine, me, worker)
     if worker.failure:
-        raise RuntimeError(
-            f"acl.util.stop_thread: {worker.name} raised {worker.failure!r}"
-        ) from worker.failure
+        raise RuntimeError(f"acl.util.stop_thread: {worker.name} raised {worker.failure!r}") from worker.failure
 
 
 UTIL = Table("acl.util")

@@ -1,0 +1,53 @@
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from typing_extensions import disjoint_base
+
+from npudbg._core.engine import Engine, Task, Waiter
+
+class State(IntEnum):
+    READY = 0
+    BLOCKED = 1
+    AWAY = 2
+    DONE = 3
+
+class Closed(SystemExit): ...
+
+@disjoint_base
+class Thread(Waiter):
+    id: int
+    clock_ns: int
+    ident: int
+    state: State
+    waits_for: object
+    depth: int
+    context: Any
+    call: Any
+    signals: list[Callable[[], object]]
+    adopted: bool
+    def __init__(self, host: Host, id: int, clock_ns: int) -> None: ...
+    def wake_now(self) -> None: ...
+
+@disjoint_base
+class Host:
+    engine: Engine
+    threads: list[Thread]
+    holder: Thread | None
+    on_adopt: Callable[[], Thread]
+    on_away: Callable[[Any], object]
+    on_stuck: Callable[[], bool]
+    closed: bool
+    def __init__(self, engine: Engine) -> None: ...
+    def bind(self, me: Thread) -> None: ...
+    def current(self, adopt: bool = True) -> Any: ...
+    def enter(self, me: Thread, cost_ns: int) -> int: ...
+    def leave(self, me: Thread) -> int: ...
+    def spend(self, me: Thread, cost_ns: int) -> None: ...
+    def wait(
+        self, me: Thread, what: object, deadline_ns: int = -1, paced: bool = False, idle: bool = False
+    ) -> bool: ...
+    def wait_task(self, me: Thread, task: Task, deadline_ns: int = -1) -> bool: ...
+    def wait_any(self, me: Thread, tasks: list[Task]) -> None: ...
+    def miss(self, me: Thread) -> int: ...
+    def finish(self, me: Thread) -> None: ...

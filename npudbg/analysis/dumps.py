@@ -1,0 +1,216 @@
+"""Crash dumps: each fault with the state around it, and which faults follow from which."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from npudbg.analysis import origin, state, statistics, values
+from npudbg.analysis.work import work_of
+from npudbg.diagnosis.codes import FATAL, Code, error_bits_meaning, meaning
+from npudbg.errors import NpudbgError
+from npudbg.runtime.options import options_of
+from npudbg.trace.ranges import Ranges
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Error, Frame, Operand, Task
+
+Dump = dict[str, Any]
+
+_TASKS_BEFORE = 8
+_PREVIEW = 16
+_LARGEST_PREVIEWED = 64 << 20
+_LONGEST_TRAIL = 200_000
+
+
+def stack_json(frames: Iterable[Frame]) -> list[dict[str, Any]]:
+    return [frame._asdict() for frame in frames]
+
+
+def role_of(fault_id: int, caused_by: int | None) -> str:
+    return "consequence" if caused_by else "first cause" if fault_id == 1 else "separate cause"
+
+
+def _code(trace: Trace, stack_id: int | None) -> str | None:
+    frames = trace.stack(stack_id)
+    return trace.code(frames[trace.telling_depth(stack_id)]) if frames else None
+
+
+def _failed_task(trace: Trace, error: Error) -> Task:
+    task = trace.task(error.task_id)
+    if task is None:
+        raise trace.damaged(f"the failed task {error.task_id} is missing")
+    return task
+
+
+def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
+    """For each fault that follows from an earlier one, that one's id.
+
+    A failed or dropped task leaves its outputs stale. Whatever is computed from them is spoiled too.
+    """
+    if len(errors) < 2:
+        return {}
+    by_task, found = {error.task_id: error for error in errors}, {}
+    spoiled: dict[int, Ranges] = {}
+    last_root, last = errors[0].id, _failed_task(trace, errors[-1]).moment
+    for task in trace.tasks_from(_failed_task(trace, errors[0]).moment_before, True, limit=_LONGEST_TRAIL):
+        if task.moment > last:
+            break
+        work, error = work_of(trace, task.launch_id), by_task.get(task.id)
+        root = next((root for root, ranges in spoiled.items() if ranges.overlaps(work.reads)), None)
+        if error:
+            details = trace.parse(error.details)
+            by_itself = "injected" in details or "address" in details or error.code in FATAL
+            if error.code == Code.WAIT_TIMEOUT and error.id != last_root and _lost_record(trace, task):
+                root = last_root
+            if root is not None and not by_itself:
+                found[error.id] = root
+            root = last_root = found.get(error.id, error.id)
+        elif task.status == "dropped":
+            root = last_root
+        for ranges in spoiled.values():
+            ranges.remove(work.writes)
+        if root is not None:
+            spoiled.setdefault(root, Ranges()).add(work.writes)
+    return found
+
+
+def _lost_record(trace: Trace, wait: Task) -> bool:
+    where = "t.status = 2 AND t.launch_id IN (SELECT id FROM _launch WHERE signal_id = ?)"
+    return bool(trace.first_from(wait.moment, False, where, (trace.launch(wait.launch_id).signal_id,)))
+
+
+def bad_bytes(trace: Trace, task: Task, details: dict[str, Any]) -> tuple[Operand, int, int] | None:
+    """The operand that a fault blames, and the offset and size of the bad element in it, or of all."""
+    operand = next((o for o in trace.launch(task.launch_id).operands if o.name == details.get("operand")), None)
+    if operand is None:
+        return None
+    if "position" not in details:
+        return operand, 0, operand.size_bytes
+    item = operand.size_bytes // max(prod(operand.shape), 1)
+    return operand, details["position"] * item, item
+
+
+def _writers(trace: Trace, task: Task, details: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Who wrote the bad value; None if the fault is not about a value."""
+    blamed = bad_bytes(trace, task, details)
+    if blamed is None or "error_bits" in details or blamed[0].space != "device":
+        return None
+    hops = origin.chain(trace, (blamed[0].address or 0) + blamed[1], blamed[2], task.moment_before)
+    return [
+        {
+            "task_id": hop.task.id,
+            "text": origin.describe(trace, hop),
+            "code": _code(trace, hop.task.stack_id),
+            "stack": stack_json(trace.stack(hop.task.stack_id)),
+        }
+        for hop in hops
+    ]
+
+
+def _operand(trace: Trace, task: Task, operand: Operand) -> dict[str, Any]:
+    owner = trace.allocation_at(operand.address, task.moment.time_ns) if operand.address else None
+    found: dict[str, Any] = {
+        "name": operand.name, "dtype": operand.dtype, "shape": list(operand.shape), "space": operand.space,
+        "address": operand.address, "size_bytes": operand.size_bytes, "allocation_id": owner and owner.id,
+        "allocated_at": owner and trace.site(owner.alloc_stack_id), "first_values": None, "statistics": None,
+        "note": "too large to show here; use `print` with a slice",
+    }  # fmt: skip
+    if operand.size_bytes <= _LARGEST_PREVIEWED:
+        try:
+            data = values.operand_values(trace, task, operand)
+        except NpudbgError as error:
+            return found | {"note": str(error)}
+        known = None if data.known is None else np.ravel(data.known)[:_PREVIEW]
+        first = values.Values(np.ravel(data.array)[:_PREVIEW], known)
+        found |= {"first_values": statistics.as_lists(first), "note": data.note}
+        found["statistics"] = None if data.missing else statistics.summarize(data)._asdict()
+    return found
+
+
+def _core(trace: Trace, task: Task, details: dict[str, Any]) -> dict[str, Any] | None:
+    """Work is dealt to blocks in equal runs, and block k runs on the k-th of the task's cores."""
+    plan, blamed = trace.plan_of(task), bad_bytes(trace, task, details)
+    if plan.kind != "kernel" or plan.resource is None:
+        return None
+    block, pipe = 0, None
+    if blamed:
+        operand, offset, _ = blamed
+        pipe = "scalar"
+        if "error_bits" in details:
+            offset, pipe = (
+                details.get("address", 0) - (operand.address or 0),
+                "mte3" if operand.is_output else "mte2",
+            )
+        block = min(max(offset, 0) * plan.units // max(operand.size_bytes, 1), plan.units - 1)
+    cycles = (task.duration_ns or 0) * options_of(trace).chip.cores.clock_mhz // 1000
+    return {
+        "kind": plan.resource,
+        "id": block,
+        "block": block,
+        "blocks": plan.units,
+        "pipe": pipe,
+        "cycles": cycles,
+    }
+
+
+def _brief(trace: Trace, task: Task) -> dict[str, Any]:
+    return {
+        "task_id": task.id, "name": trace.plan_of(task).title, "stream": trace.stream(task.stream_id).number,
+        "status": task.status, "end_ns": task.end_ns, "site": trace.site(task.stack_id),
+    }  # fmt: skip
+
+
+def _allocation(trace: Trace, allocation_id: int | None, time_ns: int) -> dict[str, Any] | None:
+    if allocation_id is None:
+        return None
+    found = trace.allocation(allocation_id)
+    freed = found.free_ns is not None and found.free_ns <= time_ns
+    return {
+        "id": found.id, "address": found.address, "size_bytes": found.size_bytes,
+        "alloc_stack": stack_json(trace.stack(found.alloc_stack_id)),
+        "free_stack": stack_json(trace.stack(found.free_stack_id)) if freed else None,
+    }  # fmt: skip
+
+
+def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
+    task, details = _failed_task(trace, error), trace.parse(error.details)
+    launch, stream, report = (
+        trace.launch(task.launch_id),
+        trace.stream(task.stream_id),
+        trace.call(error.report_call_id),
+    )
+    core, fatal = _core(trace, task, details), error.code in FATAL
+    bits = details.get("error_bits", 0) if core and core["kind"] != "aicpu" and not fatal else None
+    dropped = trace.value("SELECT count(*) FROM _task WHERE end_ns = ? AND status = 2", task.end_ns)
+    frames = trace.stack(task.stack_id) + trace.stack(report and report.stack_id)
+    # Tasks that the fault drops end at the same instant, so the state is taken just before it.
+    before = task.moment._replace(time_ns=error.time_ns - 1, task_id=1 << 62)
+    index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
+    return {
+        "id": error.id, "code": error.code, "meaning": meaning(error.code), "message": error.message,
+        "role": role_of(error.id, caused_by),
+        "caused_by": caused_by, "fatal": fatal, "injected": details.get("injected"),
+        "source": trace.meta.get("source"), "chip": trace.meta.get("chip"), "time_ns": error.time_ns,
+        "device": stream.device, "stream": stream.number, "task": task.position & 0xFFFF, "task_id": task.id,
+        "kernel": launch.plan.name, "op_type": launch.plan.op_type, "core": core,
+        "error_bits": bits, "error_bits_meaning": None if bits is None else error_bits_meaning(bits),
+        "bad_index": index, "bad_address": details.get("address"),
+        "nearest_allocation": _allocation(trace, details.get("allocation_id"), error.time_ns),
+        "written_by": _writers(trace, task, details),
+        "operands": [_operand(trace, task, operand) for operand in launch.operands],
+        "launch_stack": stack_json(trace.stack(task.stack_id)),
+        "report_call": report and trace.name(report.name_id),
+        "report_stack": report and stack_json(trace.stack(report.stack_id)),
+        "source_lines": {f"{frame.file}:{frame.line}": trace.code(frame) for frame in frames},
+        "dropped_tasks": dropped,
+        "tasks_before": [_brief(trace, t) for t in list(trace.tasks_from(before, False, limit=_TASKS_BEFORE))[::-1]],
+        "streams": state.streams_at(trace, before), "events": state.events_at(trace, before),
+        "pools": state.pools_at(trace, before),
+    }  # fmt: skip
+
+
+def dumps(trace: Trace, limit: int) -> list[Dump]:
+    errors = trace.errors(limit)
+    roots = causes(trace, errors)
+    return [dump(trace, error, roots.get(error.id)) for error in errors]

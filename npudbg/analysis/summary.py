@@ -1,0 +1,32 @@
+"""A run in a few numbers."""
+
+from typing import NamedTuple
+
+from npudbg.trace.reader import Trace
+
+
+class OperatorTime(NamedTuple):
+    name: str
+    runs: int
+    total_ns: int
+
+
+def operator_times(trace: Trace) -> list[OperatorTime]:
+    """Kernels by operator, and copies and memsets by name, longest total first."""
+    sql = """SELECT coalesce(p.op_type, p.name), sum(runs), sum(total_ns)
+             FROM (SELECT launch_id, count(*) AS runs, sum(end_ns - start_ns) AS total_ns FROM _task
+                   WHERE status IN (0, 1) GROUP BY launch_id) t
+             JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
+             WHERE p.kind IN ('kernel', 'copy', 'memset') GROUP BY 1 ORDER BY 3 DESC, 1"""
+    return trace.all(OperatorTime, sql)
+
+
+def peak_memory(trace: Trace) -> int:
+    """The most that any one device had allocated."""
+    return int(trace.value("SELECT coalesce(max(allocated_bytes), 0) FROM _memory_event WHERE device >= 0"))
+
+
+def device_span(trace: Trace) -> tuple[int, int]:
+    """From the first submission to the last end; the whole run if no task ended."""
+    first, last = trace.task(1), trace.value("SELECT max(end_ns) FROM _task")
+    return (first.submit_ns, last) if first and last is not None else (0, trace.extent[1])

@@ -1,0 +1,71 @@
+"""A recorded launch in the kernels' terms, so that it can run again."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from npudbg.errors import NpuError
+from npudbg.kernels import registry
+from npudbg.kernels.effects import Operand, Recipe
+from npudbg.kernels.operator import Problem
+from npudbg.kernels.tensors import NUMPY_TYPES, Spec
+from npudbg.trace import rows
+from npudbg.trace.ranges import Range
+from npudbg.trace.reader import Trace
+
+_MOST_SLOTS = 4096
+_MOST_CACHED = 20_000
+_CACHES: "weakref.WeakKeyDictionary[Trace, dict[int, Work]]" = weakref.WeakKeyDictionary()
+
+
+class Work(NamedTuple):
+    recipe: Recipe
+    inputs: tuple[Operand | None, ...]
+    outputs: tuple[Operand, ...]
+    reads: list[Range]
+    """Device addresses, like `writes`."""
+    writes: list[Range]
+
+
+def frozen(value: Any) -> Any:
+    """JSON's lists as the tuples that they were."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+
+def operand_of(trace: Trace, row: rows.Operand) -> Operand:
+    constant = None if row.blob_id is None else trace.blob(row.blob_id)
+    operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch)
+    sound = row.dtype in NUMPY_TYPES and all(type(size) is int and size >= 0 for size in row.shape)
+    if not sound or (row.pitch is not None and len(row.shape) != 2) or operand.size_bytes != row.size_bytes:
+        raise trace.damaged(f"the operand {row.name} has an impossible type or shape")
+    return operand
+
+
+def _device_ranges(operands: tuple[Operand | None, ...]) -> list[Range]:
+    return [part for operand in operands if operand and operand.space == "device" for part in operand.ranges()]
+
+
+def work_of(trace: Trace, launch_id: int) -> Work:
+    cache = _CACHES.setdefault(trace, {})
+    if launch_id not in cache:
+        if len(cache) >= _MOST_CACHED:
+            cache.clear()
+        cache[launch_id] = _load(trace, trace.launch(launch_id))
+    return cache[launch_id]
+
+
+def _load(trace: Trace, launch: rows.Launch) -> Work:
+    plan = launch.plan
+    given = {row.slot: operand_of(trace, row) for row in launch.operands if not row.is_output}
+    inputs = tuple(given.get(slot) for slot in range(min(max(given, default=-1) + 1, _MOST_SLOTS)))
+    outputs = tuple(operand_of(trace, row) for row in launch.operands if row.is_output)
+    specs = tuple(operand and operand.spec for operand in inputs)
+    declared = tuple(operand.spec for operand in outputs)
+    attrs = {name: frozen(value) for name, value in plan.attrs.items()}
+    problem = Problem(specs, attrs, declared)
+    if plan.op_type is not None:
+        try:
+            problem = registry.problem_for(plan.op_type, specs, attrs, declared)
+        except NpuError as error:
+            raise trace.damaged(error.message.partition(" It has:")[0]) from None
+    recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates))
+    return Work(recipe, inputs, outputs, _device_ranges(inputs), _device_ranges(outputs))

@@ -1,0 +1,58 @@
+"""The language of `--inject`."""
+
+from typing import NamedTuple
+
+from npudbg.errors import NpudbgError
+from npudbg.text import suggestion
+
+KINDS = {
+    "fault": "the task raises its core's exception, such as 507035",
+    "timeout": "the task runs until the kernel timeout, then fails with its core's timeout code",
+    "hang": "the task never ends",
+    "nan": "the first element of the kernel's first float output becomes NaN",
+    "inf": "that element becomes infinity",
+    "ecc": "the task meets an uncorrectable HBM error (507054), which stops the device",
+    "heartbeat": "the device loses its heartbeat (507010) at the end of the task, and stops",
+    "oom": "the allocation fails with 207001",
+}
+_TASK_KEYS = ("task", "op", "stream", "device", "nth")
+_ALLOCATION_KEYS = ("alloc", "device")
+_EXAMPLE = "Write it like ecc@task=40, oom@alloc=7 or nan@op=Add,nth=3."
+
+
+class FaultSpec(NamedTuple):
+    text: str
+    kind: str
+    op: str | None
+    numbers: dict[str, int]
+
+
+def parse_spec(text: str) -> FaultSpec:
+    kind, at, selectors = (part.strip() for part in text.partition("@"))
+    kind = kind.lower()
+    if kind not in KINDS:
+        raise NpudbgError(
+            f"--inject {text}: {kind!r} is no kind of fault.{suggestion(kind, KINDS)} "
+            f"The kinds are {', '.join(KINDS)}. {_EXAMPLE}"
+        )
+    if not at or not selectors:
+        raise NpudbgError(f"--inject {text}: it does not say where. {_EXAMPLE}")
+    keys, op, numbers = _ALLOCATION_KEYS if kind == "oom" else _TASK_KEYS, None, {}
+    for selector in selectors.split(","):
+        key, _, value = (part.strip() for part in selector.partition("="))
+        if key not in keys:
+            raise NpudbgError(f"--inject {text}: {kind} selects by {', '.join(keys)}, not by {key!r}. {_EXAMPLE}")
+        lowest = 0 if key in ("stream", "device") else 1
+        if key == "op" and value:
+            op = value
+        elif value.isdecimal() and len(value) < 19 and int(value) >= lowest:
+            numbers[key] = int(value)
+        else:
+            wanted = "an operator" if key == "op" else f"a whole number from {lowest} up"
+            raise NpudbgError(f"--inject {text}: {key} must be {wanted}, not {value!r}.")
+    return FaultSpec(text, kind, op, numbers)
+
+
+def operator_names(word: str) -> list[str]:
+    """The operators, in lower case, that a user's word stands for: `MatMul` also means MatMulV2."""
+    return [word.lower() + suffix for suffix in ("", "v2", "v3", "d", "v2d")]

@@ -1,0 +1,183 @@
+"""The values that the reader hands out. They are frozen, so any thread may keep them."""
+
+from typing import Any, NamedTuple
+
+_STATUS = {0: "ok", 1: "failed", 2: "dropped"}
+
+
+class Moment(NamedTuple):
+    """A place in the order of effects: after every task that ends earlier, or then with no higher id."""
+
+    time_ns: int
+    task_id: int
+
+
+LAST_ID = (1 << 62) - 1
+START = Moment(-1, 0)
+END = Moment(LAST_ID, LAST_ID)
+
+
+class Task(NamedTuple):
+    id: int
+    stream_id: int
+    launch_id: int
+    call_id: int | None
+    stack_id: int | None
+    position: int
+    submit_ns: int
+    ready_ns: int | None
+    start_ns: int | None
+    end_ns: int | None
+    busy_ns: int | None
+    status_number: int | None
+    cause_id: int | None
+    digest: int | None
+    magnitude: int | None
+
+    @property
+    def status(self) -> str:
+        return "pending" if self.status_number is None else _STATUS.get(self.status_number, "pending")
+
+    @property
+    def moment(self) -> Moment:
+        """Just after it; the end of time while it is pending."""
+        return END if self.end_ns is None else Moment(self.end_ns, self.id)
+
+    @property
+    def moment_before(self) -> Moment:
+        return END if self.end_ns is None else Moment(self.end_ns, self.id - 1)
+
+    @property
+    def duration_ns(self) -> int | None:
+        return None if self.end_ns is None or self.start_ns is None else self.end_ns - self.start_ns
+
+
+class Plan(NamedTuple):
+    id: int
+    kind: str
+    name: str
+    op_type: str | None
+    attrs: dict[str, Any]
+    resource: str | None
+    units: int
+    base_ns: int
+    workspace_bytes: int
+    saturates: bool
+
+    @property
+    def title(self) -> str:
+        return self.op_type or self.name
+
+
+class Operand(NamedTuple):
+    is_output: bool
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    format: str
+    space: str
+    address: int | None
+    size_bytes: int
+    pitch: int | None
+    blob_id: int | None
+
+    @property
+    def name(self) -> str:
+        return f"{'out' if self.is_output else 'in'}{self.slot}"
+
+
+class Launch(NamedTuple):
+    id: int
+    plan: Plan
+    signal_id: int | None
+    operands: tuple[Operand, ...]
+
+
+class Stream(NamedTuple):
+    id: int
+    device: int
+    number: int | None
+    context_id: int
+    thread_id: int | None
+    is_default: bool
+    priority: int
+    stack_id: int | None
+    created_ns: int
+    destroyed_ns: int | None
+
+
+class Signal(NamedTuple):
+    id: int
+    name: str
+    flavour: str
+    device: int
+    context_id: int
+    stack_id: int | None
+    created_ns: int
+    destroyed_ns: int | None
+
+
+class Thread(NamedTuple):
+    id: int
+    name: str
+    start_ns: int
+
+
+class Call(NamedTuple):
+    id: int
+    thread_id: int
+    name_id: int
+    start_ns: int
+    end_ns: int | None
+    result: int | None
+    stack_id: int | None
+    operation_id: int | None
+    repeats: int
+
+
+class Span(NamedTuple):
+    id: int
+    kind: str
+    name: str
+    thread_id: int
+    depth: int
+    start_ns: int
+    end_ns: int | None
+    stack_id: int | None
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def site(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+
+class Allocation(NamedTuple):
+    id: int
+    device: int | None
+    pool: str
+    address: int
+    size_bytes: int
+    actual_bytes: int
+    context_id: int | None
+    purpose: str
+    alloc_ns: int
+    alloc_stack_id: int | None
+    free_ns: int | None
+    free_stack_id: int | None
+    alloc_call_id: int
+    free_call_id: int | None
+
+
+class Error(NamedTuple):
+    id: int
+    time_ns: int
+    code: int
+    task_id: int
+    message: str
+    details: str
+    report_call_id: int | None
