@@ -17,6 +17,7 @@ import msgspec
 
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
+from npudbg.debugger.control import Control
 from npudbg.debugger.job import Job
 from npudbg.frontends import standins
 from npudbg.runtime.simulation import Simulation
@@ -34,6 +35,7 @@ class Child:
         self.recording = self.simulation.machine.recording
         signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._forked)
+        self.control = None if job.control_fd is None else Control(self.simulation, job.control_fd)
         atexit.register(self._at_exit)  # The first registered, so it runs after all of the program's.
 
     def run(self, program: str, arguments: list[str]) -> None:
@@ -44,9 +46,11 @@ class Child:
         loader = SourceFileLoader("__main__", path)
         sys.modules["__main__"] = ModuleType("__main__")
         namespace = vars(sys.modules["__main__"])
-        namespace.update(
-            __file__=path, __loader__=loader, __cached__=None, __builtins__=sys.modules["builtins"]
-        )
+        namespace.update(__file__=path, __loader__=loader, __cached__=None, __builtins__=sys.modules["builtins"])
+        self.recording.meta("program_file", path)
+        self.recording.keep_source(path)
+        if self.control:
+            self.control.pause("start")
         try:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
         except SystemExit:
@@ -81,6 +85,8 @@ class Child:
     def _forked(self) -> None:
         """A forked process goes on with a copy of the machine, which it must not record."""
         self.recorder.detach()
+        if self.control:
+            self.control.detach()
         gate = self.simulation.machine.gate
         me = gate.current()
         for thread in list(gate.threads):

@@ -20,7 +20,6 @@ from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
-_CHILD = "from npudbg.debugger.child import main; main()"
 _IDLE_S = 0.02
 _INTERRUPT_ECHO_S = 0.3
 
@@ -52,21 +51,25 @@ class Run:
 
     def __init__(
         self, program: str, arguments: Sequence[str], options: Options, output: Path | None, replace: bool = False,
-        **streams: Any,
+        control_fd: int | None = None, meta: dict[str, object] | None = None, **streams: Any,
     ) -> None:  # fmt: skip
         check_program(program)
         self.path = output or free_name(Path(program).stem)
         if self.path.exists() and self.path.samefile(program):
             raise NpudbgError(f"{self.path} is the program itself. Choose another name with -o.")
-        meta = run_meta(options) | {"program": program, "arguments": msgspec.json.encode(arguments).decode()}
+        meta = (
+            run_meta(options)
+            | (meta or {})
+            | {"program": program, "arguments": msgspec.json.encode(arguments).decode()}
+        )
         with _shared_file() as shared:
             shared.truncate(BUFFER_BYTES)
             self.writer = TraceWriter(self.path, mmap.mmap(shared.fileno(), 0), meta, replace)
             watched, self._lifeline = os.pipe()
-            job = msgspec.json.encode(Job(options, shared.fileno(), watched)).decode()
+            job = msgspec.json.encode(Job(options, shared.fileno(), watched, control_fd)).decode()
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD, job, program, *arguments],
-                pass_fds=(shared.fileno(), watched),
+                [sys.executable, "-P", "-m", "npudbg.debugger", job, program, *arguments],
+                pass_fds=[fd for fd in (shared.fileno(), watched, control_fd) if fd is not None],
                 **streams,
             )
             os.close(watched)
@@ -97,9 +100,7 @@ class Run:
             self._lifeline = -1
             self.status = 128 - code if code < 0 else code
             self.interrupted = code < 0 or code == 128 + signal.SIGINT
-            self.writer.close(
-                {"status": "interrupted" if self.interrupted else "complete", "exit_code": self.status}
-            )
+            self.writer.close({"status": "interrupted" if self.interrupted else "complete", "exit_code": self.status})
         return self.status
 
     @contextmanager

@@ -1,0 +1,87 @@
+"""Commands that ask about the state at the cursor."""
+
+from collections.abc import Callable
+from typing import Any
+
+from npudbg.analysis import dump_text, state
+from npudbg.analysis.dumps import stack_json
+from npudbg.debugger import expressions
+from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
+from npudbg.errors import NpudbgError
+
+
+def _breakpoint_rows(debugger: Debugger) -> list[dict[str, Any]]:
+    return [{"breakpoint": p.number, "kind": p.kind, "text": p.text} for p in debugger.cursor.breakpoints]
+
+
+def _at_cursor(read: Callable[..., list[dict[str, Any]]]) -> Callable[[Debugger], list[dict[str, Any]]]:
+    return lambda debugger: read(debugger.trace, debugger.cursor.position.moment)
+
+
+TOPICS: dict[str, tuple[Callable[[Debugger], list[dict[str, Any]]], Callable[..., list[dump_text.Line]]]] = {
+    "streams": (_at_cursor(state.streams_at), dump_text.stream_lines),
+    "events": (_at_cursor(state.events_at), dump_text.event_lines),
+    "pools": (_at_cursor(state.pools_at), dump_text.pool_lines),
+    "breakpoints": (
+        _breakpoint_rows,
+        lambda rows: [dump_text.Line(f"{r['breakpoint']}: {r['text']}") for r in rows],
+    ),
+}
+
+
+def _info(debugger: Debugger, rest: str) -> Reply:
+    topics = [topic for topic in TOPICS if rest and topic.startswith(rest)]
+    if not topics:
+        raise Usage
+    read, to_lines = TOPICS[topics[0]]
+    entries = read(debugger)
+    return Reply({topics[0]: entries}, "\n".join(line.text for line in to_lines(entries)) or f"No {topics[0]} here.")
+
+
+def _backtrace(debugger: Debugger, _: str) -> Reply:
+    task, trace = debugger.task(), debugger.trace
+    frames, lines = trace.stack(task.stack_id), []
+    for depth, frame in enumerate(frames):
+        lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
+        lines += [f"     {code}" for code in [trace.code(frame)] if code]
+    return Reply({"task_id": task.id, "stack": stack_json(frames)}, "\n".join(lines) or "No stack was recorded.")
+
+
+def _why(debugger: Debugger, rest: str) -> Reply:
+    trace, (moment, task) = debugger.trace, debugger.cursor.position
+    reasons, subject = [], task
+    if rest:
+        device, number = expressions.stream_number(rest)
+        ids = [s.id for s in trace.streams.values() if (s.device, s.number) == (device, number)]
+        if not ids:
+            raise NpudbgError(f"There is no stream {number} with tasks. `info streams` lists the streams.")
+        stream_id = next((i for i in reversed(ids) if trace.stream(i).created_ns <= moment.time_ns), ids[0])
+    else:
+        subject = debugger.task()
+        stream_id = subject.stream_id
+        reasons = [r._replace(text=f"Task {subject.id} {r.text}.") for r in state.history(trace, subject)]
+        reasons = reasons or [state.Reason(f"Task {subject.id} waited for nothing.")]
+    seen = set()
+    while stream_id not in seen:  # Follow the chain of waits from stream to stream.
+        seen.add(stream_id)
+        now, name = state.stream_state(trace, stream_id, moment), trace.stream_name(stream_id)
+        text = f"Now {name} is {now.state}"
+        if now.head:
+            text += f"{'' if now.state == 'running' else ' at'} task {now.head.id} ({trace.plan_of(now.head).title})"
+        reasons.append(
+            state.Reason(
+                text + (f": it waits for {now.reason.text}." if now.reason else "."),
+                now.reason and now.reason.task_id,
+            )
+        )
+        other = trace.task(now.reason.task_id) if now.reason and now.reason.task_id else None
+        stream_id = other.stream_id if other else stream_id
+    data = {"task_id": subject and subject.id, "waits": [reason._asdict() for reason in reasons]}
+    return Reply(data, "\n".join(reason.text for reason in reasons))
+
+
+COMMANDS = {
+    "info": Command(_info, "info streams | events | pools | breakpoints", "List them as they are at the cursor.", "i"),
+    "bt": Command(_backtrace, "bt", "Show the stack that submitted this task."),
+    "why": Command(_why, "why [stream N]", "Say what this task waited for, and what its stream waits for now."),
+}

@@ -1,0 +1,58 @@
+"""What commands work on, and what they give back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from npudbg.analysis import origin
+from npudbg.debugger.cursor import Cursor
+from npudbg.debugger.expressions import Tensor
+from npudbg.debugger.live import LiveRun
+from npudbg.errors import NpudbgError
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Task
+
+
+class Usage(Exception):
+    """The arguments do not fit the command."""
+
+
+class Reply(NamedTuple):
+    data: dict[str, Any]
+    text: str
+    inspects: bool = False
+    """Whether the interface should open its inspector: on `tensor`, or else on an operand of its choice."""
+    tensor: Tensor | None = None
+
+
+class Command(NamedTuple):
+    run: Callable[["Debugger", str], Reply]
+    usage: str
+    meaning: str
+    alias: str | None = None
+
+
+class Debugger:
+    """One thread at a time may use it. An `interactive` one leaves to the panes what they show."""
+
+    def __init__(self, trace: Trace, live: LiveRun | None = None, interactive: bool = False) -> None:
+        self.cursor = Cursor(trace, live, stops_at_first_fault=interactive or live is not None)
+        self.interactive = interactive
+        self.filter_text = ""
+        self.followed: origin.Hop | None = None
+        """The bytes that the last `origin` traced, so that the next can go on from them."""
+        self.breakpoints_made = 0
+
+    @property
+    def trace(self) -> Trace:
+        return self.cursor.trace
+
+    def close(self) -> None:
+        self.trace.close()
+        if self.cursor.live:
+            self.cursor.live.close()
+
+    def task(self) -> Task:
+        task = self.cursor.position.task
+        if task is None:
+            raise NpudbgError("The cursor stands before the first task. Move it with `step` or `goto` first.")
+        return task

@@ -1,0 +1,27 @@
+"""Records one of the demos."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from npudbg.debugger.process import Run
+from npudbg.demos import DEMOS
+from npudbg.errors import NpudbgError
+from npudbg.runtime.options import Options, chip_with
+from npudbg.text import suggestion
+
+
+def record_demo(name: str, folder: Path, output: Path | None = None, replace: bool = False) -> tuple[Path, str]:
+    """The trace, which is in the folder unless `output` names one, and what the program printed."""
+    if name not in DEMOS:
+        raise NpudbgError(f"There is no demo {name!r}.{suggestion(name, DEMOS)} `npudbg demo --list` lists them.")
+    demo = DEMOS[name]
+    with tempfile.TemporaryFile("w+") as printed:
+        run = Run(
+            str(demo.path), demo.arguments, Options(chip_with(), inject=demo.inject), output or folder / f"{name}.db",
+            replace or output is None, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed,
+            meta={"hint": demo.hint},
+        )  # fmt: skip
+        run.wait()
+        printed.seek(0)
+        return run.path, printed.read()

@@ -1,0 +1,153 @@
+"""The operands of debugger commands: numbers, element types, and tensors with slices."""
+
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npudbg.analysis import values
+from npudbg.analysis.values import Values
+from npudbg.analysis.work import operand_of
+from npudbg.errors import NpudbgError
+from npudbg.kernels.effects import Operand, raw_bytes
+from npudbg.kernels.tensors import NUMPY_TYPES, Spec
+from npudbg.text import parse_size, suggestion
+from npudbg.trace import rows
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import LAST_ID, Moment, Task
+
+Index = tuple[Any, ...]
+_SHORT_TYPES = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "bf16": "bfloat16",
+    "int": "int32",
+}
+_SHORT_TYPES |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
+_SHORT_TYPES |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
+_TENSOR = re.compile(r"((?:in|out)\d+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
+
+
+def integer(text: str, what: str) -> int:
+    try:
+        value = int(text.replace(",", ""), 16 if text.lower().startswith("0x") else 10)
+    except ValueError:
+        value = -1
+    if not 0 <= value <= LAST_ID >> 1:
+        raise NpudbgError(f"{text!r} is no {what}. Write a whole number, such as 12 or 0x40.")
+    return value
+
+
+def byte_count(text: str) -> int:
+    count = integer(text, "size") if text.lower().startswith("0x") else parse_size(text)
+    if not 0 < count <= LAST_ID >> 1:
+        raise NpudbgError(f"{text} is no size to watch. Give at least one byte.")
+    return count
+
+
+def dtype_name(text: str) -> str:
+    name = _SHORT_TYPES.get(text.lower(), text.lower())
+    if name not in NUMPY_TYPES:
+        raise NpudbgError(f"{text!r} is no element type.{suggestion(name, NUMPY_TYPES)} Use {', '.join(NUMPY_TYPES)}.")
+    return name
+
+
+def parse_index(text: str) -> Index:
+    """What NumPy takes between brackets: integers, slices and `...`. Nothing is evaluated."""
+    parts: list[Any] = []
+    for part in filter(None, (part.strip() for part in text.split(","))):
+        try:
+            numbers = [] if part == "..." else [int(n) if n.strip() else None for n in part.split(":")]
+            parts.append(... if part == "..." else slice(*numbers) if ":" in part else numbers[0])
+        except (ValueError, TypeError):
+            raise NpudbgError(f"{part!r} is no index. Write it like [3], [0, 2:6] or [..., ::2].") from None
+    return tuple(parts)
+
+
+def select(data: Values, index: Index) -> Values:
+    try:
+        return data[index]
+    except (IndexError, ValueError, OverflowError) as error:
+        raise NpudbgError(f"That index does not fit the shape {list(data.array.shape)}: {error}.") from None
+
+
+class Tensor(NamedTuple):
+    """Something to look at: an operand of the task at the cursor, or any memory."""
+
+    label: str
+    operand: Operand
+    row: rows.Operand | None = None
+    selection: Index = ()
+
+    def as_type(self, dtype: str) -> "Tensor":
+        """The same bytes as another element type."""
+        spec, item = self.operand.spec, NUMPY_TYPES[dtype].itemsize
+        last = (spec.shape[-1] if spec.shape else 1) * spec.item_bytes
+        if last % item:
+            raise NpudbgError(f"The rows of {self.label} have {last} bytes, which is no whole number of {dtype}.")
+        shape = spec.shape if item == spec.item_bytes else (*spec.shape[:-1], last // item)
+        return self._replace(operand=self.operand._replace(spec=Spec(dtype, shape, spec.format, spec.constant)))
+
+    def whole(self, trace: Trace, task: Task | None, moment: Moment) -> Values:
+        """Its values before slicing."""
+        if self.row is None or task is None:
+            return values.read(trace, self.operand, moment)
+        data, spec = values.operand_values(trace, task, self.row), self.operand.spec
+        if spec.dtype == self.row.dtype:
+            return data
+        array = np.frombuffer(raw_bytes(data.array), NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
+        if data.known is None:
+            return replace(data, array=array)
+        by_byte = np.repeat(np.ravel(data.known), data.array.itemsize)
+        return Values(array, np.asarray(by_byte.reshape(*spec.shape, spec.item_bytes).all(-1)), data.note)
+
+    def extent(self) -> tuple[int, int]:
+        """The address and size of the range from the first selected element to the last."""
+        spec, pitch = self.operand.spec, self.operand.pitch
+        strides = [int(np.prod(spec.shape[axis + 1 :])) * spec.item_bytes for axis in range(len(spec.shape))]
+        strides[:1] = [pitch] if pitch else strides[:1]
+        offsets = []
+        for axis, stride in enumerate(strides):
+            along = (np.arange(spec.shape[axis]) * stride).reshape(-1, *[1] * (len(strides) - axis - 1))
+            offsets.append(select(Values(np.broadcast_to(along, spec.shape)), self.selection).array)
+        if spec.elements == 0 or any(part.size == 0 for part in offsets):
+            raise NpudbgError(f"{self.label} selects no element. Choose another index.")
+        low, high = (sum(int(pick(part.flat[0], part.flat[-1])) for part in offsets) for pick in (min, max))
+        return (self.operand.address or 0) + low, high - low + spec.item_bytes
+
+
+def parse_tensor(trace: Trace, task: Task | None, text: str) -> Tensor:
+    """`in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
+    found = _TENSOR.fullmatch(text.strip())
+    if not found:
+        raise NpudbgError(f"{text.strip()!r} is no operand. Write it like in0, out0[2, :4] or in0 as float16.")
+    if task is None:
+        raise NpudbgError("The cursor stands before the first task. Move it with `step` or `goto` first.")
+    operands = {row.name: row for row in trace.launch(task.launch_id).operands}
+    if found[1] not in operands:
+        has = f"It has {', '.join(operands)}" if operands else "It has no operands"
+        raise NpudbgError(f"Task {task.id} ({trace.plan_of(task).title}) has no {found[1]}. {has}.")
+    row = operands[found[1]]
+    tensor = Tensor(text.strip(), operand_of(trace, row), row, parse_index(found[2] or ""))
+    return tensor.as_type(dtype_name(found[3])) if found[3] else tensor
+
+
+def parse_memory(text: str) -> Tensor:
+    """`ADDRESS DTYPE COUNT`, where the count may be a shape such as 4x8."""
+    words = text.split()
+    if len(words) != 3:
+        raise NpudbgError("Usage: x ADDRESS DTYPE COUNT, such as: x 0x12c000000000 float32 16")
+    counts = [words[2]] if words[2].startswith("0x") else words[2].split("x")[:16]
+    spec = Spec(dtype_name(words[1]), tuple(integer(count, "count") for count in counts))
+    if np.prod([count or 1 for count in spec.shape], dtype=float) > 1 << 48:
+        raise NpudbgError(f"{words[2]} elements are more than any memory holds. Give a smaller count.")
+    address = integer(words[0], "address")
+    return Tensor(" ".join(words), Operand(spec, "device", address))
+
+
+def stream_number(text: str) -> tuple[int, int]:
+    """`3`, `stream 3`, or `1:3` for stream 3 of device 1."""
+    device, _, number = text.removeprefix("stream").strip().rpartition(":")
+    return integer(device or "0", "device"), integer(number, "stream")

@@ -1,0 +1,108 @@
+"""What stands in for the program's memory during a replay."""
+
+from bisect import bisect_right
+from functools import cache
+
+from npudbg._core.engine import Task
+from npudbg._core.memory import SparseMemory
+from npudbg.analysis import values
+from npudbg.runtime import execution
+from npudbg.runtime.host_memory import Place, Region
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.work import work_of
+from npudbg.trace import rows
+from npudbg.trace.ranges import Ranges
+from npudbg.trace.reader import Trace
+
+_SCRATCH_BYTES = 1 << 36
+
+
+class Addresses:
+    """Maps recorded addresses to the replay's. They differ where allocations do, as in a minimised trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        sql = "SELECT alloc_call_id, address, actual_bytes FROM _allocation WHERE purpose != 'workspace'"
+        self._recorded = {call_id: (address, size_bytes) for call_id, address, size_bytes in trace.rows(sql)}
+        self._starts: list[int] = []
+        self._targets: list[tuple[int, Place]] = []
+        self._scratch: dict[int, Place] = {}
+
+    def allocated(self, call_id: int, result: int | Place) -> None:
+        if call_id in self._recorded:
+            start, size_bytes = self._recorded[call_id]
+            low, high = (
+                bisect_right(self._starts, start - 1),
+                bisect_right(self._starts, start + size_bytes - 1),
+            )
+            self._starts[low:high] = [start]
+            self._targets[low:high] = [(size_bytes, result if isinstance(result, Place) else Place("device", result))]
+
+    def place(self, space: str, address: int | None, position: int) -> Place:
+        if address is None:
+            return self._pageable(position)
+        if address == 0:
+            return Place("pageable", None)
+        index = bisect_right(self._starts, address) - 1
+        if index >= 0:
+            offset, (size_bytes, base) = address - self._starts[index], self._targets[index]
+            if base.space == space and (offset < size_bytes or space == "pinned"):
+                return Place(
+                    space,
+                    (base.address or 0) + offset,
+                    base.pointer + offset if base.region else 0,
+                    base.region,
+                )
+        return Place("device", address) if space == "device" else self._pageable(position)
+
+    def _pageable(self, position: int) -> Place:
+        if position not in self._scratch:
+            memory = SparseMemory(0, _SCRATCH_BYTES)
+            pointer = memory.pointer
+            self._scratch[position] = Place("pageable", None, pointer, Region(pointer, _SCRATCH_BYTES, memory))
+        return self._scratch[position]
+
+
+class HostData:
+    """Gives each task the host bytes that it read in the recording.
+
+    Where those are missing, the task's outputs and all that follows from them get no value and no hash.
+    """
+
+    def __init__(self, trace: Trace, machine: Machine) -> None:
+        self._trace, self._machine = trace, machine
+        self._recorded: dict[int, rows.Task] = {}
+        self._unknown = Ranges()
+        self.counters = cache(trace.counters)
+        machine.compute = self._compute
+
+    def expect(self, call_id: int, recorded: rows.Task | None) -> None:
+        if recorded:
+            self._recorded[call_id] = recorded
+
+    def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
+        work, on_board = work_of(task), self._machine.options.run_mode == "device"
+        for slot, operand in enumerate(work.inputs):
+            if operand is None or operand.space == "constant" or operand.size_bytes == 0:
+                continue
+            on_device = operand.space == "device"
+            wanted = recorded and (on_board or not on_device)
+            data = values.recorded(self._trace, recorded, False, slot, operand) if recorded and wanted else None
+            if data is not None:
+                target = execution.arrays_of(self._machine, task, writable=True)[slot]
+                assert target is not None
+                target[...] = data
+                if on_device and operand.ranges()[0] not in work.device.exposed:
+                    work.device.exposed += operand.ranges()
+            elif not on_device or (self._unknown and self._unknown.overlaps(operand.ranges())):
+                return False
+        return True
+
+    def _compute(self, task: Task) -> None:
+        known = self._supply(task, self._recorded.pop(task.call_id, None))
+        if known:
+            execution.compute(self._machine, task)
+        else:
+            self._machine.checkpoints.active = False
+        if self._unknown or not known:
+            writes = [part for out in work_of(task).outputs if out.space == "device" for part in out.ranges()]
+            (self._unknown.remove if known else self._unknown.add)(writes)

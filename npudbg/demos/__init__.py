@@ -1,0 +1,55 @@
+"""Small pyACL programs. Each plants a bug, and is its own fixed twin when it gets `--fixed`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Demo(NamedTuple):
+    name: str
+    file: str
+    summary: str
+    hint: str
+    arguments: tuple[str, ...] = ()
+    inject: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return Path(__file__).with_name(self.file)
+
+
+_FIXED = ("--fixed",)
+DEFAULT_DEMO = "serve"
+DEMOS = {
+    demo.name: demo
+    for demo in (
+        Demo(
+            "serve", "serve.py", "Two threads and three streams classify batches of tokens. It is correct.",
+            "Press n to step. Uploads, kernels and downloads overlap, and events order them.", _FIXED,
+        ),
+        Demo(
+            "stale-read", "serve.py", "The same server, reading its results without waiting for them.",
+            "In the collector's lane, ptr_to_bytes comes before the D2H copy that it needs has ended.",
+        ),
+        Demo(
+            "bad-index", "bad_index.py", "Error 507035 at a sync, long after the token id that caused it.",
+            "Press c to run to the fault, then o to see who wrote the bad index.",
+        ),
+        Demo(
+            "bad-index-fixed", "bad_index.py", "Its fixed twin.", "Press c: it runs to the end with no fault.", _FIXED
+        ),
+        Demo(
+            "nan", "nan.py", "A hand-made softmax in float16 prints NaN, with no error.",
+            "Type :break nonfinite, press c, then x to see the first Inf.",
+        ),
+        Demo("nan-fixed", "nan.py", "Its fixed twin.", "Type :break nonfinite and press c: nothing stops it.", _FIXED),
+        Demo(
+            "fatal-fault", "retry.py", "An injected ECC error stops the device, and the program retries in vain.",
+            "Press 3 for the crash dump of the whole device.", inject=("ecc@op=MatMul,nth=3",),
+        ),
+        Demo(
+            "fatal-fault-fixed", "retry.py", "Its fixed twin, which resets the device and does the batch again.",
+            "The fault still happens. After it, the work starts again on new streams.", _FIXED,
+            ("ecc@op=MatMul,nth=3",),
+        ),
+    )
+}  # fmt: skip
