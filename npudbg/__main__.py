@@ -1,0 +1,3 @@
+from npudbg.cli import main
+
+main()

@@ -1,0 +1,33 @@
+import sys
+from pathlib import Path
+from shlex import quote
+
+import click
+
+from npudbg.cli.output import note
+from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
+from npudbg.cli.session import batch_options, check_mode, drive
+from npudbg.debugger.live import LiveRun
+from npudbg.debugger.process import check_program
+from npudbg.runtime.options import Options
+from npudbg.trace.reader import Trace
+
+
+@click.command("debug", context_settings=PROGRAM_SETTINGS)
+@batch_options
+@runs_a_program
+def command(
+    program: str, arguments: tuple[str, ...], options: Options, output: Path | None, force: bool, batch: bool,
+    lines: tuple[str, ...], as_json: bool,
+) -> None:  # fmt: skip
+    """Run a program live in the interface, paused at the start.
+
+    Quitting ends the program and keeps its trace. With --batch its output goes to stderr.
+    """
+    check_program(program)
+    check_mode(batch, lines, as_json)
+    from npudbg.debugger.commands.base import Debugger
+
+    live = LiveRun(program, arguments, options, output, force, sys.stderr.fileno() if batch else None)
+    drive(Debugger(Trace(live.path), live, interactive=not batch), batch, lines, as_json)
+    note(f"The trace is kept. Next: npudbg open {quote(str(live.path))}")

@@ -1,0 +1,55 @@
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from npudbg.cli.output import Table, has_terminal, say
+from npudbg.cli.run_options import force_option, output_option
+from npudbg.demos import DEFAULT_DEMO, DEMOS
+from npudbg.text import counted, duration, size
+from npudbg.trace.reader import Trace
+
+
+def _report(trace: Trace) -> None:
+    from npudbg.analysis import dump_text, dumps, summary
+
+    start, end = summary.device_span(trace)
+    say(
+        f"{counted(trace.extent[0], 'task')} in {duration(end - start)} on a simulated {trace.meta['chip']}, "
+        f"with at most {size(summary.peak_memory(trace))} allocated.\n"
+    )
+    rows = [[row.name, f"{row.runs:,}", duration(row.total_ns)] for row in summary.operator_times(trace)]
+    Table(["operator", "runs", "total"], rows, [False, True, True])
+    for dump in dumps.dumps(trace, 1):
+        say("\n" + dump_text.as_text(dump))
+
+
+@click.command("demo")
+@click.argument("name", default=DEFAULT_DEMO)
+@click.option("--list", "listing", is_flag=True, help="List the demos.")
+@output_option
+@force_option
+def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
+    """Record a demo and open it. Without a terminal, print its report.
+
+    The trace is kept only with -o.
+    """
+    if listing:
+        for demo in DEMOS.values():
+            say(f"{demo.name:<18}{demo.summary}")
+        return
+    from npudbg.debugger.demo import record_demo
+
+    with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
+        path, printed = record_demo(name, Path(folder), output, force)
+        if not has_terminal():
+            say(f"Demo {name}: {DEMOS[name].summary}\n\n{printed}")
+            sys.stdout.flush()
+            with Trace(path) as trace:
+                _report(trace)
+            return
+        from npudbg.cli.session import drive
+        from npudbg.debugger.commands.base import Debugger
+
+        drive(Debugger(Trace(path), interactive=True), False, (), False)

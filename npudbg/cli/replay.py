@@ -1,0 +1,76 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npudbg.chips.catalog import load_chip
+from npudbg.cli.output import ProgressLine, json_option, say, say_json
+from npudbg.cli.run_options import force_option, output_option
+from npudbg.text import counted, duration
+from npudbg.trace.reader import Trace
+
+
+def _verdict(result: dict[str, Any], output: Path | None) -> str:
+    codes = ", ".join(map(str, dict.fromkeys(result["codes"])))
+    if "still_fails" in result:
+        kept = f"{result['tasks']:,} of {counted(result['recorded_tasks'], 'task')}"
+        proof = f"still fails with {codes}" if result["still_fails"] else "does not fail the same way"
+        return f"Kept {kept} in {output}. A replay of it {proof}."
+    lines = [
+        f"Replayed {counted(result['tasks'], 'task')} in {duration(result['span_ns'])} "
+        f"on a simulated {result['chip']}, seed {result['seed']}."
+    ]
+    if result["identical"]:
+        lines.append(f"Identical in {', '.join(result['compared'])}.")
+    else:
+        lines.append(f"Different: {result['first_difference']['message']}")
+    if codes:
+        lines.append(f"It fails with {codes}.")
+    if result["outputs_not_compared"]:
+        skipped = counted(result["outputs_not_compared"], "task")
+        lines.append(f"The outputs of {skipped} were not compared, since their input data is not recorded.")
+    return "\n".join(lines)
+
+
+@click.command("replay")
+@click.argument("path", metavar="TRACE", type=Path)
+@click.option("--seed", type=int, help="Replay under another legal schedule.")
+@click.option("--chip", help="Replay on another chip, costed anew.")
+@click.option("--until", type=int, metavar="TASK_ID", help="Replay and compare only what came before that task ended.")
+@click.option("--minimize", is_flag=True, help="Keep only what the first fault depends on. Needs -o.")
+@output_option
+@force_option
+@json_option
+def command(
+    path: Path,
+    seed: int | None,
+    chip: str | None,
+    until: int | None,
+    minimize: bool,
+    output: Path | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Run a trace again without its program, and compare.
+
+    The exit status is 1 if the replay differs.
+    """
+    if minimize and (output is None or seed is not None or chip or until):
+        raise click.UsageError("--minimize needs -o, and takes no --seed, --chip or --until.")
+    from npudbg.debugger import minimize as minimizing
+    from npudbg.debugger.replay import replay
+
+    with Trace(path) as trace, ProgressLine() as line:
+
+        def progress(done: int, total: int) -> None:
+            line.show(f"replaying call {done:,} of {total:,}")
+
+        if minimize and output:
+            result = minimizing.minimize(trace, output, force, progress)
+        else:
+            result = replay(trace, seed, load_chip(chip) if chip else None, output, force, progress, until)
+    if as_json:
+        say_json(result)
+    else:
+        say(_verdict(result, output))
+    return 0 if result["identical"] else 1

@@ -1,0 +1,48 @@
+from pathlib import Path
+from shlex import quote
+
+import click
+
+from npudbg.cli.output import ProgressLine, note
+from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
+from npudbg.debugger.process import Run
+from npudbg.runtime.options import Options
+from npudbg.text import counted, duration
+from npudbg.trace.reader import Trace
+
+
+def _closing_notes(path: Path, options: Options) -> None:
+    with Trace(path) as trace:
+        count, end_ns = trace.extent
+        faults = trace.error_count()
+        for error in trace.errors(1):
+            unseen = "" if error.report_call_id else " No call returned it to the program."
+            note(f"Device fault {error.code}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
+        for spec in set(options.inject) - set(trace.parse(trace.meta.get("injected", "{}"))):
+            note(f"--inject {spec} matched nothing in this run.")
+        if "data_budget" in trace.meta:
+            note("The data budget was used up, so some values are not recorded. --max-data raises it.")
+        extra = f", {counted(faults, 'device fault')}" if faults else ""
+        note(
+            f"Recorded {counted(count, 'task')}{extra} in {duration(end_ns)} on a simulated {options.chip.name}. "
+            f"Next: npudbg open {quote(str(path))}"
+        )
+
+
+@click.command("run", context_settings=PROGRAM_SETTINGS)
+@runs_a_program
+def command(program: str, arguments: tuple[str, ...], options: Options, output: Path | None, force: bool) -> int:
+    """Run a program on the simulated runtime, and record it.
+
+    Options stand before PROG.py; what follows it goes to the program. The exit status is the program's.
+    """
+    run = Run(program, arguments, options, output, force)
+    with ProgressLine() as progress:
+        status = run.wait(lambda: progress.show(f"recording {run.path}: {counted(run.writer.task_count, 'task')}"))
+    if run.writer.failure:
+        note(run.writer.failure)
+        return status or 2
+    if run.child.returncode < 0:
+        note(f"The program was ended by signal {-run.child.returncode}.")
+    _closing_notes(run.path, options)
+    return status

@@ -1,0 +1,65 @@
+"""The options of every command that runs a program."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.runtime.options import Options, chip_with
+from npudbg.text import parse_size
+
+PROGRAM_SETTINGS = {"allow_interspersed_args": False}
+Command = Callable[..., Any]
+
+output_option = click.option("-o", "--output", type=Path, metavar="TRACE", help="The trace to write.")
+force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+
+_DECORATORS = [
+    output_option,
+    force_option,
+    click.option("--chip", default=DEFAULT_CHIP, show_default=True, help="A name from `npudbg chips`, or a TOML file."),
+    click.option("--devices", type=int, default=1, show_default=True, help="How many devices there are."),
+    click.option("--hbm", metavar="SIZE", help="Memory per device, such as 64MiB, in place of the chip's."),
+    click.option(
+        "--run-mode",
+        type=click.Choice(["host", "device"]),
+        default="host",
+        show_default=True,
+        help="device: a board, where host and device share memory.",
+    ),
+    click.option("--seed", type=int, default=0, help="Another legal schedule. 0 is the natural one."),
+    click.option("--timing-only", is_flag=True, help="Compute and record no tensor values."),
+    click.option(
+        "--max-data",
+        metavar="SIZE",
+        default="1GiB",
+        show_default=True,
+        help="The most tensor data to record.",
+    ),
+    click.option(
+        "--inject", metavar="SPEC", multiple=True, help="Cause a fault, such as ecc@task=40. May be repeated."
+    ),
+    click.argument("program", metavar="PROG.py"),
+    click.argument("arguments", nargs=-1, type=click.UNPROCESSED),
+]
+
+
+def runs_a_program(command: Command) -> Command:
+    """The command gets `program`, `arguments`, `options`, `output` and `force`."""
+
+    @wraps(command)
+    def with_options(
+        chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
+        inject: tuple[str, ...], **rest: Any,
+    ) -> Any:  # fmt: skip
+        sized = chip_with(chip, None if hbm is None else parse_size(hbm))
+        options = Options(sized, devices, run_mode, timing_only, seed, min(parse_size(max_data), 1 << 60), inject)
+        return command(options=options, **rest)
+
+    decorated: Command = with_options
+    for decorator in reversed(_DECORATORS):
+        decorated = decorator(decorated)
+    return decorated

@@ -1,0 +1,51 @@
+"""What `open` and `debug` share: the interface, or commands without it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npudbg.cli.output import json_option, require_terminal, say, say_json
+
+if TYPE_CHECKING:
+    from npudbg.debugger.commands.base import Debugger
+
+
+def batch_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = json_option(command)
+    command = click.option(
+        "-ex",
+        "--ex",
+        "lines",
+        metavar="CMD",
+        multiple=True,
+        help="A debugger command to run first. May be repeated.",
+    )(command)
+    return click.option("--batch", is_flag=True, help="Run the -ex commands without the interface.")(command)
+
+
+def check_mode(batch: bool, lines: Sequence[str], as_json: bool) -> None:
+    if batch and not lines:
+        raise click.UsageError("--batch needs at least one -ex command.")
+    if as_json and not batch:
+        raise click.UsageError("--json goes with --batch.")
+    if not batch:
+        require_terminal("Without one, use --batch -ex CMD, or `npudbg query`.")
+
+
+def drive(debugger: "Debugger", batch: bool, lines: Sequence[str], as_json: bool) -> None:
+    from npudbg.debugger.commands import execute
+
+    with closing(debugger):
+        if not batch:
+            from npudbg.tui.app import NpudbgApp
+
+            NpudbgApp(debugger, lines).run_to_end()
+            return
+        for line in lines:
+            reply = execute(debugger, line)
+            if as_json:
+                say_json({"command": line} | reply.data)
+            else:
+                say(reply.text)

@@ -1,0 +1,86 @@
+"""The application: it picks the first screen, and fills the command palette."""
+
+import asyncio
+import signal
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from textual.app import App, SystemCommand
+from textual.markup import escape
+from textual.screen import Screen
+from textual.theme import Theme
+
+from npudbg.debugger.commands import COMMANDS
+from npudbg.debugger.commands.base import Debugger
+from npudbg.errors import NpudbgError
+from npudbg.tui.keys import key_names
+from npudbg.tui.screens.trace import TraceScreen
+
+THEMES = (
+    Theme(
+        "npudbg-dark", primary="#6aa7f0", secondary="#4fc1b0", accent="#f2b95c", warning="#d7a0e8", error="#f47a7a",
+        success="#8fce7c", foreground="#d8dee9", background="#14171d", surface="#14171d", panel="#232936",
+    ),
+    Theme(
+        "npudbg-light", primary="#1f62b8", secondary="#0b7a6c", accent="#a85a00", warning="#8a3fa8", error="#c42b2b",
+        success="#35751f", foreground="#20242c", background="#fbfaf7", surface="#fbfaf7", panel="#e6e4dd", dark=False,
+    ),
+)  # fmt: skip
+
+
+class NpudbgApp(App[None]):
+    TITLE = "npudbg"
+    CSS_PATH = "npudbg.tcss"
+
+    def __init__(self, debugger: Debugger | None = None, first_lines: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._debugger, self._first_lines = debugger, first_lines
+        self._failure: NpudbgError | None = None
+        for theme in THEMES:
+            self.register_theme(theme)
+        if self.theme == "textual-dark":  # Else $TEXTUAL_THEME has chosen one.
+            self.theme = THEMES[0].name
+
+    def on_mount(self) -> None:
+        if self._debugger:
+            self.push_screen(TraceScreen(self._debugger, self._first_lines))
+        else:
+            from npudbg.tui.screens.start import StartScreen
+
+            self.push_screen(StartScreen())
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            with suppress(RuntimeError, ValueError):  # Not on the main thread.
+                asyncio.get_running_loop().add_signal_handler(number, self.exit)
+
+    def run_to_end(self) -> None:
+        """Run, and raise what ended it if the trace turned out to be damaged."""
+        self.run()
+        if self._failure:
+            raise self._failure
+        if self.return_code:
+            raise SystemExit(self.return_code)
+
+    def _handle_exception(self, error: Exception) -> None:
+        cause = getattr(error, "error", error)  # A worker wraps what it raised.
+        if isinstance(cause, NpudbgError):
+            self._failure = cause
+            self.exit()
+        else:
+            super()._handle_exception(error)
+
+    def _toggle_theme(self) -> None:
+        self.theme = THEMES[self.current_theme.dark].name
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        seen = set()
+        for node, binding, enabled, _ in screen.active_bindings.values():
+            if enabled and binding.tooltip and node is not self and binding.tooltip not in seen:
+                seen.add(binding.tooltip)
+                run = partial(self.run_action, binding.action, node)
+                yield SystemCommand(binding.tooltip, escape(f"Key: {key_names(binding)}"), run)
+        if isinstance(screen, TraceScreen):
+            for name, command in COMMANDS.items():
+                yield SystemCommand(f":{name}", command.meaning, partial(screen.action_ask, f"{name} "))
+        yield SystemCommand("Switch between light and dark", "Or set TEXTUAL_THEME=npudbg-light", self._toggle_theme)

@@ -1,0 +1,41 @@
+"""What panes ask of the screen. They never reach into each other."""
+
+from dataclasses import dataclass
+
+from textual.message import Message
+
+from npudbg.trace.rows import Frame
+
+
+@dataclass
+class Go(Message):
+    """Show this task, or this source line, or both. Task 0 is the start."""
+
+    task_id: int | None
+    frame: Frame | None = None
+    note: str = ""
+
+
+@dataclass
+class Execute(Message):
+    """Run a debugger command."""
+
+    line: str
+
+
+@dataclass
+class Ask(Message):
+    """Open the prompt with this debugger command begun."""
+
+    line: str
+
+
+@dataclass
+class Tell(Message):
+    text: str
+    is_error: bool = False
+
+
+@dataclass
+class PickStream(Message):
+    stream_id: int

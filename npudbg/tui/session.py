@@ -1,0 +1,147 @@
+"""An open trace as the interface sees it: frozen scenes, and slow work on other threads."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from npudbg.debugger.commands.base import Debugger, Reply
+from npudbg.debugger.conditions import Breakpoint, Condition, any_of
+from npudbg.errors import Cancelled
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Moment, Task
+from npudbg.trace.writer import is_being_written
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """All that panes draw from. Its trace belongs to the interface's own thread."""
+
+    trace: Trace
+    moment: Moment
+    task: Task | None
+    breakpoints: tuple[Breakpoint, ...]
+    filter: Condition
+    filter_text: str
+    held: frozenset[tuple[int, int]]
+    state: str
+    """recording (another process writes it), paused, running or ended for a live run; else empty."""
+
+    @property
+    def stops(self) -> Condition:
+        return any_of(*(point.condition for point in self.breakpoints))
+
+
+class Background:
+    """A thread with its own connection, for one purpose. A new job interrupts the one before."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._pool = ThreadPoolExecutor(1)
+        self._trace: Trace | None = None
+        self._opened_for: Trace | None = None
+        self._latest = 0
+
+    def cancel(self) -> None:
+        self._latest += 1
+        if self._trace:
+            with suppress(sqlite3.ProgrammingError):
+                self._trace.db.interrupt()
+
+    async def run(self, job: Callable[[Trace], R], replace: bool = True) -> R:
+        if replace:
+            self.cancel()
+        number, current = self._latest, self._session.trace
+
+        def work() -> R:
+            if number != self._latest:
+                raise Cancelled
+            if self._trace is None or self._opened_for is not current:
+                self._trace, self._opened_for = Trace(current.path), current
+                self._trace.db.set_progress_handler(lambda: self._running != self._latest, 20_000)
+            self._running = number
+            self._trace.refresh()
+            return job(self._trace)
+
+        result = await asyncio.wrap_future(self._pool.submit(work))
+        if number != self._latest:
+            raise Cancelled
+        return result
+
+    def close(self) -> None:
+        self.cancel()
+        self._pool.shutdown(cancel_futures=True)
+        if self._trace:
+            self._trace.close()
+
+
+class Session:
+    """Commands run one after another on a thread that alone touches the debugger."""
+
+    def __init__(self, debugger: Debugger) -> None:
+        self._debugger = debugger
+        self.live = debugger.cursor.live
+        self.trace = Trace(debugger.trace.path)
+        self.queued = 0
+        self._opened_for = debugger.trace
+        self._pool = ThreadPoolExecutor(1)
+        self._backgrounds: list[Background] = []
+        self._cancelled_up_to = self._submitted = 0
+
+    def background(self) -> Background:
+        self._backgrounds.append(Background(self))
+        return self._backgrounds[-1]
+
+    def state(self) -> str:
+        if self.live is None:
+            return "recording" if is_being_written(self.trace.path) else ""
+        return "ended" if self.live.exit_code is not None else "paused" if self.live.paused else "running"
+
+    def scene(self) -> Scene:
+        cursor = self._debugger.cursor
+        if self._opened_for is not cursor.trace:  # The program was restarted, into a new file.
+            self.trace, self._opened_for = Trace(self.trace.path), cursor.trace
+        state = self.state()
+        if state or self.trace.meta.get("status") != "complete":
+            self.trace.refresh()
+        held = frozenset(self.live.held if self.live else ())
+        return Scene(
+            self.trace, *cursor.position, tuple(cursor.breakpoints), cursor.filter, self._debugger.filter_text, held,
+            state,
+        )  # fmt: skip
+
+    async def run(self, command: Callable[[Debugger], Reply]) -> Reply:
+        self._submitted += 1
+        number = self._submitted
+
+        def work() -> Reply:
+            self._debugger.cursor.cancel.clear()
+            if number <= self._cancelled_up_to:
+                raise Cancelled
+            self._debugger.trace.refresh()
+            return command(self._debugger)
+
+        self.queued += 1
+        try:
+            return await asyncio.wrap_future(self._pool.submit(work))
+        finally:
+            self.queued -= 1
+
+    def interrupt(self) -> None:
+        """Stop the running command, and drop those that wait behind it."""
+        self._cancelled_up_to = self._submitted
+        with suppress(sqlite3.ProgrammingError):
+            self._debugger.cursor.interrupt()
+
+    def close(self) -> None:
+        self.interrupt()
+        self._pool.shutdown(cancel_futures=True)
+        for background in self._backgrounds:
+            background.close()
+        self.trace.close()
+        self._debugger.close()

@@ -1,0 +1,1 @@
+"""The numbered tabs of an open trace, and the tensor inspector."""

@@ -1,0 +1,227 @@
+"""The tensor inspector. It follows the cursor, so stepping shows values change."""
+
+from contextlib import suppress
+from typing import ClassVar
+
+import numpy as np
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.widget import Widget
+
+from npudbg.analysis import dumps, values
+from npudbg.debugger import expressions
+from npudbg.debugger.expressions import Tensor
+from npudbg.errors import Cancelled, NpudbgError
+from npudbg.kernels.effects import FIRST_NONFINITE
+from npudbg.kernels.tensors import Array
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Task
+from npudbg.tui.keys import key
+from npudbg.tui.messages import Ask, Execute, Tell
+from npudbg.tui.session import Scene, Session
+from npudbg.tui.views.base import View
+from npudbg.tui.widgets.tensor import MODES, Histogram, Loaded, TensorPane
+
+_TYPES = ("uint8", "float32", "float16", "bfloat16", "int32", "int64", "int8")
+_LARGEST_SHOWN = 1 << 25
+
+
+def _blamed(trace: Trace, task: Task) -> tuple[str, int] | None:
+    """The operand and the element that the task's fault is about."""
+    error = trace.error_of(task)
+    details = trace.parse(error.details) if error else {}
+    found = dumps.bad_bytes(trace, task, details)
+    return (found[0].name, details.get("position", 0)) if found else None
+
+
+def _load(trace: Trace, scene: Scene, tensor: Tensor) -> tuple[Loaded | None, str | None]:
+    whole = tensor.whole(trace, scene.task, scene.moment)
+    part = expressions.select(whole, tensor.selection)
+    if part.array.size == 0 or part.missing:
+        return None, f"Its values are {part.note}." if part.array.size else "It has no elements."
+    if part.array.size > _LARGEST_SHOWN:
+        return None, f"It has {part.array.size:,} elements. Press / to look at a slice."
+    is_input = tensor.row is not None and not tensor.row.is_output
+    changed = None if is_input or scene.task is None else values.changed(trace, scene.task, tensor.operand, whole)
+    shape = whole.array.shape
+    axes: tuple[Array, ...] = np.indices(shape, sparse=True)
+    coordinates = [np.asarray(np.broadcast_to(along, shape)[tensor.selection]) for along in axes]
+    return Loaded.of(part, None if changed is None else np.asarray(changed[tensor.selection]), coordinates), part.note
+
+
+class TensorView(View):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("v", "mode", "Switch between grid, hex and heat map", "view"),
+        key("right_square_bracket,x", "operand(1)", "Show the next operand", "operand", "[ ]"),
+        key("left_square_bracket", "operand(-1)", "Show the previous operand"),
+        key("o", "about('origin')", "Go to the last writer of this element", "origin"),
+        key("slash", "slice", "Choose a slice", "slice"),
+        key("t", "retype", "Read the bytes as another element type", "type"),
+        key(
+            "exclamation_mark",
+            "seek",
+            "Move to the next NaN or Inf, or else the next changed element",
+            "next NaN",
+        ),
+        key("b", "about('watch')", "Watch this element", "watch"),
+        key("S", "save", "Save what is shown as a .npy file", "save"),
+        key("escape", "screen.back", "Leave the inspector", "back"),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "tensor")
+        self.pane, self.histogram = TensorPane(), Histogram("Values")
+        self.tensor: Tensor | None = None
+        self.scene: Scene | None = None
+        self._background = session.background()
+        self._loaded_for: object = None
+        self._note: str | None = None
+        self._loading = 0
+
+    def compose(self) -> ComposeResult:
+        yield self.pane
+        yield self.histogram
+
+    def first_focus(self) -> Widget:
+        return self.pane
+
+    def _operand(self, scene: Scene) -> Tensor | None:
+        """The chosen operand if the task has it, or else the one that matters most."""
+        trace, task = scene.trace, scene.task
+        names = [row.name for row in trace.launch(task.launch_id).operands] if task else []
+        if task is None or not names:
+            return None
+        chosen = self.tensor.row.name if self.tensor and self.tensor.row else None
+        if self.tensor and chosen in names:
+            with suppress(NpudbgError):
+                tensor = expressions.parse_tensor(trace, task, self.tensor.label)
+                if tensor.row and self.tensor.row and tensor.row[2:4] == self.tensor.row[2:4]:
+                    return tensor
+        blamed = _blamed(trace, task)
+        default = blamed[0] if blamed else next(name for name in names if name.startswith("out"))
+        return expressions.parse_tensor(trace, task, chosen if chosen and chosen in names else default)
+
+    def show(self, scene: Scene) -> None:
+        self.scene = scene
+        tensor = self.tensor if self.tensor and self.tensor.row is None else self._operand(scene)
+        if (tensor, scene.moment, scene.trace) == self._loaded_for:
+            return None
+        self._loaded_for = tensor, scene.moment, scene.trace
+        if tensor is None:
+            self._background.cancel()
+            self.pane.set_titles(f"Task {scene.task.id}" if scene.task else "Tensor")
+            self.pane.say("There is no tensor here. Step on with n, or type :x ADDRESS DTYPE COUNT.")
+            return self.histogram.show(None)
+        self.tensor = tensor
+        self.run_worker(self._show(scene, tensor))
+        return None
+
+    async def _show(self, scene: Scene, tensor: Tensor) -> None:
+        self.pane.set_titles(self._title(scene, tensor), "rebuilding… esc cancels")
+        self._loading += 1
+        try:
+            loaded, self._note = await self._background.run(lambda trace: _load(trace, scene, tensor))
+        except Cancelled:
+            return None
+        except NpudbgError as error:
+            loaded, self._note = None, str(error)
+        finally:
+            self._loading -= 1
+        self.histogram.show(loaded)
+        if loaded is None:
+            self.pane.set_titles(self._title(scene, tensor))
+            return self.pane.say(self._note or "", "warn")
+        blamed, element = _blamed(scene.trace, scene.task) if scene.task else None, None
+        if blamed and tensor.label == blamed[0]:
+            element = blamed[1]
+        elif scene.task and scene.task.magnitude == FIRST_NONFINITE and loaded.statistics.nan + loaded.statistics.inf:
+            element = int(np.argmin(np.isfinite(loaded.numbers)))
+        return self.pane.show(loaded, element)
+
+    def _title(self, scene: Scene, tensor: Tensor) -> str:
+        task = f"Task {scene.task.id} {scene.trace.plan_of(scene.task).title}" if scene.task else "Start"
+        return f"{task} · {tensor.label} · {tensor.operand.spec}"
+
+    def _element(self) -> str | None:
+        """The picked element, as commands name it."""
+        tensor, loaded = self.tensor, self.pane.loaded
+        if tensor is None or loaded is None:
+            return None
+        index = loaded.index_of(self.pane.element)
+        if tensor.row is None:
+            address, size_bytes = tensor._replace(selection=tuple(index)).extent()
+            return f"{address:#x} {size_bytes}"
+        return self._named(f"[{', '.join(map(str, index))}]", tensor.operand.spec.dtype)
+
+    def _named(self, index: str, dtype: str) -> str:
+        assert self.tensor and self.tensor.row
+        return f"{self.tensor.row.name}{index}" + (f" as {dtype}" if dtype != self.tensor.row.dtype else "")
+
+    def on_tensor_pane_moved(self) -> None:
+        loaded, element = self.pane.loaded, self.pane.element
+        if self.scene and self.tensor and loaded:
+            known = loaded.known is None or loaded.known[element]
+            value = f"{loaded.index_of(element)} = {loaded.numbers[element] if known else '?'}"
+            parts = [
+                value * (self.pane.mode != 2),
+                MODES[self.pane.mode],
+                (self._note or "").partition(":")[0],
+            ]
+            self.pane.set_titles(self._title(self.scene, self.tensor), " · ".join(filter(None, parts)))
+
+    def action_mode(self) -> None:
+        self.pane.mode = (self.pane.mode + 1) % len(MODES)
+        self.pane.lay_out()
+
+    def action_operand(self, change: int) -> None:
+        task = self.scene and self.scene.task
+        names = [row.name for row in self.session.trace.launch(task.launch_id).operands] if task else []
+        if names:
+            current = self.tensor.row.name if self.tensor and self.tensor.row else None
+            at = names.index(current) + change if current in names else 0
+            self.post_message(Execute(f"print {names[at % len(names)]}"))
+
+    def action_about(self, command: str) -> None:
+        if element := self._element():
+            self.post_message(Execute(f"{command} {element}"))
+
+    def action_slice(self) -> None:
+        if self.tensor:
+            self.post_message(Ask(f"print {self.tensor.row.name}[" if self.tensor.row else f"x {self.tensor.label}"))
+
+    def action_retype(self) -> None:
+        if self.tensor is None:
+            return
+        current = self.tensor.operand.spec.dtype
+        types = list(dict.fromkeys([self.tensor.row.dtype if self.tensor.row else current, *_TYPES]))
+        types = types if self.tensor.row else list(dict.fromkeys([*_TYPES, current]))
+        at = types.index(current) if current in types else 0
+        for dtype in types[at + 1 :] + types[:at]:
+            with suppress(NpudbgError):
+                spec, address = self.tensor.as_type(dtype).operand.spec, self.tensor.operand.address
+                memory = f"x {address or 0:#x} {dtype} {'x'.join(map(str, spec.shape))}"
+                self.post_message(Execute(f"print {self._named('', dtype)}" if self.tensor.row else memory))
+                return
+
+    def action_seek(self) -> None:
+        loaded = self.pane.loaded
+        if loaded:
+            bad = ~np.isfinite(loaded.numbers)
+            found = np.flatnonzero(bad if bad.any() or loaded.changed is None else loaded.changed)
+            if found.size:
+                self.pane.select(int(found[np.searchsorted(found, self.pane.element, "right") % found.size]))
+            else:
+                self.post_message(Tell("No element is NaN, Inf or changed."))
+
+    def action_save(self) -> None:
+        if self.tensor and self.scene:
+            name = self.tensor.row.name if self.tensor.row else "memory"
+            self.post_message(Ask(f"save {self.tensor.label} to task{self.scene.moment.task_id}-{name}.npy"))
+
+    def cancel(self) -> bool:
+        self._background.cancel()
+        self._loaded_for = None if self._loading else self._loaded_for
+        return False
+
+    def copy_text(self) -> tuple[str, str] | None:
+        return (str(self.pane.loaded.numbers[self.pane.element]), "the element") if self.pane.loaded else None

@@ -1,0 +1,1 @@
+"""Panes. Each draws only the rows that are visible."""

@@ -1,0 +1,123 @@
+"""The task at the cursor: its outcome, times, operands and counters."""
+
+from collections.abc import Iterator
+
+from npudbg.analysis import state, summary
+from npudbg.diagnosis.codes import meaning
+from npudbg.text import counted, duration, size
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Operand, Plan, Task
+from npudbg.tui.messages import Execute, Go
+from npudbg.tui.session import Scene
+from npudbg.tui.widgets.pane import STATE_MARKS, Line, TextPane, line, resource_ink
+
+_BAR_CELLS = 12
+
+
+def _overview(scene: Scene) -> Iterator[Line]:
+    trace = scene.trace
+    for error in trace.errors(1):
+        yield line(f"✖ {error.code} {error.message}.", "fail", Go(error.task_id))
+    for message in trace.all(str, "SELECT message FROM findings LIMIT 3"):
+        yield from (line(text, "fail") for text in message.split("\n"))
+    if "exception" in trace.meta:
+        yield line(f"The program raised {trace.meta['exception']}", "warn")
+    stop = "to the first fault" if trace.error_count() else "on"
+    yield line(trace.meta.get("hint") or f"Press n to step to the first task, or c to run {stop}.", "accent")
+    start, end = summary.device_span(trace)
+    if trace.extent[0]:
+        threads = counted(len(trace.threads), "host thread")
+        yield line(f"{counted(trace.extent[0], 'task')} from {threads}, in {duration(end - start)}.")
+    yield line(
+        f"{trace.meta.get('program', 'A program').rpartition('/')[2]} on a simulated {trace.meta.get('chip')}.",
+        "muted",
+    )
+    if not scene.state and trace.meta.get("status") != "complete":
+        yield line("The run was interrupted.", "warn")
+    if "thread_order" in trace.meta:
+        yield line("A thread lost its turn outside the runtime, so another run may differ.", "warn")
+
+
+def _outcome(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
+    if error := trace.error_of(task):
+        yield line(f"✖ {error.code} {meaning(error.code)}", "fail strong")
+        yield line(error.message.partition(" failed: ")[2] or error.message, "fail", Execute("origin"))
+        return
+    text = {"dropped": "dropped before its end", "pending": "has not ended"}.get(task.status)
+    took = text or duration(task.duration_ns or 0)
+    where = (
+        f" on {counted(plan.units, state.RESOURCE_NOUNS.get(plan.resource, plan.resource))}" if plan.resource else ""
+    )
+    yield Line([STATE_MARKS[task.status], (f" {took}", "strong"), (where, resource_ink(plan.resource))])
+
+
+def _operand(operand: Operand, plan: Plan, wide: bool) -> Line:
+    what = f"{operand.dtype}{list(operand.shape)}".replace(" ", "")
+    what = what if plan.kind == "kernel" or operand.pitch else size(operand.size_bytes)
+    where = f"{operand.address:#x}" if operand.space == "device" and wide else operand.space
+    return Line(
+        [(f"{operand.name:<5}", "muted"), (what, "")],
+        [(f" {where}", "muted")],
+        Execute(f"print {operand.name}"),
+    )
+
+
+def _counters(trace: Trace, plan: Plan) -> Iterator[Line]:
+    counters = trace.counters(plan.id)
+    ratios = {name: value for name, value in counters.items() if name.endswith("_ratio")}
+    for name, ratio in sorted(ratios.items(), key=lambda item: -item[1]):
+        pipe, filled = (
+            name.removeprefix("aic_").removeprefix("aiv_").partition("_")[0],
+            round(ratio * _BAR_CELLS),
+        )
+        bar = [("━" * filled, resource_ink(plan.resource)), ("─" * (_BAR_CELLS - filled), "muted second")]
+        busy = duration(counters.get(name.replace("_ratio", "_time(us)"), 0) * 1000)
+        yield Line([(f"{pipe:<8}", "muted"), *bar, (f" {ratio:>4.0%}", "")], [(f" {busy}", "muted")])
+    for name, value in counters.items():
+        if name.endswith(("cycles", "(%)")):
+            yield Line([(name, "muted")], [(f"{value:,.0f}", "")])
+
+
+def _details(trace: Trace, task: Task, wide: bool) -> Iterator[Line]:
+    launch = trace.launch(task.launch_id)
+    plan = launch.plan
+    yield from _outcome(trace, task, plan)
+    yield from (_operand(operand, plan, wide) for operand in launch.operands)
+    gap = [Line()] * wide
+    if task.status == "ok" and (counters := list(_counters(trace, plan))):
+        yield from gap + counters
+    yield from gap
+    for reason in state.history(trace, task):
+        yield line(
+            reason.text,
+            "warn" if reason.text.startswith("wait") else "",
+            Go(reason.task_id) if reason.task_id else None,
+        )
+    yield from gap
+    facts = {"submitted": task.submit_ns, "started": task.start_ns, "ended": task.end_ns}
+    for name, time_ns in facts.items():
+        if time_ns is not None:
+            yield Line([(name, "muted")], [(f"{time_ns / 1000:,.3f} µs", "")])
+    call = trace.call(task.call_id)
+    more = {"call": call and trace.name(call.name_id), "kernel": plan.op_type and plan.name}
+    more |= {"workspace": (plan.workspace_bytes and size(plan.workspace_bytes)) or None}
+    more |= {name: str(value) for name, value in plan.attrs.items() if value is not False}
+    yield from (Line([(name, "muted")], [(f" {text}"[:40], "")]) for name, text in more.items() if text)
+
+
+class Inspector(TextPane):
+    scene: Scene | None = None
+
+    def show(self, scene: Scene) -> None:
+        moved = self.scene is None or self.scene.task != scene.task
+        self.scene, task, trace = scene, scene.task, scene.trace
+        if task is None:
+            self.set_titles("Before the first task")
+            self.set_lines(list(_overview(scene)), moved)
+        else:
+            self.set_titles(f"Task {task.id} · {trace.plan_of(task).title}", trace.stream_name(task.stream_id))
+            self.set_lines(list(_details(trace, task, self.size.height > 12)), moved)
+
+    def on_resize(self) -> None:
+        if self.scene:
+            self.show(self.scene)

@@ -1,0 +1,142 @@
+"""The source line that submitted the task, from the copy in the trace."""
+
+import os
+import shlex
+import subprocess
+from functools import lru_cache
+from pathlib import Path
+from typing import ClassVar
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token, is_token_subtype
+from textual.app import SuspendNotSupported
+from textual.binding import BindingType
+
+from npudbg.trace.rows import Frame
+from npudbg.tui.keys import key
+from npudbg.tui.messages import Execute, Tell
+from npudbg.tui.session import Scene
+from npudbg.tui.widgets.pane import Line, ListPane, Span, line
+
+_INKS = {
+    Token.Comment: "comment",
+    Token.String: "string",
+    Token.Number: "number",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.Name.Function: "function",
+    Token.Name.Class: "function",
+    Token.Name.Builtin: "function",
+}
+_LONGEST_HIGHLIGHTED = 200_000
+
+
+@lru_cache(16)
+def highlighted(text: str) -> list[list[Span]]:
+    text = text.expandtabs(4).removesuffix("\n")
+    if len(text) > _LONGEST_HIGHLIGHTED:
+        return [[(row, "")] for row in text.split("\n")]
+    rows: list[list[Span]] = [[]]
+    for _, token, value in PythonLexer().get_tokens_unprocessed(text):
+        ink = next((ink for kind, ink in _INKS.items() if is_token_subtype(token, kind)), "")
+        first, *others = value.split("\n")
+        rows[-1].append((first, ink))
+        rows += [[(part, ink)] for part in others]
+    return rows
+
+
+class Source(ListPane):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("right", "sideways(8)", "Scroll right"),
+        key("left", "sideways(-8)", "Scroll left"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__("Source")
+        self.scene: Scene | None = None
+        self.frames: tuple[Frame, ...] = ()
+        self.depth = 0
+        self._rows: list[list[Span]] = []
+        self._skip = 0
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.frames[self.depth] if self.frames else None
+
+    def show(self, scene: Scene, wanted: Frame | None = None) -> None:
+        old, self.scene, trace = self.scene, scene, scene.trace
+        if old and old.task == scene.task and wanted is None and self.frames:
+            self.refresh()
+            return None
+        first = scene.task or trace.task(1) or trace.call(1)
+        stack_id = first and first.stack_id
+        self.frames, self.depth = trace.stack(stack_id), trace.telling_depth(stack_id)
+        if scene.task is None and not self.frames and (program := trace.meta.get("program_file")):
+            self.frames = (Frame(program, 1, "<module>"),)
+        if wanted:
+            self.frames = self.frames if wanted in self.frames else (wanted,)
+            self.depth = self.frames.index(wanted)
+        self._pointed = scene.task is not None or wanted is not None
+        return self._load()
+
+    def _load(self) -> None:
+        assert self.scene
+        frame, self._skip = self.frame, 0
+        text = frame and self.scene.trace.source(frame.file)
+        self._rows = highlighted(text) if text else []
+        self.set_count(max(len(self._rows), 1))
+        if frame is None:
+            return self.set_titles("Source")
+        levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if len(self.frames) > 1 else ""
+        name = f"{frame.site} in {frame.function}" if self._pointed else frame.site.partition(":")[0]
+        self.set_titles(name, levels if self._pointed else "")
+        return self.highlight(frame.line - 1, centre=True)
+
+    def on_resize(self) -> None:
+        self.highlight(self.index, centre=True)
+
+    def change_frame(self, outwards: int) -> None:
+        if self.frames:
+            self.depth = min(max(self.depth + outwards, 0), len(self.frames) - 1)
+            self._load()
+
+    def action_sideways(self, cells: int) -> None:
+        self._skip = max(self._skip + cells, 0)
+        self.refresh()
+
+    @property
+    def picked(self) -> Frame | None:
+        """The highlighted line."""
+        return self.frame and self.frame._replace(line=self.index + 1 if self._rows else self.frame.line)
+
+    def toggle_breakpoint(self) -> None:
+        if self.scene and (at := self.picked):
+            numbers = [str(point.number) for point in self.scene.breakpoints if point.is_at(at)]
+            self.post_message(Execute(f"delete {' '.join(numbers)}" if numbers else f"break {at.site}"))
+
+    def edit(self) -> None:
+        at, editor = self.picked, os.environ.get("VISUAL") or os.environ.get("EDITOR")
+        if at is None or not Path(at.file).is_file():
+            self.post_message(Tell("That file is not on this machine. The pane shows the trace's copy.", True))
+        elif not editor:
+            self.post_message(Tell("Set $EDITOR to open the file.", True))
+        else:
+            try:
+                with self.app.suspend():
+                    subprocess.run([*shlex.split(editor), f"+{at.line}", os.path.abspath(at.file)], check=False)
+            except (OSError, ValueError, SuspendNotSupported) as error:
+                self.post_message(Tell(f"Cannot start {editor}: {error}. Check $EDITOR.", True))
+
+    def row(self, index: int) -> Line:
+        frame = self.frame
+        if frame is None or not self._rows or self.scene is None:
+            return line(f"The trace has no source for {frame.file}." if frame else "No call has been made.", "muted")
+        here = self._pointed and index + 1 == frame.line
+        marked = any(point.is_at(frame._replace(line=index + 1)) for point in self.scene.breakpoints)
+        gutter = [("●" if marked else " ", "fail"), ("▶" if here else " ", "accent")]
+        gutter.append((f"{index + 1:>{len(str(self.count))}} ", "accent" if here else "muted"))
+        code, skip = [], self._skip
+        for text, ink in self._rows[index]:
+            code.append((text[skip:], ink))
+            skip = max(skip - len(text), 0)
+        return Line([*gutter, *code], ink="here" if here else "")
