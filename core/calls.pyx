@@ -22,8 +22,8 @@ cdef class Call:
     shares one row with the idle calls from the same place just before it.
     """
 
-    cdef readonly int64_t id, name_id, start_ns, stack_id
-    cdef public int64_t operation_id, repeats
+    cdef readonly int64_t id, name_id, stack_id
+    cdef public int64_t start_ns, operation_id, repeats
     cdef public object after
     cdef public bint idle
     cdef int64_t thread_id, end_ns, result, misses
@@ -240,7 +240,8 @@ cdef class Entry:
         if gate is None:
             raise NpudbgError(
                 f"{self.name} needs a simulated device. Start the program with `npudbg run`, "
-                "or put the call inside `with npudbg.runtime.simulate():`.")
+                "or put the call inside `with npudbg.runtime.simulate():`. A process that the program "
+                "spawns has none: use threads.")
         arguments = self._parse(arguments)
         if self.gate is not gate:
             self.name_id, self.cost_ns = gate.describe(self.name, self.cost)

@@ -25,7 +25,7 @@ cdef class Thread(Waiter):
     cdef public bint adopted
     cdef Host host
     cdef int64_t deadline_ns, misses
-    cdef double wall_deadline, patience
+    cdef double wall_deadline, patience, busy_patience
     cdef bint paced, idling, parked
     cdef PyThread_type_lock gate
     cdef int64_t _due(self) noexcept

@@ -7,7 +7,6 @@ So neither the operating system's scheduler nor the wall clock decides any order
 Nothing here runs Python code between reading and changing the scheduler's state, so the GIL is its lock.
 """
 
-cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
     NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
@@ -22,9 +21,9 @@ cdef extern from "Python.h":
     int PyGC_Disable()
     int PyGC_Enable()
 
-# Wall-clock seconds after which the holder loses its turn: blocked outside the runtime for the first
-# time, blocked again, and spinning or computing.
-cdef double GRACE = 0.25, GRACE_AGAIN = 0.01, GRACE_BUSY = 3.0
+# Wall-clock seconds after which the holder loses its turn: blocked outside the runtime, or spinning
+# or computing there, for the first time; and doing the same again.
+cdef double GRACE = 0.25, GRACE_BUSY = 3.0, GRACE_AGAIN = 0.01
 # Polls that fail in a row before each further one waits longer, and the longest it waits.
 cdef int64_t FREE_MISSES = 8, LONGEST_MISS_NS = 1_000_000
 # Idle timeouts in a row, with nothing else able to act, that count as standing still.
@@ -50,7 +49,7 @@ cdef class Thread(Waiter):
             raise MemoryError
         PyThread_acquire_lock(self.gate, NOWAIT_LOCK)
         self.signals = []
-        self.patience = GRACE
+        self.patience, self.busy_patience = GRACE, GRACE_BUSY
 
     def __init__(self, Host host not None, int64_t id, int64_t clock_ns):
         self.host, self.id, self.clock_ns = host, id, clock_ns
@@ -196,6 +195,24 @@ cdef class Host:
         self.wait(me, "a poll", min(me.clock_ns + pause, self.engine.next_ns()), False, True)
         return 0
 
+    def give_way(self, Thread me not None):
+        """A poll of something that other threads change found nothing. After a few, let the next actor go.
+
+        The thread may be computing between its polls, so it never sits out another's sleep.
+        """
+        cdef Thread thread, first = None
+        me.misses += 1
+        for thread in self.threads:
+            if thread is not me and not (thread.state == BLOCKED and thread.idling):
+                first = thread if first is None or thread._due() < first._due() else first
+        cdef int64_t due = min(self.engine.next_ns(), NEVER if first is None else first._due())
+        if me.misses <= FREE_MISSES or due == NEVER:
+            return
+        if first is not None and first.state == BLOCKED and first.paced and due == first.deadline_ns:
+            if seconds(CLOCK_MONOTONIC) < first.wall_deadline:
+                return
+        self.wait(me, "a poll", max(due, me.clock_ns) + 1)
+
     def finish(self, Thread me not None):
         """The thread has ended, or will never run again."""
         if me.state == DONE:
@@ -338,9 +355,10 @@ cdef class Host:
         blocked = (cpu - self.watched_cpu) / (now - self.watched_at) < (
             0.05 if holder.patience == GRACE else 0.5)
         self.watched_at, self.watched_cpu = now, cpu
-        if blocked or now - self.busy_since >= GRACE_BUSY:
-            if blocked:
-                holder.patience = GRACE_AGAIN
+        if blocked or now - self.busy_since >= holder.busy_patience:
+            holder.patience = GRACE_AGAIN
+            if not blocked:
+                holder.busy_patience = GRACE_AGAIN
             holder.state = AWAY
             self._hand_to(None)
             self.on_away(holder)

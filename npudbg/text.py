@@ -61,5 +61,5 @@ def counted(count: int, noun: str) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """` Did you mean X?` for the nearest known word, or nothing."""
     by_lower = {name.lower(): name for name in known}
-    near = get_close_matches(word.lower(), by_lower, n=1)
+    near = get_close_matches(word.lower(), [name for name in by_lower if by_lower[name] != word], n=1)
     return f" Did you mean {by_lower[near[0]]}?" if near else ""

@@ -23,7 +23,7 @@ class Status(IntEnum):
 class Resource:
     capacity: int
     free: int
-    def __init__(self, capacity: int) -> None: ...
+    def __new__(cls, capacity: int) -> Resource: ...
 
 @final
 class Flag:
@@ -97,7 +97,7 @@ class Engine:
     epoch: int
     on_fault: Callable[[Task], object] | None
     on_task: Callable[[Task], object] | None
-    def __init__(self, recorder: Recorder | None = None, seed: int = 0) -> None: ...
+    def __new__(cls, recorder: Recorder | None = None, seed: int = 0) -> Engine: ...
     def next_ns(self) -> int: ...
     def submit(
         self,

@@ -49,10 +49,12 @@ class TaskComparison:
         return f"{verb} {one} in {self.labels[0]}, but {other} in {self.labels[1]}"
 
     def _between(self, one: Task | None, other: Task | None) -> tuple[str, str] | None:
+        if one and "drained" not in self.a.meta and (one.status == "pending" or not self.a.call(one.call_id)):
+            return None  # That run was cut off here.
         if one is None or other is None:
             return "task", f"is only in {self.labels[one is None]}"
-        if one.status == "pending" and self.a.meta.get("status") != "complete":
-            return None  # That run was cut off.
+        if (one.status, other.status, other.digest) == ("failed", "ok", None) and "data_budget" in self.a.meta:
+            return "data", "failed, but its inputs are not recorded, so whether it would again is unknown"
         for kind, verb, fact in (("task", "is", _signature), ("code", "is", _outcome)):
             if fact(self.a, one) != fact(self.b, other):
                 return kind, self._contrast(verb, fact(self.a, one), fact(self.b, other)).replace("is failed", "failed")

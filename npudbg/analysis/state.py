@@ -16,6 +16,11 @@ RESOURCE_NOUNS = {
 }
 
 
+def _hangs(trace: Trace, task: Task) -> bool:
+    fired = trace.parse(trace.meta["injected"]) if "injected" in trace.meta else {}
+    return any(spec.lower().startswith("hang") and task_id == task.id for spec, task_id in fired.items())
+
+
 def task_state(trace: Trace, task: Task, moment: Moment) -> str:
     """future, queued, blocked, running, or the status that it ended with."""
     now = moment.time_ns
@@ -25,7 +30,7 @@ def task_state(trace: Trace, task: Task, moment: Moment) -> str:
         return "future"
     if task.start_ns is not None and task.start_ns <= now:
         plan = trace.plan_of(task)
-        holds = plan.kind == "wait" or plan.name == "blocking callback"
+        holds = plan.kind == "wait" or plan.name == "blocking callback" or _hangs(trace, task)
         cause = trace.task(task.cause_id) if holds and task.cause_id else None
         return "blocked" if holds and not (cause and cause.moment <= moment) else "running"
     return "blocked" if task.ready_ns is not None and task.ready_ns <= now else "queued"
@@ -55,6 +60,8 @@ def held_by(trace: Trace, task: Task, moment: Moment) -> Reason | None:
     """What keeps or kept a task at the head of its stream, as a noun phrase."""
     launch = trace.launch(task.launch_id)
     plan = launch.plan
+    if _hangs(trace, task):
+        return Reason("nothing: it was made to hang with --inject")
     if plan.kind == "wait" and launch.signal_id is not None:
         signal = trace.signal(launch.signal_id)
         name = f"{'notify' if signal.flavour == 'notify' else 'event'} {signal.name}"

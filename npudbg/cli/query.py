@@ -52,7 +52,7 @@ def _print_table(names: list[str], first: list[tuple[object, ...]], cursor: sqli
         table.add(list(map(query.cell_text, row)))
 
 
-@click.command("query")
+@click.command("query", context_settings={"ignore_unknown_options": True})  # SQL may begin with a comment.
 @click.argument("path", type=Path)
 @click.argument("sql")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")

@@ -23,7 +23,10 @@ def _verdict(result: dict[str, Any], output: Path | None) -> str:
     if result["identical"]:
         lines.append(f"Identical in {', '.join(result['compared'])}.")
     else:
-        lines.append(f"Different: {result['first_difference']['message']}")
+        first = result["first_difference"]
+        lines.append(f"{'Cannot tell' if first['kind'] == 'data' else 'Different'}: {first['message']}")
+    if result["deadlock"]:
+        lines.append("It ends in a deadlock.")
     if codes:
         lines.append(f"It fails with {codes}.")
     if result["outputs_not_compared"]:

@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -88,6 +89,7 @@ class Child:
         if self.control:
             self.control.detach()
         gate = self.simulation.machine.gate
+        gate.deferred[:] = [partial(os.write, 2, b"npudbg: The calls of a forked process are not recorded.\n")]
         me = gate.current()
         for thread in list(gate.threads):
             if thread is not me:

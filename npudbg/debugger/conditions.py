@@ -90,6 +90,12 @@ def parse_filter(text: str) -> Condition:
     return all_of(*parts)
 
 
+def _with_fault(view: str) -> str:
+    """A condition on a task can also use the `code` and `message` of its fault."""
+    faults = "(SELECT task_id, code, message FROM _error) fault ON fault.task_id = tasks.id"
+    return f"tasks LEFT JOIN {faults}" if view == "tasks" else view
+
+
 class Breakpoint(NamedTuple):
     number: int
     kind: str
@@ -107,7 +113,7 @@ class Breakpoint(NamedTuple):
         return all_of(self.place, Condition(self.test("tasks", "t")))
 
     def test(self, view: str, row: str) -> str:
-        return f"EXISTS (SELECT 1 FROM {view} WHERE {view}.id = {row}.id AND ({self.expression or 1}\n))"
+        return f"EXISTS (SELECT 1 FROM {_with_fault(view)} WHERE {view}.id = {row}.id AND ({self.expression or 1}\n))"
 
     def is_at(self, frame: Frame) -> bool:
         return bool(self.site and self.site[1] == frame.line and ("/" + frame.file).endswith(_tail(self.site[0])))
@@ -124,7 +130,7 @@ def checked(trace: Trace, breakpoint: Breakpoint) -> Breakpoint:
     if breakpoint.expression:
         view = "memory_events" if breakpoint.kind == "oom" else "tasks"
         with query.explained():
-            trace.db.execute(f"SELECT 1 FROM {view} WHERE 0 AND {breakpoint.expression}\n").fetchall()
+            trace.db.execute(f"SELECT 1 FROM {_with_fault(view)} WHERE 0 AND {breakpoint.expression}\n").fetchall()
             trace.db.execute(f"SELECT {breakpoint.test(view, 'row')} FROM (SELECT 1 AS id) row").fetchall()
     return breakpoint
 

@@ -55,8 +55,18 @@ class Cursor:
         last = self.trace.first_from(END, False)
         return Position(last.moment, last) if last else Position()
 
+    def frontier(self) -> Position:
+        """The latest moment of a run that stands still, with whatever is stuck in view."""
+        last = self.present()
+        sql = """SELECT max(max(submit_ns, coalesce(ready_ns, 0))) FROM _task INDEXED BY _task_by_end
+                 WHERE end_ns IS NULL"""
+        stuck_ns = self.trace.value(sql)
+        if stuck_ns is None or stuck_ns <= last.moment.time_ns:
+            return last
+        return Position(Moment(stuck_ns, LAST_ID), last.task)
+
     def go_to(self, task: Task) -> None:
-        self.position = Position(self.present().moment if task.end_ns is None else task.moment, task)
+        self.position = Position(self.frontier().moment if task.end_ns is None else task.moment, task)
 
     def _find(self, moment: Moment, forward: bool, where: Condition, stream_id: int | None) -> Task | None:
         if where == NEVER:
@@ -113,7 +123,7 @@ class Cursor:
                 return None
             stalled = not order.forget and live.paused is not None and live.paused.reason == "stall"
             if stalled or self.cancel.is_set():
-                self.position = max(self.position, self.present(), key=lambda position: position.moment)
+                self.position = max(self.position, self.frontier(), key=lambda position: position.moment)
                 return Stop("stall" if stalled else "pause")
             start = max(start, self.present().moment)
             try:
@@ -141,7 +151,7 @@ class Cursor:
         watched = any_of(*(point.place for point in self.breakpoints if point.kind not in ("error", "nonfinite")))
         stop = self._seek(forward, where, watched, ooms=True)
         if stop is None:
-            self.position = self.present() if forward else Position()
+            self.position = self.frontier() if forward else Position()
             return Stop("end" if forward else "start")
         if stop.reason != "step" or self.position.task is None:
             return stop

@@ -117,6 +117,8 @@ def minimize(trace: Trace, output: Path, replace: bool, progress: Progress | Non
                     "identical": same, "first_difference": None, "codes": codes(small), "still_fails": same,
                     "tasks": small.extent[0], "recorded_tasks": trace.extent[0], "source": "simulated",
                 }  # fmt: skip
+    if "data_budget" in trace.meta:
+        raise NpudbgError(f"{trace.path} lacks data that its fault needs. Record it again with a larger --max-data.")
     raise NpudbgError(
         f"The fault in {trace.path} does not come back in a replay, so there is nothing to minimise. "
         f"`npudbg replay {trace.path}` shows the first difference."

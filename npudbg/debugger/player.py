@@ -168,11 +168,8 @@ class Player:
         machine, gate = self.machine, self.machine.gate
         earlier = bisect_right(self._by_end, (call.start_ns, call.id - 1))
         if self._ended < earlier:
-            gate.enter(me, 0)
-            try:
+            with threads.inside(machine, me):
                 self._await(me, "ended", earlier)
-            finally:
-                gate.leave(me)
         end_ns, anchor = self._by_end[earlier - 1] if earlier else (0, 0)
         me.clock_ns = max(me.clock_ns, self._new_ends.get(anchor, 0) + call.start_ns - end_ns)
         if call.stack_id not in self._stacks:
@@ -181,9 +178,12 @@ class Player:
         if call.result in _POINTER_CODES and any(_is_place(a) and a[0] == "pageable" for a in arguments):
             name = ""  # The program's own pointer was bad.
         name_id, cost_ns = self._name(call.name_id)
-        new = gate.begin(me, name_id, cost_ns, self._stacks[call.stack_id])
-        try:
+        start_ns = max(me.clock_ns, machine.engine.now_ns)
+        with threads.inside(machine, me, cost_ns):  # Its id comes after the wait, so that ids keep the order.
             self._await(me, "entered", index)
+            new = gate.begin(me, name_id, 0, self._stacks[call.stack_id])
+        new.start_ns = start_ns
+        try:
             self._entered += 1
             self._reached("entered", self._entered)
             if call.id in self.script.skipped:
@@ -197,7 +197,7 @@ class Player:
             new.repeats = call.repeats
         except NpuError as error:
             result = error.code
-            machine.note_error(me, error)
+            gate.on_error(me, error)
         finally:
             self._finish(me, call, name, result)
             gate.end(me, new, result)

@@ -80,5 +80,5 @@ def replay(
                 "recorded_codes": codes(trace), "tasks": again.extent[0], "span_ns": end - start,
                 "compared": ["tasks", *["times"] * same, "codes", *["outputs"] * (not options.timing_only)],
                 "outputs_not_compared": comparison.unchecked, "seed": options.seed, "chip": options.chip.name,
-                "source": "simulated",
+                "source": "simulated", "deadlock": bool(again.value("SELECT 1 FROM findings WHERE kind = 'deadlock'")),
             }  # fmt: skip

@@ -142,6 +142,7 @@ OPERATORS = [
         _cast,
         vector_work(1),
         {"truncate": False},
+        ("dst_type",),
         any_format=True,
     ),
     _select("Select", by_row=True),

@@ -131,7 +131,7 @@ def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
 
     return Operator(
         names, (1, 4096), EVERY_TYPE, infer, compute, vector_work(1),
-        parameters=axis_slots, typed_by=-1 if axis_first else 0,
+        other_attrs=("concat_dim", "axis"), parameters=axis_slots, typed_by=-1 if axis_first else 0,
     )  # fmt: skip
 
 
@@ -144,6 +144,7 @@ OPERATORS = [
         _gather,
         _sparse_work,
         {"batch_dims": 0, "negative_index_support": False},
+        other_attrs=("axis",),
         parameters=lambda _: (2,),
     ),
     Operator(
@@ -153,6 +154,7 @@ OPERATORS = [
         _infer_slice,
         lambda problem, arrays: [arrays[0][_slices(problem)]],
         _sparse_work,
+        other_attrs=("offsets", "begin", "size"),
         parameters=lambda _: (1, 2),
     ),
     Operator(
@@ -162,6 +164,7 @@ OPERATORS = [
         _infer_transpose,
         lambda problem, arrays: [arrays[0].transpose(_permutation(problem))],
         vector_work(4),
+        other_attrs=("perm",),
         parameters=lambda _: (1,),
     ),
     _concat(("Concat", "ConcatD"), axis_first=True),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Problem:
         spec = self.optional(slot)
         if spec is None:
             given = next((self.attrs[name] for name in attr_names if self.attrs.get(name) is not None), None)
-            return None if given is None else [int(item) for item in np.ravel(given)]
+            return None if given is None else [index(item) for item in np.ravel(given).tolist()]
         if spec.dtype not in ("int32", "int64"):
             raise bad_type(f"in{slot} is {spec.dtype}, but must be int32 or int64")
         if spec.elements == 0:
@@ -106,6 +107,8 @@ class Operator:
     compute: Compute
     work: Callable[[Problem], Work]
     defaults: Attrs = field(default_factory=dict)
+    other_attrs: tuple[str, ...] = ()
+    """Those that it reads, but that have no default."""
     parameters: Callable[[Problem], Sequence[int]] = lambda _: ()
     """The inputs whose values decide shapes."""
     workspace: Callable[[Problem], int] = lambda _: 0

@@ -48,6 +48,7 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
         lambda problem, arrays: [function(widened(arrays[0]), _reduction_axes(problem))],
         vector_work(1.5),
         {"keep_dims": False, "noop_with_empty_axes": False},
+        other_attrs=("axes", "axis", "keepdims"),
         parameters=lambda _: (1,),
         workspace=workspace,
         variant=lambda problem: "split" if workspace(problem) else "",
@@ -55,8 +56,8 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
 
 
 def _mean(x: Array, axes: Shape) -> Any:
-    count = 1 if x.size == 0 and x.dtype.kind != "f" else int(np.prod([x.shape[axis] for axis in axes]))
-    return x.sum(axes, keepdims=True) / count
+    count, total = int(np.prod([x.shape[axis] for axis in axes])), x.sum(axes, keepdims=True)
+    return total / count if x.dtype.kind == "f" else (total - np.fmod(total, count)) // count
 
 
 def _softmax_axes(problem: Problem) -> Shape:
@@ -130,6 +131,7 @@ OPERATORS = [
         _softmax,
         vector_work(8),
         {"half_to_float": False},
+        other_attrs=("axes", "axis"),
     ),
     Operator(
         ("LayerNorm",),
@@ -139,6 +141,7 @@ OPERATORS = [
         _layer_norm,
         vector_work(9),
         {"epsilon": 1e-7},
+        other_attrs=("begin_norm_axis", "begin_params_axis"),
     ),
     Operator(
         ("RmsNorm",),

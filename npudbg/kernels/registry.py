@@ -30,6 +30,8 @@ OPERATORS: dict[str, Operator] = {
     for operator in module.OPERATORS
     for name in operator.names
 }
+# Attributes that change no result.
+_HINTS = ("N", "T", "dtype", "validate_indices", "is_preprocessed", "enable_hf32", "op_impl_mode", "data_format")
 _MOST_DIMENSIONS = 16
 _LARGEST_TENSOR = 1 << 48
 _AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
@@ -64,6 +66,10 @@ def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outpu
     leading = inputs[operator.typed_by]
     if leading and leading.dtype not in operator.dtypes:
         raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
+    for name, value in attrs.items():
+        if value and name not in (*operator.defaults, *operator.other_attrs, *_HINTS):
+            known = ", ".join((*operator.defaults, *operator.other_attrs)) or "none"
+            raise bad_attr(f"{op_type}: npudbg does not support the attribute {name}. It supports: {known}")
     for name, default in operator.defaults.items():
         if name in attrs and not _same_kind(attrs[name], default):
             raise bad_attr(f"{op_type}: the attribute {name} is {attrs[name]!r}, but must be like {default!r}")
@@ -80,7 +86,7 @@ def _check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None
     if spec.dtype not in EVERY_TYPE:
         raise bad_type(f"{op_type}: {name} is {spec.dtype}, which npudbg's kernels do not support")
     if len(spec.shape) > _MOST_DIMENSIONS or min(spec.shape, default=0) < 0:
-        raise bad_input(f"{op_type}: {name} is {spec}, but a launch needs known sizes in at most 16 dimensions")
+        raise bad_input(f"{op_type}: {name} is {spec}, but npudbg needs known sizes in at most 16 dimensions")
     if np.prod([size or 1 for size in spec.shape], dtype=float) > _LARGEST_TENSOR:
         raise bad_input(f"{op_type}: {name} is {spec}, which is larger than any memory")
     if spec.format in TILED_FORMATS and not operator.any_format:

@@ -55,4 +55,4 @@ def parse_spec(text: str) -> FaultSpec:
 
 def operator_names(word: str) -> list[str]:
     """The operators, in lower case, that a user's word stands for: `MatMul` also means MatMulV2."""
-    return [word.lower() + suffix for suffix in ("", "v2", "v3", "d", "v2d")]
+    return [word.lower() + suffix for suffix in ("", "v2", "v3", "v2d", *["d"] * (len(word) > 2))]

@@ -40,8 +40,9 @@ def on_fault(machine: Machine, task: Task) -> None:
     if injected := work_of(task).injected:
         message += f" (injected by {injected})"
         cause.details["injected"] = injected
-    fault = machine.unreported[task.id] = Fault(machine.recording.new_id("_error"), task, message, cause.details)
+    fault = Fault(machine.recording.new_id("_error"), task, message, cause.details)
     fault.write(machine, None)
+    machine.unreported.setdefault(stream.id, []).append(fault)
     if task.code in FATAL:
         device = stream.context.device
         device.broken_by = task
@@ -79,9 +80,8 @@ def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None 
         if stream.aborted_at == stream.submitted:
             raise NpuError(Code.STREAM_ABORT, f"{stream} was aborted")
         return
-    fault = machine.unreported.pop(task.id, None)
-    if fault:
-        fault.write(machine, me.call.id)
+    fault = next((f for f in reversed(machine.unreported.get(task.stream.id, ())) if f.task is task), None)
+    me.collected.append(task)
     failed, name = cast(Stream, task.stream), work_of(task).plan.name
     raise NpuError(
         task.code,
@@ -90,3 +90,16 @@ def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None 
         + f"fault kernel_name={name}, launched at {machine.recording.site(task.stack_id)}"
         + (f". {fault.message}" if fault else ""),
     )
+
+
+def on_error(machine: Machine, me: HostThread, error: NpuError) -> None:
+    """A call fails. It reports each fault with its code that it collected, or that stopped its context."""
+    machine.note_error(me, error)
+    stopped_by = (me.context.stopped_by or me.context.device.broken_by) if me.context else None
+    for task in filter(None, (*me.collected, stopped_by)):
+        faults = machine.unreported.get(task.stream.id, [])
+        while faults and faults[0].task.id <= task.id and (task.code == error.code or task is not stopped_by):
+            fault = faults.pop(0)
+            if fault.task.code == error.code:
+                fault.write(machine, me.call.id)
+    me.collected.clear()

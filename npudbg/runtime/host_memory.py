@@ -1,23 +1,29 @@
 """Host memory as the runtime sees it: pinned allocations, buffers that it was shown, and the rest."""
 
+import ctypes
 import mmap
 import sys
+import traceback
 from bisect import bisect_right, insort
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from npudbg._core.memory import host_accessible, host_view
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime.objects import Allocation
+from npudbg.trace.recording import is_own_frame
 
 # Rows hold these in place of the pointers, which differ from run to run.
 _LOGICAL_BASE = 0x10_0000_0000
 _QUARANTINE_BYTES = 256 << 20
 _QUARANTINE_COUNT = 16384
 _ALWAYS_KEPT = 8
+_FRAMES_SEARCHED = 3
 
 
 class BadPointer(NpuError):
@@ -33,11 +39,34 @@ class Region:
     size_bytes: int
     owner: object
     allocation: Allocation | None = None
-    writable: bool = True
 
     @property
     def freed(self) -> bool:
         return self.allocation is not None and self.allocation.free_ns is not None
+
+
+def region_of(value: object) -> Region | None:
+    """The whole buffer that an array is part of, where Python owns it and so knows its bounds."""
+    while (inner := value.obj if isinstance(value, memoryview) else getattr(value, "base", None)) is not None:
+        value = inner
+    if isinstance(value, np.ndarray) and value.flags.owndata:
+        low, high = byte_bounds(value)
+        return Region(low, high - low, value)
+    if isinstance(value, bytes | bytearray) or (isinstance(value, ctypes.Array) and value._b_needsfree_):
+        view = np.frombuffer(memoryview(value), np.uint8)
+        return Region(view.ctypes.data, view.size, value)
+    return None
+
+
+def _in_callers_variables(pointer: int) -> Region | None:
+    """A raw pointer such as `array.ctypes.data` has no bounds, but its array is usually a variable nearby."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_own_frame(frame.f_code.co_filename))
+    for frame in islice(frames, _FRAMES_SEARCHED):
+        for value in list(frame.f_locals.values()):
+            region = region_of(value) if isinstance(value, np.ndarray | ctypes.Array) else None
+            if region and region.pointer <= pointer < region.pointer + region.size_bytes:
+                return region
+    return None
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +93,7 @@ class Place:
             self.view(size_bytes, write)
 
     def view(self, size_bytes: int, write: bool) -> memoryview:
-        region = self.region
+        region = self.region or (_in_callers_variables(self.pointer) if write else None)
         if region is None:
             if size_bytes >= 1 << 62 or not host_accessible(self.pointer, size_bytes, write):
                 verb = "write" if write else "read"
@@ -76,8 +105,6 @@ class Place:
         if offset + size_bytes > region.size_bytes:
             left = region.size_bytes - offset
             raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
-        if write and not region.writable:
-            raise BadPointer("the host buffer is read-only")
         if isinstance(region.owner, mmap.mmap):
             return memoryview(region.owner)[offset : offset + size_bytes]
         return host_view(self.pointer, size_bytes, write)
@@ -148,12 +175,12 @@ class HostMemory:
             self._quarantine_bytes -= oldest.size_bytes
             self._forget(oldest)
 
-    def show(self, owner: object, pointer: int, size_bytes: int, writable: bool = True) -> None:
+    def show(self, region: Region) -> None:
         """Learn the bounds of a Python buffer whose address the program is about to get."""
+        pointer, size_bytes = region.pointer, region.size_bytes
         known = self._region_at(pointer)
         if known and (known.allocation or pointer + size_bytes <= known.pointer + known.size_bytes):
             return
-        region = Region(pointer, size_bytes, owner, writable=writable)
         self._add(region)
         self._shown.append(region)
         self._shown_bytes += size_bytes

@@ -40,7 +40,6 @@ class Machine:
         self.gate = Gate(self.engine, recorder, Stacks(self.recording.stack))
         self.gate.machine = self
         self.gate.describe = self.describe
-        self.gate.on_error = self.note_error
         self.gate.on_adopt = self.adopt_thread
         self.gate.kernel_limit_ns = self.chip.limits.kernel_timeout_s * 10**9
         self.devices = [Device(number, self.chip) for number in range(options.devices)]
@@ -50,7 +49,8 @@ class Machine:
         self.streams: dict[int, Stream] = {}
         self.plans: dict[Hashable, Plan] = {}
         self.launches: dict[Hashable, Work] = {}
-        self.unreported: dict[int, Fault] = {}
+        self.unreported: dict[int, list[Fault]] = {}
+        """By stream."""
         self.spans: dict[int, list[Any]] = {}
         self.ranges: dict[int, int] = {}
         self.init_count = 0

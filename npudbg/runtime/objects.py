@@ -150,6 +150,8 @@ class HostThread(host.Thread):
         self.own_streams: dict[int, Stream] = {}
         """By device: where its synchronous copies run."""
         self.reports: list[tuple[Task, Callable[[], object] | None]] = []
+        self.collected: list[Task] = []
+        """Failed tasks that its current call has taken from completion queues."""
         self.open_spans: list[int] = []
 
     def deadline(self, timeout_ms: int) -> int:

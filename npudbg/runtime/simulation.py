@@ -33,6 +33,7 @@ class Simulation:
         if options.inject:
             Injector(machine)
         machine.engine.on_fault = partial(faults.on_fault, machine)
+        machine.gate.on_error = partial(faults.on_error, machine)
         machine.gate.on_away = self._on_away
         machine.gate.on_stuck = self._on_stuck
         self.main = machine.adopt_thread()
@@ -61,6 +62,7 @@ class Simulation:
         if found:
             now_ns = self.machine.engine.now_ns
             self.machine.recording.add("_finding", "deadlock", "error", found.message, now_ns, found.stack_id)
+            self.machine.recording.meta("drained", "yes")
             self.write_unfinished()
             self._on_deadlock(found.message)
         return False
@@ -80,6 +82,7 @@ class Simulation:
             for stream_id in self._held():
                 self.machine.engine.hold(self.machine.streams[stream_id], False)
             self.machine.engine.run()
+            self.machine.recording.meta("drained", "yes")
         finally:
             self.write_unfinished()
             for thread in list(gate.threads):

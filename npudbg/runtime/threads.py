@@ -19,7 +19,7 @@ from npudbg.runtime.objects import HostThread
 _SHORTEST_SLEEP_S = 1e-6
 _plain_start, _plain_join = threading.Thread.start, threading.Thread.join
 _plain_is_alive, _plain_sleep, _plain_signal = threading.Thread.is_alive, time.sleep, signal.signal
-_plain_getsignal = signal.getsignal
+_plain_getsignal, _plain_get = signal.getsignal, queue.Queue.get
 _plain_shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
 
 
@@ -31,8 +31,9 @@ def _here() -> tuple[Machine, HostThread] | None:
 
 
 @contextmanager
-def _inside(machine: Machine, me: HostThread) -> Iterator[None]:
-    machine.gate.enter(me, 0)
+def inside(machine: Machine, me: HostThread, cost_ns: int = 0) -> Iterator[None]:
+    """A stretch in which the thread holds the turn, or waits for it, as in a runtime call."""
+    machine.gate.enter(me, cost_ns)
     try:
         yield
     finally:
@@ -43,12 +44,12 @@ def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None
     """The whole life of a thread that takes part."""
     machine.gate.bind(me)
     try:
-        with suppress(Closed), _inside(machine, me):
+        with suppress(Closed), inside(machine, me):
             pass
         body()
     finally:
         if me.state == State.AWAY:
-            with suppress(Closed), _inside(machine, me):
+            with suppress(Closed), inside(machine, me):
                 pass
         for joiner in me.joiners:
             joiner.wake_now()
@@ -59,7 +60,7 @@ def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None
 def start_as(machine: Machine, child: HostThread, thread: threading.Thread) -> None:
     """Start a thread that takes part. It runs when its turn comes, not before this call returns."""
     vars(thread).update(_npudbg_thread=child, run=partial(run_as, machine, child, thread.run))
-    with _inside(machine, cast(HostThread, machine.gate.current())):
+    with inside(machine, cast(HostThread, machine.gate.current())):
         try:
             _plain_start(thread)
         except BaseException:
@@ -69,7 +70,7 @@ def start_as(machine: Machine, child: HostThread, thread: threading.Thread) -> N
 
 
 def start(machine: Machine, me: HostThread, thread: threading.Thread) -> None:
-    with _inside(machine, me):
+    with inside(machine, me):
         start_as(machine, machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns), thread)
 
 
@@ -83,7 +84,7 @@ def _start(self: threading.Thread) -> None:
 
 def join(machine: Machine, me: HostThread, thread: threading.Thread, timeout: float | None = None) -> None:
     other: HostThread = vars(thread)["_npudbg_thread"]
-    with _inside(machine, me):
+    with inside(machine, me):
         limit = -1 if timeout is None else deadline(me, max(timeout, 0))
         other.joiners.append(me)
         try:
@@ -103,15 +104,38 @@ def _join(self: threading.Thread, timeout: float | None = None) -> None:
         join(*here, self, timeout)
 
 
+def _polled() -> None:
+    """The program asked whether another thread has acted, and it has not."""
+    here = _here()
+    if here and len(here[0].gate.threads) > 1:
+        with suppress(Closed), inside(*here):
+            here[0].gate.give_way(here[1])
+
+
 def _is_alive(self: threading.Thread) -> bool:
-    here, other = _here(), vars(self).get("_npudbg_thread")
-    if here and other is not None and other is not here[1]:
-        if other.state != State.DONE:  # A loop on this call is a poll, and lets the other thread run.
-            with _inside(*here):
-                here[0].gate.miss(here[1])
+    other = vars(self).get("_npudbg_thread")
+    if other is not None and self is not threading.current_thread() and _here():
+        if other.state != State.DONE:
+            _polled()
         if other.state == State.DONE:
             _plain_join(self, 1)
     return _plain_is_alive(self)
+
+
+def _polling(ask: Callable[[Any], bool], nothing_yet: bool) -> Callable[[Any], bool]:
+    def poll(self: Any) -> bool:
+        answer = ask(self)
+        if answer == nothing_yet:
+            _polled()
+        return answer
+
+    return poll
+
+
+def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = None) -> Any:
+    if not block:
+        self.empty()
+    return _plain_get(self, block, timeout)
 
 
 def _sleep(seconds: float, /) -> None:
@@ -119,7 +143,7 @@ def _sleep(seconds: float, /) -> None:
     if here is None or not seconds >= 0:
         return _plain_sleep(seconds)
     machine, me = here
-    with suppress(Closed), _inside(machine, me):
+    with suppress(Closed), inside(machine, me):
         limit = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
         while machine.gate.wait(me, "its sleep to end", limit, True):
             pass
@@ -183,6 +207,9 @@ def in_virtual_time() -> Iterator[None]:
         (threading.Thread, "join", _join),
         (threading.Thread, "is_alive", _is_alive),
         (queue, "SimpleQueue", vars(queue)["_PySimpleQueue"]),
+        (threading.Event, "is_set", _polling(threading.Event.is_set, False)),
+        (queue.Queue, "empty", _polling(queue.Queue.empty, True)),
+        (queue.Queue, "get", _get),
         (queue, "time", _monotonic),
         (time, "sleep", _sleep),
         (signal, "signal", _signal),

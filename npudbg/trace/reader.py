@@ -229,6 +229,12 @@ class Trace:
         sql = "SELECT file, line, function FROM _frame WHERE stack_id = ? ORDER BY depth"
         return tuple(self.all(Frame, sql, stack_id))
 
+    def stack_at(self, moment: Moment, task: Task | None) -> int | None:
+        """The stack of an allocation that failed at the moment, or else the task's."""
+        sql = "SELECT stack_id FROM _memory_event WHERE action = 'oom' AND time_ns = ?"
+        found: int | None = self.value(sql, moment.time_ns) if moment.task_id == LAST_ID else None
+        return found or (task.stack_id if task else None)
+
     def _is_helper(self, frame: Frame) -> bool:
         sql = """SELECT count(DISTINCT caller.line || caller.file) FROM _frame f INDEXED BY _frame_by_line
                  JOIN _frame caller ON caller.stack_id = f.stack_id AND caller.depth = f.depth + 1

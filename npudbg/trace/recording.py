@@ -39,7 +39,7 @@ class Recording:
         self._known: dict[Hashable, int] = {}
         self._blobs: dict[bytes, int] = {}
         self._stacks: dict[tuple[FrameRow, ...], int] = {}
-        self._sites: dict[int, FrameRow] = {}
+        self._sites: dict[int, tuple[FrameRow, ...]] = {}
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
 
@@ -83,16 +83,16 @@ class Recording:
         own = tuple(frame for frame in frames if not is_own_frame(frame[0]))
         if own not in self._stacks:
             stack_id = self._stacks[own] = self.add("_stack", *(own[0][:2] if own else (None, None)))
+            self._sites[stack_id] = own[:2]
             for depth, frame in enumerate(own):
-                self._sites.setdefault(stack_id, frame)
                 self.row("_frame", stack_id, depth, *frame)
                 self.keep_source(frame[0])
         return self._stacks[own]
 
     def site(self, stack_id: int | None) -> str:
-        """`file.py:12`, for messages."""
-        frame = self._sites.get(stack_id or 0)
-        return f"{Path(frame[0]).name}:{frame[1]}" if frame else "an unknown line"
+        """`kit.py:12 from main.py:40`, for messages. The caller matters, since programs use helpers."""
+        frames = self._sites.get(stack_id or 0, ())
+        return " from ".join(f"{Path(file).name}:{line}" for file, line, _ in frames) or "an unknown line"
 
     def keep_source(self, file: str) -> None:
         if self.reads_sources and file not in self._sources:

@@ -111,6 +111,7 @@ CREATE TABLE _memory_event (
     stack_id INTEGER, allocated_bytes INTEGER NOT NULL
 );
 CREATE INDEX _memory_event_by_time ON _memory_event (device, time_ns);
+CREATE INDEX _memory_event_oom ON _memory_event (time_ns) WHERE action = 'oom';
 
 -- `details` is JSON. `report_call_id` is the call that first returned the code to the program.
 CREATE TABLE _error (

@@ -1,6 +1,7 @@
 """The application: it picks the first screen, and fills the command palette."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -40,8 +41,8 @@ class NpudbgApp(App[None]):
         self._failure: NpudbgError | None = None
         for theme in THEMES:
             self.register_theme(theme)
-        if self.theme == "textual-dark":  # Else $TEXTUAL_THEME has chosen one.
-            self.theme = THEMES[0].name
+        wanted = os.environ.get("TEXTUAL_THEME", "")
+        self.theme = wanted if wanted in self.available_themes else THEMES[0].name
 
     def on_mount(self) -> None:
         if self._debugger:

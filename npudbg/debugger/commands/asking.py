@@ -14,12 +14,17 @@ def _breakpoint_rows(debugger: Debugger) -> list[dict[str, Any]]:
     return [{"breakpoint": p.number, "kind": p.kind, "text": p.text} for p in debugger.cursor.breakpoints]
 
 
+def _stream_rows(debugger: Debugger) -> list[dict[str, Any]]:
+    live, rows = debugger.cursor.live, state.streams_at(debugger.trace, debugger.cursor.position.moment)
+    return [row | {"state": "held"} if live and (row["device"], row["stream"]) in live.held else row for row in rows]
+
+
 def _at_cursor(read: Callable[..., list[dict[str, Any]]]) -> Callable[[Debugger], list[dict[str, Any]]]:
     return lambda debugger: read(debugger.trace, debugger.cursor.position.moment)
 
 
 TOPICS: dict[str, tuple[Callable[[Debugger], list[dict[str, Any]]], Callable[..., list[dump_text.Line]]]] = {
-    "streams": (_at_cursor(state.streams_at), dump_text.stream_lines),
+    "streams": (_stream_rows, dump_text.stream_lines),
     "events": (_at_cursor(state.events_at), dump_text.event_lines),
     "pools": (_at_cursor(state.pools_at), dump_text.pool_lines),
     "breakpoints": (
@@ -40,7 +45,7 @@ def _info(debugger: Debugger, rest: str) -> Reply:
 
 def _backtrace(debugger: Debugger, _: str) -> Reply:
     task, trace = debugger.task(), debugger.trace
-    frames, lines = trace.stack(task.stack_id), []
+    frames, lines = trace.stack(trace.stack_at(debugger.cursor.position.moment, task)), []
     for depth, frame in enumerate(frames):
         lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
         lines += [f"     {code}" for code in [trace.code(frame)] if code]
@@ -65,12 +70,13 @@ def _why(debugger: Debugger, rest: str) -> Reply:
     while stream_id not in seen:  # Follow the chain of waits from stream to stream.
         seen.add(stream_id)
         now, name = state.stream_state(trace, stream_id, moment), trace.stream_name(stream_id)
-        text = f"Now {name} is {now.state}"
+        live = debugger.cursor.live
+        text = f"Now {name}: {'held' if live and trace.stream(stream_id)[1:3] in live.held else now.state}"
         if now.head:
             text += f"{'' if now.state == 'running' else ' at'} task {now.head.id} ({trace.plan_of(now.head).title})"
         reasons.append(
             state.Reason(
-                text + (f": it waits for {now.reason.text}." if now.reason else "."),
+                text + (f"; it waits for {now.reason.text}." if now.reason else "."),
                 now.reason and now.reason.task_id,
             )
         )

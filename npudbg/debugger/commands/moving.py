@@ -27,6 +27,8 @@ def _why_stopped(debugger: Debugger, stop: Stop) -> str:
         return f"Out of memory: {size(size_bytes)} requested at {trace.site(stack_id)}."
     if stop.breakpoint:
         return f"Breakpoint {stop.breakpoint.number}: {stop.breakpoint.text}."
+    if stop.reason == "pause" and live and not live.paused and live.exit_code is None:
+        return "The program is busy in Python. It will pause after its next task."
     if stop.reason == "end" and live and live.exit_code is not None:
         return f"The program has ended with status {live.exit_code}."
     return {
@@ -73,7 +75,7 @@ def _continue(forward: bool, debugger: Debugger, rest: str) -> Reply:
 
 def _goto(debugger: Debugger, rest: str) -> Reply:
     if rest in ("start", "end"):
-        debugger.cursor.position = Position() if rest == "start" else debugger.cursor.present()
+        debugger.cursor.position = Position() if rest == "start" else debugger.cursor.frontier()
         return _moved(debugger, Stop("step"))
     if not rest:
         raise Usage

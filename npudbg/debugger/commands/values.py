@@ -91,6 +91,10 @@ def _what_to_follow(debugger: Debugger, rest: str) -> tuple[str, int, int, Momen
             return source[0].space, (source[0].address or 0) + source[1], hop.size_bytes, task.moment_before
     tensor = expressions.parse_tensor(trace, task, rest or "in0")
     is_output = tensor.row is not None and tensor.row.is_output
+    if is_output and tensor.operand.space != "device":  # A download: its bytes came from its source.
+        source = origin.source_of(trace, origin.Hop(task, *tensor.extent()))
+        if source:
+            return source[0].space, (source[0].address or 0) + source[1], tensor.extent()[1], task.moment_before
     return tensor.operand.space, *tensor.extent(), task.moment if is_output else task.moment_before
 
 

@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from npudbg._core.memory import bytes_address
 from npudbg.diagnosis.codes import Code
@@ -14,6 +13,7 @@ from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Table, state
 from npudbg.kernels.tensors import Array
 from npudbg.runtime import memory, threads
+from npudbg.runtime.host_memory import Region, region_of
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
 
@@ -36,7 +36,7 @@ def _bytes_to_ptr(machine: Machine, _: HostThread, data: object) -> int:
     if not isinstance(data, bytes):
         raise ValueError(f"acl.util.bytes_to_ptr takes bytes, not {type(data).__name__}")
     pointer = bytes_address(data)
-    machine.host_memory.show(data, pointer, len(data))
+    machine.host_memory.show(Region(pointer, len(data), data))
     return pointer
 
 
@@ -52,12 +52,8 @@ def _ptr_to_bytes(machine: Machine, _: HostThread, pointer: int, size_bytes: int
 
 
 def _show(machine: Machine, array: Array) -> int:
-    whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    low, high = byte_bounds(whole)
-    if whole.base is None or isinstance(whole.base, bytes | bytearray):  # Else it may be a piece of more.
-        machine.host_memory.show(whole, low, high - low)
+    if region := region_of(array):
+        machine.host_memory.show(region)
     return _simulated(machine, array)
 
 

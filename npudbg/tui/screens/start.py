@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from rich.cells import cell_len, set_cell_size
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
@@ -44,7 +45,7 @@ class Choices(TextPane):
 
 def _trace_lines(folder: Path) -> list[Line]:
     files = [path for path in folder.glob("*") if path.suffix in (".db", ".sqlite", ".npudbg") and path.is_file()]
-    lines = []
+    lines, width = [], min(max((cell_len(path.name) for path in files), default=0), 32)
     for path in sorted(files, key=lambda path: (-path.stat().st_mtime, path.name))[:_MOST_FILES]:
         try:
             with Trace(path) as trace:
@@ -53,7 +54,11 @@ def _trace_lines(folder: Path) -> list[Line]:
         except NpudbgError:
             continue
         badge = f" · {counted(faults, 'fault')}" if faults else ""
-        spans = [(f"{path.name:<17} ", "strong"), (facts, "muted"), (badge, "fail")]
+        spans = [
+            (set_cell_size(path.name, max(width, cell_len(path.name))) + " ", "strong"),
+            (facts, "muted"),
+            (badge, "fail"),
+        ]
         lines.append(Line(spans, [(f" {size(path.stat().st_size)}", "muted")], Open(path)))
     return lines
 

@@ -73,7 +73,7 @@ class TraceScreen(Screen[None]):
         key("question_mark", "help", "Show the keys and commands", "help"),
         key("q", "app.quit", "Quit", "quit"),
     ]
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
     AUTO_FOCUS = "Timeline"
     ALLOW_IN_MAXIMIZED_VIEW = "TitleBar, #bottom"
@@ -89,6 +89,7 @@ class TraceScreen(Screen[None]):
         self.title_bar, self.key_bar, self.note = TitleBar(), KeyBar(), Static(id="note")
         self.prompt = Prompt(lambda text: commands.completions(self.scene.trace, self.scene.task, text))
         self._trail: list[tuple[str, Position | None]] = []
+        self._filtering = False
         self._first_lines, self._can_leave = first_lines, can_leave
 
     def compose(self) -> ComposeResult:
@@ -261,7 +262,7 @@ class TraceScreen(Screen[None]):
         self.action_ask(message.line)
 
     def action_ask(self, text: str) -> None:
-        self.view.last_focus = self.focused
+        self.view.last_focus, self._filtering = self.focused, text.startswith("filter")
         self.tell("")
         self.query_one("#prompt").display = True
         self.prompt.open(text)
@@ -278,7 +279,7 @@ class TraceScreen(Screen[None]):
 
     def on_input_submitted(self, message: Input.Submitted) -> None:
         self.on_prompt_closed()
-        if text := message.value.strip():
+        if text := message.value.strip() or "filter" * self._filtering:
             text += "]" * (text.count("[") - text.count("]") == 1)
             self.prompt.history.add(text)
             if text in ("q", "quit"):

@@ -207,7 +207,7 @@ class SqlView(View):
                     break
                 self.results.highlight(spool.count - 1)
         except NpudbgError as error:
-            spool.finished, status = True, f"stopped early: {error}"
+            spool.finished, status = True, "cancelled; more rows exist" if isinstance(error, Cancelled) else str(error)
         finally:
             self._jobs -= 1
         if self.results.spool is spool:

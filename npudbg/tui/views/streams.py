@@ -80,8 +80,9 @@ class StreamsView(View):
             (self.timeline, rows),
             (self.streams, min(max(self.streams.count, 1), height // 5) + 2),
         ):
-            if pane.styles.max_height is None or pane.styles.max_height.value != wanted:
-                pane.styles.max_height = None if pane.is_maximized else wanted
+            limit = 1000 if pane.is_maximized else wanted
+            if pane.styles.max_height is None or pane.styles.max_height.value != limit:
+                pane.styles.max_height = limit
 
     def on_pick_stream(self, message: PickStream) -> None:
         self.stream_id = message.stream_id

@@ -15,6 +15,7 @@ class Output(TextPane):
     def __init__(self, live: LiveRun) -> None:
         super().__init__("Output")
         self._live, self._offset, self._dropped = live, 0, 0
+        self._follows = True
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._printed: deque[str] = deque([""], _MOST_LINES)
         self.set_lines([line("The program has printed nothing yet.", "muted")])
@@ -28,8 +29,14 @@ class Output(TextPane):
         self._dropped += max(len(self._printed) + len(new) - _MOST_LINES, 0)
         self._printed.extend(text[-_LONGEST_LINE:] for text in new)
         shown = [_COLOURS.sub("", text).rstrip("\r").rpartition("\r")[2].expandtabs() for text in self._printed]
-        at_end = self.index >= self.count - 1
         self.set_lines([line(text) for text in (shown if shown[-1] else shown[:-1])])
         self.set_titles("Output", f"{self._dropped:,} earlier lines dropped" if self._dropped else "")
-        if at_end:
+        self.on_resize()
+
+    def moved(self) -> None:
+        self._follows = self.index >= self.count - 1
+
+    def on_resize(self) -> None:
+        super().on_resize()
+        if self._follows:
             self.highlight(self.count - 1)

@@ -65,18 +65,20 @@ class Source(ListPane):
 
     def show(self, scene: Scene, wanted: Frame | None = None) -> None:
         old, self.scene, trace = self.scene, scene, scene.trace
-        if old and old.task == scene.task and wanted is None and self.frames:
+        if old and (old.task, old.moment) == (scene.task, scene.moment) and wanted is None and self.frames:
             self.refresh()
             return None
-        first = scene.task or trace.task(1) or trace.call(1)
-        stack_id = first and first.stack_id
+        here, first = trace.stack_at(scene.moment, scene.task), trace.task(1) or trace.call(1)
+        stack_id = here or (first.stack_id if first else None)
         self.frames, self.depth = trace.stack(stack_id), trace.telling_depth(stack_id)
+        if here is None:  # Before the first task, the program's own file says most.
+            self.depth = max(len(self.frames) - 1, 0)
         if scene.task is None and not self.frames and (program := trace.meta.get("program_file")):
             self.frames = (Frame(program, 1, "<module>"),)
         if wanted:
             self.frames = self.frames if wanted in self.frames else (wanted,)
             self.depth = self.frames.index(wanted)
-        self._pointed = scene.task is not None or wanted is not None
+        self._pointed = here is not None or wanted is not None
         return self._load()
 
     def _load(self) -> None:

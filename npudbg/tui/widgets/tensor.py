@@ -18,7 +18,7 @@ from npudbg.tui.widgets.pane import Line, ListPane, Span, TextPane, line, wrappe
 
 MODES = ("grid", "hex", "heat map")
 _RAMP = ["#2c1a55", "#3b3f88", "#35618d", "#2a7f8e", "#219c89", "#3dbb74", "#8bd646", "#e8e419"]
-_SHADES = " .:-=+*#"
+_SHADES = ".:-=+*#@"
 _BINS = 64
 
 

@@ -89,7 +89,7 @@ class Timeline(Pane):
         return 2 if self.size.height >= 2 * len(self.lanes) else 1
 
     def rows_wanted(self, most: int) -> int:
-        return 2 * len(self.lanes) if 2 * len(self.lanes) <= most else min(max(len(self.lanes) + 1, 3), most)
+        return 2 * len(self.lanes) if 3 <= 2 * len(self.lanes) <= most else min(max(len(self.lanes) + 1, 3), most)
 
     def _changed(self) -> None:
         self._frame = None
