@@ -1,0 +1,144 @@
+"""Benchmarks, each beside its peer in the same run. `python tests/bench/run.py [NAME...]`"""
+
+import asyncio
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import simpy
+
+from npudbg._core.engine import Action, Engine, Flag, Launch, Resource, Stream
+from npudbg.debugger.commands import execute
+from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.live import LiveRun
+from npudbg.runtime.options import Options, chip_with
+from npudbg.trace.reader import Trace
+
+STREAMS, CORES, EVENT_EVERY, LAUNCHES = 8, 4, 50, 400_000
+PROGRAM = str(Path(__file__).with_name("launches.py"))
+
+
+def cpu_of(body):
+    """Seconds of processor time, children included."""
+
+    def total():
+        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+    start = total()
+    body()
+    return total() - start
+
+
+def p95_ms(samples):
+    return f"{sorted(samples)[int(len(samples) * 0.95)] * 1000:.1f} ms"
+
+
+def timed(body):
+    start = time.perf_counter()
+    body()
+    return time.perf_counter() - start
+
+
+def with_simpy():
+    world = simpy.Environment()
+    cores, rounds = simpy.Resource(world, CORES), LAUNCHES // STREAMS
+    events = [[world.event() for _ in range(rounds // EVENT_EVERY)] for _ in range(STREAMS)]
+
+    def stream(number):
+        for step in range(rounds):
+            with cores.request() as turn:
+                yield turn
+                yield world.timeout(2000)
+            if step % EVENT_EVERY == EVENT_EVERY - 1:
+                events[number][step // EVENT_EVERY].succeed()
+                yield events[number - 1][step // EVENT_EVERY]
+
+    for number in range(STREAMS):
+        world.process(stream(number))
+    world.run()
+
+
+def with_engine():
+    engine, kernel = Engine(), Launch(Action.RUN, 2000, Resource(CORES))
+    record, wait, submit = Launch(Action.SET, 1), Launch(Action.WAIT, 1), engine.submit
+    streams = [Stream(number, 0, 2013, 1) for number in range(STREAMS)]
+    for _ in range(LAUNCHES // STREAMS // EVENT_EVERY):
+        flags = [Flag() for _ in streams]
+        for number, stream in enumerate(streams):
+            for _ in range(EVENT_EVERY):
+                submit(stream, kernel)
+            submit(stream, record, flags[number])
+            submit(stream, wait, flags[number - 1])
+        engine.run()
+
+
+def record(path, launches, *options):
+    command = [sys.executable, "-m", "npudbg", "run", "--force", "-o", path, *options, PROGRAM, str(launches)]
+    subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+
+
+def launches(folder):
+    path = folder / "launches.db"
+    peer, alone, whole = (
+        min(cpu_of(body) for _ in range(3))
+        for body in (with_simpy, with_engine, lambda: record(path, LAUNCHES, "--timing-only"))
+    )
+    print(f"SimPy, {LAUNCHES:,} tasks: {peer:.2f} s of CPU")
+    print(f"engine alone: {alone:.3f} s, {peer / alone:.0f}× SimPy's speed")
+    print(f"run --timing-only: {whole:.2f} s, {whole / peer:.2f}× SimPy's CPU")
+    print(f"its trace: {path.stat().st_size / LAUNCHES:.0f} bytes a task")
+
+
+def reverse_step(folder):
+    path, rng = folder / "values.db", random.Random(0)
+    print(f"recording 100,000 launches with values: {cpu_of(lambda: record(path, 100_000)):.1f} s of CPU")
+    samples = []
+    for _ in range(200):  # A new reader each time, so that nothing is cached.
+        with Trace(path) as trace:
+            debugger = Debugger(trace)
+            execute(debugger, "filter kernel")
+            execute(debugger, f"goto {rng.randint(100, 100_000)}")
+            samples.append(timed(lambda d=debugger: [execute(d, line) for line in ("reverse-step", "print out0")]))
+    print(f"reverse-step and print, 95th percentile: {p95_ms(samples)}")
+
+
+def live_step(folder):
+    with open("/dev/null", "w") as nowhere:
+        live = LiveRun(PROGRAM, ["100000"], Options(chip_with()), folder / "live.db", True, nowhere.fileno())
+    debugger = Debugger(Trace(live.path), live)
+    samples = [timed(lambda: execute(debugger, "step")) for _ in range(1000)]
+    debugger.close()
+    print(f"live step, 95th percentile: {p95_ms(samples)}")
+
+
+def keys(folder):
+    from npudbg.tui.app import NpudbgApp
+
+    path = folder / "keys.db"
+    record(path, LAUNCHES, "--timing-only")
+
+    async def press():
+        app = NpudbgApp(Debugger(Trace(path), interactive=True), ["goto 200000"])
+        async with app.run_test(size=(160, 45)) as pilot:
+            await pilot.pause(0.5)
+            for name, sequence in {"step": "n" * 60, "zoom and pan": "wwadss" * 10}.items():
+                samples = []
+                for key in sequence:
+                    start = time.process_time()
+                    app.simulate_key(key)
+                    await asyncio.sleep(0.15)
+                    samples.append(time.process_time() - start)
+                print(f"{name} on {LAUNCHES:,} tasks, CPU from key to frame, 95th percentile: {p95_ms(samples)}")
+
+    asyncio.run(press())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for benchmark in (launches, reverse_step, live_step, keys):
+            if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
+                benchmark(Path(scratch))
