@@ -1,0 +1,57 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Card, npudbg, ok
+
+from npudbg.frontends.acl import build
+from npudbg.runtime.options import Options, chip_with
+from npudbg.runtime.simulation import in_this_process
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def boot(tmp_path):
+    """Starts a simulation in this process. `card.finish()` ends it and gives its trace."""
+    with ExitStack() as stack:
+
+        def start(chip="Ascend910B3", hbm_bytes=None, set_device=True, **options):
+            path = tmp_path / "sim.db"
+            machine = stack.enter_context(in_this_process(Options(chip_with(chip, hbm_bytes), **options), path, True))
+            card = Card(build())
+            card.machine, card.finish = machine, lambda: stack.close() or path
+            if set_device:
+                ok(card.rt.set_device(0))
+            return card
+
+        yield start
+
+
+@pytest.fixture
+def card(boot):
+    return boot()
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The trace of a demo, recorded once."""
+    folder = tmp_path_factory.mktemp("demos")
+
+    def trace_of(name):
+        path = folder / f"{name}.db"
+        if not path.exists():
+            path.with_suffix(".txt").write_text(npudbg("demo", name, "-o", path).stdout)
+        return path
+
+    return trace_of

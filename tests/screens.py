@@ -1,0 +1,73 @@
+"""Drives the interface in tests, and reads what it shows."""
+
+import asyncio
+
+from textual.events import Key
+
+from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.live import LiveRun
+from npudbg.runtime.options import Options, chip_with
+from npudbg.trace.reader import Trace
+from npudbg.tui.app import NpudbgApp
+
+
+def app_for(path):
+    return NpudbgApp(Debugger(Trace(path), interactive=True))
+
+
+def live_app_for(program):
+    live = LiveRun(str(program), [], Options(chip_with()), None, False)
+    return NpudbgApp(Debugger(Trace(live.path), live, interactive=True))
+
+
+class Driver:
+    def __init__(self, pilot):
+        self.pilot, self.app = pilot, pilot.app
+
+    async def settle(self):
+        """A worker's answer may start another."""
+        await self.pilot.pause()
+        while any(not worker.is_finished for worker in self.app.workers):
+            await asyncio.sleep(0.01)
+            await self.pilot.pause()
+        await self.pilot.pause()
+
+    async def press(self, *keys):
+        for key in keys:
+            self.app.post_message(Key("space", " ") if key == " " else Key(key, key if len(key) == 1 else None))
+            await self.settle()
+
+    async def command(self, text):
+        await self.press("colon")
+        self.app.screen.prompt.value = text
+        await self.press("enter")
+
+    async def until(self, text):
+        for _ in range(3000):
+            if text in self.text:
+                return
+            await self.pilot.pause(0.02)
+        raise AssertionError(f"{text!r} never showed:\n{self.text}")
+
+    @property
+    def text(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def task_id(self):
+        task = self.app.screen.scene.task
+        return task and task.id
+
+    def find(self, text):
+        """The screen position of the first cell of this text."""
+        return next((row.index(text), y) for y, row in enumerate(self.text.split("\n")) if text in row)
+
+
+def drive(app, script, size=(80, 24)):
+    async def run():
+        async with app.run_test(size=size) as pilot:
+            driver = Driver(pilot)
+            await driver.settle()
+            await script(driver)
+
+    asyncio.run(run())

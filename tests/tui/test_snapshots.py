@@ -1,0 +1,26 @@
+"""Pictures of each screen. After a deliberate change: `pytest --snapshot-update`, and look at them."""
+
+import pytest
+from screens import Driver, app_for
+
+from npudbg.tui.app import NpudbgApp
+
+SCENES = {
+    "start": (None, (80, 24), []),
+    "streams": ("serve", (160, 45), ["n"] * 8),
+    "streams-small": ("bad-index", (80, 24), ["c"]),
+    "crashes": ("bad-index", (80, 24), ["3"]),
+    "tensor": ("bad-index", (80, 24), ["c", "x"]),
+    "sql": ("bad-index", (80, 24), ["6", "enter"]),
+    "help": ("bad-index", (80, 24), ["question_mark"]),
+}
+
+
+@pytest.mark.parametrize("name", SCENES)
+def test_screen(snap_compare, demo, name):
+    trace, size, keys = SCENES[name]
+
+    async def prepare(pilot):
+        await Driver(pilot).press("f12", *keys)
+
+    assert snap_compare(app_for(demo(trace)) if trace else NpudbgApp(), terminal_size=size, run_before=prepare)
