@@ -15,7 +15,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest npudbg._core --allowlist tests/core/stubtest-allowlist.txt
+	$(BIN)/python -m mypy.stubtest npudbg._core --ignore-unused-allowlist --allowlist tests/core/stubtest-allowlist.txt
 	$(BIN)/cython-lint core/*.pyx core/*.pxd
 	$(BIN)/lint-imports
 

@@ -1,0 +1,97 @@
+"""Rewrites the generated parts of docs/: whatever stands between `<!-- NAME -->` and `<!-- end -->`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from npudbg.cli import root
+from npudbg.debugger.commands import COMMANDS
+from npudbg.frontends.acl import build
+from npudbg.kernels.registry import OPERATORS
+from npudbg.runtime.fault_specs import KINDS
+from npudbg.trace.query import views
+from npudbg.tui.screens.help import key_groups
+from npudbg.tui.screens.trace import TraceScreen
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(header)
+    lines = [header, ["---"] * len(header), *([cell.replace("|", "\\|") for cell in row] for row in rows)]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def command_line() -> str:
+    context, commands, options = click.Context(root), [], {}
+    for name in root.list_commands(context):
+        command = root.get_command(context, name)
+        usage = " ".join(command.collect_usage_pieces(context)[1:])
+        commands.append((f"`npudbg {name} {usage}`", " ".join(command.help.split())))
+        for parameter in command.params:
+            if record := parameter.get_help_record(context):
+                options.setdefault(record, []).append(name)
+    rows = [(f"`{flag}`", ", ".join(names), " ".join(text.split())) for (flag, text), names in options.items()]
+    return table(("Command", "Does"), commands) + "\n\n" + table(("Option", "Of", "Meaning"), rows)
+
+
+def debugger_commands() -> str:
+    rows = [(f"`{c.usage}`", f"`{c.alias}`" if c.alias else "", c.meaning) for c in COMMANDS.values()]
+    return table(("Command", "Short", "Does"), rows)
+
+
+def keys() -> str:
+    rows = [(where, f"`{key}`", does) for where, group in key_groups(TraceScreen).items() for key, does in group]
+    return table(("Where", "Key", "Does"), rows)
+
+
+def sql_views() -> str:
+    return "\n\n".join(
+        f"### {view.name}\n\n{view.meaning}\n\n"
+        + table(("Column", "Meaning"), ((f"`{name}`", text) for name, text in view.columns.items()))
+        for view in views()
+    )
+
+
+def acl_calls() -> str:
+    acl = build()
+    return table(
+        ("Module", "Calls"),
+        (
+            (f"`{module.__name__}`", ", ".join(sorted(name for name, f in vars(module).items() if hasattr(f, "cost"))))
+            for module in (acl, acl.rt, acl.op, acl.util, acl.prof, acl.media)
+        ),
+    )
+
+
+def operators() -> str:
+    rows = []
+    for operator in {operator.names: operator for operator in OPERATORS.values()}.values():
+        attrs = [f"`{name}={value}`" for name, value in operator.defaults.items()]
+        attrs += [f"`{name}`" for name in operator.other_attrs]
+        types = "all" if "bool" in operator.dtypes else "numbers" if "int8" in operator.dtypes else "floats"
+        rows.append((", ".join(operator.names), types, ", ".join(attrs)))
+    return table(("Operator", "Types", "Attributes"), rows)
+
+
+def faults() -> str:
+    return table(("Kind", "Effect"), ((f"`{kind}`", effect) for kind, effect in KINDS.items()))
+
+
+PARTS = {
+    part.__name__: part for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults)
+}
+
+
+def regenerated(text: str) -> str:
+    pattern = r"<!-- (\w+) -->\n.*?<!-- end -->"
+    return re.sub(
+        pattern, lambda found: f"<!-- {found[1]} -->\n{PARTS[found[1]]()}\n<!-- end -->", text, flags=re.DOTALL
+    )
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(regenerated(page.read_text()))

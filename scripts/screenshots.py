@@ -1,0 +1,50 @@
+"""Rebuilds screenshots/ from the real application."""
+
+import asyncio
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from npudbg.debugger.demo import record_demo
+from npudbg.tui.app import NpudbgApp
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+from screens import Driver, app_for  # noqa: E402
+
+# A step is a key, or a debugger command after a colon.
+SHOTS = {
+    "streams": ("serve", (150, 44), [":goto 8"]),
+    "fault": ("bad-index", (80, 24), ["c"]),
+    "crashes": ("bad-index", (120, 36), ["3"]),
+    "tensor": ("nan", (120, 32), [":break nonfinite", "c", "x"]),
+    "heat-map": ("nan", (120, 32), [":goto end", "x", "v", "v"]),
+    "sql": ("serve", (120, 30), ["6", "escape", "j", "enter"]),
+    "start": (None, (100, 20), []),
+}
+
+
+async def take(name: str, app: NpudbgApp, size: tuple[int, int], steps: list[str]) -> None:
+    async with app.run_test(size=size) as pilot:
+        driver = Driver(pilot)
+        await driver.settle()
+        for step in steps:
+            await (driver.command(step[1:]) if step.startswith(":") else driver.press(step))
+        picture = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)  # No remote fonts.
+        picture = picture.replace("Fira Code,", "Fira Code, DejaVu Sans Mono,")
+        (ROOT / "screenshots" / f"{name}.svg").write_text(picture.replace("<text ", '<text xml:space="preserve" '))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_STATE_HOME"] = folder
+        os.chdir(folder)
+        for name, (demo, size, steps) in SHOTS.items():
+            app = app_for(record_demo(demo, Path(folder))[0]) if demo else NpudbgApp()
+            asyncio.run(take(name, app, size, steps))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from screens import app_for, drive
+from support import NPUDBG, ROOT
+
+from npudbg.chips.catalog import load_chip
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_generated_tables_are_current_and_links_lead_somewhere():
+    reference = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    for page in PAGES:
+        text = page.read_text()
+        assert reference["regenerated"](text) == text, f"run `make docs` for {page.name}"
+        for target in re.findall(r"\]\(([^)#]+)", text):
+            assert (page.parent / target).exists(), target
+    assert all(any(f"<!-- {part} -->" in page.read_text() for page in PAGES) for part in reference["PARTS"])
+
+
+@pytest.mark.parametrize("page", ["tutorial.md", "sql.md"])
+def test_shell_examples_run(page):
+    path = f"{Path(NPUDBG).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-ec", "".join(blocks(page, "sh"))], env=os.environ | {"PATH": path}, capture_output=True
+    )
+    assert done.returncode == 0 and done.stdout, done.stderr
+
+
+def test_the_python_and_chip_examples_work(tmp_path):
+    subprocess.run([sys.executable, "-c", *blocks("acl.md", "python")], check=True)
+    (tmp_path / "small.toml").write_text(*blocks("chips.md", "toml"))
+    assert load_chip("small.toml").limits.streams == 16 and (tmp_path / "api.db").exists()
+
+
+def test_the_tutorials_keys_show_what_it_says(demo):
+    steps = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
+
+    async def script(ui):
+        for key, promise in steps:
+            await ui.press(key)
+            for quoted in re.findall("`([^`]{2,})`", promise):
+                assert quoted in " ".join(ui.text.split()), (key, ui.text)
+
+    assert len(steps) == 5
+    drive(app_for(demo("bad-index")), script, (100, 30))
