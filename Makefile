@@ -16,7 +16,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest npudbg._core --ignore-unused-allowlist --allowlist tests/core/stubtest-allowlist.txt
-	$(BIN)/cython-lint core/*.pyx core/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint core/*.pyx core/*.pxd
 	$(BIN)/lint-imports
 
 bench: $(READY)
