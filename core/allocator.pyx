@@ -1,137 +1,360 @@
-"""Allocation of device address ranges."""
+"""The interface of all allocators, and those that model the driver's: best-fit and tiered.
 
-from libc.stdint cimport uint64_t, uintptr_t
+No method lets go of the GIL, so each is atomic for Python's threads.
+"""
+
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
-# Blocks tile the range in a list ordered by address. Free ones also form a treap by (size, address).
-ctypedef struct Block:
-    uint64_t address, size
-    bint used
-    Block *lower
-    Block *higher
-    Block *left
-    Block *right
+from npudbg._core.blocks cimport first_from, insert, remove, round_up
+
+cdef enum:
+    ARENA_BLOCKS = 1024
 
 
-cdef inline uint64_t weight(const Block *block) noexcept:
-    cdef uint64_t x = block.address * 0x9E3779B97F4A7C15ULL
-    return (x ^ x >> 32) * 0xBF58476D1CE4E5B9ULL
+cdef inline uint64_t slot_of(uint64_t address, uint64_t mask) noexcept:
+    return (address * 0x9E3779B97F4A7C15ULL >> 24) & mask
 
 
-cdef inline bint smaller(const Block *a, const Block *b) noexcept:
-    return a.size < b.size or (a.size == b.size and a.address < b.address)
+cdef class Budget:
+    """What the allocators of one device share: its bytes, and its window of addresses."""
+
+    def __cinit__(self, uint64_t capacity, uint64_t base, uint64_t window):
+        self.capacity, self.next_address, self.end_address = capacity, base, base + window
+
+    cdef uint64_t claim(self, uint64_t wanted) noexcept:
+        """Take addresses, leaving at least half for others. Returns their start; they end at `next_address`."""
+        cdef uint64_t start = self.next_address
+        self.next_address += min(round_up(wanted, PAGE), (self.end_address - start) // 2 // PAGE * PAGE)
+        return start
 
 
-cdef void insert(Block **link, Block *block) noexcept:
-    while link[0] != NULL and weight(link[0]) >= weight(block):
-        link = &link[0].left if smaller(block, link[0]) else &link[0].right
-    cdef Block *rest = link[0]
-    cdef Block **left = &block.left
-    cdef Block **right = &block.right
-    link[0] = block
-    while rest != NULL:
-        if smaller(rest, block):
-            left[0] = rest
-            left, rest = &rest.right, rest.right
-        else:
-            right[0] = rest
-            right, rest = &rest.left, rest.left
-    left[0] = right[0] = NULL
+cdef class Allocator:
+    """`changes` collects (reserved, tier, address, size) as memory joins and leaves a tier, unless None."""
 
+    tiers = ("",)
 
-cdef void remove(Block **link, Block *block) noexcept:
-    while link[0] != block:
-        link = &link[0].left if smaller(block, link[0]) else &link[0].right
-    cdef Block *left = block.left
-    cdef Block *right = block.right
-    while left != NULL and right != NULL:
-        if weight(left) >= weight(right):
-            link[0] = left
-            link, left = &left.right, left.right
-        else:
-            link[0] = right
-            link, right = &right.left, right.left
-    link[0] = left if left != NULL else right
-
-
-cdef Block *new_block(uint64_t address, uint64_t size) except NULL:
-    cdef Block *block = <Block *>calloc(1, sizeof(Block))
-    if block == NULL:
-        raise MemoryError
-    block.address, block.size = address, size
-    return block
-
-
-cdef void absorb_higher(Block *block) noexcept:
-    cdef Block *gone = block.higher
-    block.size += gone.size
-    block.higher = gone.higher
-    if block.higher != NULL:
-        block.higher.lower = block
-    free(gone)
-
-
-cdef class BestFit:
-    """One address range. A request takes the front of the smallest hole that fits, lowest first."""
-
-    cdef readonly uint64_t allocated_bytes
-    cdef Block *lowest
-    cdef Block *holes
-    cdef dict live
-
-    def __cinit__(self, uint64_t base, uint64_t size):
-        self.lowest = self.holes = new_block(base, size)
-        self.live = {}
+    def __cinit__(self, Budget budget not None, *_, **__):
+        self.budget, self.changes, self.arenas = budget, [], []
+        self.slot_mask = 63
+        self.slots = <Slot *>calloc(64, sizeof(Slot))
+        if self.slots == NULL:
+            raise MemoryError
 
     def __dealloc__(self):
-        if self.lowest != NULL:
-            while self.lowest.higher != NULL:
-                absorb_higher(self.lowest)
-            free(self.lowest)
+        free(self.slots)
 
-    @property
-    def largest_free_bytes(self):
-        cdef Block *block = self.holes
-        while block != NULL and block.right != NULL:
-            block = block.right
-        return block.size if block != NULL else 0
+    cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
+        raise NotImplementedError
 
-    def allocate(self, uint64_t size):
-        """The address of a new block of exactly `size` bytes, or None when no hole fits."""
-        cdef Block *node = self.holes
-        cdef Block *best = NULL
-        cdef Block *rest = NULL
-        while node != NULL:
-            if node.size >= size:
-                best, node = node, node.left
-            else:
-                node = node.right
-        if best == NULL or size == 0:
-            return None
-        if best.size > size:
-            rest = new_block(best.address + size, best.size - size)
-        remove(&self.holes, best)
-        if rest != NULL:
-            rest.lower, rest.higher = best, best.higher
-            if rest.higher != NULL:
-                rest.higher.lower = rest
-            best.higher, best.size = rest, size
-            insert(&self.holes, rest)
-        best.used = True
-        self.allocated_bytes += size
-        self.live[best.address] = <uintptr_t>best
-        return best.address
+    cdef int _give(self, Block *block) except -1:
+        raise NotImplementedError
 
-    def release(self, address):
-        """Free the block that starts there. KeyError, and no change, if none does."""
-        cdef Block *block = <Block *><uintptr_t>self.live.pop(address)
+    cdef int _tier(self, Block *block) noexcept:
+        return 0
+
+    cdef Block *take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
+        cdef Block *block = self._take(size, stream, pages) if 0 < size <= 1ULL << 50 else NULL
+        if block != NULL:
+            block.used = True
+            self.allocated_bytes += block.size
+            self._remember(block)
+        return block
+
+    cdef int _remember(self, Block *block) except -1:
+        cdef Slot *old = self.slots
+        cdef uint64_t at, count = self.slot_mask + 1
+        if 2 * self.live >= count:
+            self.slots = <Slot *>calloc(2 * count, sizeof(Slot))
+            if self.slots == NULL:
+                self.slots = old
+                raise MemoryError
+            self.slot_mask, self.live = 2 * count - 1, 0
+            for at in range(count):
+                if old[at].block != NULL:
+                    self._remember(old[at].block)
+            free(old)
+        at = slot_of(block.address, self.slot_mask)
+        while self.slots[at].block != NULL:
+            at = (at + 1) & self.slot_mask
+        self.slots[at] = Slot(block.address, block)
+        self.live += 1
+        return 0
+
+    cdef int give(self, uint64_t address) except -1:
+        cdef uint64_t mask = self.slot_mask, at = slot_of(address, mask), later
+        while self.slots[at].block != NULL and self.slots[at].address != address:
+            at = (at + 1) & mask
+        cdef Block *block = self.slots[at].block
+        if block == NULL:
+            raise KeyError(address)
+        later = (at + 1) & mask
+        while self.slots[later].block != NULL:  # Close the gap in the run of probes.
+            if (later - slot_of(self.slots[later].address, mask)) & mask >= (later - at) & mask:
+                self.slots[at], at = self.slots[later], later
+            later = (later + 1) & mask
+        self.slots[at].block = NULL
+        self.live -= 1
         self.allocated_bytes -= block.size
         block.used = False
-        if block.higher != NULL and not block.higher.used:
-            remove(&self.holes, block.higher)
-            absorb_higher(block)
-        if block.lower != NULL and not block.lower.used:
+        return self._give(block)
+
+    def allocate(self, size, uint64_t stream=0, int pages=HUGE_FIRST):
+        """The (address, actual size, tier) of a new block, or None if there is no room."""
+        cdef Block *block = self.take(min(size, 1 << 60), stream, pages)
+        return None if block == NULL else (block.address, block.size, self._tier(block))
+
+    def release(self, uint64_t address):
+        """Free the block that starts there. KeyError, and no change, if none does."""
+        self.give(address)
+
+    def trim(self, uint64_t keep_bytes=0):
+        """Give cached memory back to the device, until no more than this is reserved."""
+
+    def replay(self, const int64_t[:, ::1] requests not None, int64_t[::1] addresses not None, int64_t[:, ::1] results):
+        """Each request is (slot, size, stream); size 0 frees the slot. Returns whether one failed.
+
+        `addresses` has an entry per slot, 0 while it is empty. `results` gets each request's (address, actual
+        size, tier, length of `changes`). Without it, the first failure ends the replay.
+        """
+        cdef Py_ssize_t index, slot
+        cdef Block *block
+        cdef bint failed = False, reports = results is not None
+        if requests.shape[1] != 3 or (reports and (results.shape[0] != requests.shape[0] or results.shape[1] != 4)):
+            raise ValueError("a request has three numbers, and a result four")
+        for index in range(requests.shape[0]):
+            slot, block = requests[index, 0], NULL
+            if not 0 <= slot < addresses.shape[0]:
+                raise IndexError("a request names no slot")
+            if requests[index, 1] > 0:
+                block = self.take(requests[index, 1], requests[index, 2], HUGE_FIRST)
+                failed |= block == NULL
+                if failed and not reports:
+                    break
+            elif addresses[slot]:
+                self.give(addresses[slot])
+            addresses[slot] = 0 if block == NULL else block.address
+            if reports:
+                results[index, 3] = len(self.changes)
+                if block != NULL:
+                    results[index, 0], results[index, 1] = block.address, block.size
+                    results[index, 2] = self._tier(block)
+        return failed
+
+    cdef Block *new(self, uint64_t key, uint64_t address, uint64_t size) except NULL:
+        cdef Block *block
+        cdef int i
+        if self.spare == NULL:
+            arena = bytearray(ARENA_BLOCKS * sizeof(Block))
+            self.arenas.append(arena)
+            block = <Block *><uintptr_t><char *>arena
+            for i in range(ARENA_BLOCKS):
+                self.drop(block + i)
+        block, self.spare = self.spare, self.spare.left
+        memset(block, 0, sizeof(Block))
+        block.key, block.address, block.size = key, address, size
+        return block
+
+    cdef void drop(self, Block *block) noexcept:
+        block.left, self.spare = self.spare, block
+
+    cdef void offer(self, Block *block) noexcept:
+        block.rank = 0 if block.unmapped else block.size
+        insert(&self.roots[block.key % ROOTS], block)
+
+    cdef void withdraw(self, Block *block) noexcept:
+        remove(&self.roots[block.key % ROOTS], block)
+
+    cdef Block *fitting(self, uint64_t key, uint64_t size) noexcept:
+        """The smallest free block that fits, and of those the lowest."""
+        return first_from(self.roots[key % ROOTS], key, size, 0)
+
+    cdef Block *split(self, Block *block, uint64_t size) except NULL:
+        """Cut the block to this size, and return the rest, which is not yet on offer."""
+        cdef Block *rest = self.new(block.key, block.address + size, block.size - size)
+        rest.lower, rest.higher, rest.unmapped = block, block.higher, block.unmapped
+        if rest.higher != NULL:
+            rest.higher.lower = rest
+        block.higher, block.size = rest, size
+        return rest
+
+    cdef void absorb(self, Block *block) noexcept:
+        cdef Block *gone = block.higher
+        block.size += gone.size
+        block.higher = gone.higher
+        if block.higher != NULL:
+            block.higher.lower = block
+        self.drop(gone)
+
+    cdef Block *merged(self, Block *block) noexcept:
+        """Join a block that is not on offer with its free neighbours of the same kind."""
+        if block.higher != NULL and not block.higher.used and block.higher.unmapped == block.unmapped:
+            self.withdraw(block.higher)
+            self.absorb(block)
+        if block.lower != NULL and not block.lower.used and block.lower.unmapped == block.unmapped:
             block = block.lower
-            remove(&self.holes, block)
-            absorb_higher(block)
-        insert(&self.holes, block)
+            self.withdraw(block)
+            self.absorb(block)
+        return block
+
+    cdef bint reserve(self, int tier, uint64_t address, uint64_t size) except -1:
+        cdef Budget budget = self.budget
+        if budget.reserved_bytes + size > budget.capacity:
+            return False
+        budget.reserved_bytes += size
+        budget.peak_bytes = max(budget.peak_bytes, budget.reserved_bytes)
+        self.reserved_bytes += size
+        self.note(True, tier, address, size)
+        return True
+
+    cdef int unreserve(self, int tier, uint64_t address, uint64_t size) except -1:
+        self.budget.reserved_bytes -= size
+        self.reserved_bytes -= size
+        return self.note(False, tier, address, size)
+
+    cdef int note(self, bint reserved, int tier, uint64_t address, uint64_t size) except -1:
+        if self.changes is not None and size:
+            self.changes.append((reserved, tier, address, size))
+        return 0
+
+
+cdef class BestFit(Allocator):
+    """One address range. A request takes the front of the smallest hole that fits, lowest first.
+
+    The range is reserved up to its highest block, and grows only when no hole fits.
+    """
+
+    cdef Block *top  # An empty, used block at the end of what is reserved.
+    cdef uint64_t limit
+
+    def __cinit__(self, Budget budget):
+        self.top = self.new(0, budget.claim(budget.capacity), 0)
+        self.top.used, self.limit = True, budget.next_address
+
+    cdef Block *carve(self, uint64_t size) except? NULL:
+        cdef Block *block = self.fitting(0, size)
+        if block != NULL:
+            self.withdraw(block)
+            if block.size > size:
+                self.offer(self.split(block, size))
+        elif self.top.address + size <= self.limit and self.reserve(0, self.top.address, size):
+            block, self.top.size = self.top, size
+            self.top = self.split(block, size)
+            self.top.used = True
+        return block
+
+    cdef int uncarve(self, Block *block) except -1:
+        block = self.merged(block)
+        if block.higher != self.top:
+            self.offer(block)
+            return 0
+        self.unreserve(0, block.address, block.size)
+        self.absorb(block)
+        self.top, block.size, block.used = block, 0, True
+        return 0
+
+    cdef Block *_normal(self, uint64_t size) except? NULL:
+        return self.carve(size)
+
+    cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
+        cdef uint64_t padded = round_up(round_up(size, 32) + (0 if pages & UNPADDED else 32), 64)
+        cdef Block *block = NULL
+        pages &= ~UNPADDED
+        if pages == GIANT:
+            return self.carve(round_up(size, 1 << 30))
+        if pages == HUGE_ONLY or (pages == HUGE_FIRST and size > MIB):
+            block = self.carve(round_up(padded, PAGE))
+        return block if block != NULL or pages == HUGE_ONLY else self._normal(padded)
+
+    cdef int _give(self, Block *block) except -1:
+        return self.uncarve(block)
+
+
+cdef enum:
+    LARGE = 0
+    SMALL = 1
+    TINY = 2
+    LARGEST_TINY = 4096
+    SLAB = 65536
+
+
+cdef class Tiered(BestFit):
+    """Whole 2 MiB pages for large requests, a buddy system in pages for small ones, and size classes
+    in 64 KiB buddies for tiny ones. A slab or page goes back to the tier above when it is empty.
+
+    A key is 0 for pages, 1 for buddies, or 2 and up for a class.
+    """
+
+    tiers = ("large", "small", "tiny")
+    cdef dict parents
+
+    def __cinit__(self, Budget budget):
+        self.parents = {}
+
+    cdef int _tier(self, Block *block) noexcept:
+        return min(block.key, <uint64_t>TINY)
+
+    cdef Block *_lend(self, Block *parent, uint64_t key) except? NULL:
+        """A free block of the tier below, over all of the parent."""
+        if parent == NULL:
+            return NULL
+        cdef Block *block = self.new(key, parent.address, parent.size)
+        parent.used = True
+        self.parents[parent.address + parent.key] = <uintptr_t>parent
+        self.note(False, parent.key, parent.address, parent.size)
+        self.note(True, parent.key + 1, parent.address, parent.size)
+        return block
+
+    cdef Block *_normal(self, uint64_t size) except? NULL:
+        if size > MIB:
+            return self.carve(round_up(size, PAGE))
+        if size > LARGEST_TINY:
+            return self._buddy(size)
+        cdef uint64_t step = 64, key = TINY
+        while size > 8 * step:  # Eight classes up to 512 bytes, then four to each doubling.
+            step, key = 2 * step, key + 4
+        size = round_up(size, step)
+        key += size // step
+        cdef Block *block = self.fitting(key, size)
+        if block != NULL:
+            self.withdraw(block)
+        else:
+            block = self._lend(self._buddy(SLAB), key)
+        if block != NULL and block.size > size:
+            self.offer(self.split(block, size))
+        return block
+
+    cdef Block *_buddy(self, uint64_t size) except? NULL:
+        cdef Block *block = self.fitting(SMALL, size)
+        if block != NULL:
+            self.withdraw(block)
+        else:
+            block = self._lend(self.carve(PAGE), SMALL)
+        while block != NULL and block.size >= 2 * size:
+            self.offer(self.split(block, block.size // 2))
+        return block
+
+    cdef int _give(self, Block *block) except -1:
+        cdef Block *other
+        cdef int tier = self._tier(block)
+        if tier == LARGE:
+            return self.uncarve(block)
+        if tier == TINY:
+            block = self.merged(block)
+        while tier == SMALL and block.size < PAGE:
+            other = block.lower if block.address & block.size else block.higher
+            if other.used or other.size != block.size:
+                break
+            self.withdraw(other)
+            block = other if other == block.lower else block
+            self.absorb(block)
+        if block.lower != NULL or block.higher != NULL:
+            self.offer(block)
+            return 0
+        other = <Block *><uintptr_t>self.parents.pop(block.address + tier - 1)
+        self.note(False, tier, block.address, block.size)
+        self.note(True, tier - 1, block.address, block.size)
+        self.drop(block)
+        other.used = False
+        return self._give(other)

@@ -51,7 +51,7 @@ cdef class SparseMemory:
             if data == MAP_FAILED:
                 raise MemoryError(
                     f"cannot reserve {self.size} bytes of address space for device memory. "
-                    "Lift `ulimit -v`, or pass a smaller --hbm.")
+                    "Lift `ulimit -v`, or pass --timing-only.")
             self.data = <char *>data
         return 0
 
@@ -70,27 +70,22 @@ cdef class SparseMemory:
             raise IndexError("the range is outside this device's memory")
         return 0
 
-    cdef list _count(self, uint64_t address, uint64_t size, int change):
-        cdef uint64_t page, start, stop
-        cdef list runs = []
+    cdef bint _count(self, uint64_t address, uint64_t size, int change) except -1:
+        cdef uint64_t page
+        cdef bint emptied = False
         self._check(address, size)
         address -= self.base
         for page in range(address >> PAGE_SHIFT, ((address + size - 1) >> PAGE_SHIFT) + 1):
             self.users[page] += change
-            if self.users[page] == (change > 0):
-                start, stop = page << PAGE_SHIFT, min((page + 1) << PAGE_SHIFT, self.size)
-                if runs:  # Only the first and last page can be shared, so the changed ones touch.
-                    runs[0] = (runs[0][0], runs[0][1] + stop - start)
-                else:
-                    runs.append((self.base + start, stop - start))
-        return runs
+            emptied |= self.users[page] == 0
+        return emptied
 
     def map(self, uint64_t address, uint64_t size):
-        """Add a user to the range's pages. Returns the (address, size) runs that were unmapped before."""
-        return self._count(address, size, 1)
+        """Add a user to the range's pages."""
+        self._count(address, size, 1)
 
     def unmap(self, uint64_t address, uint64_t size):
-        """Undo a `map`. Returns the (address, size) runs that are unmapped now."""
+        """Undo a `map`. Returns whether that left a page unmapped."""
         return self._count(address, size, -1)
 
     def first_unmapped(self, address, size):

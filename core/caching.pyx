@@ -1,0 +1,283 @@
+"""torch_npu's caching allocator, its expandable segments, and the store of a stream-ordered pool."""
+
+from libc.stdint cimport uint64_t, uintptr_t
+
+from npudbg._core.allocator cimport MIB, NORMAL_ONLY, PAGE, ROOTS, UNPADDED, Allocator, Budget
+from npudbg._core.blocks cimport Block, first_from, round_up
+
+from npudbg._core.allocator import BestFit
+
+cdef uint64_t UNLIMITED = 1ULL << 62, LARGE_SEGMENT = 20 * MIB, BASE_ALIGNMENT = 16384
+
+
+cdef inline bint is_whole(const Block *block) noexcept:
+    return block.lower == NULL and block.higher == NULL
+
+
+cdef list gather(Block *node, list found):
+    while node != NULL:
+        if not node.unmapped:
+            found.append((node.freed_at, node.address, <uintptr_t>node))
+        gather(node.left, found)
+        node = node.right
+    return found
+
+
+cdef class Caching(Allocator):
+    """A key is twice the stream, plus 1 for the small pool: a free block serves only its own.
+
+    `placements` may list the (address, size) that the driver gave each segment in a recorded run.
+    """
+
+    tiers = ("large", "small")
+    cdef public list placements
+    cdef uint64_t max_split, allowed, collect_above, ticks
+    cdef Allocator addresses
+    cdef set placed
+
+    def __init__(
+        self, Budget budget, max_split_size_mb=None, garbage_collection_threshold=None, memory_fraction=None,
+    ):
+        self.max_split = UNLIMITED if max_split_size_mb is None else int(max_split_size_mb * MIB)
+        self.allowed = UNLIMITED if memory_fraction is None else int(memory_fraction * budget.capacity)
+        self.collect_above = UNLIMITED
+        if garbage_collection_threshold and memory_fraction is not None:
+            self.collect_above = int(garbage_collection_threshold * self.allowed)
+        self.placements, self.placed = [], set()
+
+    cdef int _tier(self, Block *block) noexcept:
+        return block.key & 1
+
+    cdef uint64_t _rounded(self, uint64_t size) noexcept:
+        return round_up(size + 32, 512)
+
+    cdef uint64_t _key(self, uint64_t size, uint64_t stream) noexcept:
+        return 2 * stream + (size <= MIB)
+
+    cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
+        size = self._rounded(size)
+        cdef uint64_t key = self._key(size, stream)
+        cdef Block *block = self._cached(key, size)
+        self.ticks += 1
+        if block != NULL:
+            self.withdraw(block)
+        else:
+            if self.reserved_bytes > self.collect_above:
+                self._collect()
+            block = self._grown(key, size)
+            if block == NULL and self._release_oversize(key, size):
+                block = self._grown(key, size)
+            if block == NULL:
+                self.trim()
+                block = self._grown(key, size)
+        return NULL if block == NULL else self._cut(block, size)
+
+    cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
+        cdef Block *block = self.fitting(key, size)
+        if block != NULL and block.size >= (self.max_split if size < self.max_split else size + LARGE_SEGMENT):
+            return NULL
+        return block
+
+    cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
+        if block.size - size >= 512 if block.key & 1 else size < self.max_split and block.size - size > MIB:
+            self.offer(self.split(block, size))
+        return block
+
+    cdef uint64_t _segment_bytes(self, uint64_t size) noexcept:
+        return PAGE if size <= MIB else LARGE_SEGMENT if size < 10 * MIB else round_up(size, PAGE)
+
+    cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
+        """A block that fits, from memory that was not reserved before."""
+        cdef uint64_t address, start
+        cdef Block *place
+        size = self._segment_bytes(size)
+        if self.reserved_bytes + size > self.allowed or self.budget.reserved_bytes + size > self.budget.capacity:
+            return NULL
+        if self.placements and self.placements[0][1] == size:
+            address = self.placements.pop(0)[0]
+            self.placed.add(address)
+        else:
+            if self.addresses is None:  # The driver maps pages anywhere, so it has addresses to spare.
+                start = self.budget.claim(3 * self.budget.capacity)
+                address = self.budget.next_address - start
+                self.addresses = BestFit(Budget(address, start, 2 * address))
+                self.addresses.changes = None
+            place = self.addresses.take(size, 0, NORMAL_ONLY | UNPADDED)
+            if place == NULL:
+                return NULL
+            address = place.address
+        self.reserve(key & 1, address, size)
+        return self.new(key, address, size)
+
+    cdef int _give(self, Block *block) except -1:
+        block = self.merged(block)
+        block.freed_at = self.ticks
+        self.offer(block)
+        return 0
+
+    cdef int _release(self, Block *block) except -1:
+        """Give back what can go of a free block: here all of it, if it is a whole segment."""
+        if is_whole(block):
+            self.withdraw(block)
+            self.unreserve(block.key & 1, block.address, block.size)
+            if block.address in self.placed:
+                self.placed.remove(block.address)
+            else:
+                self.addresses.give(block.address)
+            self.drop(block)
+        return 0
+
+    cdef list _longest_unused_first(self):
+        cdef list found = []
+        cdef int root
+        for root in range(ROOTS):
+            gather(self.roots[root], found)
+        return [entry[2] for entry in sorted(found)]
+
+    def trim(self, uint64_t keep_bytes=0):
+        for block in self._longest_unused_first():
+            if self.reserved_bytes > keep_bytes:
+                self._release(<Block *><uintptr_t>block)
+
+    cdef int _collect(self) except -1:
+        for block in self._longest_unused_first():
+            if self.reserved_bytes > self.collect_above and not (<Block *><uintptr_t>block).key & 1:
+                self._release(<Block *><uintptr_t>block)
+        return 0
+
+    cdef bint _release_oversize(self, uint64_t key, uint64_t size) except -1:
+        cdef uint64_t before = self.reserved_bytes
+        cdef Block *block = self.fitting(key, max(size, self.max_split))
+        cdef list oversize = []
+        if block != NULL:
+            self._release(block)
+            return self.reserved_bytes < before
+        block = self.fitting(key, self.max_split)
+        while block != NULL:
+            oversize.append(<uintptr_t>block)
+            block = first_from(self.roots[key % ROOTS], key, block.rank, block.address + 1)
+        while oversize and before - self.reserved_bytes < size:
+            self._release(<Block *><uintptr_t>oversize.pop())
+        return self.reserved_bytes < before
+
+
+cdef class Expandable(Caching):
+    """Each stream and pool has one long range, whose pages are mapped on demand.
+
+    Unmapped blocks sit in the same treaps with rank 0, so they come out in address order.
+    """
+
+    cdef uint64_t large_page
+    cdef dict starts
+
+    def __init__(self, Budget budget, segment_size_mb=20, **options):
+        Caching.__init__(self, budget, **options)
+        self.large_page, self.starts = int(segment_size_mb) * MIB, {}
+
+    cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
+        """A block next to unmapped space ranks by what it could grow to, so it is used last."""
+        cdef Block *block = self.fitting(key, size)
+        cdef Block *following
+        while block != NULL:
+            following = first_from(self.roots[key % ROOTS], key, block.rank, block.address + 1)
+            if following == NULL or reach(following) >= reach(block):
+                break
+            block = following
+        return block
+
+    cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
+        cdef uint64_t gap = round_up(block.address, BASE_ALIGNMENT) - block.address
+        if size >= PAGE and gap and gap + size <= block.size:
+            block = self.split(block, gap)
+            self.offer(block.lower)
+        if block.size - size >= 512:
+            self.offer(self.split(block, size))
+        return block
+
+    cdef Block *_room(self, uint64_t key, uint64_t size) except? NULL:
+        """The lowest run of free and unmapped blocks that is long enough."""
+        cdef Block *gap
+        cdef Block *start
+        cdef Block *block
+        cdef uint64_t length, page = PAGE if key & 1 else self.large_page
+        if key not in self.starts:
+            self.starts[key] = self.budget.claim(self.budget.capacity // 8 * 9 + page)
+            length = (self.budget.next_address - self.starts[key]) // page * page
+            if length:
+                block = self.new(key, self.starts[key], length)
+                block.unmapped = True
+                self.offer(block)
+        gap = self.fitting(key, 0)
+        while gap != NULL and gap.unmapped:
+            start = block = gap.lower if gap.lower != NULL and not gap.lower.used else gap
+            length = 0
+            while block != NULL and not block.used and length < size:
+                length, block = length + block.size, block.higher
+            if length >= size:
+                return start
+            gap = first_from(self.roots[key % ROOTS], key, 0, gap.address + 1)
+        return NULL
+
+    cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
+        cdef uint64_t wanted, page = PAGE if key & 1 else self.large_page
+        cdef Block *block = self._room(key, size)
+        cdef Block *gap
+        while block != NULL and (block.unmapped or block.size < size):
+            gap = block if block.unmapped else block.higher
+            wanted = min(round_up(size - (0 if block.unmapped else block.size), page), gap.size)
+            if self.reserved_bytes + wanted > self.allowed or not self.reserve(key & 1, gap.address, wanted):
+                return NULL
+            self.withdraw(gap)
+            if gap.size > wanted:
+                self.offer(self.split(gap, wanted))
+            gap.unmapped = False
+            block = self.merged(gap)
+            self.offer(block)
+        if block != NULL:
+            self.withdraw(block)
+        return block
+
+    cdef int _release(self, Block *block) except -1:
+        """Unmap its whole pages."""
+        cdef uint64_t page = PAGE if block.key & 1 else self.large_page, base = self.starts[block.key]
+        cdef uint64_t start = base + round_up(block.address - base, page)
+        cdef uint64_t stop = base + (block.address + block.size - base) // page * page
+        if start >= stop:
+            return 0
+        self.withdraw(block)
+        if start > block.address:
+            block = self.split(block, start - block.address)
+            self.offer(block.lower)
+        if block.size > stop - start:
+            self.offer(self.split(block, stop - start))
+        self.unreserve(block.key & 1, start, stop - start)
+        block.unmapped = True
+        self.offer(self.merged(block))
+        return 0
+
+    cdef bint _release_oversize(self, uint64_t key, uint64_t size) except -1:
+        return False
+
+
+cdef inline uint64_t reach(const Block *block) noexcept:
+    return block.size + (block.higher.size if block.higher != NULL and block.higher.unmapped else 0)
+
+
+cdef class Chunked(Caching):
+    """Best fit in chunks of whole pages, for all streams alike. Its owner sees to their order."""
+
+    tiers = ("",)
+
+    cdef uint64_t _rounded(self, uint64_t size) noexcept:
+        return round_up(size, 512)
+
+    cdef uint64_t _key(self, uint64_t size, uint64_t stream) noexcept:
+        return 0
+
+    cdef uint64_t _segment_bytes(self, uint64_t size) noexcept:
+        return round_up(size, PAGE)
+
+    cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
+        if block.size > size:
+            self.offer(self.split(block, size))
+        return block
