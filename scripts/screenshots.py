@@ -21,6 +21,7 @@ SHOTS = {
     "crashes": ("bad-index", (120, 36), ["3"]),
     "tensor": ("nan", (120, 32), [":break nonfinite", "c", "x"]),
     "heat-map": ("nan", (120, 32), [":goto end", "x", "v", "v"]),
+    "memory": ("fragmentation", (150, 44), ["3", "enter"]),
     "sql": ("serve", (120, 30), ["6", "escape", "j", "enter"]),
     "start": (None, (100, 20), []),
 }

@@ -28,7 +28,7 @@ def test_generated_tables_are_current_and_links_lead_somewhere():
     assert all(any(f"<!-- {part} -->" in page.read_text() for page in PAGES) for part in reference["PARTS"])
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "sql.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "sql.md", "memory.md"])
 def test_shell_examples_run(page):
     path = f"{Path(NPUDBG).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
@@ -38,7 +38,8 @@ def test_shell_examples_run(page):
 
 
 def test_the_python_and_chip_examples_work(tmp_path):
-    subprocess.run([sys.executable, "-c", *blocks("acl.md", "python")], check=True)
+    for page in ("acl.md", "memory.md"):
+        subprocess.run([sys.executable, "-c", *blocks(page, "python")], check=True)
     (tmp_path / "small.toml").write_text(*blocks("chips.md", "toml"))
     assert load_chip("small.toml").limits.streams == 16 and (tmp_path / "api.db").exists()
 

@@ -105,7 +105,8 @@ class TaskComparison:
 def _problems(trace: Trace) -> dict[tuple[object, ...], list[dict[str, Any]]]:
     """Findings and faults, keyed by what stays the same when lines move."""
     sql = """SELECT kind, severity, message, file, line, kind FROM findings UNION ALL
-             SELECT 'device-fault', 'error', message, file, line, code || ' ' || kernel FROM errors"""
+             SELECT iif(task_id, 'device-fault', 'out-of-memory'), 'error', message, file, line,
+                    code || coalesce(kernel, '') FROM errors"""
     found: dict[tuple[object, ...], list[dict[str, Any]]] = {}
     for kind, severity, message, file, line, key in trace.rows(sql):
         text = (file and trace.code(Frame(file, line, ""))) or line

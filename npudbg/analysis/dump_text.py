@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from npudbg.analysis.dumps import Dump, role_of
+from npudbg.analysis.memory.report import blame
 from npudbg.analysis.state import RESOURCE_NOUNS
 from npudbg.analysis.statistics import Statistics, describe, number
 from npudbg.text import counted, duration, plain, size
@@ -107,7 +108,19 @@ def _operands(dump: Dump) -> Iterator[Line]:
             yield Line(f"  {operand['note']}")
 
 
-def outline(dump: Dump) -> list[Section]:
+def _memory_sections(dump: Dump) -> list[Section]:
+    found = dump["out_of_memory"]
+    heading, texts = blame(found)
+    frames = [Frame(**at["stack"][-1]) if at["stack"] else None for at in found["lines"]]
+    return [
+        ("The arithmetic", [Line(f"{found['arithmetic']}.")]),
+        (heading, [Line(text, None, frame) for text, frame in zip(texts, frames, strict=True)]),
+        ("What to do", [Line(found["advice"])]),
+        (f"Requested by {dump['report_call']} at", _stack(dump, dump["launch_stack"])),
+    ]
+
+
+def _fault_sections(dump: Dump) -> list[Section]:
     sections: list[Section] = []
     if dump["written_by"] is not None:
         hops = [Line(hop["text"], hop["task_id"], None, hop["code"]) for hop in dump["written_by"]]
@@ -123,6 +136,11 @@ def outline(dump: Dump) -> list[Section]:
             (title, _stack(dump, nearest["alloc_stack"])),
             ("And freed at", _stack(dump, nearest["free_stack"] or [])),
         ]
+    return [*sections, (f"Fault ({dump['source']})", list(_fault(dump))), ("Operands", list(_operands(dump)))]
+
+
+def outline(dump: Dump) -> list[Section]:
+    sections = _memory_sections(dump) if dump["out_of_memory"] else _fault_sections(dump)
     before = [
         Line(
             f"task {t['task_id']} {t['name']} on {_stream(t['stream'])}, {t['status']}, {t['site']}",
@@ -131,8 +149,6 @@ def outline(dump: Dump) -> list[Section]:
         for t in dump["tasks_before"]
     ]
     sections += [
-        (f"Fault ({dump['source']})", list(_fault(dump))),
-        ("Operands", list(_operands(dump))),
         ("Tasks just before", before),
         ("Streams", stream_lines(dump["streams"])),
         ("Events", event_lines(dump["events"])),

@@ -1,19 +1,21 @@
 """Crash dumps: each fault with the state around it, and which faults follow from which."""
 
-from collections.abc import Iterable
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from npudbg.analysis import origin, state, statistics, values
+from npudbg.analysis.memory import failures
+from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.work import work_of
 from npudbg.diagnosis.codes import FATAL, Code, error_bits_meaning, meaning
 from npudbg.errors import NpudbgError
 from npudbg.runtime.options import options_of
+from npudbg.text import size
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Error, Frame, Operand, Task
+from npudbg.trace.rows import LAST_ID, Error, Moment, Operand, Task
 
 Dump = dict[str, Any]
 
@@ -21,10 +23,6 @@ _TASKS_BEFORE = 8
 _PREVIEW = 16
 _LARGEST_PREVIEWED = 64 << 20
 _LONGEST_TRAIL = 200_000
-
-
-def stack_json(frames: Iterable[Frame]) -> list[dict[str, Any]]:
-    return [frame._asdict() for frame in frames]
 
 
 def role_of(fault_id: int, caused_by: int | None) -> str:
@@ -48,6 +46,7 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
 
     A failed or dropped task leaves its outputs stale. Whatever is computed from them is spoiled too.
     """
+    errors = [error for error in errors if error.task_id]
     if len(errors) < 2:
         return {}
     by_task, found = {error.task_id: error for error in errors}, {}
@@ -102,7 +101,7 @@ def _writers(trace: Trace, task: Task, details: dict[str, Any]) -> list[dict[str
             "task_id": hop.task.id,
             "text": origin.describe(trace, hop),
             "code": _code(trace, hop.task.stack_id),
-            "stack": stack_json(trace.stack(hop.task.stack_id)),
+            "stack": trace.stack_json(hop.task.stack_id),
         }
         for hop in hops
     ]
@@ -168,45 +167,60 @@ def _allocation(trace: Trace, allocation_id: int | None, time_ns: int) -> dict[s
     freed = found.free_ns is not None and found.free_ns <= time_ns
     return {
         "id": found.id, "address": found.address, "size_bytes": found.size_bytes,
-        "alloc_stack": stack_json(trace.stack(found.alloc_stack_id)),
-        "free_stack": stack_json(trace.stack(found.free_stack_id)) if freed else None,
+        "alloc_stack": trace.stack_json(found.alloc_stack_id),
+        "free_stack": trace.stack_json(found.free_stack_id) if freed else None,
     }  # fmt: skip
 
 
-def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
-    task, details = _failed_task(trace, error), trace.parse(error.details)
-    launch, stream, report = (
-        trace.launch(task.launch_id),
-        trace.stream(task.stream_id),
-        trace.call(error.report_call_id),
-    )
-    core, fatal = _core(trace, task, details), error.code in FATAL
-    bits = details.get("error_bits", 0) if core and core["kind"] != "aicpu" and not fatal else None
-    dropped = trace.value("SELECT count(*) FROM _task WHERE end_ns = ? AND status = 2", task.end_ns)
-    frames = trace.stack(task.stack_id) + trace.stack(report and report.stack_id)
-    # Tasks that the fault drops end at the same instant, so the state is taken just before it.
-    before = task.moment._replace(time_ns=error.time_ns - 1, task_id=1 << 62)
-    index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
+def _shared(trace: Trace, error: Error, caused_by: int | None, stack_id: int | None) -> Dump:
+    """What the dumps of a device fault and of a failed allocation both have."""
+    report = trace.call(error.report_call_id)
+    frames = trace.stack(stack_id) + trace.stack(report and report.stack_id)
+    # Tasks that a fault drops end at the same instant, so the state is taken just before it.
+    before = Moment(error.time_ns - 1, LAST_ID)
+    earlier = list(trace.tasks_from(before, False, limit=_TASKS_BEFORE))[::-1]
     return {
         "id": error.id, "code": error.code, "meaning": meaning(error.code), "message": error.message,
-        "role": role_of(error.id, caused_by),
-        "caused_by": caused_by, "fatal": fatal, "injected": details.get("injected"),
-        "source": trace.meta.get("source"), "chip": trace.meta.get("chip"), "time_ns": error.time_ns,
-        "device": stream.device, "stream": stream.number, "task": task.position & 0xFFFF, "task_id": task.id,
+        "role": role_of(error.id, caused_by), "caused_by": caused_by, "fatal": error.code in FATAL,
+        "injected": trace.parse(error.details).get("injected"), "source": trace.meta.get("source"),
+        "chip": trace.meta.get("chip"), "time_ns": error.time_ns, "device": error.device,
+        "launch_stack": trace.stack_json(stack_id), "report_call": report and trace.name(report.name_id),
+        "report_stack": report and trace.stack_json(report.stack_id),
+        "source_lines": {f"{frame.file}:{frame.line}": trace.code(frame) for frame in frames},
+        "tasks_before": [_brief(trace, task) for task in earlier], "streams": state.streams_at(trace, before),
+        "events": state.events_at(trace, before), "pools": state.pools_at(trace, before), "out_of_memory": None,
+    }  # fmt: skip
+
+
+def _memory_dump(trace: Trace, error: Error) -> Dump:
+    history, index = history_of(trace), trace.parse(error.details).get("memory_event_id", 0) - 1
+    if index not in failures.failed(history):
+        raise trace.damaged(f"the memory event of error {error.id} is missing")
+    found = failures.failure(trace, history, index, failures.saviours(history))
+    shared = _shared(trace, error, None, int(history.events["stack"][index]))
+    cause = "a failure was injected, though it is judged as" if shared["injected"] else "the cause is"
+    message = f"Out of memory for {size(found['requested_bytes'])} on device {error.device}: {cause} {found['verdict']}"
+    return (
+        shared | dict.fromkeys(("stream", "task", "task_id", "kernel")) | {"message": message, "out_of_memory": found}
+    )
+
+
+def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
+    if error.task_id is None:
+        return _memory_dump(trace, error)
+    task, details = _failed_task(trace, error), trace.parse(error.details)
+    launch, core = trace.launch(task.launch_id), _core(trace, task, details)
+    bits = details.get("error_bits", 0) if core and core["kind"] != "aicpu" and error.code not in FATAL else None
+    index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
+    return _shared(trace, error, caused_by, task.stack_id) | {
+        "stream": trace.stream(task.stream_id).number, "task": task.position & 0xFFFF, "task_id": task.id,
         "kernel": launch.plan.name, "op_type": launch.plan.op_type, "core": core,
         "error_bits": bits, "error_bits_meaning": None if bits is None else error_bits_meaning(bits),
         "bad_index": index, "bad_address": details.get("address"),
         "nearest_allocation": _allocation(trace, details.get("allocation_id"), error.time_ns),
         "written_by": _writers(trace, task, details),
         "operands": [_operand(trace, task, operand) for operand in launch.operands],
-        "launch_stack": stack_json(trace.stack(task.stack_id)),
-        "report_call": report and trace.name(report.name_id),
-        "report_stack": report and stack_json(trace.stack(report.stack_id)),
-        "source_lines": {f"{frame.file}:{frame.line}": trace.code(frame) for frame in frames},
-        "dropped_tasks": dropped,
-        "tasks_before": [_brief(trace, t) for t in list(trace.tasks_from(before, False, limit=_TASKS_BEFORE))[::-1]],
-        "streams": state.streams_at(trace, before), "events": state.events_at(trace, before),
-        "pools": state.pools_at(trace, before),
+        "dropped_tasks": trace.value("SELECT count(*) FROM _task WHERE end_ns = ? AND status = 2", task.end_ns),
     }  # fmt: skip
 
 

@@ -26,6 +26,14 @@ def writes_range(start: int, stop: int, space: str = "device") -> tuple[str, tup
     return condition, (space,)
 
 
+def touches_range(start: int, stop: int) -> tuple[str, tuple[object, ...]]:
+    """An SQL condition on the task `t`: one of its operands overlaps this range."""
+    return "t.launch_id IN (SELECT launch_id FROM _operand WHERE address < ? AND address + size_bytes > ?)", (
+        stop,
+        start,
+    )
+
+
 def last_writer(trace: Trace, address: int, size_bytes: int, moment: Moment) -> Hop | None:
     task = trace.first_from(moment, False, *writes_range(address, address + size_bytes))
     if task is None:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from npudbg.analysis.memory.history import history_of
 from npudbg.text import counted, duration
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Moment, Signal, Task
@@ -180,14 +181,5 @@ def _note_use(trace: Trace, entry: dict[str, Any], task: Task, moment: Moment) -
 
 
 def pools_at(trace: Trace, moment: Moment) -> list[dict[str, Any]]:
-    sql = """SELECT device, pool,
-               sum(CASE action WHEN 'reserve' THEN size_bytes WHEN 'release' THEN -size_bytes ELSE 0 END),
-               sum(CASE action WHEN 'alloc' THEN 1 WHEN 'free' THEN -1 ELSE 0 END), allocated_bytes, max(id)
-             FROM _memory_event WHERE time_ns <= ? GROUP BY device, pool ORDER BY device IS NULL, device"""
-    return [
-        {
-            "device": device, "name": pool, "reserved_bytes": max(reserved, allocated),
-            "allocated_bytes": allocated, "allocations": count,
-        }
-        for device, pool, reserved, count, allocated, _ in trace.rows(sql, (moment.time_ns,))
-    ]  # fmt: skip
+    history = history_of(trace)
+    return history.pools_at(history.count_at(moment.time_ns))

@@ -82,10 +82,10 @@ class _Rebuild:
 
     def _memory(self, address: int, size_bytes: int) -> SparseMemory | None:
         number, offset = divmod(address - DEVICE_BASE, DEVICE_WINDOW)
-        if not 0 <= number < self.options.devices or offset + size_bytes > self.options.chip.memory.size_bytes:
+        if not 0 <= number < self.options.devices or offset + size_bytes > DEVICE_WINDOW:
             return None
         if number not in self.memories:
-            self.memories[number] = SparseMemory(address - offset, self.options.chip.memory.size_bytes)
+            self.memories[number] = SparseMemory(address - offset, DEVICE_WINDOW)
         return self.memories[number]
 
     def view(self, operand: Operand) -> Array | None:
@@ -146,7 +146,7 @@ class _Rebuild:
             array = None
             if operand.space == "constant" or operand.size_bytes == 0:
                 array = operand.over(operand.spec.constant)
-            elif operand.space != "device" or self.options.run_mode == "device":
+            else:
                 array = recorded(self.trace, task, False, slot, operand)
             if array is None and operand.space == "device" and not self.unknown.overlaps(operand.ranges()):
                 array = self.view(operand)

@@ -37,7 +37,7 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
     """
     if listing:
         for demo in DEMOS.values():
-            say(f"{demo.name:<18}{demo.summary}")
+            say(f"{demo.name:<21}{demo.summary}")
         return
     from npudbg.debugger.demo import record_demo
 

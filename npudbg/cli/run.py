@@ -17,12 +17,13 @@ def _closing_notes(path: Path, options: Options) -> None:
         faults = trace.error_count()
         for error in trace.errors(1):
             unseen = "" if error.report_call_id else " No call returned it to the program."
-            note(f"Device fault {error.code}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
+            kind = "Device fault" if error.task_id else "Error"
+            note(f"{kind} {error.code}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
         for spec in set(options.inject) - set(trace.parse(trace.meta.get("injected", "{}"))):
             note(f"--inject {spec} matched nothing in this run.")
         if "data_budget" in trace.meta:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
-        extra = f", {counted(faults, 'device fault')}" if faults else ""
+        extra = f", {counted(faults, 'crash dump')}" if faults else ""
         note(
             f"Recorded {counted(count, 'task')}{extra} in {duration(end_ns)} on a simulated {options.chip.name}. "
             f"Next: npudbg open {quote(str(path))}"

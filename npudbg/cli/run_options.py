@@ -23,6 +23,14 @@ _DECORATORS = [
     click.option("--chip", default=DEFAULT_CHIP, show_default=True, help="A name from `npudbg chips`, or a TOML file."),
     click.option("--devices", type=int, default=1, show_default=True, help="How many devices there are."),
     click.option("--hbm", metavar="SIZE", help="Memory per device, such as 64MiB, in place of the chip's."),
+    click.option("--external-memory", metavar="SIZE", default="0", help="Memory per device that other processes hold."),
+    click.option(
+        "--allocator",
+        metavar="POLICY",
+        default="tiered",
+        show_default=True,
+        help="tiered, best-fit, caching or expandable, with options after commas.",
+    ),
     click.option(
         "--run-mode",
         type=click.Choice(["host", "device"]),
@@ -53,10 +61,20 @@ def runs_a_program(command: Command) -> Command:
     @wraps(command)
     def with_options(
         chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
-        inject: tuple[str, ...], **rest: Any,
+        inject: tuple[str, ...], allocator: str, external_memory: str, **rest: Any,
     ) -> Any:  # fmt: skip
         sized = chip_with(chip, None if hbm is None else parse_size(hbm))
-        options = Options(sized, devices, run_mode, timing_only, seed, min(parse_size(max_data), 1 << 60), inject)
+        options = Options(
+            sized,
+            devices,
+            run_mode,
+            timing_only,
+            seed,
+            min(parse_size(max_data), 1 << 60),
+            inject,
+            allocator,
+            parse_size(external_memory),
+        )
         return command(options=options, **rest)
 
     decorated: Command = with_options

@@ -23,7 +23,7 @@ class Condition(NamedTuple):
 
 
 ALWAYS, NEVER = Condition("1"), Condition("0")
-FIRST_FAULT = Condition("t.id = (SELECT task_id FROM _error WHERE id = 1)")
+FIRST_FAULT = Condition("t.id = (SELECT task_id FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1)")
 
 
 def _joined(word: str, parts: list[Condition], empty: Condition) -> Condition:

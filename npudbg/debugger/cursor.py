@@ -85,7 +85,7 @@ class Cursor:
         for point in self.breakpoints:
             if point.kind == "oom":
                 beyond = "(e.time_ns, ?3) > (?1, ?2)" if forward else "(e.time_ns, ?3) < (?1, ?2)"
-                sql = f"""SELECT e.time_ns, e.id FROM _memory_event e WHERE e.action = 'oom' AND {beyond}
+                sql = f"""SELECT e.time_ns, e.id FROM _memory_event e WHERE e.action = 4 AND {beyond}
                           AND {point.test("memory_events", "e")} ORDER BY e.id {"" if forward else "DESC"} LIMIT 1"""
                 found += [(row[0], row[1], point) for row in self.trace.rows(sql, (*moment, LAST_ID))]
         if not found:

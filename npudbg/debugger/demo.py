@@ -16,9 +16,10 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     if name not in DEMOS:
         raise NpudbgError(f"There is no demo {name!r}.{suggestion(name, DEMOS)} `npudbg demo --list` lists them.")
     demo = DEMOS[name]
+    options = Options(chip_with(hbm_bytes=demo.hbm_bytes), inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(
-            str(demo.path), demo.arguments, Options(chip_with(), inject=demo.inject), output or folder / f"{name}.db",
+            str(demo.path), demo.arguments, options, output or folder / f"{name}.db",
             replace or output is None, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed,
             meta={"hint": demo.hint},
         )  # fmt: skip

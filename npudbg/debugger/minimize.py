@@ -16,7 +16,7 @@ from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task
 
-_SETUP = ("devices.", "streams.create", "streams.destroy", "streams.configure", "streams.set_")
+_SETUP = ("devices.", "streams.create", "streams.destroy", "streams.configure", "streams.set_", "pools.create")
 _SYNCS = ("streams.synchronize", "streams.is_idle", "devices.synchronize")
 _IDLE = ("devices.current_context", "devices.synchronize")
 _BLAME = ("operand", "element", "value", "valid")
@@ -50,7 +50,7 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
     calls = [c for c in script.calls if c.start_ns <= error.time_ns or c.id <= (error.report_call_id or 0)]
     core = {task.call_id for task in tasks} | _needed_memory_calls(trace, tasks, trace.parse(error.details))
     core.add(error.report_call_id)
-    for extra in ((), ("events.",), ("events.", "callbacks.", "memory.")):
+    for extra in ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.")):
         chosen: list[Call] = []
         synced: set[object] = set()
         for call in calls:
@@ -78,7 +78,7 @@ def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
 
 
 def _signature(trace: Trace) -> tuple[object, ...] | None:
-    for error in trace.errors(1):
+    if error := trace.first_fault():
         task, details = trace.task(error.task_id), trace.parse(error.details)
         if task:
             return error.code, trace.plan_of(task).name, trace.stack(task.stack_id), *map(details.get, _BLAME)
@@ -95,12 +95,12 @@ def _injections(trace: Trace, chosen: list[Call]) -> tuple[str, ...]:
 
 def minimize(trace: Trace, output: Path, replace: bool, progress: Progress | None = None) -> dict[str, Any]:
     check_output(trace, output)
-    errors = trace.errors(1)
-    failed = trace.task(errors[0].task_id) if errors else None
-    if failed is None:
+    error = trace.first_fault()
+    failed = error and trace.task(error.task_id)
+    if not error or not failed:
         raise NpudbgError(f"{trace.path} has no device fault to keep. Replay it without --minimize.")
     script, wanted = Script.of(trace), _signature(trace)
-    attempts = list(_attempts(trace, script, errors[0], failed))
+    attempts = list(_attempts(trace, script, error, failed))
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         path = Path(folder, "attempt.db")
         for chosen in attempts:

@@ -16,7 +16,7 @@ from npudbg.chips.cost import Cost
 from npudbg.debugger.stand_ins import Addresses, HostData
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
-from npudbg.runtime import callbacks, copies, devices, events, launches, memory, spans, streams, threads
+from npudbg.runtime import callbacks, copies, devices, events, launches, memory, pools, spans, streams, threads
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import OPERATIONS, Machine
 from npudbg.runtime.objects import HostThread
@@ -24,7 +24,7 @@ from npudbg.trace import rows
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call
 
-_MODULES = callbacks, copies, devices, events, memory, spans, streams  # Importing them fills OPERATIONS.
+_MODULES = callbacks, copies, devices, events, memory, pools, spans, streams  # Importing them fills OPERATIONS.
 _POLLS = ("streams.is_idle", "events.is_complete", "events.waits_are_over")
 _COSTS = ("local", "query", "launch", "create")
 _MOST_THREADS = 4096
@@ -232,7 +232,7 @@ class Player:
         while name in _POLLS and not value:  # The program went on only when it was true.
             machine.gate.spend(me, machine.chip.costs.query_ns)
             value = OPERATIONS[name](machine, me, *given)
-        if name in ("memory.allocate", "memory.allocate_pinned"):
+        if name in ("memory.allocate", "memory.allocate_in", "memory.allocate_pinned", "pools.allocate"):
             self._addresses.allocated(call.id, value)
         return None
 

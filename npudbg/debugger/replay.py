@@ -20,12 +20,12 @@ from npudbg.runtime.simulation import in_this_process
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END
 
-_FAILURES = (Code.MEMORY_ALLOCATION, Code.STREAM_SYNC_TIMEOUT, Code.EVENT_SYNC_TIMEOUT)
+_FAILURES = (Code.STREAM_SYNC_TIMEOUT, Code.EVENT_SYNC_TIMEOUT)
 Progress = Callable[[int, int], object]
 
 
 def codes(trace: Trace) -> list[int]:
-    """Each device fault's code, then those of failed allocations and timed-out waits, once each."""
+    """The code of each device fault and failed allocation, then those of timed-out waits, once each."""
     sql = f"SELECT DISTINCT result FROM _call WHERE result IN ({','.join(str(int(code)) for code in _FAILURES)})"
     return trace.all(int, "SELECT code FROM _error ORDER BY id") + trace.all(int, sql)
 

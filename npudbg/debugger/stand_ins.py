@@ -21,7 +21,7 @@ class Addresses:
     """Maps recorded addresses to the replay's. They differ where allocations do, as in a minimised trace."""
 
     def __init__(self, trace: Trace) -> None:
-        sql = "SELECT alloc_call_id, address, actual_bytes FROM _allocation WHERE purpose != 'workspace'"
+        sql = "SELECT alloc_call_id, address, actual_bytes FROM _allocation WHERE pool NOT LIKE 'in %'"
         self._recorded = {call_id: (address, size_bytes) for call_id, address, size_bytes in trace.rows(sql)}
         self._starts: list[int] = []
         self._targets: list[tuple[int, Place]] = []
@@ -80,7 +80,8 @@ class HostData:
             self._recorded[call_id] = recorded
 
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
-        work, on_board = work_of(task), self._machine.options.run_mode == "device"
+        work = work_of(task)
+        on_board = self._machine.options.run_mode == "device" or bool(work.device.exposed)
         for slot, operand in enumerate(work.inputs):
             if operand is None or operand.space == "constant" or operand.size_bytes == 0:
                 continue

@@ -11,6 +11,7 @@ class Demo(NamedTuple):
     hint: str
     arguments: tuple[str, ...] = ()
     inject: tuple[str, ...] = ()
+    hbm_bytes: int | None = None
 
     @property
     def path(self) -> Path:
@@ -51,5 +52,15 @@ DEMOS = {
             "The fault still happens. After it, the work starts again on new streams.", _FIXED,
             ("ecc@op=MatMul,nth=3",),
         ),
+        Demo(
+            "fragmentation", "fragmentation.py", "Out of memory with most of the device free.",
+            "Press 3 for the verdict, then enter for the map at that moment.", hbm_bytes=288 << 20,
+        ),
+        Demo(
+            "fragmentation-fixed", "fragmentation.py", "Its fixed twin.", "Press 2, then P for the peak.", _FIXED,
+            hbm_bytes=288 << 20,
+        ),
+        Demo("leak", "leak.py", "A loop that forgets one free.", "Press 3 for the verdict.", hbm_bytes=64 << 20),
+        Demo("leak-fixed", "leak.py", "Its fixed twin.", "Press 2 for the memory.", _FIXED, hbm_bytes=64 << 20),
     )
 }  # fmt: skip

@@ -5,17 +5,32 @@ from typing import TYPE_CHECKING
 from npudbg.errors import DeadlockError, NpuError
 
 if TYPE_CHECKING:
-    from npudbg.runtime.api import Buffer, Context, Event, Notify, Stream, Tensor, simulate, span
+    from npudbg.runtime.api import (
+        Buffer,
+        Context,
+        Event,
+        MemoryPool,
+        Notify,
+        Stream,
+        SubAllocation,
+        Tensor,
+        label,
+        simulate,
+        span,
+    )
 
 __all__ = [
     "Buffer",
     "Context",
     "DeadlockError",
     "Event",
+    "MemoryPool",
     "Notify",
     "NpuError",
     "Stream",
+    "SubAllocation",
     "Tensor",
+    "label",
     "simulate",
     "span",
 ]

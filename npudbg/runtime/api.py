@@ -20,8 +20,10 @@ from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.operator import UnknownValue
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
-from npudbg.runtime import copies, devices, events, launches, memory, spans, streams
+from npudbg.runtime import copies, devices, events, launches, memory, pools, spans, streams
 from npudbg.runtime.host_memory import Place, Region
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.objects import HostThread
 from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.simulation import in_this_process
 
@@ -32,6 +34,8 @@ def simulate(
     *,
     devices: int = 1,
     hbm_bytes: int | None = None,
+    allocator: str = "tiered",
+    external_bytes: int = 0,
     timing_only: bool = False,
     seed: int = 0,
     trace: str | os.PathLike[str] | None = None,
@@ -43,7 +47,14 @@ def simulate(
     if active_gate() is not None:
         yield
         return
-    options = Options(chip_with(chip, hbm_bytes), devices, timing_only=timing_only, seed=seed)
+    options = Options(
+        chip_with(chip, hbm_bytes),
+        devices,
+        timing_only=timing_only,
+        seed=seed,
+        allocator=allocator,
+        external_bytes=external_bytes,
+    )
     with in_this_process(options, None if trace is None else Path(trace)):
         yield
 
@@ -106,20 +117,42 @@ class Context(_Closing):
         self.make_current()
         _call("Context.synchronize", "query", devices.synchronize, _milliseconds(timeout))
 
+    def empty_cache(self) -> None:
+        """Make it current, and give what a caching allocator holds idle back to the device."""
+        self.make_current()
+        _call("Context.empty_cache", "create", memory.empty_cache)
+
     def _release(self) -> None:
         _call("Context.close", "create", devices.destroy_context, self._handle)
 
 
 class Buffer(_Closing):
-    """Device memory of the current context, or pinned host memory."""
+    """Memory of the current context: on the device, `pinned` on the host, or `managed` between the two.
 
-    def __init__(self, size_bytes: int, *, pinned: bool = False) -> None:
-        self.size_bytes = size_bytes
-        self.pinned = pinned
+    `stream` is the stream that a caching allocator keeps the block for. With `pool`, the buffer is allocated
+    and freed in that stream's order.
+    """
+
+    def __init__(
+        self, size_bytes: int, *, pinned: bool = False, managed: bool = False, stream: Stream | None = None,
+        pool: MemoryPool | None = None, name: str | None = None, purpose: str | None = None,
+    ) -> None:  # fmt: skip
+        if pinned + managed + (pool is not None) > 1:
+            raise NpuError(Code.INVALID_PARAM, "a buffer is pinned, managed or from a pool, not several of these")
+        self.size_bytes, self.pinned, self.managed = size_bytes, pinned, managed
+        self._pool, self._stream = pool, stream._handle if stream else 0
         if pinned:
             self._place: Place = _call("Buffer", "create", memory.allocate_pinned, size_bytes)
+        elif managed:
+            self._place = Place("device", _call("Buffer", "create", memory.allocate_in, "managed", size_bytes))
+        elif pool:
+            self._place = Place(
+                "device", _call("Buffer", "launch", pools.allocate, pool._handle, size_bytes, self._stream)
+            )
         else:
-            self._place = Place("device", _call("Buffer", "create", memory.allocate, size_bytes, 0, True))
+            self._place = Place("device", _call("Buffer", "create", memory.allocate, size_bytes, 0, True, self._stream))
+        if name or purpose:
+            _call("label", "local", pools.label, self._place, name, purpose)
 
     @property
     def address(self) -> int:
@@ -127,13 +160,61 @@ class Buffer(_Closing):
         return self._place.address or 0
 
     def view(self, dtype: DTypeLike = np.uint8) -> Array:
-        """Pinned memory as an array that shares its bytes."""
-        if not self.pinned:
-            raise NpuError(Code.PARAM_INVALID, "only a pinned buffer has a view. Copy device memory to one")
-        return np.frombuffer(self._place.view(self.size_bytes, True), dtype)
+        """Pinned or managed memory as an array that shares its bytes. Managed memory moves to the host."""
+        if not (self.pinned or self.managed):
+            raise NpuError(Code.PARAM_INVALID, "only a pinned or managed buffer has a view. Copy this one to one")
+        return np.frombuffer(_call("Buffer.view", "local", _host_view, self._place, self.size_bytes), dtype)
+
+    def record_stream(self, stream: Stream) -> None:
+        """Mark it as used by another stream: once it is freed, its block waits for that stream's work."""
+        _call("Buffer.record_stream", "local", memory.record_stream, self._place, stream._handle)
 
     def _release(self) -> None:
-        _call("Buffer.close", "create", memory.free_pinned if self.pinned else memory.free, self._place)
+        if self.pinned:
+            _call("Buffer.close", "create", memory.free_pinned, self._place)
+        elif self._pool:
+            _call("Buffer.close", "launch", pools.free, self._pool._handle, self._place, self._stream)
+        else:
+            _call("Buffer.close", "create", memory.free, self._place, "managed" if self.managed else None)
+
+
+def _host_view(machine: Machine, me: HostThread, place: Place, size_bytes: int) -> memoryview:
+    if place.space == "device":
+        pools.bring_to_host(machine, me, place)
+    return memory.peek(machine, place, size_bytes, write=True)
+
+
+class MemoryPool(_Closing):
+    """A stream-ordered pool. At each sync it gives back what is idle above `release_threshold` bytes.
+
+    A freed block serves its own stream at once, and another stream that has waited for an event recorded after
+    the free. An `opportunistic` pool also reuses blocks whose stream happens to have passed the free.
+    """
+
+    def __init__(self, release_threshold: int = 0, *, opportunistic: bool = True) -> None:
+        self._handle: int = _call("MemoryPool", "create", pools.create, release_threshold, opportunistic)
+
+    def trim(self, keep_bytes: int = 0) -> None:
+        _call("MemoryPool.trim", "query", pools.trim, self._handle, keep_bytes)
+
+    def _release(self) -> None:
+        _call("MemoryPool.close", "create", pools.destroy, self._handle)
+
+
+class SubAllocation(_Closing):
+    """Declares a part of a device buffer that the program's own pool has handed out, so that it shows."""
+
+    def __init__(self, address: int, size_bytes: int, name: str | None = None) -> None:
+        self._place = Place("device", address)
+        _call("SubAllocation", "local", pools.declare, self._place, size_bytes, name)
+
+    def _release(self) -> None:
+        _call("SubAllocation.close", "local", pools.undeclare, self._place)
+
+
+def label(address: int, name: str | None = None, purpose: str | None = None) -> None:
+    """Name the device allocation at that address, or set its purpose: buffer, weight or workspace."""
+    _call("label", "local", pools.label, Place("device", address), name, purpose)
 
 
 def _pageable(array: Array) -> Place:

@@ -9,7 +9,7 @@ from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array, Spec
-from npudbg.runtime import faults, streams
+from npudbg.runtime import faults, pools, streams
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, HostThread, Stream
@@ -53,6 +53,7 @@ def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: l
         streams.wait_for(machine, me, stream, stream.tail(), -1)
         if stream.aborted_at != stream.submitted:
             faults.report(machine, me, stream)
+    pools.bring_to_device(machine, me, stream, (*work.inputs, *work.outputs))
     task = streams.submit(machine, me, stream, work)
     task.payload = {position: place for position, place in enumerate(places) if place.space != "device"}
     if blocks:

@@ -47,6 +47,9 @@ def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
     if not context.alive:
         return  # Another thread was faster.
     context.alive = False
+    if machine.before_teardown is None:
+        machine.before_teardown = machine.recording.last_id("_memory_event")
+        machine.recording.meta("last_event_before_teardown", machine.before_teardown)
     for stream in list(context.streams.values()):
         streams.close_stream(machine, me, stream, wait=False)
     for signal in list(context.signals.values()):

@@ -115,6 +115,8 @@ def destroy(machine: Machine, me: HostThread, handle: int) -> None:
 @operation
 def record(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     event, stream = machine.handles.get(handle, Event), streams.find(machine, me, stream_handle)
+    if stream.context.device.after_sync:  # Only stream-ordered pools ask.
+        event.after = {**stream.after, stream.id: stream.submitted}
     if event.flavour == "flagged":
         event.last_record = _submit(machine, me, stream, event, Action.SET, event.flag)
         return
@@ -145,6 +147,8 @@ def wait(machine: Machine, me: HostThread, stream_handle: int, handle: int) -> N
         return
     task = _submit(machine, me, stream, event, Action.WAIT, event.flag, machine.wait_limit_ns)
     event.waits[stream.id] = task
+    if event.after:
+        stream.after = {**stream.after, **{i: max(n, stream.after.get(i, 0)) for i, n in event.after.items()}}
 
 
 @operation

@@ -26,7 +26,7 @@ class Fault:
         task = self.task
         machine.recording.row(
             "_error", self.id, task.end_ns, task.code, task.id, self.message, json.dumps(self.details),
-            report_call_id,
+            report_call_id, task.stream.context.device.number,
         )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from npudbg.chips.cost import Cost
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.tensors import Spec
-from npudbg.runtime import memory, streams
+from npudbg.runtime import memory, pools, streams
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread, Stream
@@ -68,6 +68,7 @@ def launch(
     )
     me.call.operation_id = machine.recording.operation(LAUNCH, (stream_handle, work.id))
     memory.reserve_workspace(machine, me, stream, planned.workspace_bytes)
+    is_managed = pools.bring_to_device(machine, me, stream, operands)
     task = streams.submit(machine, me, stream, work)
     task.payload = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
-    return None if task.payload or stream.persistent else (stream, work, me.call.operation_id)
+    return None if task.payload or stream.persistent or is_managed else (stream, work, me.call.operation_id)

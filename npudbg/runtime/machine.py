@@ -42,7 +42,7 @@ class Machine:
         self.gate.describe = self.describe
         self.gate.on_adopt = self.adopt_thread
         self.gate.kernel_limit_ns = self.chip.limits.kernel_timeout_s * 10**9
-        self.devices = [Device(number, self.chip) for number in range(options.devices)]
+        self.devices = [Device(number, options) for number in range(options.devices)]
         self.handles = Handles(0x7A00_0000)
         self.host_memory = HostMemory()
         self.threads: dict[int, HostThread] = {}
@@ -62,6 +62,9 @@ class Machine:
         self.take_effect: Callable[[Task], None]
         self.compute: Callable[[Task], None]
         self.checkpoints = Checkpoints(self.recording, [device.memory for device in self.devices])
+        self.pool_ids: dict[tuple[int | None, str], int] = {}
+        self.before_teardown: int | None = None
+        """The last memory event before a context was destroyed, unless something was allocated since."""
         self.debugged = False
         self.held: set[tuple[int, int]] = set()
         """The device and number of each stream that the user holds, even before it exists."""

@@ -1,149 +1,145 @@
 """Allocation of device and pinned memory."""
 
+from npudbg._core.allocator import BestFit, Pages
+from npudbg._core.engine import Status
 from npudbg._core.memory import PAGE_BYTES
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.runtime import ledger
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
-from npudbg.runtime.objects import Allocation, Context, Device, HostThread, Stream
-from npudbg.text import size
+from npudbg.runtime.objects import Allocation, Context, Device, HostThread, Pool, Stream
+from npudbg.trace.rows import MemoryAction
 
-_ALIGNMENT = 64
 _CACHE_BYTES_PER_NS = 16
+_PAGES = (Pages.HUGE_FIRST, Pages.HUGE_ONLY, Pages.NORMAL_ONLY) * 2 + (Pages.GIANT,) * 2
 
 
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+def _pages(machine: Machine, size_bytes: int, policy: int, padded: bool) -> int:
+    unknown = Pages.HUGE_FIRST if size_bytes >= PAGE_BYTES else Pages.NORMAL_ONLY
+    pages = _PAGES[policy & 0xFF] if policy & 0xFF < len(_PAGES) else unknown
+    if pages == Pages.GIANT and not machine.chip.features.huge_1g_pages:
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no 1 GiB pages")
+    return pages | (0 if padded else Pages.UNPADDED)
 
 
-def _block_sizes(machine: Machine, size_bytes: int, policy: int, padded: bool) -> list[int]:
-    """The sizes that the page policy would take, in the order it tries them."""
-    normal = _round_up(_round_up(size_bytes, 32) + 32 * padded, _ALIGNMENT)
-    huge = _round_up(normal, PAGE_BYTES)
-    pages = policy & 0xFF
-    if pages in (6, 7):
-        if not machine.chip.features.huge_1g_pages:
-            raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no 1 GiB pages")
-        return [_round_up(size_bytes, 1 << 30)]
-    if pages in (1, 4):
-        return [huge]
-    if pages in (2, 5):
-        return [normal]
-    wants_huge = size_bytes > 1 << 20 if pages in (0, 3) else size_bytes >= PAGE_BYTES
-    return [huge, normal] if wants_huge else [normal]
-
-
-def _event(
-    machine: Machine, me: HostThread, device: Device | None, action: str, address: int | None, size_bytes: int,
-    allocation_id: int | None = None,
-) -> None:  # fmt: skip
-    total = device.allocator.allocated_bytes if device else machine.host_memory.pinned_bytes
-    where = (device.number, "hbm") if device else (None, "pinned")
-    machine.recording.add(
-        "_memory_event",
-        me.clock_ns,
-        *where,
-        action,
-        address,
-        size_bytes,
-        allocation_id,
-        me.call.stack_id,
-        total,
-    )
-
-
-def _write(machine: Machine, me: HostThread, device: Device | None, a: Allocation) -> None:
-    machine.recording.row(
-        "_allocation", a.id, a.device, a.pool, a.address, a.size_bytes, a.actual_bytes,
-        a.context and a.context.id, a.purpose, a.alloc_ns, a.alloc_stack_id, a.free_ns, a.free_stack_id,
-        a.alloc_call_id, a.free_call_id,
-    )  # fmt: skip
-    _event(machine, me, device, "alloc" if a.free_ns is None else "free", a.address, a.size_bytes, a.id)
+def _settle(machine: Machine, me: HostThread, device: Device, wait: bool) -> None:
+    """Reuse the freed blocks that other streams have finished with; with `wait`, all of them."""
+    while wait and (busy := [task for _, tasks in device.deferred for task in tasks if task.status == Status.PENDING]):
+        machine.gate.wait_task(me, busy[0])
+    for entry in list(device.deferred):
+        allocation, tasks = entry
+        if all(task.status != Status.PENDING for task in tasks):
+            device.deferred.remove(entry)
+            action = MemoryAction.FREE
+            ledger.note(
+                machine, me, device, allocation.pool, action, allocation.address, allocation.size_bytes, allocation
+            )
+            ledger.give_back(machine, me, allocation)
 
 
 def _take(
-    machine: Machine, me: HostThread, context: Context, size_bytes: int, blocks: list[int], purpose: str
-) -> Allocation:
+    machine: Machine, me: HostThread, context: Context, pool: Pool, size_bytes: int, pages: int = Pages.HUGE_FIRST,
+    purpose: str = "buffer", stream: Stream | None = None,
+) -> Allocation:  # fmt: skip
+    if size_bytes <= 0:
+        raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
     device = context.device
     injected = purpose == "buffer" and machine.refuses_allocation(device.number)
-    for actual in [] if injected else blocks:
-        address = device.allocator.allocate(actual) if actual <= device.memory.size else None
-        if address is not None:
-            break
-    else:
-        _event(machine, me, device, "oom", None, min(size_bytes, (1 << 63) - 1))
-        machine.on_pause_point("oom")
-        free = device.memory.size - device.allocator.allocated_bytes
-        raise NpuError(
-            Code.MEMORY_ALLOCATION,
-            f"device {device.number} is out of memory: {size(size_bytes)} requested, {size(free)} free of "
-            f"{size(device.memory.size)}, largest free block {size(device.allocator.largest_free_bytes)}"
-            + " (injected)"
-            * injected,
-        )
-    for start, length in device.memory.map(address, actual):
-        _event(machine, me, device, "reserve", start, length)
-    allocation = Allocation(
-        machine.recording.new_id("_allocation"), device.number, "hbm", address, size_bytes, actual, context,
-        purpose, me.clock_ns, me.call.stack_id, me.call.id,
-    )  # fmt: skip
-    device.allocations[address] = context.allocations[address] = allocation
-    device.orphans.discard(address)
-    _write(machine, me, device, allocation)
-    return allocation
-
-
-def _mark_freed(me: HostThread, allocation: Allocation) -> None:
-    allocation.free_ns, allocation.free_stack_id = me.clock_ns, me.call.stack_id
-    allocation.free_call_id = me.call.id
+    for wait in () if injected else (False, True)[: 1 + bool(device.deferred)]:
+        _settle(machine, me, device, wait)
+        if allocation := ledger.take(machine, me, context, pool, size_bytes, pages, purpose, stream):
+            return allocation
+    raise ledger.out_of_memory(machine, me, pool, size_bytes, stream, injected)
 
 
 def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
-    assert allocation.context is not None
-    device, address = allocation.context.device, allocation.address
-    del device.allocations[address], allocation.context.allocations[address]
-    device.allocator.release(address)
-    _mark_freed(me, allocation)
-    device.freed.append(allocation)
-    _write(machine, me, device, allocation)
-    for start, length in device.memory.unmap(address, allocation.actual_bytes):
-        _event(machine, me, device, "release", start, length)
-        machine.engine.epoch += 1
+    """Free it. If it is marked as used by other streams, its block waits for what they have queued."""
+    tasks = [task for stream in allocation.users if (task := stream.tail())]
+    ledger.end_life(machine, me, allocation, MemoryAction.DEFER if allocation.users else MemoryAction.FREE)
+    if allocation.users and allocation.source:
+        allocation.source.device.deferred.append((allocation, tasks))
+    else:
+        ledger.give_back(machine, me, allocation)
 
 
 @operation
-def allocate(machine: Machine, me: HostThread, size_bytes: int, policy: int, padded: bool) -> int:
+def allocate(
+    machine: Machine, me: HostThread, size_bytes: int, policy: int, padded: bool, stream_handle: int = 0
+) -> int:
+    """The caching allocators keep a stream's blocks for that stream."""
     if size_bytes <= 0:
         raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
-    context = machine.context_of(me)
-    return _take(machine, me, context, size_bytes, _block_sizes(machine, size_bytes, policy, padded), "buffer").address
+    context, pages = machine.context_of(me), _pages(machine, size_bytes, policy, padded)
+    stream = machine.handles.get(stream_handle, Stream) if stream_handle else None
+    return _take(machine, me, context, context.device.main, size_bytes, pages, stream=stream).address
 
 
 @operation
-def free(machine: Machine, me: HostThread, place: Place) -> None:
+def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: int) -> int:
+    """From `dvpp` or `managed`, each one contiguous range of its own."""
+    context = machine.context_of(me)
+    device = context.device
+    if pool_name not in device.side_pools:
+        device.side_pools[pool_name] = Pool(device, pool_name, BestFit(device.budget), caches=False)
+    allocation = _take(machine, me, context, device.side_pools[pool_name], size_bytes, Pages.NORMAL_ONLY)
+    if pool_name == "managed":
+        device.managed[allocation.address], allocation.on_host = allocation, True
+    return allocation.address
+
+
+def _owned(machine: Machine, place: Place, pool_name: str | None) -> Allocation | None:
+    """The live allocation that starts there; None if it went with its context."""
     if place.is_null:
-        raise NpuError(Code.INVALID_PARAM, "cannot free a null pointer")
+        raise NpuError(Code.INVALID_PARAM, "the pointer is null")
     address = place.address or 0
     device = machine.device_at(address) if place.space == "device" else None
     if device is None:
         raise NpuError(Code.PARAM_INVALID, f"the pointer leads to {place.space} host memory, not to the device")
     allocation = device.allocations.get(address)
-    if allocation and allocation.purpose != "workspace":
-        give_back(machine, me, allocation)
-    elif address in device.orphans:
+    if allocation is None and address in device.orphans:
         device.orphans.remove(address)
-    else:
+        return None
+    if allocation is None or allocation.is_runtimes:
         earlier = next((old for old in reversed(device.freed) if old.address == address), None)
         why = f"was already freed at {machine.recording.site(earlier.free_stack_id)}" if earlier else ""
         raise NpuError(Code.PARAM_INVALID, f"{address:#x} {why or 'is not the start of an allocation'}")
+    if allocation.source is not (device.side_pools.get(pool_name) if pool_name else device.main):
+        raise NpuError(
+            Code.PARAM_INVALID, f"{address:#x} is from the pool {allocation.pool}. Free it with that pool's call"
+        )
+    return allocation
+
+
+@operation
+def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None = None) -> None:
+    if allocation := _owned(machine, place, pool_name):
+        give_back(machine, me, allocation)
+
+
+@operation
+def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle: int) -> None:
+    stream, allocation = machine.handles.get(stream_handle, Stream), _owned(machine, place, None)
+    if allocation and stream.id != allocation.stream_key and stream not in allocation.users:
+        allocation.users.append(stream)
+
+
+@operation
+def empty_cache(machine: Machine, me: HostThread) -> None:
+    device = machine.context_of(me).device
+    _settle(machine, me, device, wait=True)
+    device.main.allocator.trim()
+    ledger.note_changes(machine, me, device.main)
 
 
 def reserve_workspace(machine: Machine, me: HostThread, stream: Stream, size_bytes: int) -> None:
     """A stream's kernels run one by one, so they share one workspace, which only grows."""
-    old = stream.workspace
+    old, context = stream.workspace, stream.context
     if size_bytes > (old.size_bytes if old else 0):
-        blocks = _block_sizes(machine, size_bytes, 0, padded=True)
-        stream.workspace = _take(machine, me, stream.context, size_bytes, blocks, "workspace")
+        stream.workspace = _take(
+            machine, me, context, context.device.main, size_bytes, purpose="workspace", stream=stream
+        )
+        stream.workspace.is_runtimes = True
         if old:
             give_back(machine, me, old)
 
@@ -154,11 +150,8 @@ def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
         raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
     machine.context_of(me)
     region, address, actual = machine.host_memory.map_pinned(size_bytes)
-    region.allocation = Allocation(
-        machine.recording.new_id("_allocation"), None, "pinned", address, size_bytes, actual, None, "buffer",
-        me.clock_ns, me.call.stack_id, me.call.id,
-    )  # fmt: skip
-    _write(machine, me, None, region.allocation)
+    ledger.note(machine, me, None, "pinned", MemoryAction.RESERVE, address, actual)
+    region.allocation = ledger.begin_life(machine, me, None, "pinned", (address, actual), size_bytes)
     return Place("pinned", address, region.pointer, region)
 
 
@@ -173,16 +166,21 @@ def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
     if region.freed:
         site = machine.recording.site(allocation.free_stack_id)
         raise NpuError(Code.PARAM_INVALID, f"the pinned memory was already freed at {site}")
-    _mark_freed(me, allocation)
     machine.host_memory.quarantine(region, allocation)
-    _write(machine, me, None, allocation)
+    ledger.end_life(machine, me, allocation)
+    ledger.note(machine, me, None, "pinned", MemoryAction.RELEASE, allocation.address, allocation.actual_bytes)
 
 
 @operation
 def usage(machine: Machine, me: HostThread) -> tuple[int, int]:
-    """Free and total bytes of the current device."""
+    """Free and total bytes of the current device. What a pool caches is not free."""
     device = machine.context_of(me).device
-    return device.memory.size - device.allocator.allocated_bytes, device.memory.size
+    holes = [
+        p.allocator.reserved_bytes - p.allocator.allocated_bytes
+        for p in (device.main, *device.side_pools.values())
+        if not p.caches
+    ]
+    return device.budget.capacity - device.budget.reserved_bytes + sum(holes), machine.chip.memory.size_bytes
 
 
 def _mapped(machine: Machine, place: Place, size_bytes: int) -> tuple[Device, int]:

@@ -3,30 +3,51 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from npudbg._core import engine, host
-from npudbg._core.allocator import BestFit
+from npudbg._core.allocator import Allocator, Budget
 from npudbg._core.calls import Call
 from npudbg._core.engine import Flag, Resource, Task
 from npudbg._core.ids import IdPool
 from npudbg._core.memory import SparseMemory
-from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.runtime.options import Options
+from npudbg.runtime.policies import parse_policy
 
 # Far from where any system puts host memory. Each device has a window of its own.
 DEVICE_BASE = 0x12C0_0000_0000
 DEVICE_WINDOW = 1 << 39
 
 
+@dataclass(eq=False)
+class Pool:
+    device: Device
+    name: str
+    allocator: Allocator
+    caches: bool
+    """Whether freed memory stays reserved and mapped."""
+
+    def tier_name(self, tier: int) -> str:
+        return f"{self.name}.{self.allocator.tiers[tier]}".rstrip(".")
+
+
 class Device:
-    def __init__(self, number: int, chip: Chip) -> None:
+    def __init__(self, number: int, options: Options) -> None:
         self.number = number
-        base = DEVICE_BASE + number * DEVICE_WINDOW
-        self.memory = SparseMemory(base, chip.memory.size_bytes)
-        self.allocator = BestFit(base, chip.memory.size_bytes)
+        base, chip, policy = DEVICE_BASE + number * DEVICE_WINDOW, options.chip, parse_policy(options.allocator)
+        self.memory = SparseMemory(base, DEVICE_WINDOW)
+        self.budget = Budget(chip.memory.size_bytes - options.external_bytes, base, DEVICE_WINDOW)
+        self.main = Pool(self, policy.name, policy.build(self.budget), policy.caches)
+        self.side_pools: dict[str, Pool] = {}
+        self.allocated_bytes = 0
+        self.deferred: list[tuple[Allocation, list[Task]]] = []
+        """Freed blocks that other streams use until these tasks have ended."""
+        self.managed: dict[int, Allocation] = {}
+        self.after_sync: dict[int, Callable[[HostThread, Stream], None]] = {}
         self.allocations: dict[int, Allocation] = {}
         self.freed: deque[Allocation] = deque(maxlen=4096)
         self.orphans: set[int] = set()
@@ -79,6 +100,8 @@ class Stream(engine.Stream):
     """How many tasks had been submitted at the last abort."""
     report_thread: int | None = None
     workspace: Allocation | None = None
+    after: Mapping[int, int] = MappingProxyType({})
+    """For other streams, how many of their tasks its later ones are ordered after by events."""
 
     def __str__(self) -> str:
         return "a synchronous call" if self.number is None else f"stream {self.number}"
@@ -108,6 +131,8 @@ class Event(Signal):
     can_wait: bool = True
     has_time: bool = True
     last_reset: Task | None = None
+    after: Mapping[int, int] = field(default_factory=dict)
+    """What its latest record is ordered after, as in `Stream.after`."""
     waits: dict[int, Task] = field(default_factory=dict)
     """The latest wait of each stream."""
 
@@ -132,6 +157,17 @@ class Allocation:
     free_ns: int | None = None
     free_stack_id: int | None = None
     free_call_id: int | None = None
+    source: Pool | None = None
+    """None for pinned memory and for a sub-allocation."""
+    stream: int | None = None
+    stream_key: int = 0
+    """Tells streams apart for the caching allocators; 0 is the default stream."""
+    name: str | None = None
+    is_runtimes: bool = False
+    on_host: bool = False
+    users: list[Stream] = field(default_factory=list)
+    parts: dict[int, Allocation] = field(default_factory=dict)
+    declared_pool: str | None = None
 
 
 class HostThread(host.Thread):

@@ -9,6 +9,7 @@ from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
 from npudbg.chips.chip import MAX_MEMORY_BYTES, Chip
 from npudbg.errors import NpudbgError
 from npudbg.runtime.fault_specs import parse_spec
+from npudbg.runtime.policies import parse_policy
 from npudbg.text import size
 from npudbg.trace.reader import Trace
 
@@ -28,8 +29,14 @@ class Options(Struct, frozen=True):
     seed: int = 0
     max_data_bytes: int = DEFAULT_MAX_DATA_BYTES
     inject: tuple[str, ...] = ()
+    allocator: str = "tiered"
+    external_bytes: int = 0
 
     def __post_init__(self) -> None:
+        parse_policy(self.allocator)
+        if not 0 <= self.external_bytes <= self.chip.memory.size_bytes:
+            total = size(self.chip.memory.size_bytes)
+            raise NpudbgError(f"Others cannot hold {size(self.external_bytes)} of a {total} device. Give less.")
         for spec in map(parse_spec, self.inject):
             if self.timing_only and spec.kind in ("nan", "inf"):
                 raise NpudbgError(f"--inject {spec.text} changes a value, so it cannot go with --timing-only.")

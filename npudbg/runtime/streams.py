@@ -118,6 +118,8 @@ def submit(
 def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None, deadline_ns: int) -> None:
     if last and not stream.persistent and not machine.gate.wait_task(me, last, deadline_ns):
         raise NpuError(Code.STREAM_SYNC_TIMEOUT, f"{stream} had not finished when the timeout ran out")
+    for hook in list(stream.context.device.after_sync.values()):
+        hook(me, stream)
 
 
 @operation

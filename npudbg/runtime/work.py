@@ -51,7 +51,7 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
     plan = machine.plans.get(key)
     if plan is None:
         name, recipe, cost, workspace_bytes = make()
-        if machine.stored_cost and cost.resource:
+        if machine.stored_cost and recipe.problem.outputs:
             cost, workspace_bytes = machine.stored_cost
         plan_id = machine.recording.add(
             "_plan", recipe.kind, name, recipe.op_type, json.dumps(recipe.problem.attrs), cost.resource,
@@ -65,7 +65,7 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
     return plan
 
 
-def _new_work(machine: Machine, device: Device, plan: Plan, action: Action, signal_id: int | None) -> Work:
+def new_work(machine: Machine, device: Device, plan: Plan, action: Action, signal_id: int | None) -> Work:
     cost = plan.cost
     resource = device.resources[cost.resource] if cost.resource else None
     work = Work(action, cost.duration_ns, resource, max(cost.units, 1))
@@ -86,7 +86,7 @@ def work_on(
     key = plan, device, inputs, outputs
     work = machine.launches.get(key)
     if work is None:
-        work = _new_work(machine, device, plan, Action.RUN, None)
+        work = new_work(machine, device, plan, Action.RUN, None)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
         for is_output, operands in enumerate((inputs, outputs)):
             for slot, operand in enumerate(operands):
@@ -113,4 +113,4 @@ def control_work(
     """A launch with no operands, which needs no core. The caller keeps it."""
     cost = Cost(None, 0, machine.chip.costs.control_task_ns)
     plan = plan_for(machine, (kind, name), lambda: (name, Recipe(kind, None, Problem((), {})), cost, 0))
-    return _new_work(machine, device, plan, action, signal_id)
+    return new_work(machine, device, plan, action, signal_id)

@@ -64,13 +64,15 @@ class Trace:
     def damaged(self, cause: object) -> NpudbgError:
         return format.damaged(self.path, cause)
 
-    def rows(self, sql: str, parameters: Sequence[object] | dict[str, object] = ()) -> Iterator[Any]:
+    def _failure(self, error: sqlite3.DatabaseError) -> NpudbgError:
+        interrupted = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT
+        return Cancelled() if interrupted else self.damaged(error)
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Any]:
         try:
             yield from self.db.execute(sql, parameters)
         except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
-                raise Cancelled from None
-            raise self.damaged(error) from None
+            raise self._failure(error) from None
 
     def one(self, kind: Callable[..., R], sql: str, *parameters: object) -> R | None:
         found = list(self.rows(sql, parameters))
@@ -131,8 +133,8 @@ class Trace:
             return f"{prefix}stream {stream.number}"
         return f"{prefix}sync copies" + (f" {stream.thread_id}" if stream.thread_id else "")
 
-    def task(self, task_id: int) -> Task | None:
-        return self.one(Task, "SELECT * FROM _task WHERE id = ?", task_id) if abs(task_id) <= LAST_ID else None
+    def task(self, task_id: int | None) -> Task | None:
+        return self.one(Task, "SELECT * FROM _task WHERE id = ?", task_id) if abs(task_id or 0) <= LAST_ID else None
 
     def tasks_from(
         self, moment: Moment, forward: bool, where: str = "1", parameters: Sequence[object] = (),
@@ -229,9 +231,12 @@ class Trace:
         sql = "SELECT file, line, function FROM _frame WHERE stack_id = ? ORDER BY depth"
         return tuple(self.all(Frame, sql, stack_id))
 
+    def stack_json(self, stack_id: int | None) -> list[dict[str, Any]]:
+        return [frame._asdict() for frame in self.stack(stack_id)]
+
     def stack_at(self, moment: Moment, task: Task | None) -> int | None:
         """The stack of an allocation that failed at the moment, or else the task's."""
-        sql = "SELECT stack_id FROM _memory_event WHERE action = 'oom' AND time_ns = ?"
+        sql = "SELECT stack_id FROM _memory_event WHERE action = 4 AND time_ns = ?"
         found: int | None = self.value(sql, moment.time_ns) if moment.task_id == LAST_ID else None
         return found or (task.stack_id if task else None)
 
@@ -280,6 +285,9 @@ class Trace:
 
     def errors(self, limit: int = -1) -> list[Error]:
         return self.all(Error, "SELECT * FROM _error ORDER BY id LIMIT ?", limit)
+
+    def first_fault(self) -> Error | None:
+        return self.one(Error, "SELECT * FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1")
 
     def error_count(self) -> int:
         return int(self.value("SELECT coalesce(max(id), 0) FROM _error"))

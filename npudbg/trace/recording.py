@@ -47,6 +47,9 @@ class Recording:
         self._ids[table] += 1
         return self._ids[table]
 
+    def last_id(self, table: str) -> int:
+        return self._ids[table]
+
     def row(self, table: str, *values: object) -> None:
         """Add a row, or replace the one with the same key."""
         if self.recorder is None:
@@ -73,7 +76,8 @@ class Recording:
         return row_id
 
     def name(self, text: str, cost: str | None = None) -> int:
-        return self._known.get(text) or self._remember(text, self.add("_name", text, cost))
+        key = text, cost
+        return self._known.get(key) or self._remember(key, self.add("_name", text, cost))
 
     def operation(self, name: str, arguments: tuple[Hashable, ...]) -> int:
         key = (name, arguments)

@@ -1,5 +1,6 @@
 """The values that the reader hands out. They are frozen, so any thread may keep them."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
@@ -156,6 +157,10 @@ class Frame(NamedTuple):
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
+class MemoryAction(IntEnum):
+    ALLOC, FREE, RESERVE, RELEASE, OOM, DEFER = range(6)
+
+
 class Allocation(NamedTuple):
     id: int
     device: int | None
@@ -171,13 +176,17 @@ class Allocation(NamedTuple):
     free_stack_id: int | None
     alloc_call_id: int
     free_call_id: int | None
+    stream: int | None
+    name: str | None
 
 
 class Error(NamedTuple):
     id: int
     time_ns: int
     code: int
-    task_id: int
+    task_id: int | None
+    """None for a failed allocation."""
     message: str
     details: str
     report_call_id: int | None
+    device: int

@@ -100,23 +100,27 @@ CREATE TABLE _allocation (
     id INTEGER PRIMARY KEY, device INTEGER, pool TEXT NOT NULL, address INTEGER NOT NULL,
     size_bytes INTEGER NOT NULL, actual_bytes INTEGER NOT NULL, context_id INTEGER, purpose TEXT NOT NULL,
     alloc_ns INTEGER NOT NULL, alloc_stack_id INTEGER, free_ns INTEGER, free_stack_id INTEGER,
-    alloc_call_id INTEGER, free_call_id INTEGER
+    alloc_call_id INTEGER, free_call_id INTEGER, stream INTEGER, name TEXT
 );
 CREATE INDEX _allocation_by_address ON _allocation (address, alloc_ns);
 
--- `allocated_bytes` is the pool's total after the event.
+CREATE TABLE _pool (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL);
+
+-- `action`: 0 alloc, 1 free, 2 reserve, 3 release, 4 oom, 5 defer. `allocated_bytes` is the device's total after
+-- the event. `stream_key` tells apart the streams that a caching allocator keeps blocks for.
 CREATE TABLE _memory_event (
-    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, device INTEGER, pool TEXT NOT NULL,
-    action TEXT NOT NULL, address INTEGER, size_bytes INTEGER NOT NULL, allocation_id INTEGER,
-    stack_id INTEGER, allocated_bytes INTEGER NOT NULL
+    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, device INTEGER, pool_id INTEGER NOT NULL,
+    action INTEGER NOT NULL, address INTEGER, size_bytes INTEGER NOT NULL, allocation_id INTEGER,
+    stack_id INTEGER, allocated_bytes INTEGER NOT NULL, actual_bytes INTEGER NOT NULL, stream_key INTEGER NOT NULL
 );
 CREATE INDEX _memory_event_by_time ON _memory_event (device, time_ns);
-CREATE INDEX _memory_event_oom ON _memory_event (time_ns) WHERE action = 'oom';
+CREATE INDEX _memory_event_oom ON _memory_event (time_ns) WHERE action = 4;
 
--- `details` is JSON. `report_call_id` is the call that first returned the code to the program.
+-- A device fault, or with no task a failed allocation. `details` is JSON.
+-- `report_call_id` is the call that first returned the code to the program.
 CREATE TABLE _error (
     id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, code INTEGER NOT NULL, task_id INTEGER,
-    message TEXT NOT NULL, details TEXT NOT NULL, report_call_id INTEGER
+    message TEXT NOT NULL, details TEXT NOT NULL, report_call_id INTEGER, device INTEGER
 );
 CREATE INDEX _error_by_task ON _error (task_id);
 CREATE INDEX _error_by_time ON _error (time_ns);

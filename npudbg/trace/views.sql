@@ -80,15 +80,17 @@ CREATE VIEW memory_events AS SELECT
     e.id AS id,                        -- order of events, from 1
     e.time_ns AS time_ns,              -- when, in ns
     e.device AS device,                -- device number; NULL for pinned host memory
-    e.pool AS pool,                    -- the pool that served it
-    e.action AS action,                -- alloc, free, reserve (pages mapped), release (pages unmapped) or oom
+    p.name AS pool,                    -- the pool that served it
+    CASE e.action WHEN 0 THEN 'alloc' WHEN 1 THEN 'free' WHEN 2 THEN 'reserve' WHEN 3 THEN 'release'
+        WHEN 4 THEN 'oom' ELSE 'defer' END
+        AS action,                     -- alloc, free, oom, reserve and release (by the pool), or defer (freed, but another stream uses it)
     e.address AS address,              -- first byte; logical for pinned memory, NULL for oom
-    e.size_bytes AS size_bytes,        -- bytes requested; for reserve and release, bytes of pages
-    e.allocation_id AS allocation_id,  -- `allocations.id`; NULL unless alloc or free
+    e.size_bytes AS size_bytes,        -- bytes requested; for reserve and release, bytes of the range
+    e.allocation_id AS allocation_id,  -- `allocations.id`; NULL for reserve, release and oom
     k.file AS file,                    -- file of the call that caused it
     k.line AS line,                    -- line of that call
-    e.allocated_bytes AS allocated_bytes  -- bytes that the pool had handed out after it, padding included
-FROM _memory_event e LEFT JOIN _stack k ON k.id = e.stack_id;
+    e.allocated_bytes AS allocated_bytes  -- bytes allocated on the device after it, padding included
+FROM _memory_event e LEFT JOIN _pool p ON p.id = e.pool_id LEFT JOIN _stack k ON k.id = e.stack_id;
 
 -- One row per lifetime of a buffer.
 CREATE VIEW allocations AS SELECT
@@ -99,27 +101,31 @@ CREATE VIEW allocations AS SELECT
     a.size_bytes AS size_bytes,      -- bytes requested
     a.actual_bytes AS actual_bytes,  -- bytes taken, padding included
     a.context_id AS context,         -- the context that owns it; NULL for pinned memory
-    a.purpose AS purpose,            -- buffer or workspace
+    a.purpose AS purpose,            -- buffer, weight or workspace
+    a.name AS name,                  -- what the program called it; NULL if nothing
+    a.stream AS stream,              -- the stream that it was allocated for; NULL if none
+    a.alloc_stack_id AS stack_id,    -- the allocating stack, in `frames`
+    a.free_stack_id AS free_stack_id, -- the freeing stack; NULL if never freed
     a.alloc_ns AS alloc_ns,          -- when it was allocated, in ns
     a.free_ns AS free_ns,            -- when it was freed, in ns; NULL if never
     k.file AS file,                  -- file of the allocating call
     k.line AS line                   -- line of that call
 FROM _allocation a LEFT JOIN _stack k ON k.id = a.alloc_stack_id;
 
--- Device faults. Calls that were refused are the `api_calls` whose result is not 0.
+-- Device faults and failed allocations. Calls that were refused are the `api_calls` whose result is not 0.
 CREATE VIEW errors AS SELECT
     e.id AS id,               -- order of faults, from 1
     e.code AS code,           -- the runtime's code, such as 507035
-    t.device AS device,       -- device number
+    e.device AS device,       -- device number
     t.stream AS stream,       -- stream id; NULL for a synchronous copy or memset
-    e.task_id AS task_id,     -- `tasks.id` of the task that failed
+    e.task_id AS task_id,     -- `tasks.id` of the task that failed; NULL for an allocation
     t.name AS kernel,         -- that task's name
     e.message AS message,     -- the cause, in one sentence
     e.time_ns AS time_ns,     -- when it failed, in ns
-    t.file AS file,           -- file of the call that submitted the task
-    t.line AS line,           -- line of that call
+    coalesce(t.file, c.file) AS file,  -- file of the call that submitted the task, or that allocated
+    coalesce(t.line, c.line) AS line,  -- line of that call
     e.report_call_id AS report_call_id  -- the `api_calls.id` that first returned the code; NULL if none did
-FROM _error e LEFT JOIN tasks t ON t.id = e.task_id;
+FROM _error e LEFT JOIN tasks t ON t.id = e.task_id LEFT JOIN api_calls c ON c.id = e.report_call_id;
 
 -- Bugs that npudbg found.
 CREATE VIEW findings AS SELECT

@@ -13,6 +13,8 @@ def key_names(binding: Binding) -> str:
     names |= {
         "right_square_bracket": "]",
         "exclamation_mark": "!",
+        "comma": ",",
+        "full_stop": ".",
         "up": "↑",
         "down": "↓",
         "left": "←",

@@ -14,6 +14,8 @@ class Go(Message):
     task_id: int | None
     frame: Frame | None = None
     note: str = ""
+    memory_ns: int | None = None
+    """Or else: show the Memory tab at this time."""
 
 
 @dataclass

@@ -28,7 +28,7 @@ def test_a_bad_index_is_traced_to_its_lines(demo):
     assert [frame["line"] for frame in dump["report_stack"]] == [line_of(program, "ret = acl")]
     assert dump["written_by"][0]["stack"][-1]["line"] == line_of(program, "ids = upload")
     assert dump["operands"][1]["first_values"] == [5, 23, 61, 2, 180, 211, 9, 1]
-    assert dump["tasks_before"][-1]["name"] == "Softmax" and dump["pools"][0]["allocations"] == 8
+    assert dump["tasks_before"][-1]["name"] == "Softmax" and sum(p["allocations"] for p in dump["pools"]) == 8
     assert npudbg("dump", demo("bad-index")).stdout.startswith(
         "Gather failed: index in1[5] = 211 is outside the valid range 0..210.\n"
     )

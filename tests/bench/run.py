@@ -7,15 +7,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import simpy
 
+from npudbg._core.allocator import Budget
 from npudbg._core.engine import Action, Engine, Flag, Launch, Resource, Stream
+from npudbg.analysis.memory import picture
+from npudbg.analysis.memory.history import history_of
 from npudbg.debugger.commands import execute
 from npudbg.debugger.commands.base import Debugger
 from npudbg.debugger.live import LiveRun
 from npudbg.runtime.options import Options, chip_with
+from npudbg.runtime.policies import POLICIES, parse_policy
 from npudbg.trace.reader import Trace
 
 STREAMS, CORES, EVENT_EVERY, LAUNCHES = 8, 4, 50, 400_000
@@ -115,6 +121,41 @@ def live_step(folder):
     print(f"live step, 95th percentile: {p95_ms(samples)}")
 
 
+def memory(folder):
+    rng, live, rounds = np.random.default_rng(0), 100_000, 1_000_000
+    sizes = np.exp(rng.uniform(np.log(64), np.log(1 << 20), live + rounds)).astype(np.int64)
+    fill = np.stack([np.arange(live), sizes[:live], np.zeros(live, np.int64)], 1)
+    churn = np.zeros((2 * rounds, 3), np.int64)
+    churn[:, 0], churn[1::2, 1] = np.repeat(rng.integers(0, live, rounds), 2), sizes[live:]
+    for name in POLICIES:
+        allocator, slots = parse_policy(name).build(Budget(64 << 30, 1 << 40, 1 << 39)), np.zeros(live, np.int64)
+        allocator.changes = None
+        allocator.replay(fill, slots, None)
+        seconds = min(cpu_of(partial(allocator.replay, churn, slots, None)) for _ in range(3))
+        print(f"{name}: {len(churn) / seconds / 1e6:.1f} million operations a second with {live:,} live blocks")
+
+    path = folder / "memory.db"
+    command = [sys.executable, "-m", "npudbg"]
+    subprocess.run([*command, "run", "-o", path, Path(PROGRAM).with_name("allocations.py")], check=True)
+    with Trace(path) as trace:
+        print(f"loading {len(history_of(trace).events):,} memory events once: ", end="")
+        with Trace(path) as again:
+            print(f"{cpu_of(lambda: history_of(again)):.1f} s")
+        history = history_of(trace)
+        axis = picture.Axis(history, [pool.id for pool in history.pools])
+        edges = axis.addresses(np.arange(3001) * axis.length // 3000)
+
+        def draw(count):
+            layouts = history.layouts(0, count)
+            return picture.cells(history, layouts, edges), list(map(history.describe, layouts))
+
+        samples = [timed(partial(draw, count)) for count in rng.integers(0, len(history.events), 60).tolist()]
+    print(f"the map at a moment, 95th percentile: {p95_ms(samples)}")
+    for policy in ("caching", "all"):
+        run = partial(subprocess.run, [*command, "memory", "--what-if", policy, path], check=True, capture_output=True)
+        print(f"npudbg memory --what-if {policy}: {cpu_of(run):.1f} s of CPU")
+
+
 def keys(folder):
     from npudbg.tui.app import NpudbgApp
 
@@ -139,6 +180,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, reverse_step, live_step, keys):
+        for benchmark in (launches, reverse_step, live_step, memory, keys):
             if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                 benchmark(Path(scratch))

@@ -75,7 +75,15 @@ def test_bad_sql(demo, tmp_path, statement, complaint):
 
 
 @pytest.mark.parametrize(
-    "command", [("query", "{}", "SELECT 1"), ("open", "{}"), ("dump", "{}"), ("replay", "{}"), ("diff", "{}", "{}")]
+    "command",
+    [
+        ("query", "{}", "SELECT 1"),
+        ("open", "{}"),
+        ("dump", "{}"),
+        ("memory", "{}"),
+        ("replay", "{}"),
+        ("diff", "{}", "{}"),
+    ],
 )
 def test_files_that_are_no_trace(demo, tmp_path, command):
     (tmp_path / "text.db").write_text("hello " * 100)
@@ -123,6 +131,8 @@ def test_without_a_terminal(demo):
         ("bad-index", "returned 507035", "bad-index-fixed"),
         ("nan", "add up to nan", "nan-fixed"),
         ("fatal-fault", "attempt 2: ACL error", "fatal-fault-fixed"),
+        ("fragmentation", "the cause is fragmentation", "fragmentation-fixed"),
+        ("leak", "the cause is leak", "leak-fixed"),
     ],
 )
 def test_each_demo_shows_its_bug_and_its_twin_does_not(demo, name, symptom, twin):

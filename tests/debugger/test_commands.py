@@ -67,7 +67,7 @@ def test_what_the_cursor_can_be_asked(trace):
     assert [frame["line"] for frame in replies[1]["stack"]] == [line_of(trace.with_suffix(".py"), "memcpy_async")]
     states = {row["stream"]: (row["state"], row["done"], row["unfinished"]) for row in replies[2]["streams"]}
     assert states == {0: ("idle", 0, 0), 1: ("running", 3, 2), 2: ("idle", 3, 0)}
-    assert replies[3]["pools"][0]["allocations"] == 5
+    assert sum(pool["allocations"] for pool in replies[3]["pools"]) == 5
     assert replies[5]["waits"][0]["task_id"] == 9
     assert replies[6]["chain"] == [9, 3] and replies[6]["host_stack"][-1]["line"] == 8
     assert replies[8]["breakpoints"] == [{"breakpoint": 1, "kind": "op", "text": "op Add"}]

@@ -151,7 +151,7 @@ def test_devices_copy_to_each_other_only_with_peer_access(boot):
 
 
 def test_sizes_follow_the_page_policy(boot):
-    card = boot(hbm_bytes=8 << 20)
+    card = boot(hbm_bytes=8 << 20, allocator="best-fit")
     rt = card.rt
     pointers = [
         ok(rt.malloc(33, 0)),

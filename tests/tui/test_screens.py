@@ -243,11 +243,11 @@ launch("Add", [x, x], x, s2)
 """
 
 
-@pytest.mark.parametrize("name", ["fatal-fault", "odd", "empty"])
+@pytest.mark.parametrize("name", ["fatal-fault", "leak", "odd", "empty"])
 def test_random_keys_and_sizes_raise_nothing(demo, tmp_path, name):
-    trace = demo(name) if name == "fatal-fault" else record(tmp_path, ODD_TEXT * (name == "odd"))[0]
+    trace = demo(name) if name in ("fatal-fault", "leak") else record(tmp_path, ODD_TEXT * (name == "odd"))[0]
     keys = [
-        *"nnnNcCxxomMW1136zbwasdfjkgGvty",
+        *"nnnNcCxxomMW12236zbwasdfjkgGvtyPi",
         "tab",
         "enter",
         "escape",
@@ -267,3 +267,21 @@ def test_random_keys_and_sizes_raise_nothing(demo, tmp_path, name):
             assert "\x1b" not in ui.text
 
     drive(app_for(trace), script, WIDE)
+
+
+def test_the_memory_tab(demo):
+    async def script(ui):
+        await ui.press("3", "enter")
+        assert "Map by state" in ui.text and "tiered.large" in ui.text and "90%" in ui.text
+        await ui.press("enter")
+        assert "12 MiB free" in ui.text and "Pinned above by 3 MiB from fragmentation.py:19" in ui.text
+        await ui.press("escape", "g", "P", "t", "t", "t")
+        assert "Growth since" in ui.text and "+12×" in ui.text and "Map by line" in ui.text
+        await ui.press("comma", "full_stop", "w", "w", "s", "f", "i")
+        assert "lower bound" in ui.text and "fits" in ui.text
+        await ui.press("escape", "enter")
+        assert "11 MiB requested, 12 MiB taken" in ui.text and "Freed at" in ui.text
+        await ui.press("j", "j", "enter")
+        assert "▶17" in ui.text
+
+    drive(app_for(demo("fragmentation")), script, WIDE)

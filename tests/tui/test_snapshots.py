@@ -9,6 +9,8 @@ SCENES = {
     "start": (None, (80, 24), []),
     "streams": ("serve", (160, 45), ["n"] * 8),
     "streams-small": ("bad-index", (80, 24), ["c"]),
+    "memory": ("fragmentation", (160, 45), ["3", "enter"]),
+    "memory-small": ("leak", (80, 24), ["2", "P"]),
     "crashes": ("bad-index", (80, 24), ["3"]),
     "tensor": ("bad-index", (80, 24), ["c", "x"]),
     "sql": ("bad-index", (80, 24), ["6", "enter"]),

@@ -3,6 +3,7 @@
 from npudbg.debugger.commands import asking, breaking, moving, values
 from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
+from npudbg.runtime.policies import POLICIES
 from npudbg.text import suggestion
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Task
@@ -39,7 +40,12 @@ def _arguments(trace: Trace, task: Task | None, name: str | None) -> list[str]:
         types = trace.all(str, "SELECT DISTINCT op_type FROM _plan WHERE op_type NOT NULL LIMIT 500")
         files = [f"{file.rpartition('/')[2]}:" for file in trace.all(str, "SELECT file FROM _source")]
         return ["error", "nonfinite", "oom", "op ", "stream ", *(f"op {name}" for name in types), *files]
-    return {"info": list(asking.TOPICS), "help": list(COMMANDS), "goto": ["start", "end"]}.get(name or "", [])
+    return {
+        "info": list(asking.TOPICS),
+        "help": list(COMMANDS),
+        "goto": ["start", "end", "time "],
+        "what-if": ["all", *POLICIES],
+    }.get(name or "", [])
 
 
 def completions(trace: Trace, task: Task | None, line: str) -> list[str]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npudbg.analysis import dump_text, state
-from npudbg.analysis.dumps import stack_json
+from npudbg.analysis.memory import report
+from npudbg.chips.chip import MAX_MEMORY_BYTES
 from npudbg.debugger import expressions
 from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
@@ -49,7 +50,10 @@ def _backtrace(debugger: Debugger, _: str) -> Reply:
     for depth, frame in enumerate(frames):
         lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
         lines += [f"     {code}" for code in [trace.code(frame)] if code]
-    return Reply({"task_id": task.id, "stack": stack_json(frames)}, "\n".join(lines) or "No stack was recorded.")
+    return Reply(
+        {"task_id": task.id, "stack": [frame._asdict() for frame in frames]},
+        "\n".join(lines) or "No stack was recorded.",
+    )
 
 
 def _why(debugger: Debugger, rest: str) -> Reply:
@@ -86,7 +90,22 @@ def _why(debugger: Debugger, rest: str) -> Reply:
     return Reply(data, "\n".join(reason.text for reason in reasons))
 
 
+def _what_if(debugger: Debugger, rest: str) -> Reply:
+    policy, _, hbm = (rest or "all").partition(" on ")
+    result = report.report(
+        debugger.trace, policy.strip(), min(expressions.byte_count(hbm), MAX_MEMORY_BYTES) if hbm else None
+    )
+    rows = [f"{row[0]:<28}{row[1]:>11}{row[2]:>14}{row[3]:>16}" for row in report.comparison_rows(result)]
+    verdicts = [f"{oom['verdict']} at {oom['site']}: {oom['arithmetic']}." for oom in result["ooms"][:3]]
+    return Reply(result, "\n".join([*rows, "", *verdicts]))
+
+
 COMMANDS = {
+    "what-if": Command(
+        _what_if,
+        "what-if [POLICY[,option=value] | all] [on SIZE]",
+        "Replay the memory requests under another allocator.",
+    ),
     "info": Command(_info, "info streams | events | pools | breakpoints", "List them as they are at the cursor.", "i"),
     "bt": Command(_backtrace, "bt", "Show the stack that submitted this task."),
     "why": Command(_why, "why [stream N]", "Say what this task waited for, and what its stream waits for now."),

@@ -9,7 +9,7 @@ from npudbg.debugger.live import LiveRun
 from npudbg.errors import NpudbgError
 from npudbg.text import duration, size
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import LAST_ID, Moment, Task
 
 
 def describe_task(trace: Trace, task: Task) -> str:
@@ -77,6 +77,10 @@ def _goto(debugger: Debugger, rest: str) -> Reply:
     if rest in ("start", "end"):
         debugger.cursor.position = Position() if rest == "start" else debugger.cursor.frontier()
         return _moved(debugger, Stop("step"))
+    if rest.startswith("time "):
+        moment = Moment(min(expressions.integer(rest[5:], "time in ns"), debugger.trace.extent[1]), LAST_ID)
+        debugger.cursor.position = Position(moment, debugger.trace.first_from(moment, False))
+        return _moved(debugger, Stop("step"))
     if not rest:
         raise Usage
     return _moved(debugger, debugger.cursor.go_to_id(expressions.integer(rest, "task id")))
@@ -128,7 +132,7 @@ COMMANDS = {
     "reverse-continue": Command(
         partial(_continue, False), "reverse-continue", "Run back to a breakpoint, or to the start.", "rc"
     ),
-    "goto": Command(_goto, "goto TASK_ID | start | end", "Go to just after that task."),
+    "goto": Command(_goto, "goto TASK_ID | start | end | time NS", "Go to just after that task, or to that time."),
     "filter": Command(
         _filter,
         "filter [WORD...]",

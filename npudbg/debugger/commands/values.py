@@ -105,7 +105,7 @@ def _origin(debugger: Debugger, rest: str) -> Reply:
     if space != "device":
         task = debugger.task()
         noun = "a constant" if space == "constant" else f"{space} host memory"
-        data |= {"task_id": task.id, "host_stack": dumps.stack_json(trace.stack(task.stack_id))}
+        data |= {"task_id": task.id, "host_stack": trace.stack_json(task.stack_id)}
         return Reply(data, f"The trail ends here: it is {noun}, handed over at {trace.site(task.stack_id)}.")
     if not hops:
         return Reply(data, "No task wrote it before: that memory was never initialised.")
@@ -113,7 +113,7 @@ def _origin(debugger: Debugger, rest: str) -> Reply:
     debugger.followed, data["task_id"] = hops[0], hops[0].task.id
     source = origin.source_of(trace, hops[-1])
     if source and source[0].space != "device":
-        data["host_stack"] = dumps.stack_json(trace.stack(hops[-1].task.stack_id))
+        data["host_stack"] = trace.stack_json(hops[-1].task.stack_id)
     lines = [f"{'Copied from' if at else 'Written by'} {origin.describe(trace, hop)}." for at, hop in enumerate(hops)]
     return Reply(data, "\n".join(lines if debugger.interactive else [*lines, describe_task(trace, hops[0].task)]))
 

@@ -55,7 +55,7 @@ def _utilization(machine: Machine, _: HostThread, number: int) -> dict[str, int]
     for name in ("cube", "vector", "aicpu"):
         cores = device.resources.get(name)
         rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
-    used = 100 * device.allocator.allocated_bytes // device.memory.size
+    used = 100 * device.allocated_bytes // machine.chip.memory.size_bytes
     return rates | {"memory_utilization": used, "utilization_extend": 0}
 
 
@@ -269,5 +269,5 @@ RT.value("peek_at_last_error", "i", _with(_last_error, False))
 RT.value("get_last_error", "i", _with(_last_error, True))
 
 MEDIA = Table("acl.media")
-MEDIA.values("dvpp_malloc", "K", _with(memory.allocate, 0, True), "create")
-MEDIA.code("dvpp_free", "K", _located(memory.free, 0), "launch")
+MEDIA.values("dvpp_malloc", "K", lambda m, me, size: memory.allocate_in(m, me, "dvpp", size), "create")
+MEDIA.code("dvpp_free", "K", _located(_with(memory.free, "dvpp"), 0), "launch")

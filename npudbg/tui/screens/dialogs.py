@@ -8,10 +8,13 @@ from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from npudbg.tui.keys import key
+from npudbg.tui.messages import Go
 from npudbg.tui.widgets.pane import Line, TextPane
 
 
-class Dialog(ModalScreen[None]):
+class Dialog(ModalScreen[Go | None]):
+    """It closes with the row that the user followed, if any."""
+
     BINDINGS: ClassVar[list[BindingType]] = [key("escape,q,question_mark", "dismiss", "Close the dialog")]
 
     def __init__(self, title: str, lines: Sequence[Line]) -> None:
@@ -23,6 +26,9 @@ class Dialog(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         yield self.pane
+
+    def on_go(self, message: Go) -> None:
+        self.dismiss(Go(message.task_id, message.frame))
 
     def on_click(self) -> None:
         if self.app.mouse_over is not self.pane:

@@ -6,10 +6,12 @@ from textual.dom import DOMNode
 from npudbg.debugger.commands import COMMANDS
 from npudbg.tui.keys import key_names
 from npudbg.tui.views.crashes import CrashesView
+from npudbg.tui.views.memory import MemoryView
 from npudbg.tui.views.sql import Editor, Library, SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
 from npudbg.tui.widgets.bars import Prompt
+from npudbg.tui.widgets.memory_map import MemoryMap
 from npudbg.tui.widgets.pane import STATE_MARKS, Line, ListPane, line
 from npudbg.tui.widgets.results import Results
 from npudbg.tui.widgets.source import Source
@@ -20,6 +22,7 @@ _OWNERS: dict[str, list[type[DOMNode]]] = {
     "Streams": [StreamsView],
     "Timeline": [Timeline],
     "Source": [Source],
+    "Memory": [MemoryView, MemoryMap],
     "Crashes": [CrashesView],
     "Tensor": [TensorView, TensorPane],
     "SQL": [SqlView, Editor, Library, Results],

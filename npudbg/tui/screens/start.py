@@ -90,7 +90,7 @@ class StartScreen(Screen[None]):
         self.traces.styles.max_height = max(len(found), 1) + 2
         self.demos.set_lines(
             [
-                Line([(f"{d.name:<18}", "strong"), (d.summary, "muted")], [("", "")], Open(demo=d.name))
+                Line([(f"{d.name:<21}", "strong"), (d.summary, "muted")], [("", "")], Open(demo=d.name))
                 for d in DEMOS.values()
             ]
         )

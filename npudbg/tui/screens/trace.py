@@ -24,6 +24,7 @@ from npudbg.tui.screens.help import help_lines
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
 from npudbg.tui.views.crashes import CrashesView
+from npudbg.tui.views.memory import MemoryView
 from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
@@ -31,8 +32,13 @@ from npudbg.tui.widgets.bars import KeyBar, Prompt, TitleBar
 from npudbg.tui.widgets.pane import Span, line
 from npudbg.tui.widgets.timeline import Timeline
 
-_TABS = {"streams": ("1", "Streams"), "crashes": ("3", "Crashes"), "sql": ("6", "SQL")}
-_VIEWS: dict[str, Callable[[Session], View]] = {"crashes": CrashesView, "sql": SqlView, "tensor": TensorView}
+_TABS = {"streams": ("1", "Streams"), "memory": ("2", "Memory"), "crashes": ("3", "Crashes"), "sql": ("6", "SQL")}
+_VIEWS: dict[str, Callable[[Session], View]] = {
+    "memory": MemoryView,
+    "crashes": CrashesView,
+    "sql": SqlView,
+    "tensor": TensorView,
+}
 _TICK_S = 0.25
 _LINES_IN_A_NOTE = 3
 _JUMPS = ("goto", "origin", "o")
@@ -65,6 +71,7 @@ class TraceScreen(Screen[None]):
         key("slash", "filter", "Filter the tasks that steps visit", "filter"),
         key("colon", "ask('')", "Type a debugger command", "command"),
         key("1", "tab('streams')", "Show the streams"),
+        key("2", "tab('memory')", "Show the memory"),
         key("3", "tab('crashes')", "Show the crash dumps"),
         key("6", "tab('sql')", "Run SQL"),
         key("z", "zoom_pane", "Fill the screen with the focused pane, or undo that"),
@@ -187,7 +194,11 @@ class TraceScreen(Screen[None]):
         self.tell(reply.text if reply.text.count("\n") < _LINES_IN_A_NOTE else "")
 
     def action_execute(self, text: str) -> None:
-        self._run(lambda debugger: commands.execute(debugger, text), text, text.partition(" ")[0] in _JUMPS)
+        self._run(
+            lambda debugger: commands.execute(debugger, text),
+            text,
+            text.partition(" ")[0] in _JUMPS and self.view.id != "memory",
+        )
 
     def action_along(self, forward: bool) -> None:
         self._run(partial(moving.step, forward=forward, stream_id=self.streams.stream_id))
@@ -201,7 +212,13 @@ class TraceScreen(Screen[None]):
     def on_tell(self, message: Tell) -> None:
         self.tell(message.text, message.is_error)
 
-    def on_go(self, message: Go) -> None:
+    async def on_go(self, message: Go) -> None:
+        if message.memory_ns is not None:
+            self._trail.append((str(self.view.id), Position(self.scene.moment, self.scene.task)))
+            await self.switch("memory")
+            self.action_execute(f"goto time {message.memory_ns}")
+            return
+
         def go(debugger: Debugger) -> Reply:
             task = debugger.trace.task(message.task_id) if message.task_id else None
             if task:  # A pending task is only looked at: a live run does not run on to it.

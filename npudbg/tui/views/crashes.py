@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.message import Message
 from textual.widget import Widget
 
 from npudbg.analysis import dump_text, dumps
@@ -20,23 +19,17 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Go, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, TextPane, line
+from npudbg.tui.widgets.pane import Line, PickList, TextPane, line
 
 _MOST_LISTED = 500
 
 
-class FaultList(TextPane):
-    keeps_highlight = True
-
-    class Moved(Message):
-        pass
-
-    def moved(self) -> None:
-        self.post_message(self.Moved())
+def _target(task_id: int | None, time_ns: int) -> Go:
+    return Go(task_id) if task_id else Go(None, memory_ns=time_ns)
 
 
 def _dump_lines(dump: dumps.Dump) -> list[Line]:
-    lines = [line(f"✖ {dump_text.headline(dump)}", "fail strong", Go(dump["task_id"]))]
+    lines = [line(f"✖ {dump_text.headline(dump)}", "fail strong", _target(dump["task_id"], dump["time_ns"]))]
     for title, entries in dump_text.outline(dump):
         lines += [Line(), line(title, "muted strong")]
         for entry in entries:
@@ -56,7 +49,7 @@ class CrashesView(View):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "crashes")
-        self.faults, self.details = FaultList("Faults", wrap=False), TextPane("Crash dump", id="dump")
+        self.faults, self.details = PickList("Faults", wrap=False), TextPane("Crash dump", id="dump")
         self.errors: list[Error] = []
         self.dump: dumps.Dump | None = None
         self._causes: dict[int, int] = {}
@@ -89,7 +82,7 @@ class CrashesView(View):
             [line("No device fault has happened in this run.", "strong"), *found, line(hint, "muted")]
         )
 
-    def on_fault_list_moved(self) -> None:
+    def on_pick_list_moved(self) -> None:
         self.run_worker(self._load(with_causes=False))
 
     async def _load(self, with_causes: bool) -> None:
@@ -114,14 +107,16 @@ class CrashesView(View):
                 (f"{entry.id} ", "muted"),
                 (f"{entry.code} ", "muted" if entry.id in self._causes else "fail"),
             ]
-            rows.append(Line([*spans, (entry.message, "")], [(f" {role}", "muted")], Go(entry.task_id)))
+            rows.append(
+                Line([*spans, (entry.message, "")], [(f" {role}", "muted")], _target(entry.task_id, entry.time_ns))
+            )
         self.faults.set_lines(rows)
         role = dump_text.role_text(error.id, self.dump["caused_by"])
         self.details.set_titles(f"{error.code} {self.dump['meaning']} · {role}", "enter goes to a task or a line")
         return self.details.set_lines(_dump_lines(self.dump), to_top=True)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return bool(self.errors) or action not in ("replay", "about")
+        return bool(self.errors and self._picked().task_id) or action not in ("replay", "about")
 
     def _picked(self) -> Error:
         return self.errors[min(self.faults.index, len(self.errors) - 1)]
@@ -131,7 +126,7 @@ class CrashesView(View):
         self.post_message(Execute(command or "print"))
 
     def action_replay(self) -> None:
-        self.run_worker(self._replay(self._picked().task_id), group="replay", exclusive=True)
+        self.run_worker(self._replay(self._picked().task_id or 0), group="replay", exclusive=True)
 
     async def _replay(self, task_id: int) -> None:
         """In another process, since a simulation takes over the threads of its own."""

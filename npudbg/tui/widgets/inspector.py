@@ -17,12 +17,16 @@ _BAR_CELLS = 12
 def _overview(scene: Scene) -> Iterator[Line]:
     trace = scene.trace
     for error in trace.errors(1):
-        yield line(f"✖ {error.code} {error.message}.", "fail", Go(error.task_id))
+        yield line(
+            f"✖ {error.code} {error.message}.",
+            "fail",
+            Go(error.task_id, memory_ns=None if error.task_id else error.time_ns),
+        )
     for message in trace.all(str, "SELECT message FROM findings LIMIT 3"):
         yield from (line(text, "fail") for text in message.split("\n"))
     if "exception" in trace.meta:
         yield line(f"The program raised {trace.meta['exception']}", "warn")
-    stop = "to the first fault" if trace.error_count() else "on"
+    stop = "to the first fault" if trace.first_fault() else "on"
     yield line(trace.meta.get("hint") or f"Press n to step to the first task, or c to run {stop}.", "accent")
     start, end = summary.device_span(trace)
     if trace.extent[0]:

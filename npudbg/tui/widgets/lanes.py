@@ -13,7 +13,7 @@ from npudbg.trace.rows import Task
 from npudbg.tui.session import Scene
 from npudbg.tui.widgets.pane import Span, cut, resource_ink
 
-_LEVELS = " ▁▂▃▄▅▆▇█"
+LEVELS = " ▁▂▃▄▅▆▇█"
 _MOST_SPAN_ROWS = 3
 _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
 
@@ -144,7 +144,7 @@ def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, l
         latest = here or latest
         if load > 0 and (here is None or len(task_cells(window, here, 0)) < 3):
             ink = resource_ink(trace.plan_of(latest).resource) if latest and latest.id in kept else "muted"
-            cells.put(cell, _LEVELS[max(round(load * 8), 1)], ink)
+            cells.put(cell, LEVELS[max(round(load * 8), 1)], ink)
     for task in lane.tasks:
         covered = task_cells(window, task, trace.extent[1])
         if task.id in marked and covered:
@@ -188,7 +188,7 @@ def paint_memory(trace: Trace, device: int, window: Window) -> Cells:
     peak = max(levels)
     for cell, level in enumerate(levels):
         if level and window.time_of(cell) <= trace.extent[1]:
-            cells.put(cell, _LEVELS[max(round(level / peak * 6), 1)], "muted second")
+            cells.put(cell, LEVELS[max(round(level / peak * 6), 1)], "muted second")
     if peak:
         text = f" ≤ {size(peak)}"
         cells.write(window.cells - len(text), text, "muted")

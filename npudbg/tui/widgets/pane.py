@@ -255,3 +255,15 @@ class TextPane(ListPane):
     @property
     def text(self) -> str:
         return "\n".join("".join(part for part, _ in (*one.spans, *one.right)) for one in self._lines)
+
+
+class PickList(TextPane):
+    """A list whose highlight chooses what other panes show."""
+
+    keeps_highlight = True
+
+    class Moved(Message):
+        pass
+
+    def moved(self) -> None:
+        self.post_message(self.Moved())

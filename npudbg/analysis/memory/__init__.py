@@ -1,0 +1,1 @@
+"""Memory over time, from memory events alone: layouts, verdicts and what-if."""

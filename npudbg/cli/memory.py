@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npudbg.cli.output import Table, json_option, note, say, say_json
+from npudbg.errors import NpudbgError
+from npudbg.text import counted, parse_size, size
+from npudbg.trace.reader import Trace
+
+
+def _print(result: dict[str, Any]) -> None:
+    from npudbg.analysis.memory import report
+
+    replayed = f", replayed under {result['what_if']}" if result["what_if"] not in (None, "all") else ""
+    peak = size(result["peak_allocated_bytes"])
+    say(f"Pools before teardown ({result['source']}{replayed}). The peak allocated was {peak}.\n")
+    rows = [
+        [report.pool_name(pool), *(report.pool_cell(pool, key) for key in report.POOL_COLUMNS.values())]
+        for pool in result["pools"]
+    ]
+    Table(["pool", *report.POOL_COLUMNS], rows, [False] + [True] * len(report.POOL_COLUMNS))
+    for failure in result["ooms"]:
+        heading, lines = report.blame(failure)
+        say(f"\nOut of memory at {failure['site']}: {failure['verdict']}\n  {failure['arithmetic']}.")
+        say("\n".join([*(f"  {heading}: {text}." for text in lines), f"  {failure['advice']}"]))
+    if not result["ooms"]:
+        say("\nNo allocation failed.")
+    if result["omitted_ooms"]:
+        note(f"{counted(result['omitted_ooms'], 'later failure')} not shown.")
+    if result["what_if"]:
+        say("")
+        header, *body = report.comparison_rows(result)
+        Table(header, body, [False, True, True, True])
+
+
+@click.command("memory")
+@click.argument("path", type=Path)
+@click.option(
+    "--what-if", "policy", metavar="POLICY[,option=value]", help="Replay the requests under this allocator, or `all`."
+)
+@click.option("--hbm", metavar="SIZE", help="Replay them on a device of this size.")
+@json_option
+def command(path: Path, policy: str | None, hbm: str | None, as_json: bool) -> None:
+    """Show a trace's memory pools, peaks and out-of-memory verdicts."""
+    from npudbg.analysis.memory.report import report
+    from npudbg.chips.chip import MAX_MEMORY_BYTES
+    from npudbg.runtime.options import options_of
+
+    capacity = None if hbm is None else parse_size(hbm)
+    if capacity is not None and not 0 < capacity <= MAX_MEMORY_BYTES:
+        raise NpudbgError(f"A device cannot have {hbm} of memory. Choose up to {size(MAX_MEMORY_BYTES)}.")
+    with Trace(path) as trace:
+        result = report(trace, policy or (options_of(trace).allocator if hbm else None), capacity)
+    (say_json if as_json else _print)(result)
