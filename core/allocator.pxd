@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from npudbg._core.blocks cimport Block
+from npudbg._core.blocks cimport Block, Index
 
 cdef enum:
-    ROOTS = 64
+    INDEXES = 64
     PAGE = 2097152
     MIB = 1048576
 
@@ -29,7 +29,7 @@ cdef class Allocator:
     cdef readonly Budget budget
     cdef readonly uint64_t allocated_bytes, reserved_bytes
     cdef public list changes
-    cdef Block *roots[ROOTS]
+    cdef Index *indexes  # Keys share them, by their remainder.
     cdef Block *spare
     cdef list arenas
     cdef Slot *slots

@@ -7,7 +7,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from npudbg._core.blocks cimport first_from, insert, remove, round_up
+from npudbg._core.blocks cimport enter, find, leave, prefetch, round_up
 
 cdef enum:
     ARENA_BLOCKS = 1024
@@ -39,10 +39,12 @@ cdef class Allocator:
         self.budget, self.changes, self.arenas = budget, [], []
         self.slot_mask = 63
         self.slots = <Slot *>calloc(64, sizeof(Slot))
-        if self.slots == NULL:
+        self.indexes = <Index *>calloc(INDEXES, sizeof(Index))
+        if self.slots == NULL or self.indexes == NULL:
             raise MemoryError
 
     def __dealloc__(self):
+        free(self.indexes)
         free(self.slots)
 
     cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
@@ -89,6 +91,8 @@ cdef class Allocator:
         cdef Block *block = self.slots[at].block
         if block == NULL:
             raise KeyError(address)
+        prefetch(block.lower)
+        prefetch(block.higher)
         later = (at + 1) & mask
         while self.slots[later].block != NULL:  # Close the gap in the run of probes.
             if (later - slot_of(self.slots[later].address, mask)) & mask >= (later - at) & mask:
@@ -146,9 +150,9 @@ cdef class Allocator:
         cdef Block *block
         cdef int i
         if self.spare == NULL:
-            arena = bytearray(ARENA_BLOCKS * sizeof(Block))
+            arena = bytearray((ARENA_BLOCKS + 1) * sizeof(Block))
             self.arenas.append(arena)
-            block = <Block *><uintptr_t><char *>arena
+            block = <Block *><uintptr_t>round_up(<uintptr_t><char *>arena, sizeof(Block))
             for i in range(ARENA_BLOCKS):
                 self.drop(block + i)
         block, self.spare = self.spare, self.spare.left
@@ -160,15 +164,14 @@ cdef class Allocator:
         block.left, self.spare = self.spare, block
 
     cdef void offer(self, Block *block) noexcept:
-        block.rank = 0 if block.unmapped else block.size
-        insert(&self.roots[block.key % ROOTS], block)
+        enter(&self.indexes[block.key % INDEXES], block)
 
     cdef void withdraw(self, Block *block) noexcept:
-        remove(&self.roots[block.key % ROOTS], block)
+        leave(&self.indexes[block.key % INDEXES], block)
 
     cdef Block *fitting(self, uint64_t key, uint64_t size) noexcept:
         """The smallest free block that fits, and of those the lowest."""
-        return first_from(self.roots[key % ROOTS], key, size, 0)
+        return find(&self.indexes[key % INDEXES], key, size, 0)
 
     cdef Block *split(self, Block *block, uint64_t size) except NULL:
         """Cut the block to this size, and return the rest, which is not yet on offer."""

@@ -1,40 +1,57 @@
 # Blocks of address space. Those of a segment form a list by address, and the free ones also sit in
-# treaps ordered by (key, rank, address). A key says who may take a block; the rank is its size.
+# an index ordered by (key, rank, address). A key says who may take a block; the rank is its size.
+# The index has a bin for each narrow band of ranks, a bitmap of the bins in use, and a treap in each.
 
 from libc.stdint cimport uint32_t, uint64_t
 
-ctypedef struct Block:
-    uint64_t key, rank, address
+ctypedef struct Block:  # It fills one cache line.
+    uint64_t address, size
     Block *left
     Block *right
-    uint32_t weight
-    bint used, unmapped
-    uint64_t size, freed_at
     Block *lower
     Block *higher
+    uint32_t key, weight, freed_at
+    char used, unmapped
+
+cdef extern from *:
+    int __builtin_clzll(uint64_t)
+    int __builtin_ctzll(uint64_t)
+    void prefetch "__builtin_prefetch"(const void *)
+
+cdef enum:
+    WORDS = 60
+
+ctypedef struct Index:
+    uint64_t words_in_use
+    uint64_t bins_in_use[WORDS]
+    Block *bins[WORDS * 64]
 
 
 cdef inline uint64_t round_up(uint64_t size, uint64_t step) noexcept:
     return (size + step - 1) // step * step
 
 
+cdef inline uint64_t rank_of(const Block *block) noexcept:
+    return 0 if block.unmapped else block.size
+
+
 cdef inline bint precedes(const Block *a, uint64_t key, uint64_t rank, uint64_t address) noexcept:
     if a.key != key:
         return a.key < key
-    return a.rank < rank or (a.rank == rank and a.address < address)
+    return rank_of(a) < rank or (rank_of(a) == rank and a.address < address)
 
 
 cdef inline void insert(Block **link, Block *block) noexcept:
     cdef uint64_t x = block.address * 0x9E3779B97F4A7C15ULL
     block.weight = ((x ^ x >> 32) * 0xBF58476D1CE4E5B9ULL) >> 32
     while link[0] != NULL and link[0].weight >= block.weight:
-        link = &link[0].right if precedes(link[0], block.key, block.rank, block.address) else &link[0].left
+        link = &link[0].right if precedes(link[0], block.key, rank_of(block), block.address) else &link[0].left
     cdef Block *rest = link[0]
     cdef Block **left = &block.left
     cdef Block **right = &block.right
     link[0] = block
     while rest != NULL:
-        if precedes(rest, block.key, block.rank, block.address):
+        if precedes(rest, block.key, rank_of(block), block.address):
             left[0] = rest
             left, rest = &rest.right, rest.right
         else:
@@ -45,7 +62,7 @@ cdef inline void insert(Block **link, Block *block) noexcept:
 
 cdef inline void remove(Block **link, Block *block) noexcept:
     while link[0] != block:
-        link = &link[0].right if precedes(link[0], block.key, block.rank, block.address) else &link[0].left
+        link = &link[0].right if precedes(link[0], block.key, rank_of(block), block.address) else &link[0].left
     cdef Block *left = block.left
     cdef Block *right = block.right
     while left != NULL and right != NULL:
@@ -67,3 +84,49 @@ cdef inline Block *first_from(Block *node, uint64_t key, uint64_t rank, uint64_t
         else:
             best, node = node, node.left
     return best if best != NULL and best.key == key else NULL
+
+
+cdef inline uint64_t bin_of(uint64_t rank) noexcept:
+    """64 bins to each doubling."""
+    cdef int shift = 57 - __builtin_clzll(rank | 64)
+    return (shift << 6) + (rank >> shift)
+
+
+cdef inline void enter(Index *index, Block *block) noexcept:
+    cdef uint64_t at = bin_of(rank_of(block))
+    insert(&index.bins[at], block)
+    index.bins_in_use[at >> 6] |= 1ULL << (at & 63)
+    index.words_in_use |= 1ULL << (at >> 6)
+
+
+cdef inline void leave(Index *index, Block *block) noexcept:
+    cdef uint64_t at = bin_of(rank_of(block))
+    remove(&index.bins[at], block)
+    if index.bins[at] == NULL:
+        index.bins_in_use[at >> 6] &= ~(1ULL << (at & 63))
+        if index.bins_in_use[at >> 6] == 0:
+            index.words_in_use &= ~(1ULL << (at >> 6))
+
+
+cdef inline int bin_from(const Index *index, uint64_t at) noexcept:
+    """The first bin in use from this one on, or -1."""
+    cdef uint64_t word = at >> 6, bits = index.bins_in_use[word] & (~0ULL << (at & 63))
+    if bits == 0:
+        bits = index.words_in_use & (~1ULL << word)
+        if bits == 0:
+            return -1
+        word = __builtin_ctzll(bits)
+        bits = index.bins_in_use[word]
+    return (word << 6) + __builtin_ctzll(bits)
+
+
+cdef inline Block *find(const Index *index, uint64_t key, uint64_t rank, uint64_t address) noexcept:
+    """As `first_from`, over all bins."""
+    cdef int at = bin_from(index, bin_of(rank))
+    cdef Block *block
+    while at >= 0:
+        block = first_from(index.bins[at], key, rank, address)
+        if block != NULL:
+            return block
+        at = bin_from(index, at + 1)
+    return NULL

@@ -2,8 +2,8 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from npudbg._core.allocator cimport MIB, NORMAL_ONLY, PAGE, ROOTS, UNPADDED, Allocator, Budget
-from npudbg._core.blocks cimport Block, first_from, round_up
+from npudbg._core.allocator cimport INDEXES, MIB, NORMAL_ONLY, PAGE, UNPADDED, Allocator, Budget
+from npudbg._core.blocks cimport Block, bin_from, find, round_up
 
 from npudbg._core.allocator import BestFit
 
@@ -52,7 +52,7 @@ cdef class Caching(Allocator):
         return round_up(size + 32, 512)
 
     cdef uint64_t _key(self, uint64_t size, uint64_t stream) noexcept:
-        return 2 * stream + (size <= MIB)
+        return 2 * (stream & 0x7FFFFFFF) + (size <= MIB)
 
     cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
         size = self._rounded(size)
@@ -129,9 +129,11 @@ cdef class Caching(Allocator):
 
     cdef list _longest_unused_first(self):
         cdef list found = []
-        cdef int root
-        for root in range(ROOTS):
-            gather(self.roots[root], found)
+        cdef int number, at
+        for number in range(INDEXES):
+            at = -1
+            while (at := bin_from(&self.indexes[number], at + 1)) >= 0:
+                gather(self.indexes[number].bins[at], found)
         return [entry[2] for entry in sorted(found)]
 
     def trim(self, uint64_t keep_bytes=0):
@@ -155,7 +157,7 @@ cdef class Caching(Allocator):
         block = self.fitting(key, self.max_split)
         while block != NULL:
             oversize.append(<uintptr_t>block)
-            block = first_from(self.roots[key % ROOTS], key, block.rank, block.address + 1)
+            block = find(&self.indexes[key % INDEXES], key, block.size, block.address + 1)
         while oversize and before - self.reserved_bytes < size:
             self._release(<Block *><uintptr_t>oversize.pop())
         return self.reserved_bytes < before
@@ -164,7 +166,7 @@ cdef class Caching(Allocator):
 cdef class Expandable(Caching):
     """Each stream and pool has one long range, whose pages are mapped on demand.
 
-    Unmapped blocks sit in the same treaps with rank 0, so they come out in address order.
+    Unmapped blocks sit in the same index with rank 0, so they come out in address order.
     """
 
     cdef uint64_t large_page
@@ -179,7 +181,7 @@ cdef class Expandable(Caching):
         cdef Block *block = self.fitting(key, size)
         cdef Block *following
         while block != NULL:
-            following = first_from(self.roots[key % ROOTS], key, block.rank, block.address + 1)
+            following = find(&self.indexes[key % INDEXES], key, block.size, block.address + 1)
             if following == NULL or reach(following) >= reach(block):
                 break
             block = following
@@ -215,7 +217,7 @@ cdef class Expandable(Caching):
                 length, block = length + block.size, block.higher
             if length >= size:
                 return start
-            gap = first_from(self.roots[key % ROOTS], key, 0, gap.address + 1)
+            gap = find(&self.indexes[key % INDEXES], key, 0, gap.address + 1)
         return NULL
 
     cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:

@@ -121,7 +121,7 @@ def live_step(folder):
     print(f"live step, 95th percentile: {p95_ms(samples)}")
 
 
-def memory(folder):
+def allocators(_):
     rng, live, rounds = np.random.default_rng(0), 100_000, 1_000_000
     sizes = np.exp(rng.uniform(np.log(64), np.log(1 << 20), live + rounds)).astype(np.int64)
     fill = np.stack([np.arange(live), sizes[:live], np.zeros(live, np.int64)], 1)
@@ -134,7 +134,9 @@ def memory(folder):
         seconds = min(cpu_of(partial(allocator.replay, churn, slots, None)) for _ in range(3))
         print(f"{name}: {len(churn) / seconds / 1e6:.1f} million operations a second with {live:,} live blocks")
 
-    path = folder / "memory.db"
+
+def memory(folder):
+    path, rng = folder / "memory.db", np.random.default_rng(0)
     command = [sys.executable, "-m", "npudbg"]
     subprocess.run([*command, "run", "-o", path, Path(PROGRAM).with_name("allocations.py")], check=True)
     with Trace(path) as trace:
@@ -180,6 +182,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, reverse_step, live_step, memory, keys):
+        for benchmark in (launches, reverse_step, live_step, allocators, memory, keys):
             if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                 benchmark(Path(scratch))
