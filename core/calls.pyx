@@ -39,7 +39,7 @@ cdef class Gate(Host):
     cdef public object machine, describe, on_error, on_submit
     cdef public list deferred
     cdef public int64_t kernel_limit_ns
-    cdef readonly int64_t call_count
+    cdef readonly int64_t call_count, kernel_count
     cdef Recorder recorder
     cdef readonly Stacks stacks
     cdef dict idle_calls
@@ -142,7 +142,8 @@ cdef class Gate(Host):
         if launch.is_kernel:
             limit_ns = self.kernel_limit_ns
         cdef Task task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
-        task.thread = me
+        task.thread, task.seen = me, me.seen
+        self.kernel_count += launch.is_kernel
         return task
 
 

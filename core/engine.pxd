@@ -2,6 +2,7 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
+from npudbg._core.clocks cimport Clock
 from npudbg._core.records cimport Recorder
 
 cdef extern from *:
@@ -40,6 +41,8 @@ cdef class Flag:
     cdef readonly bint is_set
     cdef readonly int64_t set_by
     cdef list waiters
+    cdef Clock seen, seen_before
+    cdef readonly Task cleared_by
 
 
 cdef class Launch:
@@ -47,12 +50,16 @@ cdef class Launch:
     cdef readonly Action action
     cdef readonly Resource resource
     cdef readonly int units
-    cdef public object on_start, on_end
+    cdef public object on_start, on_end, footprint
     cdef public bint is_kernel
 
 
 cdef class Waiter:
     cdef int wake(self, int64_t time_ns) except -1
+
+
+cdef class Observer:
+    cdef int ended(self, Task task) except -1
 
 
 @cython.final
@@ -68,6 +75,8 @@ cdef class Task:
     cdef public object payload, thread
     cdef int64_t visible_ns, limit_ns, ticket
     cdef list waiters
+    cdef readonly Clock seen
+    cpdef Clock stamp(self)
 
 
 cdef class Stream:
@@ -78,6 +87,11 @@ cdef class Stream:
     cdef public object context, refusal
     cdef readonly int64_t busy_ns
     cdef list slots
+    cdef public Clock seen
+    cdef public int slot
+    cdef readonly int64_t last_id
+    cdef Clock seen_by_host
+    cdef int _learn(self, Task task, Clock more) except -1
     cdef Task _at(self, int64_t position)
     cdef int _append(self, Task task) except -1
     cpdef Task head(self)
@@ -96,6 +110,7 @@ cdef class Engine:
     cdef readonly int64_t now_ns, task_count, progress
     cdef public int64_t epoch
     cdef public object on_fault, on_task
+    cdef public Observer observer
     cdef uint64_t seed
     cdef Recorder recorder
     cdef Due *heap
@@ -109,7 +124,7 @@ cdef class Engine:
         int64_t stack_id=*)
     cpdef int step(self) except -1
     cpdef int run_until(self, int64_t time_ns) except -1
-    cpdef int set_flag(self, Flag flag, int64_t task_id=*) except -1
+    cpdef int set_flag(self, Flag flag, int64_t task_id=*, Clock seen=*) except -1
     cdef int _offer_head(self, Stream stream) except -1
     cdef int _arrive(self, Task task) except -1
     cdef int _pass(self, Task task) except -1

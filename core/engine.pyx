@@ -4,6 +4,8 @@ A stream runs its tasks in order. The task at its head becomes ready once the de
 queues for a resource by priority, readiness and id, and then runs to its end unpreempted. Within
 one instant, tasks end first (by id), then arrive (by id), and only then are resources handed out.
 Every task lasts at least a nanosecond, so (end, id) is the order in which effects happen.
+
+Each task also learns what is bound to be over before it under every schedule: `seen`, a vector clock.
 """
 
 cimport cython
@@ -27,7 +29,10 @@ cdef class Resource:
 
 @cython.final
 cdef class Flag:
-    """A bit on the device that tasks set, clear and wait for: the heart of events and notifies."""
+    """A bit on the device that tasks set, clear and wait for: the heart of events and notifies.
+
+    A wait is ordered only after what every record that could have released it had `seen`.
+    """
 
     def __cinit__(self):
         self.set_by = NONE
@@ -58,6 +63,13 @@ cdef class Waiter:
         return 0
 
 
+cdef class Observer:
+    """Hears of each task just before its effect, and of each that is dropped."""
+
+    cdef int ended(self, Task task) except -1:
+        return 0
+
+
 @cython.final
 @cython.freelist(64)
 cdef class Task:
@@ -66,6 +78,10 @@ cdef class Task:
     @property
     def hardware_id(self):
         return self.position & 0xFFFF
+
+    cpdef Clock stamp(self):
+        """What is over once this task is."""
+        return None if self.seen is None else self.seen.advanced(self.stream.slot, self.id)
 
 
 cdef class Stream:
@@ -84,6 +100,15 @@ cdef class Stream:
     def __cinit__(self):
         self.slots = [None] * 4
 
+    cdef int _learn(self, Task task, Clock more) except -1:
+        if self.seen is not None:
+            task.seen = self.seen = self.seen.joined(more)
+        return 0
+
+    def stamp(self):
+        """What is over, now that its finished tasks are."""
+        return None if self.seen is None else self.seen.advanced(self.slot, self.last_id)
+
     cdef Task _at(self, int64_t position):
         return <Task>self.slots[position & (len(self.slots) - 1)]
 
@@ -101,6 +126,9 @@ cdef class Stream:
     def tail(self):
         """The newest unfinished task, if any."""
         return self._at(self.submitted - 1) if self.finished < self.submitted else None
+
+    def unfinished(self):
+        return [self._at(position) for position in range(self.finished, self.submitted)]
 
     cpdef int64_t reap(self) except -1:
         """Collect the completion queue, keep its last failure in `fault`, and count the free slots."""
@@ -130,11 +158,20 @@ cdef inline uint64_t scramble(uint64_t x) noexcept:
     return x ^ x >> 32
 
 
+cpdef int64_t stream_lag(uint64_t seed, int64_t stream_id, int64_t latency_ns) noexcept:
+    """The most extra latency that a seed gives a stream: for half of them little, else up to 1,024 times its own."""
+    cdef uint64_t lane = scramble(scramble(seed) + stream_id)
+    return max(latency_ns, 1000) << (0 if lane & 1 else 2 + 2 * ((lane >> 1) % 5)) if seed else 0
+
+
+def host_slowness(uint64_t seed):
+    """How many times longer than usual each call takes under a seed."""
+    return (1, 1, 1, 1, 1, 1, 16, 256)[scramble(scramble(seed)) % 8] if seed else 1
+
+
 cdef int64_t seeded_delay(uint64_t seed, Task task) noexcept:
-    """Extra latency under a seed: each stream gets its own sluggishness, each task a share of it."""
-    cdef uint64_t lane = scramble(scramble(seed) + task.stream.id)
-    cdef uint64_t scale = (task.stream.latency_ns + 1) << lane % 7
-    return scramble(lane + task.id) % scale
+    cdef uint64_t half = stream_lag(seed, task.stream.id, task.stream.latency_ns) // 2
+    return half + scramble(scramble(seed) + task.id) % half
 
 
 @cython.final
@@ -262,6 +299,11 @@ cdef class Engine:
         cdef list waiting
         cdef Py_ssize_t at
         task.ready_ns = self.now_ns
+        if task.seen is task.stream.seen_by_host:
+            task.seen = task.stream.seen
+        else:
+            task.stream.seen_by_host = task.seen
+            task.stream._learn(task, task.seen)
         if launch.resource is not None:
             waiting = launch.resource.waiting
             at = len(waiting)
@@ -284,16 +326,24 @@ cdef class Engine:
         return 0
 
     cdef int _pass(self, Task task) except -1:
+        cdef Flag flag = task.flag
+        cdef Clock seen = flag.seen
         task.timed_out = False
-        task.cause_id = task.flag.set_by
+        task.cause_id = flag.set_by
+        cdef Task reset = flag.cleared_by
+        if seen is not None and task.seen is not None and reset is not None and reset.stream is not task.stream:
+            if not task.seen.covers(reset.stream.slot, reset.id):  # It could have come before that reset.
+                seen = seen.met(flag.seen_before)
+        task.stream._learn(task, seen)
         if task.launch.action == TAKE:
-            task.flag.is_set = False
+            flag.is_set = False
         return self._push(task, self.now_ns + max(task.launch.duration_ns, 1), END)
 
-    cpdef int set_flag(self, Flag flag, int64_t task_id=NONE) except -1:
+    cpdef int set_flag(self, Flag flag, int64_t task_id=NONE, Clock seen=None) except -1:
         """Set the flag now, and let its waiters pass in the order they came."""
         if flag is None:
             raise ValueError("no flag to set")
+        flag.seen = seen.met(flag.seen) if flag.is_set and seen is not None else seen
         flag.is_set, flag.set_by = True, task_id
         while flag.is_set and flag.waiters:
             self._pass(flag.waiters.pop(0))
@@ -346,11 +396,14 @@ cdef class Engine:
         cdef Launch launch = task.launch
         self._release(task)
         try:
+            if launch.footprint is not None and self.observer is not None:
+                self.observer.ended(task)
             if not task.timed_out:
                 if launch.action == SET:
-                    self.set_flag(task.flag, task.id)
-                elif launch.action == CLEAR:
-                    task.flag.is_set = False
+                    self.set_flag(task.flag, task.id, task.stamp())
+                elif launch.action == CLEAR and task.flag.is_set:
+                    task.flag.is_set, task.flag.seen_before = False, task.flag.seen
+                    task.flag.cleared_by = task
                 if launch.on_end is not None and launch.idle_at != self.epoch:
                     launch.on_end(task)
         finally:
@@ -367,6 +420,7 @@ cdef class Engine:
         """Post the task to the completion queue."""
         task.status, task.end_ns = status, self.now_ns
         task.stream.finished += 1
+        task.stream.last_id = task.id
         self.progress += 1
         if task.start_ns != NONE and task.launch.action == RUN:
             task.stream.busy_ns += task.end_ns - task.start_ns
@@ -385,7 +439,10 @@ cdef class Engine:
             if task.ready_ns != NONE:
                 self._release(task)
             task.timed_out, task.payload = False, None
+            task.stream._learn(task, task.seen)
             self._retire(task, DROPPED)
+            if task.launch.footprint is not None and self.observer is not None:
+                self.observer.ended(task)
         if self.next_ns() != self.now_ns:  # Else this instant is not over, and its end will dispatch.
             self._dispatch()
 

@@ -2,6 +2,7 @@ cimport cython
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport int64_t
 
+from npudbg._core.clocks cimport Clock
 from npudbg._core.engine cimport Engine, Task, Waiter
 
 cpdef enum State:
@@ -23,6 +24,8 @@ cdef class Thread(Waiter):
     cdef public object context, call
     cdef public list signals
     cdef public bint adopted
+    cdef public Clock seen
+    cpdef int learn(self, Clock more) except -1
     cdef Host host
     cdef int64_t deadline_ns, misses
     cdef double wall_deadline, patience, busy_patience
@@ -35,9 +38,10 @@ cdef class Host:
     cdef readonly Engine engine
     cdef readonly list threads
     cdef readonly Thread holder
-    cdef public object on_adopt, on_away, on_stuck
+    cdef public object on_adopt, on_away, on_stuck, before_runtime, before_program
     cdef public bint closed
     cdef dict by_ident
+    cdef object token  # Stands for it where it must not be kept alive.
     cdef int64_t turns, watched_turn, idle_rounds, idle_progress
     cdef double watched_at, watched_cpu, busy_since
     cdef bint gc_paused, stepping

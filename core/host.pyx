@@ -41,7 +41,10 @@ cdef double seconds(clockid_t clock) noexcept:
 
 
 cdef class Thread(Waiter):
-    """A host thread. `signals` holds handlers that wait for a safe moment to run."""
+    """A host thread. `signals` holds handlers that wait for a safe moment to run.
+
+    `seen` is what the thread knows to be over, or None if nothing checks that.
+    """
 
     def __cinit__(self):
         self.gate = PyThread_allocate_lock()
@@ -58,6 +61,11 @@ cdef class Thread(Waiter):
     def __dealloc__(self):
         if self.gate != NULL:
             PyThread_free_lock(self.gate)
+
+    cpdef int learn(self, Clock more) except -1:
+        if self.seen is not None:
+            self.seen = self.seen.joined(more)
+        return 0
 
     cdef int64_t _due(self) noexcept:
         if self.state == READY:
@@ -79,12 +87,14 @@ cdef class Thread(Waiter):
 
 cdef class Host:
     """Hooks: `on_adopt()` makes a Thread for a caller that started unseen, `on_away(thread)` hears that
-    one lost its turn, and `on_stuck()` that nothing can act by itself any more."""
+    one lost its turn, and `on_stuck()` that nothing can act by itself any more. `before_runtime()` and
+    `before_program(thread)`, if set, run whenever a thread crosses from the one's code into the other's."""
 
     def __init__(self, Engine engine not None):
         self.engine = engine
         self.threads = []
         self.by_ident = {}
+        self.token = object()
 
     def bind(self, Thread me not None):
         """Make `me` stand for the calling thread."""
@@ -112,6 +122,8 @@ cdef class Host:
             me.state = READY
         me.clock_ns = max(me.clock_ns, self.engine.now_ns) + cost_ns
         try:
+            if self.before_runtime is not None and me.depth == 1 and self.holder is me:
+                self.before_runtime()
             self._take_turn(me)
         except BaseException:
             me.depth -= 1
@@ -119,7 +131,11 @@ cdef class Host:
         return 0
 
     cpdef int leave(self, Thread me) except -1:
-        me.depth -= 1
+        try:
+            if self.before_program is not None and me.depth == 1:
+                self.before_program(me)
+        finally:
+            me.depth -= 1
         if me.depth:
             return 0
         if self.gc_paused:

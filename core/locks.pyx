@@ -3,6 +3,7 @@
 from libc.math cimport ceil
 from libc.stdint cimport int64_t
 
+from npudbg._core.clocks cimport Clock
 from npudbg._core.host cimport Host, Thread
 
 from _thread import allocate_lock
@@ -17,7 +18,14 @@ def deadline(Thread me not None, seconds):
 
 
 cdef class Lock:
-    """Outside a simulation it is the plain lock that it wraps."""
+    """Outside a simulation it is the plain lock that it wraps.
+
+    Whoever takes it learns what those who released it had seen. `owner_id` is the host thread that took it last.
+    """
+
+    cdef readonly int64_t owner_id
+    cdef Clock seen
+    cdef object seen_in
 
     cdef object plain
     cdef list waiters
@@ -27,7 +35,37 @@ cdef class Lock:
         self.plain = allocate_lock()
         self.waiters = []
 
+    cdef Thread _caller(self):
+        cdef Host host = active_gate()
+        cdef Thread me = None if host is None else host.current(False)
+        if me is None:
+            return None
+        if self.seen_in is not host.token:
+            self.seen, self.seen_in = None, host.token
+        if host.before_runtime is not None and not me.depth and host.holder is me:
+            me.depth += 1
+            try:
+                host.before_runtime()  # What it has touched is judged by what it knew until now.
+            finally:
+                me.depth -= 1
+        return me
+
+    def observe(self):
+        """Learn what taking it would teach."""
+        cdef Thread me = self._caller()
+        if me is not None:
+            me.learn(self.seen)
+
     def acquire(self, blocking=True, timeout=-1):
+        cdef Thread me = self._caller()
+        if not self._acquire(blocking, timeout):
+            return False
+        self.owner_id = -1 if me is None else me.id
+        if me is not None:
+            me.learn(self.seen)
+        return True
+
+    cdef bint _acquire(self, blocking, timeout) except -1:
         if not blocking or (timeout < 0 and timeout != -1):
             return self.plain.acquire(blocking, timeout)
         if self.plain.acquire(False):
@@ -60,6 +98,9 @@ cdef class Lock:
         return got
 
     def release(self):
+        cdef Thread me = self._caller()
+        if me is not None and me.seen is not None:
+            self.seen = me.seen.joined(self.seen)
         self.plain.release()
         for waiter in self.waiters:
             waiter.wake_now()

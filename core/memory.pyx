@@ -11,6 +11,8 @@ from posix.mman cimport mmap, munmap
 from posix.uio cimport iovec, readv, writev
 from posix.unistd cimport close, pipe, read
 
+import gc
+
 cdef enum:
     PAGE_SHIFT = 21
     HOST_PAGE = 4096
@@ -48,6 +50,9 @@ cdef class SparseMemory:
         cdef void *data
         if self.data == NULL:
             data = mmap(NULL, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
+            if data == MAP_FAILED:  # Earlier simulations may still hold the address space.
+                gc.collect()
+                data = mmap(NULL, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
             if data == MAP_FAILED:
                 raise MemoryError(
                     f"cannot reserve {self.size} bytes of address space for device memory. "

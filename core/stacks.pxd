@@ -1,6 +1,9 @@
 from libc.stdint cimport int64_t
 
 
+cdef list frames_here()
+
+
 cdef class Stacks:
     cdef dict known
     cdef list codes

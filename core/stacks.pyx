@@ -21,8 +21,35 @@ ctypedef struct Site:
     Py_ssize_t instruction
 
 
+cdef int walk(Site *sites) noexcept:
+    cdef int depth = 0
+    cdef PyFrameObject *frame = PyEval_GetFrame()
+    cdef PyFrameObject *outer
+    Py_XINCREF(<PyObject *>frame)
+    while frame != NULL and depth < MAX_DEPTH:
+        sites[depth] = Site(PyFrame_GetCode(frame), PyFrame_GetLasti(frame))
+        Py_XDECREF(<PyObject *>sites[depth].code)  # The running frame keeps it alive.
+        depth += 1
+        outer = PyFrame_GetBack(frame)
+        Py_XDECREF(<PyObject *>frame)
+        frame = outer
+    Py_XDECREF(<PyObject *>frame)
+    return depth
+
+
+cdef list frames_here():
+    """The (file, line, function) of each frame, innermost first. It runs no Python code."""
+    cdef Site sites[MAX_DEPTH]
+    cdef int i
+    cdef list frames = []
+    for i in range(walk(sites)):
+        code = <object><PyObject *>sites[i].code
+        frames.append((code.co_filename, max(PyCode_Addr2Line(sites[i].code, sites[i].instruction), 0), code.co_name))
+    return frames
+
+
 cdef class Stacks:
-    """`resolve` gives the id of a new stack, from its (file, line, function) frames, innermost first."""
+    """`resolve` gives the id of a new stack, from its frames."""
 
     def __cinit__(self, resolve):
         self.resolve = resolve
@@ -31,29 +58,13 @@ cdef class Stacks:
 
     cpdef int64_t capture(self) except? -1:
         cdef Site sites[MAX_DEPTH]
-        cdef int i, depth = 0
-        cdef PyFrameObject *frame = PyEval_GetFrame()
-        cdef PyFrameObject *outer
-        Py_XINCREF(<PyObject *>frame)
-        while frame != NULL and depth < MAX_DEPTH:
-            sites[depth] = Site(PyFrame_GetCode(frame), PyFrame_GetLasti(frame))
-            Py_XDECREF(<PyObject *>sites[depth].code)  # The running frame keeps it alive.
-            depth += 1
-            outer = PyFrame_GetBack(frame)
-            Py_XDECREF(<PyObject *>frame)
-            frame = outer
-        Py_XDECREF(<PyObject *>frame)
-
+        cdef int i, depth = walk(sites)
         key = PyBytes_FromStringAndSize(<char *>sites, depth * sizeof(Site))
         found = self.known.get(key)
         if found is None:
             if len(self.known) >= MAX_KNOWN:
                 self.known, self.codes = {}, []
-            frames = []
             for i in range(depth):
-                code = <object><PyObject *>sites[i].code
-                self.codes.append(code)  # So that no other code object takes this address.
-                line = PyCode_Addr2Line(sites[i].code, sites[i].instruction)
-                frames.append((code.co_filename, max(line, 0), code.co_name))
-            found = self.known[key] = self.resolve(frames)
+                self.codes.append(<object><PyObject *>sites[i].code)  # So that no other code takes this address.
+            found = self.known[key] = self.resolve(frames_here())
         return found

@@ -30,6 +30,7 @@ class Gate(Host):
     deferred: list[Callable[[], object]]
     kernel_limit_ns: int
     call_count: int
+    kernel_count: int
     stacks: Stacks
     def __init__(self, engine: Engine, recorder: Recorder | None, stacks: Stacks) -> None: ...
     def begin(self, me: Thread, name_id: int, cost_ns: int, stack_id: int) -> Call: ...

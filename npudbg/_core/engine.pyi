@@ -4,6 +4,7 @@ from typing import Any, final
 
 from typing_extensions import disjoint_base
 
+from npudbg._core.clocks import Clock
 from npudbg._core.records import Recorder
 
 class Action(IntEnum):
@@ -29,6 +30,7 @@ class Resource:
 class Flag:
     is_set: bool
     set_by: int
+    cleared_by: Task | None
 
 @disjoint_base
 class Launch:
@@ -40,11 +42,18 @@ class Launch:
     units: int
     on_start: Any
     on_end: Any
+    footprint: Any
     is_kernel: bool
     def __init__(self, action: Action, duration_ns: int, resource: Resource | None = None, units: int = 1) -> None: ...
 
 @disjoint_base
 class Waiter: ...
+
+@disjoint_base
+class Observer: ...
+
+def stream_lag(seed: int, stream_id: int, latency_ns: int) -> int: ...
+def host_slowness(seed: int) -> int: ...
 
 @final
 class Task:
@@ -67,6 +76,8 @@ class Task:
     flag: Flag | None
     payload: Any
     thread: Any
+    seen: Clock | None
+    def stamp(self) -> Clock | None: ...
     @property
     def hardware_id(self) -> int: ...
 
@@ -84,9 +95,14 @@ class Stream:
     fault: Task | None
     context: Any
     refusal: tuple[int, str] | None
+    seen: Clock | None
+    slot: int
+    last_id: int
+    def stamp(self) -> Clock | None: ...
     def __init__(self, id: int, priority: int, depth: int, latency_ns: int) -> None: ...
     def head(self) -> Task | None: ...
     def tail(self) -> Task | None: ...
+    def unfinished(self) -> list[Task]: ...
     def reap(self) -> int: ...
 
 @final
@@ -95,6 +111,7 @@ class Engine:
     task_count: int
     progress: int
     epoch: int
+    observer: Observer | None
     on_fault: Callable[[Task], object] | None
     on_task: Callable[[Task], object] | None
     def __new__(cls, recorder: Recorder | None = None, seed: int = 0) -> Engine: ...
@@ -111,7 +128,7 @@ class Engine:
     def step(self) -> int: ...
     def run_until(self, time_ns: int) -> int: ...
     def run(self) -> None: ...
-    def set_flag(self, flag: Flag, task_id: int = ...) -> int: ...
+    def set_flag(self, flag: Flag, task_id: int = ..., seen: Clock | None = None) -> int: ...
     def drop(self, stream: Stream) -> None: ...
     def hold(self, stream: Stream, held: bool) -> None: ...
     def record_head(self, stream: Stream) -> None: ...

@@ -4,6 +4,7 @@ from typing import Any
 
 from typing_extensions import disjoint_base
 
+from npudbg._core.clocks import Clock
 from npudbg._core.engine import Engine, Task, Waiter
 
 class State(IntEnum):
@@ -26,6 +27,8 @@ class Thread(Waiter):
     call: Any
     signals: list[Callable[[], object]]
     adopted: bool
+    seen: Clock | None
+    def learn(self, more: Clock | None) -> int: ...
     def __init__(self, host: Host, id: int, clock_ns: int) -> None: ...
     def wake_now(self) -> None: ...
 
@@ -37,6 +40,8 @@ class Host:
     on_adopt: Callable[[], Thread]
     on_away: Callable[[Any], object]
     on_stuck: Callable[[], bool]
+    before_runtime: Callable[[], object] | None
+    before_program: Callable[[Any], object] | None
     closed: bool
     def __init__(self, engine: Engine) -> None: ...
     def bind(self, me: Thread) -> None: ...

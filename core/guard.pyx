@@ -1,0 +1,223 @@
+"""Traps the program's own loads and stores on protected pages, logs them, and lets them go on.
+
+A fault opens its page: first for reading, and for writing if it faults again. The kernel answers a protected
+address with an error and no signal, so a profile hook lifts all guards around calls that do input or output.
+The same hook closes opened pages again.
+"""
+
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from libc.signal cimport SIG_DFL, SIGBUS, SIGSEGV, raise_
+from libc.stdint cimport uintptr_t
+from libc.string cimport memset, strncmp, strstr
+from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, mprotect
+from posix.signal cimport SA_SIGINFO, sigaction, sigaction_t, siginfo_t
+from posix.unistd cimport _SC_PAGESIZE, sysconf
+
+from npudbg._core.stacks cimport frames_here
+
+import sys
+
+cdef extern from "Python.h":
+    """
+    #define take_number(p) __atomic_fetch_add(p, 1, __ATOMIC_SEQ_CST)
+    #define c_function_name(f) (PyCFunction_Check(f) ? ((PyCFunctionObject *)(f))->m_ml->ml_name : "")
+    """
+    ctypedef struct PyFrameObject
+    ctypedef int (*Py_tracefunc)(PyObject *, PyFrameObject *, int, PyObject *) noexcept
+    enum:
+        PyTrace_C_CALL
+    int take_number(int *) nogil
+    const char *c_function_name(PyObject *)
+    unsigned long PyThread_get_thread_ident() nogil
+    void *PyGILState_GetThisThreadState() nogil
+    void PyEval_SetProfile(Py_tracefunc, PyObject *)
+    void PyErr_Fetch(PyObject **, PyObject **, PyObject **)
+    void PyErr_Restore(PyObject *, PyObject *, PyObject *)
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+cdef enum:
+    MOST_GUARDS = 4096
+    MOST_FAULTS = 64
+    IDLE_EVENTS = 2000
+
+ctypedef struct Guard:
+    uintptr_t start, stop
+    int protection
+
+ctypedef struct Fault:
+    uintptr_t address
+    unsigned long thread
+    bint write, is_open
+    PyObject *frames
+
+cdef Guard[MOST_GUARDS] guards
+cdef Fault[MOST_FAULTS] faults
+cdef int guard_count = 0, fault_count = 0, closed_count = 0, idle_events = 0
+cdef bint lifted = False, passed_on = False
+cdef uintptr_t page_bytes = sysconf(_SC_PAGESIZE)
+cdef sigaction_t[2] previous
+cdef object TOKEN = object()
+
+
+cdef int guard_at(uintptr_t address) noexcept nogil:
+    cdef int i
+    for i in range(guard_count):
+        if guards[i].start <= address < guards[i].stop:
+            return i
+    return -1
+
+
+cdef void allow(int index, int protection) noexcept nogil:
+    mprotect(<void *>guards[index].start, guards[index].stop - guards[index].start, protection)
+
+
+cdef PyObject *stack_of_fault() noexcept with gil:
+    cdef PyObject *kind
+    cdef PyObject *value
+    cdef PyObject *traceback
+    cdef bint collects = PyGC_Disable()
+    PyErr_Fetch(&kind, &value, &traceback)
+    try:
+        frames = frames_here()
+        Py_INCREF(frames)
+        return <PyObject *>frames
+    finally:
+        PyErr_Restore(kind, value, traceback)
+        if collects:
+            PyGC_Enable()
+
+
+cdef void pass_on(int number, siginfo_t *info) noexcept nogil:
+    """A real crash: the instruction faults again, under the handler that was there before."""
+    global passed_on
+    cdef sigaction_t *earlier = &previous[number == SIGBUS]
+    if passed_on:
+        memset(earlier, 0, sizeof(sigaction_t))
+        earlier.sa_handler = SIG_DFL
+    passed_on = True
+    sigaction(number, earlier, NULL)
+    if info.si_code <= 0:
+        raise_(number)
+
+
+cdef void on_fault(int number, siginfo_t *info, void *context) noexcept nogil:
+    cdef uintptr_t address = <uintptr_t>info.si_addr, page = address // page_bytes * page_bytes
+    cdef unsigned long thread = PyThread_get_thread_ident()
+    cdef int i, index = guard_at(address) if info.si_code > 0 else -1
+    if index < 0:
+        pass_on(number, info)
+        return
+    cdef bint write = guards[index].protection == PROT_READ
+    for i in range(min(fault_count, <int>MOST_FAULTS)):
+        write |= faults[i].is_open and faults[i].thread == thread and faults[i].address - page < page_bytes
+    i = take_number(&fault_count)
+    if i >= MOST_FAULTS:
+        allow(index, PROT_READ | PROT_WRITE)
+        return
+    faults[i] = Fault(address, thread, write, True, NULL)
+    if PyGILState_GetThisThreadState() != NULL:
+        faults[i].frames = stack_of_fault()
+    mprotect(<void *>page, page_bytes, PROT_READ | PROT_WRITE if write else PROT_READ)
+
+
+cdef void close_opened() noexcept:
+    global closed_count
+    cdef int index
+    while closed_count < min(fault_count, <int>MOST_FAULTS):
+        faults[closed_count].is_open = False
+        index = guard_at(faults[closed_count].address)
+        if index >= 0:
+            mprotect(<void *>(faults[closed_count].address // page_bytes * page_bytes), 1, guards[index].protection)
+        closed_count += 1
+
+
+cdef void set_lifted(bint wanted) noexcept:
+    global lifted
+    cdef int i
+    if lifted != wanted:
+        lifted = wanted
+        for i in range(guard_count):
+            allow(i, PROT_READ | PROT_WRITE if wanted else guards[i].protection)
+
+
+cdef bint does_io(const char *name) noexcept:
+    return (
+        strstr(name, "read") != NULL or strstr(name, "write") != NULL or strncmp(name, "send", 4) == 0
+        or strncmp(name, "recv", 4) == 0 or strncmp(name, "tofile", 6) == 0 or strncmp(name, "dump", 4) == 0
+    )
+
+
+cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *function) noexcept:
+    global idle_events
+    if guard_count == 0:
+        idle_events += 1
+        if idle_events > IDLE_EVENTS:
+            PyEval_SetProfile(NULL, NULL)
+        return 0
+    idle_events = 0
+    set_lifted(event == PyTrace_C_CALL and does_io(c_function_name(function)))
+    if not lifted:
+        close_opened()
+    return 0
+
+
+def watch():
+    """Make ready for faults of the calling thread. False if a profiler has the hook: then guard nothing."""
+    global idle_events
+    cdef sigaction_t ours, found
+    cdef int number
+    idle_events = 0
+    hook = sys.getprofile()
+    if hook is None:
+        PyEval_SetProfile(on_call, <PyObject *>TOKEN)
+    elif hook is not TOKEN:
+        return False
+    memset(&ours, 0, sizeof(ours))
+    ours.sa_sigaction, ours.sa_flags = on_fault, SA_SIGINFO
+    for number in (SIGSEGV, SIGBUS):
+        sigaction(number, &ours, &found)
+        if found.sa_sigaction != on_fault:
+            previous[number == SIGBUS] = found
+    return True
+
+
+def protect(uintptr_t start, uintptr_t stop, bint readable):
+    """Guard whole pages that have no guard yet. It does nothing once there are too many."""
+    global guard_count
+    set_lifted(False)
+    if guard_count < MOST_GUARDS:
+        guards[guard_count] = Guard(start, stop, PROT_READ if readable else PROT_NONE)
+        guard_count += 1
+        allow(guard_count - 1, guards[guard_count - 1].protection)
+
+
+def release(uintptr_t start, uintptr_t stop):
+    """Remove the guards that start in the range."""
+    global guard_count
+    cdef int i
+    for i in reversed(range(guard_count)):
+        if start <= guards[i].start < stop:
+            allow(i, PROT_READ | PROT_WRITE)
+            guards[i] = guards[guard_count - 1]
+            guard_count -= 1
+
+
+def take_faults():
+    """Each as (address, is a write, thread, frames). A thread that Python does not know has no frames."""
+    global fault_count, closed_count
+    cdef int i
+    if fault_count == 0:
+        return ()
+    found = []
+    for i in range(min(fault_count, <int>MOST_FAULTS)):
+        frames = None if faults[i].frames == NULL else <object>faults[i].frames
+        Py_XDECREF(faults[i].frames)
+        faults[i].frames = NULL
+        found.append((faults[i].address, faults[i].write, faults[i].thread, frames))
+    if fault_count > MOST_FAULTS:
+        set_lifted(True)
+    set_lifted(False)
+    close_opened()
+    fault_count = closed_count = 0
+    return found
