@@ -9,6 +9,7 @@ demo: $(READY)
 	$(BIN)/npudbg demo
 
 test: $(READY)
+	$(BIN)/python -m compileall -q npudbg
 	$(BIN)/pytest -n auto
 
 lint: $(READY)

@@ -7,7 +7,7 @@ from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
-from npudbg.kernels.tensors import NUMPY_TYPES, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, Spec
 from npudbg.trace import rows
 from npudbg.trace.ranges import Range
 from npudbg.trace.reader import Trace
@@ -34,7 +34,7 @@ def frozen(value: Any) -> Any:
 def operand_of(trace: Trace, row: rows.Operand) -> Operand:
     constant = None if row.blob_id is None else trace.blob(row.blob_id)
     operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch)
-    sound = row.dtype in NUMPY_TYPES and all(type(size) is int and size >= 0 for size in row.shape)
+    sound = row.dtype in EVERY_TYPE and all(type(size) is int and size >= 0 for size in row.shape)
     if not sound or (row.pitch is not None and len(row.shape) != 2) or operand.size_bytes != row.size_bytes:
         raise trace.damaged(f"the operand {row.name} has an impossible type or shape")
     return operand

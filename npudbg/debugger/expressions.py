@@ -11,7 +11,7 @@ from npudbg.analysis.values import Values
 from npudbg.analysis.work import operand_of
 from npudbg.errors import NpudbgError
 from npudbg.kernels.effects import Operand, raw_bytes
-from npudbg.kernels.tensors import NUMPY_TYPES, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, Spec
 from npudbg.text import parse_size, suggestion
 from npudbg.trace import rows
 from npudbg.trace.reader import Trace
@@ -49,8 +49,8 @@ def byte_count(text: str) -> int:
 
 def dtype_name(text: str) -> str:
     name = _SHORT_TYPES.get(text.lower(), text.lower())
-    if name not in NUMPY_TYPES:
-        raise NpudbgError(f"{text!r} is no element type.{suggestion(name, NUMPY_TYPES)} Use {', '.join(NUMPY_TYPES)}.")
+    if name not in EVERY_TYPE:
+        raise NpudbgError(f"{text!r} is no element type.{suggestion(name, EVERY_TYPE)} Use {', '.join(EVERY_TYPE)}.")
     return name
 
 

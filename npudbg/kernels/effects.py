@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import xxhash
 
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Problem
-from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, widened
+from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 
 FIRST_NONFINITE = 0x7FF << 52
 """The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
@@ -66,7 +65,8 @@ class Result(NamedTuple):
     outputs: Sequence[Array]
     magnitude: float | None = None
     """The sum of the float outputs' absolute values: it tells rounding from a real difference."""
-    overflowed: bool = False
+    overflowed: int = 0
+    """How many values came out as Inf or NaN, before any saturation."""
 
 
 def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
@@ -78,7 +78,9 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
     with np.errstate(all="ignore"):
         outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
         magnitude = magnitude_of(recipe, outputs)
-        overflowed = magnitude is not None and not math.isfinite(magnitude)
+        overflowed = 0
+        if magnitude is not None and not math.isfinite(magnitude):
+            overflowed = sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in outputs)
         if overflowed and recipe.saturates:
             specs = recipe.problem.outputs
             outputs = [_saturated(a) if s.dtype in FLOATS else a for s, a in zip(specs, outputs, strict=True)]
@@ -97,7 +99,7 @@ def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
 
 
 def _saturated(array: Array) -> Array:
-    largest = float(ml_dtypes.finfo(array.dtype).max)
+    largest = float_limits(array.dtype.name)[0]
     clamped = np.nan_to_num(widened(array), nan=0.0, posinf=largest, neginf=-largest)
     return np.asarray(clamped).astype(array.dtype)
 
@@ -127,8 +129,7 @@ def only_rounding_apart(recipe: Recipe, bits: int | None, other_bits: int | None
     if bits is None or other_bits is None or min(bits, other_bits) < 0:
         return False
     one, other = struct.unpack("2d", struct.pack("2q", bits, other_bits))
-    types = [NUMPY_TYPES[spec.dtype] for spec in recipe.problem.outputs if spec.dtype in FLOATS]
-    step = max((float(ml_dtypes.finfo(dtype).eps) for dtype in types), default=0)
+    step = max((float_limits(spec.dtype)[1] for spec in recipe.problem.outputs if spec.dtype in FLOATS), default=0)
     return math.isclose(one, other, rel_tol=max(step, 1e-5)) or (math.isnan(one) and math.isnan(other))
 
 

@@ -146,6 +146,7 @@ OPERATORS = [
         {"batch_dims": 0, "negative_index_support": False},
         other_attrs=("axis",),
         parameters=lambda _: (2,),
+        picks_from=(0,),
     ),
     Operator(
         ("Slice", "SliceD"),
@@ -156,6 +157,7 @@ OPERATORS = [
         _sparse_work,
         other_attrs=("offsets", "begin", "size"),
         parameters=lambda _: (1, 2),
+        picks_from=(0,),
     ),
     Operator(
         ("Transpose", "TransposeD"),

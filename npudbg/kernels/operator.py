@@ -115,6 +115,8 @@ class Operator:
     variant: Callable[[Problem], str] = lambda _: ""
     typed_by: int = 0
     any_format: bool = False
+    picks_from: tuple[int, ...] = ()
+    """The inputs of which it reads only a part."""
 
 
 def bad_input(message: str) -> NpuError:

@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,10 +13,20 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS = FLOATS + INTEGERS
 EVERY_TYPE = (*NUMBERS, "bool")
-NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in EVERY_TYPE
-}
-_HALVES = frozenset((NUMPY_TYPES["float16"], NUMPY_TYPES["bfloat16"]))
+
+
+class _NumpyTypes(dict[str, np.dtype[Any]]):
+    """Importing ml_dtypes takes most of a second, so it waits until bfloat16 is used."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name != "bfloat16":
+            raise KeyError(name)
+        import ml_dtypes
+
+        return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+
+
+NUMPY_TYPES = _NumpyTypes({name: np.dtype(name) for name in EVERY_TYPE if name != "bfloat16"})
 
 # AscendCL's numbers. Operators' attributes use them too.
 TYPE_NAMES = {
@@ -59,4 +68,12 @@ class Spec(NamedTuple):
 
 def widened(array: Array) -> Array:
     """Half-precision values as float32, in which cores compute; others as they are."""
-    return array.astype(np.float32) if array.dtype in _HALVES else array
+    return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind not in "iu" else array
+
+
+def float_limits(dtype: str) -> tuple[float, float]:
+    """A float type's largest value, and its step above 1."""
+    if dtype == "bfloat16":
+        return (2 - 2.0**-7) * 2.0**127, 2.0**-7
+    info = np.finfo(NUMPY_TYPES[dtype])
+    return float(info.max), float(info.eps)
