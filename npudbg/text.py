@@ -63,3 +63,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = get_close_matches(word.lower(), [name for name in by_lower if by_lower[name] != word], n=1)
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def sentence(text: str) -> str:
+    """With a capital, unless it starts with a name such as in0."""
+    return text if re.match(r"(in|out)\d", text) else text[:1].upper() + text[1:]

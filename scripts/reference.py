@@ -8,6 +8,7 @@ import click
 
 from npudbg.cli import root
 from npudbg.debugger.commands import COMMANDS
+from npudbg.diagnosis import kinds
 from npudbg.frontends.acl import build
 from npudbg.kernels.registry import OPERATORS
 from npudbg.runtime.fault_specs import KINDS
@@ -76,12 +77,17 @@ def operators() -> str:
     return table(("Operator", "Types", "Attributes"), rows)
 
 
+def finding_kinds() -> str:
+    return table(("Kind", "Means"), ((f"`{kind}`", text) for kind, text in kinds.KINDS.items()))
+
+
 def faults() -> str:
     return table(("Kind", "Effect"), ((f"`{kind}`", effect) for kind, effect in KINDS.items()))
 
 
 PARTS = {
-    part.__name__: part for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults)
+    part.__name__: part
+    for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults, finding_kinds)
 }
 
 

@@ -22,6 +22,7 @@ SHOTS = {
     "tensor": ("nan", (120, 32), [":break nonfinite", "c", "x"]),
     "heat-map": ("nan", (120, 32), [":goto end", "x", "v", "v"]),
     "memory": ("fragmentation", (150, 44), ["3", "enter"]),
+    "findings": ("race", (130, 36), ["4"]),
     "sql": ("serve", (120, 30), ["6", "escape", "j", "enter"]),
     "start": (None, (100, 20), []),
 }

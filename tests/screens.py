@@ -43,7 +43,7 @@ class Driver:
         await self.press("enter")
 
     async def until(self, text):
-        for _ in range(3000):
+        for _ in range(1000):
             if text in self.text:
                 return
             await self.pilot.pause(0.02)

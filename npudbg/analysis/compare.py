@@ -104,7 +104,9 @@ class TaskComparison:
 
 def _problems(trace: Trace) -> dict[tuple[object, ...], list[dict[str, Any]]]:
     """Findings and faults, keyed by what stays the same when lines move."""
-    sql = """SELECT kind, severity, message, file, line, kind FROM findings UNION ALL
+    sql = """SELECT kind, severity, message, file, line, kind FROM findings
+             WHERE id NOT IN (SELECT finding_id FROM finding_sites WHERE role IN ('fault', 'request'))
+                OR kind = 'unseen-error' UNION ALL
              SELECT iif(task_id, 'device-fault', 'out-of-memory'), 'error', message, file, line,
                     code || coalesce(kernel, '') FROM errors"""
     found: dict[tuple[object, ...], list[dict[str, Any]]] = {}

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call, Moment, Span, Task
+from npudbg.trace.rows import Call, Moment, Site, Span, Task
 
 
 class Window(NamedTuple):
@@ -102,3 +102,24 @@ def failures(trace: Trace, window: Window) -> list[Task]:
                SELECT (SELECT task_id FROM _error INDEXED BY _error_by_time WHERE time_ns >= e.value
                        ORDER BY time_ns LIMIT 1) FROM json_each(?) e) AND end_ns <= ?"""
     return trace.all(Task, sql, window.edges(), window.end_ns)
+
+
+class Place(NamedTuple):
+    """A stretch of a `stream` or `host` lane."""
+
+    kind: str
+    key: int
+    start_ns: int
+    end_ns: int
+
+
+def place_of(trace: Trace, site: Site) -> Place | None:
+    if task := trace.task(site.task_id):
+        start = task.submit_ns if task.start_ns is None else task.start_ns
+        return Place("stream", task.stream_id, start, start if task.end_ns is None else task.end_ns)
+    if site.time_ns is None:
+        return None
+    sql = """SELECT thread_id FROM _call INDEXED BY _call_by_thread
+             WHERE thread_id = ?1 AND start_ns BETWEEN ?2 - 100000 AND ?2 AND stack_id = ?3 LIMIT 1"""
+    callers = (id_ for id_ in trace.threads if trace.value(sql, id_, site.time_ns, site.stack_id) is not None)
+    return Place("host", next(callers, 0) if site.thread_id is None else site.thread_id, site.time_ns, site.time_ns)

@@ -11,7 +11,7 @@ from npudbg import __version__
 from npudbg.errors import NpudbgError
 from npudbg.text import plain_lines
 
-COMMANDS = ("demo", "run", "debug", "open", "query", "dump", "replay", "memory", "diff", "chips")
+COMMANDS = ("demo", "run", "debug", "open", "query", "check", "dump", "replay", "memory", "diff", "chips")
 
 
 class Commands(click.Group):

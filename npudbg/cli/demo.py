@@ -12,7 +12,7 @@ from npudbg.trace.reader import Trace
 
 
 def _report(trace: Trace) -> None:
-    from npudbg.analysis import dump_text, dumps, summary
+    from npudbg.analysis import dump_text, dumps, findings, summary
 
     start, end = summary.device_span(trace)
     say(
@@ -23,6 +23,9 @@ def _report(trace: Trace) -> None:
     Table(["operator", "runs", "total"], rows, [False, True, True])
     for dump in dumps.dumps(trace, 1):
         say("\n" + dump_text.as_text(dump))
+    for finding in findings.shown(trace):
+        if not trace.error_count() or finding.kind in ("stream-race", "use-after-free", "leak"):
+            say("\n" + findings.as_text(findings.describe(trace, finding)))
 
 
 @click.command("demo")

@@ -16,7 +16,7 @@ from npudbg.trace.reader import Trace
 @json_option
 def command(path: Path, limit: int, markdown: bool, as_json: bool) -> None:
     """Print a trace's crash dumps, first cause first."""
-    from npudbg.analysis import dump_text, dumps
+    from npudbg.analysis import dump_text, dumps, findings
 
     with Trace(path) as trace:
         found = dumps.dumps(trace, limit)
@@ -26,6 +26,7 @@ def command(path: Path, limit: int, markdown: bool, as_json: bool) -> None:
         elif found:
             say("\n\n".join(map(dump_text.as_markdown if markdown else dump_text.as_text, found)))
         else:
-            say("\n".join(["No device fault happened in this run.", *trace.all(str, "SELECT message FROM findings")]))
+            hang = findings.deadlock(trace)
+            say("No device fault happened in this run." + (f"\n{findings.message(hang)}" if hang else ""))
         if omitted:
             note(f"{counted(omitted, 'later fault')} not shown. --limit raises the number.")

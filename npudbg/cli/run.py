@@ -3,6 +3,7 @@ from shlex import quote
 
 import click
 
+from npudbg.analysis import findings
 from npudbg.cli.output import ProgressLine, note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.debugger.process import Run
@@ -23,6 +24,9 @@ def _closing_notes(path: Path, options: Options) -> None:
             note(f"--inject {spec} matched nothing in this run.")
         if "data_budget" in trace.meta:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
+        severities = [finding.severity for finding in findings.shown(trace)]
+        if severities:
+            note(f"The checks found {findings.tally(severities)}. Details: npudbg check {quote(str(path))}")
         extra = f", {counted(faults, 'crash dump')}" if faults else ""
         note(
             f"Recorded {counted(count, 'task')}{extra} in {duration(end_ns)} on a simulated {options.chip.name}. "

@@ -1,6 +1,6 @@
 """The options of every command that runs a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,7 @@ _DECORATORS = [
         show_default=True,
         help="The most tensor data to record.",
     ),
+    click.option("--no-checks", is_flag=True, help="Look for no findings but deadlocks."),
     click.option(
         "--inject", metavar="SPEC", multiple=True, help="Cause a fault, such as ecc@task=40. May be repeated."
     ),
@@ -55,13 +56,26 @@ _DECORATORS = [
 ]
 
 
+def given_run_options(leave_out: Sequence[str] = ()) -> list[str]:
+    """The run options on this command line, as words for another."""
+    context, words = click.get_current_context(), []
+    names = {parameter.name for parameter in click.command()(runs_a_program(lambda: None)).params} - set(leave_out)
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        is_given = context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
+        if isinstance(parameter, click.Option) and name in names and is_given:
+            for value in context.params[name] if parameter.multiple else [context.params[name]]:
+                words += [parameter.opts[-1], *[str(value)] * (not parameter.is_flag)]
+    return words
+
+
 def runs_a_program(command: Command) -> Command:
     """The command gets `program`, `arguments`, `options`, `output` and `force`."""
 
     @wraps(command)
     def with_options(
         chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
-        inject: tuple[str, ...], allocator: str, external_memory: str, **rest: Any,
+        inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, **rest: Any,
     ) -> Any:  # fmt: skip
         sized = chip_with(chip, None if hbm is None else parse_size(hbm))
         options = Options(
@@ -74,6 +88,7 @@ def runs_a_program(command: Command) -> Command:
             inject,
             allocator,
             parse_size(external_memory),
+            not no_checks,
         )
         return command(options=options, **rest)
 

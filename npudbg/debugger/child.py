@@ -57,6 +57,7 @@ class Child:
         except SystemExit:
             raise
         except BaseException as error:
+            self.simulation.ended_well = False
             self.recording.meta("exception", "".join(traceback.format_exception_only(error)).strip())
             error.__traceback__ = _without_own_frames(error.__traceback__)
             sys.excepthook(type(error), error, error.__traceback__)
@@ -74,6 +75,7 @@ class Child:
         self.simulation.drain()
 
     def _terminate(self, *_: object) -> None:
+        self.simulation.ended_well = False
         self._drain()
         _flush()
         os.kill(os.getpid(), signal.SIGTERM)

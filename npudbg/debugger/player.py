@@ -164,6 +164,11 @@ class Player:
             self._names[name_id] = self.machine.describe(self.trace.name(name_id), cost if cost in _COSTS else "local")
         return self._names[name_id]
 
+    def _stack(self, stack_id: int | None) -> int:
+        if stack_id not in self._stacks:
+            self._stacks[stack_id] = self.machine.recording.stack(self.trace.stack(stack_id))
+        return self._stacks[stack_id]
+
     def _make(self, me: HostThread, index: int, call: Call) -> None:
         machine, gate = self.machine, self.machine.gate
         earlier = bisect_right(self._by_end, (call.start_ns, call.id - 1))
@@ -172,8 +177,6 @@ class Player:
                 self._await(me, "ended", earlier)
         end_ns, anchor = self._by_end[earlier - 1] if earlier else (0, 0)
         me.clock_ns = max(me.clock_ns, self._new_ends.get(anchor, 0) + call.start_ns - end_ns)
-        if call.stack_id not in self._stacks:
-            self._stacks[call.stack_id] = machine.recording.stack(self.trace.stack(call.stack_id))
         (name, arguments), result = self.script.operation(call), -1
         if call.result in _POINTER_CODES and any(_is_place(a) and a[0] == "pageable" for a in arguments):
             name = ""  # The program's own pointer was bad.
@@ -181,7 +184,7 @@ class Player:
         start_ns = max(me.clock_ns, machine.engine.now_ns)
         with threads.inside(machine, me, cost_ns):  # Its id comes after the wait, so that ids keep the order.
             self._await(me, "entered", index)
-            new = gate.begin(me, name_id, 0, self._stacks[call.stack_id])
+            new = gate.begin(me, name_id, 0, self._stack(call.stack_id))
         new.start_ns = start_ns
         try:
             self._entered += 1

@@ -73,6 +73,8 @@ class Run:
                 **streams,
             )
             os.close(watched)
+        self.was_stopped = False
+        """Whether this process was asked to stop while the program ran."""
         self._interrupts = 0
         self._forward_at: float | None = None
 
@@ -106,9 +108,11 @@ class Run:
     @contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
         def on_interrupt(*_: object) -> None:
+            self.was_stopped = True
             self._forward_at = self._forward_at or monotonic() + _INTERRUPT_ECHO_S
 
         def pass_on(*_: object) -> None:
+            self.was_stopped = True
             self.child.send_signal(signal.SIGTERM)
 
         with ExitStack() as undo:

@@ -9,18 +9,20 @@ from typing import Any
 
 from msgspec import structs
 
-from npudbg.analysis import summary
+from npudbg.analysis import findings, summary
 from npudbg.analysis.compare import TaskComparison
 from npudbg.chips.chip import Chip
 from npudbg.debugger.player import Player, Script
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
+from npudbg.runtime.machine import Machine
 from npudbg.runtime.options import Options, options_of
 from npudbg.runtime.simulation import in_this_process
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END
 
 _FAILURES = (Code.STREAM_SYNC_TIMEOUT, Code.EVENT_SYNC_TIMEOUT)
+_CARRIED = ("stream-race", "host-race", "use-after-free", "out-of-bounds", "uninitialized-read", "leak")
 Progress = Callable[[int, int], object]
 
 
@@ -30,18 +32,33 @@ def codes(trace: Trace) -> list[int]:
     return trace.all(int, "SELECT code FROM _error ORDER BY id") + trace.all(int, sql)
 
 
+def _carry_findings(trace: Trace, machine: Machine) -> None:
+    """Those about the program's order and its memory, which hold under any schedule and which no replay can find."""
+    for old in trace.findings():
+        sites = [
+            s._replace(stack_id=s.stack_id and machine.recording.stack(trace.stack(s.stack_id)))
+            for s in trace.sites(old)
+        ]
+        is_fault = any(site.role == "fault" for site in sites)
+        if old.kind in _CARRIED and not is_fault and (new := machine.findings.first(old.kind, "recorded", old.id)):
+            new.count, new.time_ns = old.repeats, old.time_ns
+            new.tell(old.summary, old.advice, sites, old.severity == "error")
+
+
 def play(
     trace: Trace, script: Script, options: Options, output: Path, replace: bool, recost: bool = False,
-    progress: Progress | None = None, origin: str | None = None,
+    progress: Progress | None = None, origin: str | None = None, carries_findings: bool = False,
 ) -> Player:  # fmt: skip
     meta: dict[str, object] = {
         key: trace.meta[key] for key in ("program", "program_file", "arguments") if key in trace.meta
     }
-    with in_this_process(options, output, replace, meta | {"replay_of": origin or trace.path.name}) as machine:
+    with in_this_process(options, output, replace, meta | {"replay_of": origin or trace.path.name}, True) as machine:
         if script.holds:
             machine.recording.meta("holds", json.dumps(script.holds))
         player = Player(trace, script, machine, recost, progress)
         player.run()
+        if carries_findings:
+            _carry_findings(trace, machine)
     return player
 
 
@@ -68,7 +85,7 @@ def replay(
         script.calls = [call for call in script.calls if call.start_ns <= moment.time_ns]
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         path = output or Path(folder, "replay.db")
-        player = play(trace, script, options, path, replace, chip is not None, progress)
+        player = play(trace, script, options, path, replace, chip is not None, progress, carries_findings=until is None)
         with Trace(path) as again:
             comparison = TaskComparison(trace, again, ("the recording", "the replay"), times=same)
             difference = comparison.first(data_only=False, until=moment)
@@ -80,5 +97,5 @@ def replay(
                 "recorded_codes": codes(trace), "tasks": again.extent[0], "span_ns": end - start,
                 "compared": ["tasks", *["times"] * same, "codes", *["outputs"] * (not options.timing_only)],
                 "outputs_not_compared": comparison.unchecked, "seed": options.seed, "chip": options.chip.name,
-                "source": "simulated", "deadlock": bool(again.value("SELECT 1 FROM findings WHERE kind = 'deadlock'")),
+                "source": "simulated", "deadlock": findings.deadlock(again) is not None,
             }  # fmt: skip

@@ -19,6 +19,13 @@ class Demo(NamedTuple):
 
 
 _FIXED = ("--fixed",)
+
+
+def _twins(name: str, file: str, summary: str, shown: str) -> tuple[Demo, Demo]:
+    fixed = Demo(f"{name}-fixed", file, "Its fixed twin.", "Press 4: the checks find nothing.", _FIXED)
+    return Demo(name, file, summary, f"Press 4 for {shown}."), fixed
+
+
 DEFAULT_DEMO = "serve"
 DEMOS = {
     demo.name: demo
@@ -29,7 +36,7 @@ DEMOS = {
         ),
         Demo(
             "stale-read", "serve.py", "The same server, reading its results without waiting for them.",
-            "In the collector's lane, ptr_to_bytes comes before the D2H copy that it needs has ended.",
+            "Press 4: ptr_to_bytes comes before the D2H copy that it needs has ended.",
         ),
         Demo(
             "bad-index", "bad_index.py", "Error 507035 at a sync, long after the token id that caused it.",
@@ -62,5 +69,9 @@ DEMOS = {
         ),
         Demo("leak", "leak.py", "A loop that forgets one free.", "Press 3 for the verdict.", hbm_bytes=64 << 20),
         Demo("leak-fixed", "leak.py", "Its fixed twin.", "Press 2 for the memory.", _FIXED, hbm_bytes=64 << 20),
+        *_twins("race", "race.py", "Two streams with no event between them. This run is lucky.", "both accesses"),
+        *_twins("refill", "refill.py", "The host refills a pinned buffer that an upload still needs.", "the write"),
+        *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
+        *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
     )
 }  # fmt: skip

@@ -5,7 +5,7 @@ import sys
 import acl
 import numpy as np
 
-from npudbg.demos.pyacl_kit import Tensor, check, download, launch, upload
+from npudbg.demos.pyacl_kit import Tensor, check, clean_up, download, launch, upload
 
 WORDS, WIDTH, LENGTH = 211, 256, 8
 # The bug: ids run from 0 to 210, so the id for an unknown word is one too high.
@@ -29,5 +29,6 @@ for sentence in SENTENCES:
 
 ret = acl.rt.synchronize_stream(stream)
 print(f"synchronize_stream returned {ret}" if ret else f"classes: {download(probs).argmax(1).tolist()}")
+clean_up(stream)
 check(acl.rt.reset_device(0))
 check(acl.finalize())

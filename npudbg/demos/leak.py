@@ -16,11 +16,12 @@ try:
         outputs = Tensor(inputs.shape, np.float32)
         launch("Relu", [launch("Add", [inputs, inputs], scratch, 0)], outputs, 0)
         check(acl.rt.synchronize_stream(0))
-        check(acl.rt.free(scratch.ptr))
+        scratch.free()
         if "--fixed" in sys.argv:  # The bug is to leave this out.
-            check(acl.rt.free(outputs.ptr))
+            outputs.free()
     print("all 40 steps ran")
 except RuntimeError as error:
     print(f"step {step}: {error}")
+inputs.free()
 check(acl.rt.reset_device(0))
 check(acl.finalize())

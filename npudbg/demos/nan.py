@@ -5,7 +5,7 @@ import sys
 import acl
 import numpy as np
 
-from npudbg.demos.pyacl_kit import Tensor, along_rows, check, download, launch, upload
+from npudbg.demos.pyacl_kit import Tensor, along_rows, check, clean_up, download, launch, upload
 
 ROWS, WIDTH = 24, 32
 
@@ -28,5 +28,6 @@ launch("RealDiv", [powers, per_row], probs, stream)
 
 check(acl.rt.synchronize_stream(stream))
 print(f"the probabilities of {ROWS} rows add up to {download(probs).sum(dtype=np.float32):.1f}")
+clean_up(stream)
 check(acl.rt.reset_device(0))
 check(acl.finalize())

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 FORMAT_ND, EVENT_SYNC = 2, 1
 ACL_TYPES = {"float32": 0, "float16": 1, "int32": 3}
+LIVE: dict[int, "Tensor"] = {}
 
 
 def check(result: Any) -> Any:
@@ -27,6 +28,11 @@ class Tensor:
         self.ptr = check(acl.rt.malloc(self.size, 0))
         self.desc = acl.create_tensor_desc(ACL_TYPES[self.dtype.name], list(shape), FORMAT_ND)
         self.buffer = acl.create_data_buffer(self.ptr, self.size)
+        LIVE[self.ptr] = self
+
+    def free(self) -> None:
+        del LIVE[self.ptr]
+        check(acl.rt.free(self.ptr))
 
 
 def upload(array: NDArray[Any]) -> Tensor:
@@ -53,3 +59,11 @@ def along_rows() -> int:
     acl.op.set_attr_list_int(attr, "axes", [-1])
     acl.op.set_attr_bool(attr, "keep_dims", True)
     return attr
+
+
+def clean_up(*streams: int) -> None:
+    """Wait for these streams and destroy them, then free every tensor."""
+    for stream in streams:
+        check(acl.rt.destroy_stream(stream))
+    for tensor in list(LIVE.values()):
+        tensor.free()

@@ -7,7 +7,7 @@ import threading
 import acl
 import numpy as np
 
-from npudbg.demos.pyacl_kit import DEVICE_TO_HOST, EVENT_SYNC, HOST_TO_DEVICE, Tensor, check, launch, upload
+from npudbg.demos.pyacl_kit import DEVICE_TO_HOST, EVENT_SYNC, HOST_TO_DEVICE, Tensor, check, clean_up, launch, upload
 
 FIXED = "--fixed" in sys.argv
 BATCHES, TOKENS, WORDS, WIDTH, CLASSES = 4, 4096, 256, 768, 192
@@ -76,6 +76,9 @@ check(acl.rt.synchronize_device())
 for batch in batches:
     check(acl.rt.free_host(batch.h_ids))
     check(acl.rt.free_host(batch.h_probs))
+    for event in (batch.uploaded, batch.computed, batch.done):
+        check(acl.rt.destroy_event(event))
+clean_up(copy_in, compute, copy_out)
 check(acl.rt.destroy_context(context))
 check(acl.rt.reset_device(0))
 check(acl.finalize())

@@ -123,7 +123,7 @@ class Context(_Closing):
         _call("Context.empty_cache", "create", memory.empty_cache)
 
     def _release(self) -> None:
-        _call("Context.close", "create", devices.destroy_context, self._handle)
+        _call("Context.close", "create", devices.destroy_context, self._handle, True)
 
 
 class Buffer(_Closing):

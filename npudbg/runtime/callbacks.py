@@ -97,6 +97,7 @@ def take(machine: Machine, me: HostThread, stream_ids: tuple[int, ...]) -> list[
         while not (due := [report for report in me.reports if report[0].stream.id == stream_id]):
             machine.gate.wait(me, WAITS_FOR_REPORT)
         me.reports.remove(due[0])
+        me.learn(due[0][0].stamp())
         taken.append(due[0])
     return taken
 
@@ -106,4 +107,4 @@ def finish(machine: Machine, me: HostThread, stream_id: int) -> None:
     """Let a stream go on that a callback held."""
     task = machine.streams[stream_id].head() if stream_id in machine.streams else None
     if task and task.flag and task.status == Status.PENDING and task.launch.on_start:
-        machine.engine.set_flag(task.flag)
+        machine.engine.set_flag(task.flag, seen=me.seen)

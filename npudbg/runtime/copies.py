@@ -10,6 +10,7 @@ from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array, Spec
 from npudbg.runtime import faults, pools, streams
+from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, HostThread, Stream
@@ -46,6 +47,12 @@ def _stream(machine: Machine, me: HostThread, handle: int | None) -> Stream:
     return streams.own_stream(machine, me) if handle is None else streams.find(machine, me, handle)
 
 
+def _check_place(machine: Machine, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
+    if place.space == "pinned" and machine.memory_checks:
+        lifetimes.check_host_range(machine.memory_checks, me, place, size_bytes, write)
+    place.check(size_bytes, write)
+
+
 def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:
     """Queue the task. With no stream, or with pageable memory, the call also waits for it."""
     blocks = stream.number is None or any(place.space == "pageable" for place in places)
@@ -56,6 +63,8 @@ def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: l
     pools.bring_to_device(machine, me, stream, (*work.inputs, *work.outputs))
     task = streams.submit(machine, me, stream, work)
     task.payload = {position: place for position, place in enumerate(places) if place.space != "device"}
+    if task.payload and not blocks and machine.memory_checks:
+        machine.memory_checks.flights.submitted(task)
     if blocks:
         try:
             streams.wait_for(machine, me, stream, task, -1)
@@ -72,12 +81,15 @@ def _transfer(
 ) -> None:  # fmt: skip
     stream, spec = _stream(machine, me, stream_handle), Spec("uint8", shape)
     target, source = (Operand(spec, p.space, p.address, pitch) for p, pitch in zip((dst, src), pitches, strict=True))
-    src.check(source.size_bytes, write=False)
-    dst.check(target.size_bytes, write=True)
+    _check_place(machine, me, src, source.size_bytes, write=False)
+    _check_place(machine, me, dst, target.size_bytes, write=True)
     name, engine = _ROUTES[_sides(src, dst)]
     if name == "H2H" and stream_handle is None:
         machine.gate.spend(me, spec.size_bytes // _HOST_BYTES_PER_NS)
         dst.view(spec.size_bytes, True)[:] = src.view(spec.size_bytes, False)
+        for place in (src, dst):
+            if machine.memory_checks:
+                machine.memory_checks.host_uses(me, place, spec.size_bytes, place is dst)
         return
     if name == "D2D":
         giver, taker = (cast(Device, machine.device_at(place.address or 0)) for place in (src, dst))
@@ -158,7 +170,7 @@ def memset(
         return
     _check(place, max_count, place, count, ANY_KIND)
     stream = _stream(machine, me, stream_handle)
-    place.check(count, write=True)
+    _check_place(machine, me, place, count, write=True)
     _run(
         machine,
         me,

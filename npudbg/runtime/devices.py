@@ -33,7 +33,7 @@ def finalize(machine: Machine, me: HostThread, one_reference: bool) -> int:
 
 
 def _open_context(machine: Machine, me: HostThread, device: Device, is_default: bool) -> Context:
-    context = Context(machine.recording.new_id("_context"), device, is_default, stopped_by=device.broken_by)
+    context = Context(machine.recording.new_id("_context"), device, is_default, me.name, stopped_by=device.broken_by)
     context.default_stream = streams.open_stream(machine, me, context, 0, is_default=True)
     context.handle = machine.handles.add(context)
     device.contexts[context.id] = context
@@ -46,7 +46,7 @@ def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
         streams.wait_for(machine, me, busy, busy.tail(), -1)
     if not context.alive:
         return  # Another thread was faster.
-    context.alive = False
+    context.alive, context.closed_stack_id = False, me.call.stack_id
     if machine.before_teardown is None:
         machine.before_teardown = machine.recording.last_id("_memory_event")
         machine.recording.meta("last_event_before_teardown", machine.before_teardown)
@@ -56,13 +56,13 @@ def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
         events.close_signal(machine, me, signal)
     for allocation in list(context.allocations.values()):
         memory.give_back(machine, me, allocation)
-        context.device.orphans.add(allocation.address)
+        context.device.orphans[allocation.address] = allocation
     del context.device.contexts[context.id]
     if not context.device.contexts:
         context.device.broken_by = None
     machine.handles.remove(context.handle)
     if me.context is context:
-        me.context = None
+        me.context, me.lost_context = None, context
 
 
 def _make_current(machine: Machine, me: HostThread, context: Context) -> None:
@@ -108,10 +108,11 @@ def create_context(machine: Machine, me: HostThread, number: int) -> int:
 
 
 @operation
-def destroy_context(machine: Machine, me: HostThread, handle: int) -> None:
+def destroy_context(machine: Machine, me: HostThread, handle: int, releases_all: bool = False) -> None:
     context = machine.handles.get(handle, Context, Code.CONTEXT_NULL)
     if context.is_default:
         raise NpuError(Code.CONTEXT_NULL, "the default context cannot be destroyed. Use reset_device")
+    context.releases_all = releases_all
     _close_context(machine, me, context)
 
 
@@ -122,7 +123,7 @@ def set_context(machine: Machine, me: HostThread, handle: int) -> None:
 
 @operation
 def current_context(machine: Machine, me: HostThread) -> Context:
-    return machine.context_of(me)
+    return machine.context_of(me, only_asks=True)
 
 
 @operation

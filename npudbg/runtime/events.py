@@ -11,6 +11,7 @@ from npudbg._core.ids import IdPool
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime import faults, streams
+from npudbg.runtime.checks import calls
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, Event, HostThread, Notify, Signal, Stream
 from npudbg.runtime.work import control_work
@@ -42,6 +43,7 @@ def _open(machine: Machine, me: HostThread, kind: type[S], flavour: str, hardwar
     signal.handle, signal.hardware_id = machine.handles.add(signal), hardware_id
     context.signals[signal.id] = signal
     _write(machine, signal, None)
+    machine.leaks.opened(signal, me, kind.__name__.lower(), context)
     return signal
 
 
@@ -59,6 +61,11 @@ def close_signal(machine: Machine, me: HostThread, signal: Signal) -> None:
     _write(machine, signal, me.clock_ns)
 
 
+def _destroy(machine: Machine, me: HostThread, signal: Signal) -> None:
+    close_signal(machine, me, signal)
+    machine.leaks.closed(signal)
+
+
 def _submit(
     machine: Machine,
     me: HostThread,
@@ -71,7 +78,7 @@ def _submit(
     kind, verb = _TASKS[action]
     if verb not in signal.launches:
         name = f"{verb} {signal.name}"
-        signal.launches[verb] = control_work(machine, signal.context.device, kind, name, action, signal.id)
+        signal.launches[verb] = control_work(machine, signal.context.device, kind, name, action, signal)
     return streams.submit(machine, me, stream, signal.launches[verb], flag, limit_ns)
 
 
@@ -86,6 +93,7 @@ def _take_event_id(machine: Machine, me: HostThread, device: Device, may_block: 
             lent.remove(done)
             return done[1]
         if not (may_block and lent):
+            calls.exhausted(machine, me, device, "events", device.event_ids.capacity)
             raise NpuError(
                 Code.NO_EVENT_RESOURCE,
                 f"all {device.event_ids.capacity:,} events of device {device.number} are in use. Destroy some",
@@ -109,7 +117,7 @@ def create(machine: Machine, me: HostThread, flavour: str, flags: int) -> int:
 
 @operation
 def destroy(machine: Machine, me: HostThread, handle: int) -> None:
-    close_signal(machine, me, machine.handles.get(handle, Event))
+    _destroy(machine, me, machine.handles.get(handle, Event))
 
 
 @operation
@@ -169,11 +177,14 @@ def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) 
         return
     if not machine.gate.wait_task(me, last, deadline_ns):
         raise NpuError(Code.EVENT_SYNC_TIMEOUT, f"the event {event.name} was not reached before the timeout")
+    me.learn(last.stamp())
     assert isinstance(last.stream, Stream)
     faults.report(machine, me, last.stream, up_to=last)
 
 
-def _polled(machine: Machine, me: HostThread, done: bool) -> bool:
+def _polled(machine: Machine, me: HostThread, done: bool, *tasks: Task) -> bool:
+    for task in tasks if done else ():
+        me.learn(task.stamp())
     if not done:
         machine.gate.miss(me)
     return done
@@ -189,13 +200,13 @@ def is_complete(machine: Machine, me: HostThread, handle: int) -> bool:
         assert isinstance(last.stream, Stream)
         faults.report(machine, me, last.stream, up_to=last)
     is_cleared = event.flavour == "flagged" and cleared is not None and not event.flag.is_set
-    return _polled(machine, me, last.status != Status.PENDING and not is_cleared)
+    return _polled(machine, me, last.status != Status.PENDING and not is_cleared, last)
 
 
 @operation
 def waits_are_over(machine: Machine, me: HostThread, handle: int) -> bool:
     waits = machine.handles.get(handle, Event).waits.values()
-    return _polled(machine, me, all(task.status != Status.PENDING for task in waits))
+    return _polled(machine, me, all(task.status != Status.PENDING for task in waits), *waits)
 
 
 @operation
@@ -207,6 +218,7 @@ def timestamp_ns(machine: Machine, me: HostThread, handle: int) -> int:
         raise NpuError(Code.EVENT_TIMESTAMP_INVALID, f"the event {event.name} lacks ACL_EVENT_TIME_LINE")
     if event.last_record.status != Status.OK:
         raise NpuError(Code.EVENT_TIMESTAMP_INVALID, f"the event {event.name} has not been reached; synchronise first")
+    me.learn(event.last_record.stamp())
     return event.last_record.end_ns
 
 
@@ -223,6 +235,7 @@ def create_notify(machine: Machine, me: HostThread) -> int:
     device = machine.context_of(me).device
     number = device.notify_ids.take()
     if number is None:
+        calls.exhausted(machine, me, device, "notifies", device.notify_ids.capacity)
         raise NpuError(
             Code.NO_NOTIFY_RESOURCE,
             f"all {device.notify_ids.capacity:,} notifies of device {device.number} are in use. Destroy some",
@@ -232,7 +245,7 @@ def create_notify(machine: Machine, me: HostThread) -> int:
 
 @operation
 def destroy_notify(machine: Machine, me: HostThread, handle: int) -> None:
-    close_signal(machine, me, machine.handles.get(handle, Notify))
+    _destroy(machine, me, machine.handles.get(handle, Notify))
 
 
 @operation

@@ -12,6 +12,7 @@ from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
+from npudbg.runtime.checks import outcomes
 from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Allocation, Device, Stream
@@ -26,10 +27,12 @@ def take_effect(machine: Machine, task: Task) -> None:
         if work.checked_at != machine.engine.epoch:
             _check_addresses(machine, work)
             work.checked_at = machine.engine.epoch
-        if machine.options.timing_only:
-            work.idle_at = work.checked_at
-        else:
+        if task.payload and machine.memory_checks:
+            machine.memory_checks.flights.arrived(task)
+        if not machine.options.timing_only:
             machine.compute(task)
+        elif not task.payload:
+            work.idle_at = work.checked_at
     except KernelFault as fault:
         task.code, task.payload = fault_code(work.plan.cost.resource, timed_out=False), fault
     except MemoryError:
@@ -37,15 +40,11 @@ def take_effect(machine: Machine, task: Task) -> None:
         task.code = fault_code(None, timed_out=False)
 
 
-def _operand_name(work: Work, position: int) -> str:
-    return f"in{position}" if position < len(work.inputs) else f"out{position - len(work.inputs)}"
-
-
 def _check_addresses(machine: Machine, work: Work) -> None:
     for position, operand in enumerate((*work.inputs, *work.outputs)):
         if operand is None or operand.space == "constant" or operand.size_bytes == 0:
             continue
-        name = _operand_name(work, position)
+        name = work.operand_name(position)
         if operand.space != "device":
             if work.is_kernel and machine.options.run_mode != "device":
                 raise KernelFault(
@@ -119,7 +118,7 @@ def _with_host_views(
                 size_bytes and place.view(size_bytes, writable or position >= len(work.inputs))
             )
         except BadPointer as error:
-            name = _operand_name(work, position)
+            name = work.operand_name(position)
             raise KernelFault(f"{name}: {error.message}", operand=name, error_bits=MTE_BAD_ADDRESS) from None
     return arrays
 
@@ -163,6 +162,7 @@ def compute(machine: Machine, task: Task) -> None:
         inherited = machine.seen_nonfinite and not all(a is None or np.isfinite(a).all() for a in inputs)
         magnitude, machine.seen_nonfinite = math.nan if inherited else math.inf, True
     if overflowed:
+        outcomes.overflow(machine, task, inputs, overflowed)
         stream = cast(Stream, task.stream)
         stream.overflowed |= stream.overflow_switch
     task.digest, task.magnitude = effects.digest(recipe, outputs), effects.magnitude_bits(magnitude)

@@ -9,6 +9,7 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import FATAL, Code, fault_code, meaning
 from npudbg.errors import NpuError
 from npudbg.kernels.operator import KernelFault
+from npudbg.runtime.checks import outcomes
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Context, HostThread, Stream
 from npudbg.runtime.work import work_of
@@ -21,6 +22,7 @@ class Fault:
     task: Task
     message: str
     details: dict[str, object]
+    called_back: bool
 
     def write(self, machine: Machine, report_call_id: int | None) -> None:
         task = self.task
@@ -40,8 +42,9 @@ def on_fault(machine: Machine, task: Task) -> None:
     if injected := work_of(task).injected:
         message += f" (injected by {injected})"
         cause.details["injected"] = injected
-    fault = Fault(machine.recording.new_id("_error"), task, message, cause.details)
+    fault = Fault(machine.recording.new_id("_error"), task, message, cause.details, bool(machine.exception_callback))
     fault.write(machine, None)
+    outcomes.fault(machine, fault)
     machine.unreported.setdefault(stream.id, []).append(fault)
     if task.code in FATAL:
         device = stream.context.device

@@ -6,6 +6,7 @@ import sys
 import traceback
 from bisect import bisect_right, insort
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -39,6 +40,8 @@ class Region:
     size_bytes: int
     owner: object
     allocation: Allocation | None = None
+    before_use: "Callable[[Region], object] | None" = None
+    """Set while its pages are guarded."""
 
     @property
     def freed(self) -> bool:
@@ -105,6 +108,8 @@ class Place:
         if offset + size_bytes > region.size_bytes:
             left = region.size_bytes - offset
             raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
+        if region.before_use:
+            region.before_use(region)
         if isinstance(region.owner, mmap.mmap):
             return memoryview(region.owner)[offset : offset + size_bytes]
         return host_view(self.pointer, size_bytes, write)
@@ -165,7 +170,6 @@ class HostMemory:
 
     def quarantine(self, region: Region, allocation: Allocation) -> None:
         del self.pinned[allocation.address]
-        self.pinned_bytes -= allocation.actual_bytes
         self._quarantine.append(region)
         self._quarantine_bytes += region.size_bytes
         while len(self._quarantine) > 1 and (

@@ -71,4 +71,6 @@ def launch(
     is_managed = pools.bring_to_device(machine, me, stream, operands)
     task = streams.submit(machine, me, stream, work)
     task.payload = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
+    if task.payload and machine.memory_checks:
+        machine.memory_checks.flights.submitted(task)
     return None if task.payload or stream.persistent or is_managed else (stream, work, me.call.operation_id)

@@ -5,6 +5,7 @@ import json
 from npudbg._core.allocator import Pages
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.runtime.checks import calls
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Allocation, Context, Device, HostThread, Pool, Stream
 from npudbg.text import size
@@ -49,9 +50,15 @@ def begin_life(
     if context and source:
         context.device.allocations[block[0]] = context.allocations[block[0]] = allocation
         context.device.allocated_bytes += block[1]
-        context.device.orphans.discard(block[0])
+        context.device.orphans.pop(block[0], None)
         if not source.caches:
             context.device.memory.map(*block)
+    if source or not context:
+        if purpose == "buffer":
+            machine.leaks.opened(allocation, me, "buffer" if context else "pinned buffer", context, size_bytes)
+            calls.judge_out_of_memory(machine, me, is_error=False)
+        if machine.memory_checks:
+            machine.memory_checks.allocated(allocation)
     machine.before_teardown = None
     write(machine, allocation)
     note(machine, me, device, pool, MemoryAction.ALLOC, block[0], size_bytes, allocation)
@@ -71,6 +78,10 @@ def end_life(
         )
     allocation.parts.clear()
     allocation.free_ns, allocation.free_stack_id, allocation.free_call_id = me.clock_ns, me.call.stack_id, me.call.id
+    if context is None or context.alive:
+        machine.leaks.closed(allocation)
+    if machine.memory_checks and (allocation.source or not context):
+        machine.memory_checks.freed(me, allocation)
     if context and allocation.source:
         del context.device.allocations[address], context.allocations[address]
         context.device.allocated_bytes -= allocation.actual_bytes
@@ -109,6 +120,13 @@ def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
     note_changes(machine, me, pool)
 
 
+def settle(machine: Machine, me: HostThread, allocation: Allocation) -> None:
+    """Give back a freed block that its streams have been seen to finish with."""
+    if machine.memory_checks:
+        machine.memory_checks.settled(allocation)
+    give_back(machine, me, allocation)
+
+
 def take(
     machine: Machine, me: HostThread, context: Context, pool: Pool, size_bytes: int, pages: int = Pages.HUGE_FIRST,
     purpose: str = "buffer", stream: Stream | None = None,
@@ -137,5 +155,6 @@ def out_of_memory(
     machine.recording.add(
         "_error", me.clock_ns, Code.MEMORY_ALLOCATION.value, None, message, details, me.call.id, device.number
     )
+    calls.out_of_memory(machine, me, message, injected)
     machine.on_pause_point("oom")
     return NpuError(Code.MEMORY_ALLOCATION, message)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import reduce, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from npudbg._core.calls import Gate
-from npudbg._core.engine import Engine, Task
+from npudbg._core.clocks import Clock
+from npudbg._core.engine import Engine, Task, host_slowness
 from npudbg._core.records import Recorder
 from npudbg._core.stacks import Stacks
 from npudbg.chips.cost import Cost
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime.checkpoints import Checkpoints
+from npudbg.runtime.checks import calls
+from npudbg.runtime.checks.findings import Findings
+from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.handles import Handles
 from npudbg.runtime.host_memory import HostMemory, Place
 from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
@@ -22,6 +26,7 @@ from npudbg.runtime.options import Options
 from npudbg.trace.recording import Recording
 
 if TYPE_CHECKING:
+    from npudbg.runtime.checks.memory import MemoryChecks
     from npudbg.runtime.faults import Fault
     from npudbg.runtime.work import Plan, Work
 
@@ -75,6 +80,12 @@ class Machine:
         self.stored_cost: tuple[Cost, int] | None = None
         """Set by a replay: the cost and the workspace bytes that the next new plan had in the trace."""
         self.front_ends: dict[str, Any] = {}
+        self.findings = Findings(self.recording, self.engine, options.checks)
+        self.leaks = Leaks(self.findings, self.gate)
+        self.memory_checks: MemoryChecks | None = None
+        self.blamed_task: Task | None = None
+        """The latest task whose addresses a finding objects to."""
+        self.first_clamped_at: int | None = None
 
     def new_thread(self, name: str, clock_ns: int) -> HostThread:
         thread_id = self.recording.new_id("_thread") - 1
@@ -86,11 +97,16 @@ class Machine:
         """A host thread for the caller, which is running already."""
         thread = self.new_thread(threading.current_thread().name, self.engine.now_ns)
         thread.os_ids = threading.get_ident(), threading.get_native_id()
+        if self.memory_checks:  # Who started it is unknown, so it may know all that any thread does.
+            thread.seen = reduce(Clock.joined, [other.seen for other in self.threads.values()], Clock())
         return thread
 
-    def context_of(self, me: HostThread) -> Context:
+    def context_of(self, me: HostThread, only_asks: bool = False) -> Context:
+        """A call that `only_asks` whether there is one makes no finding."""
         if me.context is None and self.give_context:
             self.give_context(me)
+        if not (only_asks or (me.context and me.context.alive)):
+            calls.no_context(self, me)
         if me.context is None:
             raise NpuError(
                 Code.CONTEXT_NULL,
@@ -120,7 +136,7 @@ class Machine:
     def describe(self, name: str, cost: str) -> tuple[int, int]:
         """The id of a call's name, and what the call costs on this chip."""
         cost_ns = _LOCAL_COST_NS if cost == "local" else getattr(self.chip.costs, f"{cost}_ns")
-        return self.recording.name(name, cost), cost_ns
+        return self.recording.name(name, cost), cost_ns * host_slowness(self.options.seed)
 
     def note_error(self, me: HostThread, error: NpuError) -> None:
         if error.code == Code.REPORT_TIMEOUT or me.call.idle:

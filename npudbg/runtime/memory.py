@@ -1,11 +1,15 @@
 """Allocation of device and pinned memory."""
 
+from typing import cast
+
 from npudbg._core.allocator import BestFit, Pages
 from npudbg._core.engine import Status
 from npudbg._core.memory import PAGE_BYTES
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime import ledger
+from npudbg.runtime.checks import calls
+from npudbg.runtime.checks.findings import at
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Allocation, Context, Device, HostThread, Pool, Stream
@@ -35,7 +39,7 @@ def _settle(machine: Machine, me: HostThread, device: Device, wait: bool) -> Non
             ledger.note(
                 machine, me, device, allocation.pool, action, allocation.address, allocation.size_bytes, allocation
             )
-            ledger.give_back(machine, me, allocation)
+            ledger.settle(machine, me, allocation)
 
 
 def _take(
@@ -88,39 +92,37 @@ def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: in
     return allocation.address
 
 
-def _owned(machine: Machine, place: Place, pool_name: str | None) -> Allocation | None:
-    """The live allocation that starts there; None if it went with its context."""
+@operation
+def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None = None) -> None:
     if place.is_null:
-        raise NpuError(Code.INVALID_PARAM, "the pointer is null")
+        raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
     address = place.address or 0
     device = machine.device_at(address) if place.space == "device" else None
     if device is None:
-        raise NpuError(Code.PARAM_INVALID, f"the pointer leads to {place.space} host memory, not to the device")
+        why = f"the pointer leads to {place.space} host memory, not to the device"
+        raise calls.bad_free(machine, me, why, place.region.allocation if place.region else None)
     allocation = device.allocations.get(address)
     if allocation is None and address in device.orphans:
-        device.orphans.remove(address)
-        return None
+        machine.leaks.closed(device.orphans.pop(address))
+        return
     if allocation is None or allocation.is_runtimes:
-        earlier = next((old for old in reversed(device.freed) if old.address == address), None)
-        why = f"was already freed at {machine.recording.site(earlier.free_stack_id)}" if earlier else ""
-        raise NpuError(Code.PARAM_INVALID, f"{address:#x} {why or 'is not the start of an allocation'}")
+        if earlier := next((old for old in reversed(device.freed) if old.address == address), None):
+            raise calls.bad_free(machine, me, f"{address:#x} was already freed at {at(earlier.free_stack_id)}", earlier)
+        around = next((a for a in device.allocations.values() if a.overlaps(address, address + 1)), None)
+        raise calls.bad_free(machine, me, f"{address:#x} is not the start of an allocation", around)
     if allocation.source is not (device.side_pools.get(pool_name) if pool_name else device.main):
-        raise NpuError(
-            Code.PARAM_INVALID, f"{address:#x} is from the pool {allocation.pool}. Free it with that pool's call"
-        )
-    return allocation
-
-
-@operation
-def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None = None) -> None:
-    if allocation := _owned(machine, place, pool_name):
-        give_back(machine, me, allocation)
+        why = f"{address:#x} is from the pool {allocation.pool}, which has its own call to free it"
+        raise calls.bad_free(machine, me, why, allocation)
+    give_back(machine, me, allocation)
 
 
 @operation
 def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle: int) -> None:
-    stream, allocation = machine.handles.get(stream_handle, Stream), _owned(machine, place, None)
-    if allocation and stream.id != allocation.stream_key and stream not in allocation.users:
+    stream, device = machine.handles.get(stream_handle, Stream), machine.device_at(place.address or 0)
+    allocation = device and device.allocations.get(place.address or 0)
+    if not allocation or allocation.source is not cast(Device, device).main:
+        raise NpuError(Code.PARAM_INVALID, "the pointer is not the start of a live allocation of the main pool")
+    if stream.id != allocation.stream_key and stream not in allocation.users:
         allocation.users.append(stream)
 
 
@@ -158,16 +160,19 @@ def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
 @operation
 def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
     if place.is_null:
-        raise NpuError(Code.INVALID_PARAM, "cannot free a null pointer")
+        raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
     region = place.region
     if region is None or region.allocation is None or place.pointer != region.pointer:
-        raise NpuError(Code.PARAM_INVALID, "the pointer is not the start of a pinned allocation")
+        device = machine.device_at(place.address or 0)
+        meant = device.allocations.get(place.address or 0) if device else region.allocation if region else None
+        raise calls.bad_free(machine, me, "the pointer is not the start of a pinned allocation", meant)
     allocation = region.allocation
     if region.freed:
-        site = machine.recording.site(allocation.free_stack_id)
-        raise NpuError(Code.PARAM_INVALID, f"the pinned memory was already freed at {site}")
-    machine.host_memory.quarantine(region, allocation)
+        why = f"the pinned memory was already freed at {at(allocation.free_stack_id)}"
+        raise calls.bad_free(machine, me, why, allocation)
+    machine.host_memory.pinned_bytes -= allocation.actual_bytes
     ledger.end_life(machine, me, allocation)
+    machine.host_memory.quarantine(region, allocation)
     ledger.note(machine, me, None, "pinned", MemoryAction.RELEASE, allocation.address, allocation.actual_bytes)
 
 
@@ -208,16 +213,20 @@ def peek(machine: Machine, place: Place, size_bytes: int, write: bool = False) -
     device, address = _mapped(machine, place, size_bytes)
     if write and (address, address + size_bytes) not in device.exposed:
         device.exposed.append((address, address + size_bytes))
+    if write and machine.memory_checks:
+        machine.memory_checks.shadow.mark_written(address, address + size_bytes)
     offset = address - device.memory.base
     return memoryview(device.memory)[offset : offset + size_bytes]
 
 
-def host_access(machine: Machine, place: Place, size_bytes: int, write: bool) -> memoryview:
-    """The bytes that the program reaches by following a pointer itself."""
+def host_access(machine: Machine, me: HostThread, place: Place, size_bytes: int, write: bool) -> memoryview:
+    """The bytes that the program reaches by following a pointer itself: to read now, or as a view to keep."""
     if place.space == "device" and machine.options.run_mode != "device":
         raise NpuError(
             Code.PARAM_INVALID,
             f"{place.address:#x} is device memory, which the host cannot read. Copy it to the host first, "
             "or pass --run-mode device if the program is meant for a board",
         )
+    if machine.memory_checks and not write:
+        machine.memory_checks.host_uses(me, place, size_bytes, write=False)
     return peek(machine, place, size_bytes, write)

@@ -50,8 +50,8 @@ class Device:
         self.after_sync: dict[int, Callable[[HostThread, Stream], None]] = {}
         self.allocations: dict[int, Allocation] = {}
         self.freed: deque[Allocation] = deque(maxlen=4096)
-        self.orphans: set[int] = set()
-        """Addresses that went with their context, and that the program may still free."""
+        self.orphans: dict[int, Allocation] = {}
+        """Allocations that went with their context, and that the program may still free."""
         self.exposed: list[tuple[int, int]] = []
         """Ranges that the host can write behind the runtime's back."""
         self.resources = {name: Resource(units) for name, units in chip.units().items() if units}
@@ -74,6 +74,10 @@ class Context:
     id: int
     device: Device
     is_default: bool
+    made_by: str
+    closed_stack_id: int | None = None
+    releases_all: bool = False
+    """Whether the program asked it to release what it owns, so that nothing of it is a leak."""
     handle: int = 0
     alive: bool = True
     default_stream: Stream = field(init=False)
@@ -105,6 +109,11 @@ class Stream(engine.Stream):
 
     def __str__(self) -> str:
         return "a synchronous call" if self.number is None else f"stream {self.number}"
+
+    @property
+    def full_name(self) -> str:
+        device = self.context.device.number
+        return f"{self}{f' of device {device}' if device else ''}"
 
 
 @dataclass(eq=False)
@@ -168,6 +177,17 @@ class Allocation:
     users: list[Stream] = field(default_factory=list)
     parts: dict[int, Allocation] = field(default_factory=dict)
     declared_pool: str | None = None
+    born: int = 0
+    """How many tasks had been submitted when it was allocated; `died` is the same for its free."""
+    died: int = 0
+
+    def overlaps(self, start: int, stop: int) -> bool:
+        return self.address < stop and start < self.address + self.size_bytes
+
+    @property
+    def frees_in_stream_order(self) -> bool:
+        """Whether its allocator lets the program free it while a stream still has work on it."""
+        return bool(self.users) or (self.stream is not None and self.source is not None and self.source.caches)
 
 
 class HostThread(host.Thread):
@@ -176,6 +196,7 @@ class HostThread(host.Thread):
     name = ""
     os_ids: tuple[int | None, int | None] = (None, None)
     """Python's `ident` and `native_id`. No row holds them."""
+    lost_context: Context | None = None
     last_error = 0
     error_text: str | None = None
 

@@ -31,6 +31,7 @@ class Options(Struct, frozen=True):
     inject: tuple[str, ...] = ()
     allocator: str = "tiered"
     external_bytes: int = 0
+    checks: bool = True
 
     def __post_init__(self) -> None:
         parse_policy(self.allocator)

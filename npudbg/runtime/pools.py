@@ -11,6 +11,7 @@ from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.runtime import faults, ledger, streams
+from npudbg.runtime.checks import calls
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Allocation, Device, HostThread, Pool, Stream
@@ -44,7 +45,7 @@ def _collect(machine: Machine, me: HostThread, pool: StreamPool, stream: Stream 
     for freed in list(pool.freed):
         if stream in (None, freed.stream) and (freed.last is None or freed.last.status != Status.PENDING):
             pool.freed.remove(freed)
-            ledger.give_back(machine, me, freed.allocation)
+            ledger.settle(machine, me, freed.allocation)
 
 
 def _trim(machine: Machine, me: HostThread, pool: StreamPool, keep_bytes: int) -> None:
@@ -115,7 +116,7 @@ def free(machine: Machine, me: HostThread, handle: int, place: Place, stream_han
     pool, stream = machine.handles.get(handle, StreamPool), streams.find(machine, me, stream_handle)
     allocation = pool.store.device.allocations.get(place.address or 0)
     if allocation is None or allocation.source is not pool.store:
-        raise NpuError(Code.PARAM_INVALID, "the buffer is not a live one of this memory pool")
+        raise calls.bad_free(machine, me, "the buffer is not a live one of this memory pool", allocation)
     ledger.end_life(machine, me, allocation)
     pool.freed.append(Freed(allocation, stream, stream.submitted, stream.tail()))
 

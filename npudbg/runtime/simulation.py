@@ -11,7 +11,9 @@ from npudbg._core.calls import activate, active_gate
 from npudbg._core.records import Recorder
 from npudbg.errors import DeadlockError, NpudbgError
 from npudbg.kernels.effects import arithmetic
-from npudbg.runtime import deadlock, execution, faults, spans, threads
+from npudbg.runtime import execution, faults, spans, threads
+from npudbg.runtime.checks import deadlock, outcomes
+from npudbg.runtime.checks.memory import MemoryChecks
 from npudbg.runtime.injection import Injector
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
@@ -20,9 +22,14 @@ from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
 
 
 class Simulation:
-    """The calling thread becomes the machine's first. `on_deadlock` gets the message and must not return."""
+    """The calling thread becomes the machine's first. `on_deadlock` gets the message and must not return.
 
-    def __init__(self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object]) -> None:
+    A replay lacks the program's locks and its own accesses, so it cannot check memory.
+    """
+
+    def __init__(
+        self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object], is_replay: bool = False
+    ) -> None:
         if active_gate() is not None:
             raise NpudbgError("A simulation is running in this process already. End it before starting another.")
         machine = self.machine = Machine(options, recorder)
@@ -30,6 +37,10 @@ class Simulation:
         machine.take_effect = partial(execution.take_effect, machine)
         machine.compute = partial(execution.compute, machine)
         machine.recording.meta("arithmetic", arithmetic())
+        if options.checks and not is_replay:
+            machine.memory_checks = MemoryChecks(machine)
+        self.ended_well = True
+        self._judged = False
         if options.inject:
             Injector(machine)
         machine.engine.on_fault = partial(faults.on_fault, machine)
@@ -58,13 +69,12 @@ class Simulation:
             self.machine.on_pause_point("stall")
             if self.machine.debugged or self._held() != before:
                 return True
-        found = deadlock.find(self.machine)
-        if found:
-            now_ns = self.machine.engine.now_ns
-            self.machine.recording.add("_finding", "deadlock", "error", found.message, now_ns, found.stack_id)
+        if message := deadlock.find(self.machine):
+            self.ended_well = False
+            self.machine.findings.write_all()
             self.machine.recording.meta("drained", "yes")
             self.write_unfinished()
-            self._on_deadlock(found.message)
+            self._on_deadlock(message)
         return False
 
     def write_unfinished(self) -> None:
@@ -72,6 +82,15 @@ class Simulation:
         self.machine.gate.write_open_calls()
         for stream in self.machine.streams.values():
             self.machine.engine.record_head(stream)
+
+    def _judge_the_end(self) -> None:
+        machine, judged, self._judged = self.machine, self._judged, True
+        if machine.findings.enabled and not judged:
+            outcomes.unseen_faults(machine)
+            if self.ended_well:
+                deadlock.stranded(machine)
+            if machine.memory_checks:
+                machine.leaks.report(self.ended_well)
 
     def drain(self) -> None:
         """Let the device finish all that it can, and stop the other threads for good."""
@@ -83,7 +102,11 @@ class Simulation:
                 self.machine.engine.hold(self.machine.streams[stream_id], False)
             self.machine.engine.run()
             self.machine.recording.meta("drained", "yes")
+            self._judge_the_end()
         finally:
+            if self.machine.memory_checks:
+                self.machine.memory_checks.flights.close()
+            self.machine.findings.write_all()
             self.write_unfinished()
             for thread in list(gate.threads):
                 if thread is not me:
@@ -96,6 +119,8 @@ class Simulation:
             self.drain()
         finally:
             self.machine.gate.closed = True
+            if self.machine.memory_checks:  # The collector cannot see what the shadow refers to.
+                self.machine.memory_checks.shadow.forget(0, 1 << 63)
             activate(None)
             self._undo.close()
 
@@ -106,7 +131,11 @@ def _raise_deadlock(message: str) -> None:
 
 @contextmanager
 def in_this_process(
-    options: Options, trace: Path | None = None, replace: bool = False, meta: dict[str, object] | None = None
+    options: Options,
+    trace: Path | None = None,
+    replace: bool = False,
+    meta: dict[str, object] | None = None,
+    is_replay: bool = False,
 ) -> Iterator[Machine]:
     """Simulate for the length of a `with` block, and record if a path is given."""
     writer = recorder = None
@@ -116,9 +145,12 @@ def in_this_process(
         recorder = Recorder(buffer, writer.pump)
     status, owner = "complete", os.getpid()
     try:
-        simulation = Simulation(options, recorder, _raise_deadlock)
+        simulation = Simulation(options, recorder, _raise_deadlock, is_replay)
         try:
             yield simulation.machine
+        except BaseException:
+            simulation.ended_well = False
+            raise
         finally:
             simulation.close()
     except KeyboardInterrupt:

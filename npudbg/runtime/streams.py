@@ -4,6 +4,7 @@ from npudbg._core.engine import Flag, Launch, Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime import faults, memory
+from npudbg.runtime.checks import calls
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Context, HostThread, Stream
 
@@ -25,6 +26,8 @@ def _new(machine: Machine, me: HostThread, context: Context, priority: int, late
     stream = Stream(machine.recording.new_id("_stream"), priority, machine.chip.limits.pending_tasks, latency_ns)
     stream.context, stream.created_ns, stream.stack_id = context, me.clock_ns, me.call.stack_id
     machine.streams[stream.id] = stream
+    if machine.memory_checks:
+        machine.memory_checks.stream_opened(me, stream)
     return stream
 
 
@@ -32,6 +35,7 @@ def open_stream(machine: Machine, me: HostThread, context: Context, priority: in
     ids = context.device.stream_ids
     number = ids.take()
     if number is None:
+        calls.exhausted(machine, me, context.device, "streams", ids.capacity)
         raise NpuError(
             Code.NO_STREAM_RESOURCE,
             f"all {ids.capacity:,} streams of device {context.device.number} are in use. Destroy some",
@@ -76,6 +80,9 @@ def close_stream(machine: Machine, me: HostThread, stream: Stream, wait: bool) -
     if machine.streams.pop(stream.id, None) is None:
         return  # Another thread was faster.
     machine.engine.drop(stream)
+    me.learn(stream.stamp())
+    if machine.memory_checks:
+        machine.memory_checks.stream_closed(stream)
     gone = Code.INVALID_HANDLE if stream.handle else Code.CONTEXT_NULL
     stream.refusal = gone, f"{stream} has been destroyed"
     assert stream.number is not None
@@ -94,6 +101,7 @@ def find(machine: Machine, me: HostThread, handle: int, any_context: bool = Fals
         return context.default_stream
     stream = machine.handles.get(handle, Stream)
     if stream.context is not context and not any_context:
+        calls.wrong_context(machine, me, stream, context)
         raise NpuError(
             Code.STREAM_CONTEXT,
             f"{stream} belongs to context {stream.context.id}, but the thread's is {context.id}. "
@@ -118,6 +126,7 @@ def submit(
 def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None, deadline_ns: int) -> None:
     if last and not stream.persistent and not machine.gate.wait_task(me, last, deadline_ns):
         raise NpuError(Code.STREAM_SYNC_TIMEOUT, f"{stream} had not finished when the timeout ran out")
+    me.learn((stream if last is None or stream.persistent else last).stamp())
     for hook in list(stream.context.device.after_sync.values()):
         hook(me, stream)
 
@@ -126,6 +135,7 @@ def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None
 def create(machine: Machine, me: HostThread, priority: int, flags: int) -> int:
     priority = min(max(priority, 0), LOWEST_PRIORITY)
     stream = open_stream(machine, me, machine.context_of(me), priority, is_default=False)
+    machine.leaks.opened(stream, me, "stream", stream.context)
     if flags & _PERSISTENT:
         stream.persistent = True
         machine.engine.hold(stream, True)
@@ -136,7 +146,9 @@ def create(machine: Machine, me: HostThread, priority: int, flags: int) -> int:
 def destroy(machine: Machine, me: HostThread, handle: int, force: bool) -> None:
     if handle == 0:
         raise NpuError(Code.INVALID_PARAM, "the default stream cannot be destroyed")
-    close_stream(machine, me, find(machine, me, handle), wait=not force)
+    stream = find(machine, me, handle)
+    close_stream(machine, me, stream, wait=not force)
+    machine.leaks.closed(stream)
 
 
 @operation
@@ -144,21 +156,26 @@ def abort(machine: Machine, me: HostThread, handle: int) -> None:
     stream = find(machine, me, handle, any_context=True)
     stream.aborted_at = stream.submitted
     machine.engine.drop(stream)
+    me.learn(stream.stamp())
 
 
 @operation
 def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
     stream = find(machine, me, handle, any_context=True)
+    if machine.memory_checks:
+        machine.memory_checks.syncs.append((machine.engine.task_count, stream, me.call.stack_id))
     wait_for(machine, me, stream, stream.tail(), me.deadline(timeout_ms))
     faults.report(machine, me, stream)
 
 
 @operation
 def is_idle(machine: Machine, me: HostThread, handle: int) -> bool:
-    idle = find(machine, me, handle, any_context=True).head() is None
-    if not idle:
+    stream = find(machine, me, handle, any_context=True)
+    if stream.head():
         machine.gate.miss(me)
-    return idle
+        return False
+    me.learn(stream.stamp())
+    return True
 
 
 @operation

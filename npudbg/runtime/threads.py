@@ -20,6 +20,7 @@ _SHORTEST_SLEEP_S = 1e-6
 _plain_start, _plain_join = threading.Thread.start, threading.Thread.join
 _plain_is_alive, _plain_sleep, _plain_signal = threading.Thread.is_alive, time.sleep, signal.signal
 _plain_getsignal, _plain_get = signal.getsignal, queue.Queue.get
+_plain_is_set, _plain_empty = threading.Event.is_set, queue.Queue.empty
 _plain_shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
 
 
@@ -48,9 +49,11 @@ def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None
             pass
         body()
     finally:
-        if me.state == State.AWAY:
+        if me.state == State.AWAY or machine.gate.before_runtime:
             with suppress(Closed), inside(machine, me):
                 pass
+        if machine.memory_checks:
+            machine.memory_checks.thread_ended(me)
         for joiner in me.joiners:
             joiner.wake_now()
         machine.threads.pop(me.id, None)
@@ -71,7 +74,9 @@ def start_as(machine: Machine, child: HostThread, thread: threading.Thread) -> N
 
 def start(machine: Machine, me: HostThread, thread: threading.Thread) -> None:
     with inside(machine, me):
-        start_as(machine, machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns), thread)
+        child = machine.new_thread(thread.name, me.clock_ns + machine.chip.costs.create_ns)
+        child.seen = me.seen
+        start_as(machine, child, thread)
 
 
 def _start(self: threading.Thread) -> None:
@@ -80,6 +85,16 @@ def _start(self: threading.Thread) -> None:
         _plain_start(self)
     else:
         start(*here, self)
+
+
+def _joined(other: HostThread | None) -> None:
+    """The caller has seen the other thread end."""
+    gate = active_gate()
+    if other and gate and other.state == State.DONE and (me := gate.current(False)):
+        if gate.before_runtime and not me.depth:
+            with suppress(Closed), inside(gate.machine, me):
+                pass
+        me.learn(other.seen)
 
 
 def join(machine: Machine, me: HostThread, thread: threading.Thread, timeout: float | None = None) -> None:
@@ -93,12 +108,14 @@ def join(machine: Machine, me: HostThread, thread: threading.Thread, timeout: fl
         finally:
             other.joiners.remove(me)
     if other.state == State.DONE:
+        _joined(other)
         _plain_join(thread)
 
 
 def _join(self: threading.Thread, timeout: float | None = None) -> None:
     here, other = _here(), vars(self).get("_npudbg_thread")
     if here is None or other is None or other is here[1] or other.state == State.DONE:
+        _joined(other)
         _plain_join(self, timeout)
     else:
         join(*here, self, timeout)
@@ -118,18 +135,25 @@ def _is_alive(self: threading.Thread) -> bool:
         if other.state != State.DONE:
             _polled()
         if other.state == State.DONE:
+            _joined(other)
             _plain_join(self, 1)
     return _plain_is_alive(self)
 
 
-def _polling(ask: Callable[[Any], bool], nothing_yet: bool) -> Callable[[Any], bool]:
-    def poll(self: Any) -> bool:
-        answer = ask(self)
-        if answer == nothing_yet:
-            _polled()
-        return answer
+def _empty(self: "queue.Queue[Any]") -> bool:
+    empty = _plain_empty(self)
+    if empty:
+        _polled()
+    return empty
 
-    return poll
+
+def _is_set(self: threading.Event) -> bool:
+    if not _plain_is_set(self):
+        _polled()
+        return False
+    if isinstance(lock := vars(self)["_cond"]._lock, Lock):
+        lock.observe()
+    return True
 
 
 def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = None) -> Any:
@@ -207,8 +231,8 @@ def in_virtual_time() -> Iterator[None]:
         (threading.Thread, "join", _join),
         (threading.Thread, "is_alive", _is_alive),
         (queue, "SimpleQueue", vars(queue)["_PySimpleQueue"]),
-        (threading.Event, "is_set", _polling(threading.Event.is_set, False)),
-        (queue.Queue, "empty", _polling(queue.Queue.empty, True)),
+        (threading.Event, "is_set", _is_set),
+        (queue.Queue, "empty", _empty),
         (queue.Queue, "get", _get),
         (queue, "time", _monotonic),
         (time, "sleep", _sleep),

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import cast
 
 from npudbg._core.engine import Action, Launch, Task
+from npudbg._core.shadow import Footprint
 from npudbg.chips.cost import Cost
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import Device
+from npudbg.runtime.objects import Device, Signal
 
 _MOST_CACHED = 100_000
 
@@ -40,6 +41,10 @@ class Work(Launch):
     """Alters what the recipe gave. Such outputs are recorded as data."""
     views: list[Array | None] | None = None
     """Its inputs, then its outputs, where they are on the device or constant."""
+    signal: Signal | None = None
+
+    def operand_name(self, position: int) -> str:
+        return f"in{position}" if position < len(self.inputs) else f"out{position - len(self.inputs)}"
 
 
 def work_of(task: Task) -> Work:
@@ -65,12 +70,12 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
     return plan
 
 
-def new_work(machine: Machine, device: Device, plan: Plan, action: Action, signal_id: int | None) -> Work:
+def new_work(machine: Machine, device: Device, plan: Plan, action: Action, signal: Signal | None) -> Work:
     cost = plan.cost
     resource = device.resources[cost.resource] if cost.resource else None
     work = Work(action, cost.duration_ns, resource, max(cost.units, 1))
-    work.id = machine.recording.add("_launch", plan.id, signal_id)
-    work.plan, work.device = plan, device
+    work.id = machine.recording.add("_launch", plan.id, signal and signal.id)
+    work.plan, work.device, work.signal = plan, device, signal
     work.is_kernel = plan.recipe.kind == "kernel"
     return work
 
@@ -88,6 +93,8 @@ def work_on(
     if work is None:
         work = new_work(machine, device, plan, Action.RUN, None)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
+        if machine.memory_checks:
+            work.footprint = _footprint(work)
         for is_output, operands in enumerate((inputs, outputs)):
             for slot, operand in enumerate(operands):
                 if operand:
@@ -96,6 +103,15 @@ def work_on(
             machine.launches.clear()
         machine.launches[key] = work
     return work
+
+
+def _footprint(work: Work) -> Footprint:
+    uses = []
+    for position, operand in enumerate((*work.inputs, *work.outputs)):
+        if operand and operand.address:
+            rows, width = (1, operand.size_bytes) if operand.pitch is None else operand.spec.shape
+            uses.append((position, position >= len(work.inputs), operand.address, width, operand.pitch or 0, rows))
+    return Footprint(uses)
 
 
 def _write_operand(machine: Machine, launch_id: int, is_output: int, slot: int, operand: Operand) -> None:
@@ -108,9 +124,9 @@ def _write_operand(machine: Machine, launch_id: int, is_output: int, slot: int, 
 
 
 def control_work(
-    machine: Machine, device: Device, kind: str, name: str, action: Action, signal_id: int | None = None
+    machine: Machine, device: Device, kind: str, name: str, action: Action, signal: Signal | None = None
 ) -> Work:
     """A launch with no operands, which needs no core. The caller keeps it."""
     cost = Cost(None, 0, machine.chip.costs.control_task_ns)
     plan = plan_for(machine, (kind, name), lambda: (name, Recipe(kind, None, Problem((), {})), cost, 0))
-    return new_work(machine, device, plan, action, signal_id)
+    return new_work(machine, device, plan, action, signal)

@@ -16,12 +16,14 @@ from npudbg.trace.rows import (
     Allocation,
     Call,
     Error,
+    Finding,
     Frame,
     Launch,
     Moment,
     Operand,
     Plan,
     Signal,
+    Site,
     Stream,
     Task,
     Thread,
@@ -294,6 +296,14 @@ class Trace:
 
     def error_of(self, task: Task) -> Error | None:
         return self.one(Error, "SELECT * FROM _error WHERE task_id = ?", task.id)
+
+    def findings(self) -> list[Finding]:
+        """Errors first."""
+        return self.all(Finding, "SELECT * FROM _finding WHERE count > 0 ORDER BY severity != 'error', id")
+
+    def sites(self, finding: Finding) -> list[Site]:
+        sql = "SELECT * FROM _finding_site WHERE finding_id = ? ORDER BY position"
+        return self.all(lambda _, __, *row: Site(*row), sql, finding.id)
 
     def allocation(self, allocation_id: int) -> Allocation:
         return self._required(Allocation, "_allocation", allocation_id)

@@ -2,9 +2,11 @@
 
 import json
 import linecache
+import sysconfig
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import msgspec
@@ -12,6 +14,7 @@ import xxhash
 
 from npudbg._core.records import Recorder
 from npudbg.text import storable
+from npudbg.trace.rows import Frame
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
@@ -19,6 +22,8 @@ _LONGEST_SOURCE = 4 << 20
 _MOST_REMEMBERED = 200_000
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
 _DEMOS = _PACKAGE + "demos/"
+_TEST_RUNNER = "/_pytest/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 
 FrameRow = tuple[str, int, str]
 
@@ -26,6 +31,10 @@ FrameRow = tuple[str, int, str]
 def is_own_frame(file: str) -> bool:
     """Whether the frame belongs to npudbg or to the machinery that starts a program."""
     return (file.startswith(_PACKAGE) and not file.startswith(_DEMOS)) or file == "<frozen runpy>"
+
+
+def is_standard_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
 
 
 class Recording:
@@ -40,6 +49,8 @@ class Recording:
         self._blobs: dict[bytes, int] = {}
         self._stacks: dict[tuple[FrameRow, ...], int] = {}
         self._sites: dict[int, tuple[FrameRow, ...]] = {}
+        self._callers: dict[FrameRow, FrameRow | None] = {}
+        """The one caller of each line, or None if it has several."""
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
 
@@ -84,19 +95,35 @@ class Recording:
         return self._known.get(key) or self._remember(key, self.add("_operation", name, json.dumps(arguments)))
 
     def stack(self, frames: Sequence[FrameRow]) -> int:
-        own = tuple(frame for frame in frames if not is_own_frame(frame[0]))
+        below_runner = takewhile(lambda frame: _TEST_RUNNER not in frame[0], frames)
+        own = tuple(frame for frame in below_runner if not is_own_frame(frame[0]))
         if own not in self._stacks:
             stack_id = self._stacks[own] = self.add("_stack", *(own[0][:2] if own else (None, None)))
-            self._sites[stack_id] = own[:2]
+            self._sites[stack_id] = own
+            for frame, caller in pairwise(own):
+                if self._callers.setdefault(frame, caller) != caller:
+                    self._callers[frame] = None
             for depth, frame in enumerate(own):
                 self.row("_frame", stack_id, depth, *frame)
                 self.keep_source(frame[0])
         return self._stacks[own]
 
+    def frames(self, stack_id: int | None) -> list[FrameRow]:
+        """Those that the user can change."""
+        return [frame for frame in self._sites.get(stack_id or 0, ()) if not is_standard_library(frame[0])]
+
     def site(self, stack_id: int | None) -> str:
         """`kit.py:12 from main.py:40`, for messages. The caller matters, since programs use helpers."""
-        frames = self._sites.get(stack_id or 0, ())
-        return " from ".join(f"{Path(file).name}:{line}" for file, line, _ in frames) or "an unknown line"
+        return (
+            " from ".join(list(dict.fromkeys(Frame(*frame).site for frame in self.frames(stack_id)))[:2])
+            or "an unknown line"
+        )
+
+    def telling_site(self, stack_id: int | None) -> str:
+        """As `site`, but past the helpers known so far: the lines that are reached from several others."""
+        frames = self.frames(stack_id)
+        depth = next((at for at, frame in enumerate(frames) if self._callers.get(frame, frame)), 0)
+        return Frame(*frames[depth]).site if depth else self.site(stack_id)
 
     def keep_source(self, file: str) -> None:
         if self.reads_sources and file not in self._sources:

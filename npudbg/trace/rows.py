@@ -190,3 +190,25 @@ class Error(NamedTuple):
     details: str
     report_call_id: int | None
     device: int
+
+
+class Site(NamedTuple):
+    """A place that a finding involves: a task, or something that the host did at a time."""
+
+    role: str
+    stack_id: int | None
+    text: str
+    task_id: int | None = None
+    thread_id: int | None = None
+    time_ns: int | None = None
+
+
+class Finding(NamedTuple):
+    id: int
+    kind: str
+    severity: str
+    summary: str
+    advice: str
+    time_ns: int
+    stack_id: int | None
+    repeats: int

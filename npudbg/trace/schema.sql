@@ -128,10 +128,17 @@ CREATE INDEX _error_by_time ON _error (time_ns);
 -- Why a call failed.
 CREATE TABLE _call_message (call_id INTEGER PRIMARY KEY, name_id INTEGER NOT NULL);
 
+-- `count` is 0 for a finding that a later one explained away.
 CREATE TABLE _finding (
-    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, severity TEXT NOT NULL, message TEXT NOT NULL,
-    time_ns INTEGER NOT NULL, stack_id INTEGER
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, severity TEXT NOT NULL, summary TEXT NOT NULL, advice TEXT NOT NULL,
+    time_ns INTEGER NOT NULL, stack_id INTEGER, count INTEGER NOT NULL
 );
+
+CREATE TABLE _finding_site (
+    finding_id INTEGER, position INTEGER, role TEXT NOT NULL, stack_id INTEGER, text TEXT NOT NULL, task_id INTEGER,
+    thread_id INTEGER, time_ns INTEGER,
+    PRIMARY KEY (finding_id, position)
+) WITHOUT ROWID;
 
 CREATE TABLE _span (
     id INTEGER PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, thread_id INTEGER NOT NULL,

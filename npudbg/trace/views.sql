@@ -127,15 +127,33 @@ CREATE VIEW errors AS SELECT
     e.report_call_id AS report_call_id  -- the `api_calls.id` that first returned the code; NULL if none did
 FROM _error e LEFT JOIN tasks t ON t.id = e.task_id LEFT JOIN api_calls c ON c.id = e.report_call_id;
 
--- Bugs that npudbg found.
+-- Bugs that npudbg found. Repeats at the same sites share a row.
 CREATE VIEW findings AS SELECT
-    f.id AS id,              -- order of findings, from 1
-    f.kind AS kind,          -- such as `deadlock`
+    f.id AS id,              -- order of findings
+    f.kind AS kind,          -- such as `stream-race`
     f.severity AS severity,  -- error or warning
-    f.message AS message,    -- what happened
+    f.summary || iif(instr(f.summary, char(10)), char(10), ' ') || f.advice
+        AS message,          -- what happened, and what to change
     k.file AS file,          -- file of the main site
-    k.line AS line           -- line of the main site
-FROM _finding f LEFT JOIN _stack k ON k.id = f.stack_id;
+    k.line AS line,          -- line of the main site
+    f.count AS count,        -- how often it happened
+    f.advice AS advice,      -- what to change
+    f.time_ns AS time_ns     -- when it was first found, in ns
+FROM _finding f LEFT JOIN _stack k ON k.id = f.stack_id WHERE f.count > 0;
+
+-- The places that each finding involves.
+CREATE VIEW finding_sites AS SELECT
+    s.finding_id AS finding_id,  -- `findings.id`
+    s.position AS position,      -- order within the finding, from 0
+    s.role AS role,              -- such as write, read, allocated or freed
+    s.text AS text,              -- what happened there
+    s.task_id AS task_id,        -- `tasks.id`; NULL if the host acted
+    s.thread_id AS thread,       -- `threads.id`; NULL unless a thread's own access or wait
+    s.time_ns AS time_ns,        -- when the host acted, in ns; NULL for a task
+    k.file AS file,              -- file of the call
+    k.line AS line,              -- line of the call
+    s.stack_id AS stack_id       -- its stack, in `frames`
+FROM _finding_site s JOIN findings f ON f.id = s.finding_id LEFT JOIN _stack k ON k.id = s.stack_id;
 
 -- Stretches and moments on host threads.
 CREATE VIEW spans AS SELECT

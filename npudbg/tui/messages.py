@@ -16,6 +16,8 @@ class Go(Message):
     note: str = ""
     memory_ns: int | None = None
     """Or else: show the Memory tab at this time."""
+    time_ns: int | None = None
+    """With no task: move the cursor to this time."""
 
 
 @dataclass

@@ -8,14 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from npudbg.analysis import findings
 from npudbg.debugger.commands.base import Debugger, Reply
 from npudbg.debugger.conditions import Breakpoint, Condition, any_of
 from npudbg.errors import Cancelled
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Moment, Task
+from npudbg.trace.rows import Finding, Moment, Site, Task
 from npudbg.trace.writer import is_being_written
 
 R = TypeVar("R")
+_MOST_MARKED, _MARKED_ROLES = 20, ("read", "write", "submitted")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Scene:
     held: frozenset[tuple[int, int]]
     state: str
     """recording (another process writes it), paused, running or ended for a live run; else empty."""
+    findings: tuple[Finding, ...] = ()
+    marked: tuple[Site, ...] = ()
+    """The sites that the timeline marks."""
 
     @property
     def stops(self) -> Condition:
@@ -92,6 +97,8 @@ class Session:
         self._pool = ThreadPoolExecutor(1)
         self._backgrounds: list[Background] = []
         self._cancelled_up_to = self._submitted = 0
+        self._found_for: object = None
+        self._found: tuple[tuple[Finding, ...], tuple[Site, ...]] = (), ()
 
     def background(self) -> Background:
         self._backgrounds.append(Background(self))
@@ -112,8 +119,18 @@ class Session:
         held = frozenset(self.live.held if self.live else ())
         return Scene(
             self.trace, *cursor.position, tuple(cursor.breakpoints), cursor.filter, self._debugger.filter_text, held,
-            state,
+            state, *self._findings(),
         )  # fmt: skip
+
+    def _findings(self) -> tuple[tuple[Finding, ...], tuple[Site, ...]]:
+        """Those that no comment suppresses, and the accesses of the errors among them."""
+        key = self.trace, self.trace.value("SELECT count(*) || ' ' || total(count) FROM _finding")
+        if key != self._found_for:
+            shown = tuple(findings.shown(self.trace))
+            errors = [finding for finding in shown[:_MOST_MARKED] if finding.severity == "error"]
+            sites = [site for finding in errors for site in self.trace.sites(finding) if site.role in _MARKED_ROLES]
+            self._found_for, self._found = key, (shown, tuple(sites))
+        return self._found
 
     async def run(self, command: Callable[[Debugger], Reply]) -> Reply:
         self._submitted += 1

@@ -1,6 +1,7 @@
 """Benchmarks, each beside its peer in the same run. `python tests/bench/run.py [NAME...]`"""
 
 import asyncio
+import os
 import random
 import resource
 import subprocess
@@ -82,9 +83,20 @@ def with_engine():
         engine.run()
 
 
+def usage_of(command):
+    """The CPU seconds of a command and its children, and the peak MB of the largest of them."""
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, command
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
+
+
+def recording(path, launches, *options):
+    return [sys.executable, "-m", "npudbg", "run", "--force", "-o", path, *options, PROGRAM, str(launches)]
+
+
 def record(path, launches, *options):
-    command = [sys.executable, "-m", "npudbg", "run", "--force", "-o", path, *options, PROGRAM, str(launches)]
-    subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+    usage_of(recording(path, launches, *options))
 
 
 def launches(folder):
@@ -97,6 +109,18 @@ def launches(folder):
     print(f"engine alone: {alone:.3f} s, {peer / alone:.0f}× SimPy's speed")
     print(f"run --timing-only: {whole:.2f} s, {whole / peer:.2f}× SimPy's CPU")
     print(f"its trace: {path.stat().st_size / LAUNCHES:.0f} bytes a task")
+
+
+def checks(folder):
+    for count in (200_000, 2_000_000):
+        (off, off_mb), (on, on_mb) = (
+            min(
+                usage_of(recording(folder / "checks.db", count, "--timing-only", *extra))
+                for _ in range(3 if count < 10**6 else 1)
+            )
+            for extra in (["--no-checks"], [])
+        )
+        print(f"{count:,} launches: {off:.1f} s and {off_mb} MB without checks, {on:.1f} s and {on_mb} MB with")
 
 
 def reverse_step(folder):
@@ -182,6 +206,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, reverse_step, live_step, allocators, memory, keys):
+        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, keys):
             if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                 benchmark(Path(scratch))

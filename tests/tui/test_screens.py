@@ -196,7 +196,7 @@ def test_the_start_screen_opens_traces_and_demos(demo, tmp_path):
         await ui.press("enter")
         assert "[b]名.db" in ui.text and "Timeline" in ui.text
         await ui.press("escape", "tab", "j", "j", "enter")
-        await ui.until("bad-index.db")
+        await ui.until("bad_index.py")
 
     drive(NpudbgApp(), script)
 
@@ -285,3 +285,15 @@ def test_the_memory_tab(demo):
         assert "▶17" in ui.text
 
     drive(app_for(demo("fragmentation")), script, WIDE)
+
+
+def test_a_chain_of_waits_is_walked_and_followed(demo):
+    async def script(ui):
+        await ui.press("4", "right", "right")
+        assert "▶3 the last record" in ui.text and "4 reset · hang.py" in ui.text
+        await ui.press("right", "enter")
+        assert "Task 5 · reset e1" in ui.text
+        await ui.press("escape")
+        assert "▶4 the reset" in ui.text
+
+    drive(app_for(demo("hang")), script)

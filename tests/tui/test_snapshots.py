@@ -12,6 +12,8 @@ SCENES = {
     "memory": ("fragmentation", (160, 45), ["3", "enter"]),
     "memory-small": ("leak", (80, 24), ["2", "P"]),
     "crashes": ("bad-index", (80, 24), ["3"]),
+    "findings": ("race", (160, 45), ["4"]),
+    "findings-small": ("hang", (80, 24), ["4", "right"]),
     "tensor": ("bad-index", (80, 24), ["c", "x"]),
     "sql": ("bad-index", (80, 24), ["6", "enter"]),
     "help": ("bad-index", (80, 24), ["question_mark"]),

@@ -8,7 +8,7 @@ from typing import Any
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup
-from npudbg.kernels.tensors import FORMAT_NAMES, NUMPY_TYPES, TYPE_NAMES, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, FORMAT_NAMES, NUMPY_TYPES, TYPE_NAMES, Spec
 from npudbg.runtime import memory
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
@@ -22,7 +22,7 @@ def item_bytes(dtype: int) -> int:
     name = TYPE_NAMES.get(dtype)
     if name is None:
         return 0
-    return NUMPY_TYPES[name].itemsize if name in NUMPY_TYPES else _OTHER_SIZES.get(name, 1)
+    return NUMPY_TYPES[name].itemsize if name in EVERY_TYPE else _OTHER_SIZES.get(name, 1)
 
 
 @dataclass
@@ -82,11 +82,11 @@ def _dim(desc: TensorDesc, index: int) -> int:
     return desc.dims[index]
 
 
-def _set_constant(machine: Machine, _: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
+def _set_constant(machine: Machine, me: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
     desc = changing(machine, handle, TensorDesc)
     if pointer == 0 or size_bytes == 0:
         raise NpuError(Code.INVALID_PARAM, "the constant is a null pointer or has no bytes")
-    desc.constant = bytes(memory.host_access(machine, machine.locate(pointer), size_bytes, write=False))
+    desc.constant = bytes(memory.host_access(machine, me, machine.locate(pointer), size_bytes, write=False))
 
 
 def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:

@@ -40,15 +40,15 @@ def _bytes_to_ptr(machine: Machine, _: HostThread, data: object) -> int:
     return pointer
 
 
-def _reach(machine: Machine, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
+def _reach(machine: Machine, me: HostThread, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
     try:
-        return memory.host_access(machine, machine.locate(pointer), size_bytes, write)
+        return memory.host_access(machine, me, machine.locate(pointer), size_bytes, write)
     except NpuError as error:
         raise BadAddress(error.code, f"acl.util.{name}: {error.message}") from None
 
 
-def _ptr_to_bytes(machine: Machine, _: HostThread, pointer: int, size_bytes: int) -> bytes:
-    return bytes(_reach(machine, "ptr_to_bytes", pointer, size_bytes, False)) if size_bytes else b""
+def _ptr_to_bytes(machine: Machine, me: HostThread, pointer: int, size_bytes: int) -> bytes:
+    return bytes(_reach(machine, me, "ptr_to_bytes", pointer, size_bytes, False)) if size_bytes else b""
 
 
 def _show(machine: Machine, array: Array) -> int:
@@ -94,7 +94,7 @@ def _ptr_to_numpy(machine: Machine, me: HostThread, pointer: int, shape: object,
         raise ValueError(f"acl.util.ptr_to_numpy: {shape} and {number} are no shape and NumPy type number")
     _warn(me, "acl.util.ptr_to_numpy is deprecated; use acl.util.ptr_to_bytes")
     size_bytes = math.prod(map(int, shape)) * _BY_NUMBER[number].itemsize
-    view = _reach(machine, "ptr_to_numpy", pointer, size_bytes, True) if size_bytes else bytearray()
+    view = _reach(machine, me, "ptr_to_numpy", pointer, size_bytes, True) if size_bytes else bytearray()
     return np.frombuffer(view, _BY_NUMBER[number]).reshape(shape)
 
 

@@ -1,55 +1,169 @@
-"""Tells a deadlock from an idle program, and puts its chain of waits into words."""
+"""Tells a deadlock from an idle program, and follows its chain of waits."""
 
-from typing import NamedTuple, cast
+import signal
+import sys
+import threading
+import traceback
+from typing import cast
 
-from npudbg._core.engine import Action, Task
+from npudbg._core.engine import Action, Status, Task
+from npudbg._core.locks import Lock
 from npudbg.runtime.callbacks import WAITS_FOR_REPORT
+from npudbg.runtime.checks.findings import Finding, at
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread, Stream
 from npudbg.runtime.work import work_of
+from npudbg.text import sentence
+from npudbg.trace.recording import FrameRow, is_own_frame, is_standard_library
+from npudbg.trace.rows import Site
+
+Node = HostThread | Stream
+_LONGEST_CHAIN = 64
+_BREAK_THE_CYCLE = "These wait for each other. Move one of the waits after what the others need."
 
 
-class Deadlock(NamedTuple):
-    message: str
-    stack_id: int | None
+def _frames(thread: HostThread) -> list[FrameRow]:
+    frame = sys._current_frames().get(thread.ident)
+    walked = traceback.walk_stack(frame) if frame else ()
+    return [
+        (f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked if not is_own_frame(f.f_code.co_filename)
+    ]
 
 
-def find(machine: Machine) -> Deadlock | None:
-    """Call it when nothing can act by itself. Threads that wait on Python locks alone may wait for a signal."""
+def _something_outside_may_act(main: HostThread) -> bool:
+    """A signal handler of the program, a thread that takes no part, or the Ctrl-C that a server waits for."""
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        is_own = str(getattr(handler, "__module__", "")).startswith("npudbg.")
+        if callable(handler) and handler is not signal.default_int_handler and not is_own:
+            return True
+    if any(t.ident != main.ident and "_npudbg_thread" not in vars(t) for t in threading.enumerate()):
+        return True
+    inner = [(file.rpartition("/")[2], name) for file, _, name in _frames(main) if is_standard_library(file)][:3]
+    return inner[:2] == [("threading.py", "wait")] * 2 and not any(file == "queue.py" for file, _ in inner)
+
+
+class _Chain:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.sites: list[Site] = []
+        self.advice: list[str] = []
+        self._visited: set[Node] = set()
+
+    def follow(self, node: Node | None) -> None:
+        path: list[Node] = []
+        while node and node not in self._visited and len(self.sites) < _LONGEST_CHAIN:
+            self._visited.add(node)
+            path.append(node)
+            node = self._thread(node) if isinstance(node, HostThread) else self._stream(node)
+        if node in path:
+            self.advice.append(_BREAK_THE_CYCLE)
+
+    def _thread(self, thread: HostThread) -> Node | None:
+        what, following = thread.waits_for, None
+        if isinstance(what, Task):
+            stream = cast(Stream, what.stream)
+            target = f"{stream.full_name} to finish task {what.id} ({work_of(what).plan.name})"
+            following = cast(Node | None, stream)
+        elif isinstance(what, HostThread):
+            target, following = f"the thread {what.name!r} to end", what
+        elif isinstance(what, Lock) and what.owner_id != thread.id and what.owner_id in self.machine.threads:
+            following = holder = self.machine.threads[what.owner_id]
+            target = f"a lock that the thread {holder.name!r} holds"
+        else:
+            target = what if isinstance(what, str) else "a Python lock, queue or event"
+        if thread.call:
+            stack_id = thread.call.stack_id
+        else:
+            stack_id = self.machine.recording.stack([f for f in _frames(thread) if not is_standard_library(f[0])])
+        text = f"the thread {thread.name!r} waits at {at(stack_id)} for {target}"
+        self.sites.append(Site("thread", stack_id, text, None, thread.id, thread.clock_ns))
+        return following
+
+    def _stream(self, stream: Stream) -> Node | None:
+        head = stream.head()
+        if head is None:
+            return None
+        work = work_of(head)
+
+        def stands(why: str) -> None:
+            text = f"{stream.full_name} stands at task {head.id} ({work.plan.name}, from {at(head.stack_id)}): {why}"
+            self.sites.append(Site("stream", head.stack_id, text, head.id))
+
+        if work.injected or stream.held:
+            stands(f"it hangs (injected by {work.injected})" if work.injected else "the stream is held")
+            self.advice.append("Synchronise with a timeout, to survive a task that never ends.")
+            return None
+        if work.signal is None:
+            stands("its report thread has not run it to the end")
+            self.advice.append("Keep the report thread in process_report, and let no callback wait for its own stream.")
+            return self.machine.threads.get(-1 if stream.report_thread is None else stream.report_thread)
+        queued = (task for other in self.machine.streams.values() for task in other.unfinished())
+        record = next((task for task in queued if task.flag is head.flag and task.launch.action == Action.SET), None)
+        if record:
+            behind = cast(Stream, record.stream)
+            stands(f"the record is queued on {behind.full_name}")
+            text = (
+                f"that record (task {record.id}, from {at(record.stack_id)}) is behind the head of {behind.full_name}"
+            )
+            self.sites.append(Site("record", record.stack_id, text, record.id))
+            return behind
+        stands("no record that can still run will release it")
+        self._lost_record(head)
+        return None
+
+    def _lost_record(self, wait: Task) -> None:
+        lost = work_of(wait).signal
+        assert lost
+        record, reset = lost.last_record, lost.flag.cleared_by
+        if record is None:
+            self.advice.append(f"{lost.name} was never recorded. Record it, or drop the wait at {at(wait.stack_id)}.")
+            return
+        fate = "was dropped" if record.status == Status.DROPPED else "has run"
+        text = f"the last record of {lost.name} (task {record.id}, from {at(record.stack_id)}) {fate}"
+        self.sites.append(Site("record", record.stack_id, text, record.id))
+        if record.status == Status.DROPPED:
+            self.advice.append("After an abort or a stop, also abort the streams that wait for the lost work.")
+        elif reset:
+            text = f"the reset at {at(reset.stack_id)} (task {reset.id}) cleared that record, and no other is queued"
+            self.sites.append(Site("reset", reset.stack_id, text, reset.id))
+            self.advice.append("Order each record after the reset before it, or use an event for each round.")
+        else:
+            self.advice.append(f"An earlier wait took that record. {lost.name} needs one record for each wait.")
+
+    def tell(self, heading: str, is_error: bool) -> Finding | None:
+        finding = self.machine.findings.first("deadlock", self.machine.engine.progress, is_error)
+        if finding:
+            lines = [heading, *(f"  {sentence(site.text)}." for site in self.sites)]
+            advice = self.advice[0] if self.advice else "No thread is left to end this wait. Check for one that failed."
+            finding.tell("\n".join(lines), advice, self.sites, is_error)
+        return finding
+
+
+def find(machine: Machine) -> str | None:
+    """Call it when nothing can act by itself. Records a deadlock, and returns its message."""
     threads = cast("list[HostThread]", machine.gate.threads)
     stuck = [thread for thread in threads if isinstance(thread.waits_for, Task)]
-    if not stuck:
-        joined = [thread.waits_for for thread in threads if isinstance(thread.waits_for, HostThread)]
-        stuck = [thread for thread in (*threads[:1], *joined) if thread.waits_for is WAITS_FOR_REPORT]
-    if not stuck:
+    joined = [thread.waits_for for thread in threads if isinstance(thread.waits_for, HostThread)]
+    unserved = any(thread.waits_for is WAITS_FOR_REPORT for thread in (*threads[:1], *joined))
+    if not (stuck or unserved) and (
+        any(t.waits_for == "a poll" for t in threads) or _something_outside_may_act(threads[0])
+    ):
         return None
-    lines = [_thread_line(machine, thread) for thread in threads]
-    lines += [_stream_line(machine, stream, head) for stream in machine.streams.values() if (head := stream.head())]
-    return Deadlock("Deadlock: nothing can make progress.\n" + "\n".join(lines), stuck[0].call.stack_id)
+    chain = _Chain(machine)
+    nodes: list[Node] = [*stuck, *threads, *machine.streams.values()]
+    for node in nodes:
+        chain.follow(node)
+    heading = "Deadlock: nothing can make progress."
+    finding = chain.tell(heading, is_error=True)
+    return machine.findings.rendered(f"{finding.summary}\n{finding.advice}") if finding else heading
 
 
-def _thread_line(machine: Machine, thread: HostThread) -> str:
-    what = thread.waits_for
-    where = f" at {machine.recording.site(thread.call.stack_id)}" if thread.call else ""
-    if isinstance(what, Task):
-        target = f"{what.stream} to finish task {what.id} ({work_of(what).plan.name})"
-    elif isinstance(what, HostThread):
-        target = f"the thread {what.name!r} to end"
-    else:
-        target = what if isinstance(what, str) else "a Python lock, queue or event"
-    return f"  The thread {thread.name!r} waits{where} for {target}."
-
-
-def _stream_line(machine: Machine, stream: Stream, head: Task) -> str:
-    plan, site = work_of(head).plan, machine.recording.site(head.stack_id)
-    if work_of(head).injected:
-        why = f"it hangs (injected by {work_of(head).injected})"
-    elif stream.held:
-        why = "the stream is held"
-    elif plan.recipe.kind == "callback":
-        why = "its report thread has not run it to the end"
-    elif head.launch.action in (Action.WAIT, Action.TAKE):
-        why = "no record that can still run will release it"
-    else:
-        why = "it cannot start"
-    return f"  {str(stream).capitalize()} stands at task {head.id} ({plan.name}, from {site}): {why}."
+def stranded(machine: Machine) -> None:
+    """Warn of streams that could never finish, in a program that ended without waiting for them."""
+    chain = _Chain(machine)
+    for stream in machine.streams.values():
+        if not stream.persistent and (head := stream.head()) and work_of(head).signal:
+            chain.follow(stream)
+    if chain.sites and not any(finding.kind == "deadlock" for finding in machine.findings.known.values()):
+        chain.tell("The program ended with streams that could never finish.", is_error=False)

@@ -6,6 +6,7 @@ from textual.dom import DOMNode
 from npudbg.debugger.commands import COMMANDS
 from npudbg.tui.keys import key_names
 from npudbg.tui.views.crashes import CrashesView
+from npudbg.tui.views.findings import FindingsView
 from npudbg.tui.views.memory import MemoryView
 from npudbg.tui.views.sql import Editor, Library, SqlView
 from npudbg.tui.views.streams import StreamsView
@@ -24,6 +25,7 @@ _OWNERS: dict[str, list[type[DOMNode]]] = {
     "Source": [Source],
     "Memory": [MemoryView, MemoryMap],
     "Crashes": [CrashesView],
+    "Findings": [FindingsView],
     "Tensor": [TensorView, TensorPane],
     "SQL": [SqlView, Editor, Library, Results],
     "Any list": [ListPane],
@@ -59,7 +61,9 @@ def help_lines(screen: type[DOMNode], first: str) -> list[Line]:
     ]
     hues = [span for name in ("cube", "vector", "aicpu", "copy") for span in ((f" {name} ", f"{name} bar"), (" ", ""))]
     lines += [line("Marks", "strong"), Line([("  ", ""), *marks]), Line([("  ", ""), *hues])]
-    lines += [line("  ◆ record  ··· wait  ↓ the record that ends a wait  ● breakpoint  ■ held  ░ host waits")]
+    lines += [
+        line("  ◆ record  ··· wait  ↓ the record that ends a wait  ● breakpoint  ! finding  ■ held  ░ host waits")
+    ]
     lines += [
         Line(),
         line("Mouse", "strong"),

@@ -24,6 +24,7 @@ from npudbg.tui.screens.help import help_lines
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
 from npudbg.tui.views.crashes import CrashesView
+from npudbg.tui.views.findings import FindingsView
 from npudbg.tui.views.memory import MemoryView
 from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
@@ -32,10 +33,17 @@ from npudbg.tui.widgets.bars import KeyBar, Prompt, TitleBar
 from npudbg.tui.widgets.pane import Span, line
 from npudbg.tui.widgets.timeline import Timeline
 
-_TABS = {"streams": ("1", "Streams"), "memory": ("2", "Memory"), "crashes": ("3", "Crashes"), "sql": ("6", "SQL")}
+_TABS = {
+    "streams": ("1", "Streams"),
+    "memory": ("2", "Memory"),
+    "crashes": ("3", "Crashes"),
+    "findings": ("4", "Findings"),
+    "sql": ("6", "SQL"),
+}
 _VIEWS: dict[str, Callable[[Session], View]] = {
     "memory": MemoryView,
     "crashes": CrashesView,
+    "findings": FindingsView,
     "sql": SqlView,
     "tensor": TensorView,
 }
@@ -73,6 +81,7 @@ class TraceScreen(Screen[None]):
         key("1", "tab('streams')", "Show the streams"),
         key("2", "tab('memory')", "Show the memory"),
         key("3", "tab('crashes')", "Show the crash dumps"),
+        key("4", "tab('findings')", "Show the findings"),
         key("6", "tab('sql')", "Run SQL"),
         key("z", "zoom_pane", "Fill the screen with the focused pane, or undo that"),
         key("y", "copy", "Copy what the pane shows"),
@@ -137,9 +146,9 @@ class TraceScreen(Screen[None]):
         notes += [(" · working, esc stops", "warn")] * busy + [(f" · /{scene.filter_text}", "accent")] * bool(
             scene.filter_text
         )
-        faults = scene.trace.error_count()
+        counts = {"crashes": scene.trace.error_count(), "findings": len(scene.findings)}
         tabs = [
-            (number, title, f"•{faults}" if faults and name == "crashes" else "", name == self.view.id)
+            (number, title, f"•{counts[name]}" if counts.get(name) else "", name == self.view.id)
             for name, (number, title) in _TABS.items()
         ]
         tabs += [("", "Tensor", "", True)] * (self.view.id == "tensor")
@@ -225,6 +234,8 @@ class TraceScreen(Screen[None]):
                 debugger.cursor.go_to(task)
             elif message.task_id is not None:
                 commands.execute(debugger, f"goto {message.task_id or 'start'}")
+            elif message.time_ns is not None:
+                commands.execute(debugger, f"goto time {message.time_ns}")
             self.streams.wanted_frame = message.frame
             return Reply({}, message.note)
 

@@ -10,7 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.widget import Widget
 
-from npudbg.analysis import dump_text, dumps
+from npudbg.analysis import dump_text, dumps, findings
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
@@ -75,7 +75,9 @@ class CrashesView(View):
             self.faults.set_titles(counted(count, "fault"), f"the first {_MOST_LISTED}" * (count > _MOST_LISTED))
             self.run_worker(self._load(with_causes=True))
             return
-        found = [line(text, "fail") for m in trace.all(str, "SELECT message FROM findings") for text in m.split("\n")]
+        found = [line(f"The checks found {findings.tally([f.severity for f in scene.findings])}: press 4.")] * bool(
+            scene.findings
+        )
         hint = "To see what a crash dump looks like, run `npudbg demo bad-index`, or cause one with --inject."
         self.details.set_titles("Crash dump")
         self.details.set_lines(

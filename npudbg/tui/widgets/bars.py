@@ -20,6 +20,9 @@ from npudbg.tui.messages import Tell
 from npudbg.tui.widgets.pane import Line, Pane, Span, cut
 
 
+_ROOMY = 100
+
+
 class Bar(Pane, can_focus=False):
     """One line, whose right part can be clicked."""
 
@@ -74,7 +77,7 @@ class TitleBar(Bar):
                 (f" {number} " if number else " ", ink or "muted"),
                 (name, ink),
                 (badge, ink or "fail"),
-                (" ", ink),
+                (" " * (current or self.width >= _ROOMY), ink),
             ]
             items.append((parts, name.lower()))
         room = self.width - sum(cell_len(text) for parts, _ in items for text, _ in parts)

@@ -22,8 +22,9 @@ def _overview(scene: Scene) -> Iterator[Line]:
             "fail",
             Go(error.task_id, memory_ns=None if error.task_id else error.time_ns),
         )
-    for message in trace.all(str, "SELECT message FROM findings LIMIT 3"):
-        yield from (line(text, "fail") for text in message.split("\n"))
+    if scene.findings:
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in scene.findings))
+        yield line(f"Findings, on 4: {kinds}.", "fail" if scene.findings[0].severity == "error" else "warn")
     if "exception" in trace.meta:
         yield line(f"The program raised {trace.meta['exception']}", "warn")
     stop = "to the first fault" if trace.first_fault() else "on"

@@ -252,6 +252,9 @@ class TextPane(ListPane):
     def highlight_first_target(self) -> None:
         self.highlight(next((index for index, row in enumerate(self._rows) if row.target), 0))
 
+    def highlight_target(self, target: Message | None) -> None:
+        self.highlight(next((index for index, row in enumerate(self._rows) if row.target is target), 0))
+
     @property
     def text(self) -> str:
         return "\n".join("".join(part for part, _ in (*one.spans, *one.right)) for one in self._lines)

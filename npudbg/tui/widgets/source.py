@@ -58,6 +58,7 @@ class Source(ListPane):
         self.depth = 0
         self._rows: list[list[Span]] = []
         self._skip = 0
+        self._label = ""
 
     @property
     def frame(self) -> Frame | None:
@@ -81,6 +82,12 @@ class Source(ListPane):
         self._pointed = here is not None or wanted is not None
         return self._load()
 
+    def show_stack(self, scene: Scene, stack_id: int | None, label: str) -> None:
+        """A stack in place of the cursor's, with a label before its line."""
+        self.scene, self._pointed, self._label = scene, True, f"{label} · "
+        self.frames, self.depth = scene.trace.stack(stack_id), scene.trace.telling_depth(stack_id)
+        self._load()
+
     def _load(self) -> None:
         assert self.scene
         frame, self._skip = self.frame, 0
@@ -91,7 +98,7 @@ class Source(ListPane):
             return self.set_titles("Source")
         levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if len(self.frames) > 1 else ""
         name = f"{frame.site} in {frame.function}" if self._pointed else frame.site.partition(":")[0]
-        self.set_titles(name, levels if self._pointed else "")
+        self.set_titles(self._label + name, levels if self._pointed and not self._label else "")
         return self.highlight(frame.line - 1, centre=True)
 
     def on_resize(self) -> None:

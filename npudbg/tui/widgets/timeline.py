@@ -1,5 +1,6 @@
 """The zoomable timeline of host threads, streams and memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from textual.strip import Strip
 from npudbg.analysis import state, summary, timeline
 from npudbg.analysis.timeline import Window
 from npudbg.text import duration, plain
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import Site, Task
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Go, PickStream
 from npudbg.tui.session import Scene
@@ -51,6 +52,7 @@ class Timeline(Pane):
         self._frame: list[Line] | None = None
         self._dragged_from: int | None = None
         self._dragged = False
+        self._numbers_marks = False
 
     def show(self, scene: Scene, stream_id: int | None) -> None:
         old, self.scene = self.scene, scene
@@ -138,6 +140,19 @@ class Timeline(Pane):
         if self.scene:
             self._view, self.fitted = self._fit(), True
             self._changed()
+
+    def frame(self, sites: Sequence[Site]) -> None:
+        """Zoom to these sites, and number their marks."""
+        assert self.scene
+        self._numbers_marks, trace = True, self.scene.trace
+        places = [place for site in sites if site.role != "allocated" and (place := timeline.place_of(trace, site))]
+        if places:
+            start, end = min(place.start_ns for place in places), max(place.end_ns for place in places)
+            margin = max((end - start) // 2, 10_000)
+            self._set_view(max(start - margin, 0), end - start + 2 * margin)
+            rows = [index for index, lane in enumerate(self.lanes) if lane[:2] in [place[:2] for place in places]]
+            top = min(rows, default=0) if max(rows, default=0) >= self.size.height - 1 else 0
+            self.scroll_to(y=top, animate=False, immediate=True, force=True)
 
     def action_lane(self, change: int) -> None:
         ids = [lane.key for lane in self.lanes if lane.kind == "stream"]
@@ -238,9 +253,10 @@ class Timeline(Pane):
     def _picture(self, scene: Scene) -> list[Line]:
         window, pitch, top = self.window, self.pitch, round(self.scroll_y)
         rows, labels = [painting.axis(window)], [[(" " * self.label_width, "")]]
-        row_of, waits = {}, []
+        row_of, waits, lane_rows = {}, [], {}
         for lane in self.lanes[top : top + self.size.height - 1]:
             cells, lane_waits = self._paint(lane)
+            lane_rows[lane.kind, lane.key] = len(rows)
             if lane.kind == "stream":
                 row_of[lane.key] = len(rows)
                 waits += lane_waits
@@ -251,6 +267,12 @@ class Timeline(Pane):
             row.tasks = row.tasks[:]
             painting.paint_task(row, scene.trace, window, scene.task, "accent strong")
         self._arrows(scene, rows, row_of, waits)
+        for number, site in enumerate(scene.marked, 1):
+            place = timeline.place_of(scene.trace, site)
+            if place and place[:2] in lane_rows:
+                row, covered = rows[lane_rows[place[:2]]], window.cover(place.start_ns, place.end_ns)
+                for cell in covered[:1]:
+                    row.write(cell, str(number) if self._numbers_marks else "!", "fail bar strong")
         for task in timeline.failures(scene.trace, window):
             if task.stream_id in row_of:
                 rows[row_of[task.stream_id]].put(window.cell_before(task.moment.time_ns), "✖", "fail bar strong")

@@ -1,0 +1,198 @@
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from shlex import join
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npudbg.analysis import findings
+from npudbg.analysis.findings import Found, Suppression
+from npudbg.cli.output import ProgressLine, json_option, note, say, say_json
+from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_program
+from npudbg.errors import NpudbgError
+from npudbg.runtime.options import Options, options_of
+from npudbg.text import counted
+from npudbg.trace.reader import Trace
+
+if TYPE_CHECKING:
+    from npudbg.debugger.explore import Attempt
+
+_MOST_SEEDS_SHOWN = 8
+_NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exit_code": "exit status"}
+
+
+def _is_trace(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(15) == b"SQLite format 3" or path.suffix == ".db"
+    except OSError:
+        return path.suffix != ".py"
+
+
+def _record(
+    program: str,
+    arguments: Sequence[str],
+    options: Options,
+    path: Path,
+    force: bool,
+    keeps_stdout: bool,
+    explores: bool,
+) -> bytes:
+    """Returns what the program printed, if an exploration needs that."""
+    from npudbg.debugger.process import Run
+
+    target = sys.stdout if keeps_stdout else sys.stderr
+    with tempfile.TemporaryFile() as printed, ProgressLine() as line:
+        run = Run(program, arguments, options, path, force, stdout=printed if explores else target)
+        run.wait(lambda: line.show(f"checking {program}: {counted(run.writer.task_count, 'task')}"))
+        if run.writer.failure:
+            raise NpudbgError(run.writer.failure)
+        printed.seek(0)
+        output = printed.read()
+    target.buffer.write(output)
+    target.flush()
+    if run.was_stopped and explores:
+        raise KeyboardInterrupt
+    return output
+
+
+def _explore(
+    trace: Trace, printed: bytes | None, attempt: "Attempt", wanted: int, rules: Sequence[Suppression],
+    command_for: Callable[[int], str],
+) -> tuple[dict[str, Any], list[Found]]:  # fmt: skip
+    from npudbg.debugger.explore import explore
+
+    with ProgressLine() as line:
+
+        def progress(done: int, changed: int) -> None:
+            text = f"exploring seed {done + 1} of {wanted}; {changed} changed the outcome"
+            line.show(text)
+            if not sys.stderr.isatty() and done % 10 == 0:
+                note(text)
+
+        result, new = explore(trace, printed, attempt, wanted, rules, progress)
+    for row in result["changed"]:
+        row["command"] = command_for(row["seed"])
+    return result, new
+
+
+def _exploration_lines(result: dict[str, Any]) -> Iterator[str]:
+    changed = result["changed"]
+    yield f"Explored {counted(len(result['seeds']), 'seed')}: {len(changed) or 'none'} changed the outcome."
+    yield from (f"  seed {row['seed']} {row['message']}" for row in changed[:_MOST_SEEDS_SHOWN])
+    if changed[_MOST_SEEDS_SHOWN:]:
+        yield f"  and seeds {', '.join(str(row['seed']) for row in changed[_MOST_SEEDS_SHOWN:])}"
+    if changed:
+        yield f"Replay one: {changed[0]['command']}"
+    for name in result["not_comparable"]:
+        yield f"The {_NOT_COMPARED[name]} differs between two runs under one seed, so it was not compared."
+
+
+def _print(result: dict[str, Any]) -> None:
+    for found in result["findings"]:
+        say(findings.as_text(found) + "\n")
+    if result["exploration"]:
+        say("\n".join(_exploration_lines(result["exploration"])))
+    suppressed = f"; {result['suppressed']:,} suppressed" if result["suppressed"] else ""
+    say(f"Found {findings.tally([found['severity'] for found in result['findings']])}{suppressed}.")
+
+
+def _write_sarif(target: str, found: list[Found]) -> None:
+    from npudbg.analysis.sarif import sarif
+
+    try:
+        with click.open_file(target, "w", encoding="utf-8") as file:
+            file.write(json.dumps(sarif(found), indent=1) + "\n")
+    except OSError as error:
+        raise NpudbgError(f"Cannot write {target}: {error.strerror}. Give --sarif another name.") from None
+
+
+def _check_sarif_target(target: str, force: bool) -> None:
+    path = Path(target)
+    if path.suffix in (".py", ".db") or (
+        path.is_file() and not force and b"sarif" not in path.read_bytes()[:200].lower() and path.stat().st_size
+    ):
+        raise NpudbgError(f"--sarif would overwrite {target}. Give it the name of a report, or - for stdout.")
+
+
+def _notes(trace: Trace) -> Iterator[str]:
+    if trace.meta.get("source") != "simulated":
+        yield "This trace was measured on a card. It has no accesses to check: run the program under `npudbg check`."
+    elif not options_of(trace).checks:
+        yield "The run was made with --no-checks, so only a deadlock could be found."
+    if trace.meta.get("status") != "complete":
+        yield "The run was interrupted, so findings may be missing."
+    if "findings_omitted" in trace.meta:
+        yield "There were too many different findings to keep them all."
+
+
+@click.command("check", context_settings=PROGRAM_SETTINGS)
+@click.option("--explore", type=click.IntRange(1, 100_000), metavar="N", help="Also try N other legal schedules.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--suppress", metavar="KIND[:FILE][:LINE]", multiple=True, help="Leave these out. May be repeated.")
+@click.option("--sarif", metavar="FILE", help="Write the findings as SARIF; - is stdout.")
+@json_option
+@runs_a_program
+def command(program: str, arguments: tuple[str, ...], **given: Any) -> int:
+    """Find races, lifetime bugs and hangs in a program, or list those of a trace.
+
+    The exit status is 1 for an error finding, for a seed that changes a result, or if the program fails.
+    """
+    is_trace = _is_trace(Path(program))
+    if is_trace and arguments:  # A trace takes no arguments, so what follows it are options.
+        if not arguments[0].startswith("-"):
+            raise click.UsageError(f"Got the unexpected argument {arguments[0]} after the trace.")
+        words = sys.argv[sys.argv.index("check") + 1 :]
+        with command.make_context("check", words, allow_interspersed_args=True) as context:
+            if context.params["arguments"]:
+                raise click.UsageError(f"Got the unexpected argument {context.params['arguments'][0]} after the trace.")
+            return int(command.invoke(context))
+    if is_trace and (unused := given_run_options()):
+        raise click.UsageError(f"{unused[0]} is for running a program, and {program} is a trace.")
+    return _check(program, arguments, is_trace, **given)
+
+
+def _check(
+    program: str, arguments: tuple[str, ...], is_trace: bool, options: Options, output: Path | None, force: bool,
+    explore: int | None, strict: bool, suppress: tuple[str, ...], sarif: str | None, as_json: bool,
+) -> int:  # fmt: skip
+    from npudbg.debugger.explore import replay_trace, run_program
+
+    rules = list(map(findings.parse_suppression, suppress))
+    if as_json and sarif == "-":
+        raise click.UsageError("--json and --sarif - cannot share stdout.")
+    if sarif:
+        _check_sarif_target(sarif, force)
+    with ExitStack() as stack:
+        path, printed = Path(program), None
+        if not is_trace:
+            path = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npudbg-")), "check.db")
+            printed = _record(program, arguments, options, path, force, not (as_json or sarif == "-"), bool(explore))
+        trace = stack.enter_context(Trace(path))
+        found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
+        status = None if is_trace else int(trace.meta.get("exit_code", 0))
+        result: dict[str, Any] = {"findings": found, "suppressed": len(trace.findings()) - len(found)}
+        result |= {"source": trace.meta.get("source"), "exit_code": status, "exploration": None}
+        if explore:
+            attempt = replay_trace(trace) if is_trace else run_program(program, arguments, options)
+            words = ["replay"] if is_trace else ["run", *given_run_options(leave_out=("seed", "output", "force"))]
+
+            def command_for(seed: int) -> str:
+                return join(["npudbg", *words, "--seed", str(seed), program, *arguments])
+
+            result["exploration"], new = _explore(trace, printed, attempt, explore, rules, command_for)
+            found += new
+        for text in _notes(trace):
+            note(text)
+        if status and not findings.deadlock(trace):
+            note(f"The program failed with status {status}.")
+    if sarif:
+        _write_sarif(sarif, found)
+    if sarif != "-":
+        (say_json if as_json else _print)(result)
+    changed = any(row["changes"] != ["printed"] for row in (result["exploration"] or {}).get("changed", ()))
+    return int(bool(status) or changed or any(strict or one["severity"] == "error" for one in found))

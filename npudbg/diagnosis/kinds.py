@@ -1,0 +1,19 @@
+"""The kinds of findings, and what each means."""
+
+KINDS = {
+    "stream-race": "Two accesses to the same bytes, one of them a write, that nothing orders",
+    "host-race": "The host touches pinned memory that a task in flight uses",
+    "use-after-free": "Memory is freed while a use of it is not ordered before the free, or is used afterwards",
+    "bad-free": "A free of something that is not a live allocation of that kind",
+    "out-of-bounds": "An operand runs past its buffer, or an index past its table",
+    "uninitialized-read": "A task reads device memory that nothing has written since its allocation",
+    "leak": "Memory, streams or events that the program never gives back",
+    "deadlock": "No host thread and no stream can make progress",
+    "no-context": "A call from a thread that has no live context",
+    "wrong-context": "A call on a stream of another context",
+    "resource-exhausted": "A device has no stream, event or notify left",
+    "overflow": "A kernel makes Inf or NaN from finite inputs, or clamps its results",
+    "out-of-memory": "An allocation fails",
+    "device-fault": "A task fails for a reason that no other kind covers",
+    "unseen-error": "A task fails, and no call ever returns its code to the program",
+}

@@ -1,0 +1,154 @@
+"""The Findings tab: each finding with its sites, two of them side by side in their source."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container
+from textual.widget import Widget
+
+from npudbg.analysis import findings
+from npudbg.runtime.options import options_of
+from npudbg.text import sentence
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Finding, Site
+from npudbg.tui.keys import key
+from npudbg.tui.messages import Go
+from npudbg.tui.session import Scene, Session
+from npudbg.tui.views.base import View
+from npudbg.tui.widgets.pane import Line, PickList, Span, line
+from npudbg.tui.widgets.source import Source
+from npudbg.tui.widgets.timeline import Timeline
+
+
+def badge(finding: Finding) -> Span:
+    return ("✖ ", "fail") if finding.severity == "error" else ("▲ ", "warn")
+
+
+def _target(trace: Trace, site: Site) -> Go:
+    frames = trace.stack(site.stack_id)
+    frame = frames[trace.telling_depth(site.stack_id)] if frames else None
+    return Go(site.task_id, frame, time_ns=None if site.task_id else site.time_ns)
+
+
+def _nothing_found(trace: Trace, suppressed: int) -> str:
+    if trace.meta.get("source") != "simulated":
+        return "A card's files hold no accesses to check. Run the program under `npudbg check`."
+    if not options_of(trace).checks:
+        return "This run was made with --no-checks. Record it again without."
+    if suppressed:
+        return f"Nothing but {suppressed:,} that comments in the source suppress."
+    return "The checks found nothing. To see a finding, run `npudbg demo race`."
+
+
+class FindingsView(View):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("right,l", "site(1)", "Walk to the next site, or the next link of a chain of waits", "sites", "←→"),
+        key("left,h", "site(-1)", "Walk to the previous site"),
+        replace(key("enter", "follow", "Go to the site in the Streams tab", "go there"), priority=True),
+        key("left_square_bracket", "frame(1)", "Show the callers of the two source lines"),
+        key("right_square_bracket", "frame(-1)", "Show the lines that they call"),
+        key("y", "screen.copy", "Copy the finding", "copy"),
+    ]
+    leading_keys = ("sites", "go there", "copy")
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "findings")
+        self.list, self.story = PickList("Findings", id="found", wrap=False), PickList(id="story")
+        self.timeline, self.sources = Timeline(), (Source(), Source())
+        self.timeline.can_focus = False
+        self.pair = Container(*self.sources, id="pair")
+        self.scene: Scene | None = None
+        self.found: list[Finding] = []
+        self.sites: list[Site] = []
+        self.site = 0
+
+    def compose(self) -> ComposeResult:
+        yield from (self.list, self.story, self.timeline, self.pair)
+
+    def first_focus(self) -> Widget:
+        return self.list
+
+    @property
+    def finding(self) -> Finding:
+        return self.found[self.list.index]
+
+    def show(self, scene: Scene) -> None:
+        self.scene, trace = scene, scene.trace
+        found = list(scene.findings)
+        self.story.display = self.pair.display = bool(found)
+        self.timeline.set_class(not found, "-empty")
+        self.list.styles.max_height = min(len(found), 6 if self.size.height > 30 else 3) + 2 if found else 1000
+        if not found:
+            self.list.set_lines([line(_nothing_found(trace, len(trace.findings())), "muted")])
+        elif found != self.found:
+            width = max(len(finding.kind) for finding in found) + 2
+            self.list.set_titles(sentence(findings.tally([finding.severity for finding in found])))
+            self.list.set_lines([self._row(trace, finding, width) for finding in found])
+        changed, self.found = found != self.found, found
+        if found:
+            self._load(self.site if not changed else 0)
+
+    def _row(self, trace: Trace, finding: Finding, width: int) -> Line:
+        spans = [badge(finding), (finding.kind.ljust(width), "strong"), (trace.site(finding.stack_id), "")]
+        return Line(spans, [(f" ×{finding.repeats:,}" if finding.repeats > 1 else "", "muted")])
+
+    def _load(self, site: int) -> None:
+        assert self.scene
+        scene, trace, finding = self.scene, self.scene.trace, self.finding
+        self.sites = trace.sites(finding)
+        self.site = site = max(min(site, len(self.sites) - 1), 0)
+        lines = [line(finding.summary.partition("\n")[0])]
+        for index, one in enumerate(self.sites):
+            mark = (f"{'▶' if index == site else ' '}{index + 1} ", "accent strong")
+            place = f"  {trace.site(one.stack_id)}" * (finding.kind != "deadlock")
+            lines.append(
+                Line([mark, (one.text, "strong" * (index == site)), (place, "muted")], (), _target(trace, one))
+            )
+        self.story.set_titles(f"{finding.kind} · {finding.severity}")
+        self.story.set_lines([*lines, line(f"Fix: {finding.advice}", "ok")])
+        self.story.highlight_target(lines[site + 1].target if self.sites else None)
+        self.story.styles.max_height = max(min(self.story.count + 2, self.size.height // 2), 3)
+        first = max(min(site, len(self.sites) - 2), 0)
+        for index, pane in enumerate(self.sources, first):
+            pane.display = index < len(self.sites)
+            if pane.display:
+                pane.show_stack(scene, self.sites[index].stack_id, f"{index + 1} {self.sites[index].role}")
+        self.timeline.show(replace(scene, marked=tuple(self.sites)), None)
+        self.timeline.frame(self.sites)
+        self.timeline.styles.max_height = self.timeline.rows_wanted(max(self.size.height // 4, 3)) + 2
+
+    def on_resize(self) -> None:
+        if self.scene:
+            self.show(self.scene)
+
+    def on_pick_list_moved(self) -> None:
+        if not self.found or self.scene is None:
+            return
+        if not self.story.has_focus:
+            self._load(0)
+            return
+        row, targets = self.story.index, [_target(self.scene.trace, site) for site in self.sites]
+        if isinstance(target := self.story.row(row).target, Go):
+            self._load(targets.index(target))
+            self.story.highlight(row)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return bool(self.found) or action not in ("site", "follow")
+
+    def action_site(self, change: int) -> None:
+        self._load(self.site + change)
+
+    def action_frame(self, outwards: int) -> None:
+        for pane in self.sources:
+            pane.change_frame(outwards)
+
+    def action_follow(self) -> None:
+        if self.scene and self.sites:
+            self.post_message(_target(self.scene.trace, self.sites[self.site]))
+
+    def copy_text(self) -> tuple[str, str] | None:
+        if self.scene is None or not self.found:
+            return None
+        return findings.as_text(findings.describe(self.scene.trace, self.finding)), "the finding"
