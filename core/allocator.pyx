@@ -117,9 +117,9 @@ cdef class Allocator:
         """Give cached memory back to the device, until no more than this is reserved."""
 
     def replay(self, const int64_t[:, ::1] requests not None, int64_t[::1] addresses not None, int64_t[:, ::1] results):
-        """Each request is (slot, size, stream); size 0 frees the slot. Returns whether one failed.
+        """Each request is (slot, size, stream); size 0 frees the slot, and -1 empties the cache.
 
-        `addresses` has an entry per slot, 0 while it is empty. `results` gets each request's (address, actual
+        Returns whether one failed. `addresses` has an entry per slot, 0 while it is empty. `results` gets each request's (address, actual
         size, tier, length of `changes`). Without it, the first failure ends the replay.
         """
         cdef Py_ssize_t index, slot
@@ -136,6 +136,8 @@ cdef class Allocator:
                 failed |= block == NULL
                 if failed and not reports:
                     break
+            elif requests[index, 1] < 0:
+                self.trim()
             elif addresses[slot]:
                 self.give(addresses[slot])
             addresses[slot] = 0 if block == NULL else block.address

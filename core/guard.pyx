@@ -2,13 +2,14 @@
 
 A fault opens its page: first for reading, and for writing if it faults again. The kernel answers a protected
 address with an error and no signal, so a profile hook lifts all guards around calls that do input or output.
-The same hook closes opened pages again.
+The same hook closes opened pages again, at the next call or line.
 """
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.signal cimport SIG_DFL, SIGBUS, SIGSEGV, raise_
 from libc.stdint cimport uintptr_t
-from libc.string cimport memset, strncmp, strstr
+from libc.string cimport memset, strcmp, strncmp, strstr
 from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, mprotect
 from posix.signal cimport SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.unistd cimport _SC_PAGESIZE, sysconf
@@ -21,11 +22,20 @@ cdef extern from "Python.h":
     """
     #define take_number(p) __atomic_fetch_add(p, 1, __ATOMIC_SEQ_CST)
     #define c_function_name(f) (PyCFunction_Check(f) ? ((PyCFunctionObject *)(f))->m_ml->ml_name : "")
+    #define c_function_self(f) (((PyCFunctionObject *)(f))->m_self)
+    #define profile_hook() (PyThreadState_Get()->c_profilefunc)
+    #define trace_hook() (PyThreadState_Get()->c_tracefunc)
     """
     ctypedef struct PyFrameObject
     ctypedef int (*Py_tracefunc)(PyObject *, PyFrameObject *, int, PyObject *) noexcept
     enum:
         PyTrace_C_CALL
+        PyTrace_C_RETURN
+        PyTrace_C_EXCEPTION
+    Py_tracefunc profile_hook()
+    Py_tracefunc trace_hook()
+    PyObject *c_function_self(PyObject *)
+    void PyEval_SetTrace(Py_tracefunc, PyObject *)
     int take_number(int *) nogil
     const char *c_function_name(PyObject *)
     unsigned long PyThread_get_thread_ident() nogil
@@ -46,7 +56,7 @@ ctypedef struct Guard:
     int protection
 
 ctypedef struct Fault:
-    uintptr_t address
+    uintptr_t address, size
     unsigned long thread
     bint write, is_open
     PyObject *frames
@@ -57,7 +67,7 @@ cdef int guard_count = 0, fault_count = 0, closed_count = 0, idle_events = 0
 cdef bint lifted = False, passed_on = False
 cdef uintptr_t page_bytes = sysconf(_SC_PAGESIZE)
 cdef sigaction_t[2] previous
-cdef object TOKEN = object()
+cdef PyObject *lifted_for = NULL
 
 
 cdef int guard_at(uintptr_t address) noexcept nogil:
@@ -115,7 +125,7 @@ cdef void on_fault(int number, siginfo_t *info, void *context) noexcept nogil:
     if i >= MOST_FAULTS:
         allow(index, PROT_READ | PROT_WRITE)
         return
-    faults[i] = Fault(address, thread, write, True, NULL)
+    faults[i] = Fault(address, 1, thread, write, True, NULL)
     if PyGILState_GetThisThreadState() != NULL:
         faults[i].frames = stack_of_fault()
     mprotect(<void *>page, page_bytes, PROT_READ | PROT_WRITE if write else PROT_READ)
@@ -133,8 +143,9 @@ cdef void close_opened() noexcept:
 
 
 cdef void set_lifted(bint wanted) noexcept:
-    global lifted
+    global lifted, lifted_for
     cdef int i
+    lifted_for = NULL
     if lifted != wanted:
         lifted = wanted
         for i in range(guard_count):
@@ -148,37 +159,82 @@ cdef bint does_io(const char *name) noexcept:
     )
 
 
-cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *function) noexcept:
-    global idle_events
-    if guard_count == 0:
-        idle_events += 1
-        if idle_events > IDLE_EVENTS:
-            PyEval_SetProfile(NULL, NULL)
-        return 0
-    idle_events = 0
-    set_lifted(event == PyTrace_C_CALL and does_io(c_function_name(function)))
-    if not lifted:
-        close_opened()
-    return 0
-
-
-def watch():
-    """Make ready for faults of the calling thread. False if a profiler has the hook: then guard nothing."""
-    global idle_events
+cdef void install() noexcept:
     cdef sigaction_t ours, found
     cdef int number
-    idle_events = 0
-    hook = sys.getprofile()
-    if hook is None:
-        PyEval_SetProfile(on_call, <PyObject *>TOKEN)
-    elif hook is not TOKEN:
-        return False
     memset(&ours, 0, sizeof(ours))
     ours.sa_sigaction, ours.sa_flags = on_fault, SA_SIGINFO
     for number in (SIGSEGV, SIGBUS):
         sigaction(number, &ours, &found)
         if found.sa_sigaction != on_fault:
             previous[number == SIGBUS] = found
+
+
+cdef void log_read(PyObject *array) noexcept:
+    """An array is about to write itself to a file."""
+    cdef Py_buffer view
+    cdef int i
+    try:
+        PyObject_GetBuffer(<object>array, &view, PyBUF_SIMPLE)
+    except Exception:
+        return
+    cdef uintptr_t start = <uintptr_t>view.buf, size = view.len
+    PyBuffer_Release(&view)
+    for i in range(guard_count):
+        if guards[i].start < start + size and start < guards[i].stop and fault_count < MOST_FAULTS:
+            i = take_number(&fault_count) % MOST_FAULTS
+            faults[i] = Fault(start, size, PyThread_get_thread_ident(), False, False, stack_of_fault())
+            return
+
+
+cdef int on_line(PyObject *token, PyFrameObject *frame, int event, PyObject *argument) noexcept:
+    if not lifted:
+        close_opened()
+    return 0
+
+
+cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *function) noexcept:
+    global idle_events, lifted_for
+    if guard_count == 0:
+        idle_events += 1
+        if idle_events > IDLE_EVENTS:
+            PyEval_SetProfile(NULL, NULL)
+            if trace_hook() == on_line:
+                PyEval_SetTrace(NULL, NULL)
+        return 0
+    idle_events = 0
+    if lifted_for != NULL and not (function == lifted_for and event in (PyTrace_C_RETURN, PyTrace_C_EXCEPTION)):
+        return 0
+    cdef const char *name = ""
+    if event >= PyTrace_C_CALL:
+        name = c_function_name(function)
+    set_lifted(event == PyTrace_C_CALL and does_io(name))
+    if lifted:
+        lifted_for = function
+        if strcmp(name, "tofile") == 0 and c_function_self(function) != NULL:
+            log_read(c_function_self(function))
+    else:
+        close_opened()
+    if event == PyTrace_C_RETURN and strcmp(name, "enable") == 0:  # faulthandler's takes the signal.
+        install()
+    return 0
+
+
+def hook(*_):
+    """What `sys.getprofile` and `sys.gettrace` give meanwhile. Code that saves one and sets it again gets no error."""
+
+
+def watch():
+    """Make ready for faults of the calling thread. False if a profiler has the hook: then guard nothing."""
+    global idle_events
+    idle_events = 0
+    if profile_hook() != on_call:
+        if sys.getprofile() not in (None, hook):
+            return False
+        PyEval_SetProfile(on_call, <PyObject *>hook)
+    if trace_hook() == NULL:
+        PyEval_SetTrace(on_line, <PyObject *>hook)
+    install()
     return True
 
 
@@ -204,7 +260,7 @@ def release(uintptr_t start, uintptr_t stop):
 
 
 def take_faults():
-    """Each as (address, is a write, thread, frames). A thread that Python does not know has no frames."""
+    """Each as (address, size, is a write, thread, frames). A thread that Python does not know has no frames."""
     global fault_count, closed_count
     cdef int i
     if fault_count == 0:
@@ -214,7 +270,7 @@ def take_faults():
         frames = None if faults[i].frames == NULL else <object>faults[i].frames
         Py_XDECREF(faults[i].frames)
         faults[i].frames = NULL
-        found.append((faults[i].address, faults[i].write, faults[i].thread, frames))
+        found.append((faults[i].address, faults[i].size, faults[i].write, faults[i].thread, frames))
     if fault_count > MOST_FAULTS:
         set_lifted(True)
     set_lifted(False)

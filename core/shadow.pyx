@@ -202,11 +202,12 @@ cdef class Shadow(Observer):
         return 0
 
     cdef int _report(self, object later) except -1:
-        """Each earlier access once, with the span of the bytes that the two share."""
+        """Each earlier access once, with the first run of bytes that the two share."""
         cdef dict spans = {}
         for earlier, wrote, writes, start, stop in self.races:
             span = spans.setdefault(earlier, [wrote, writes, start, stop])
-            span[:] = span[0] or wrote, span[1] or writes, min(span[2], start), max(span[3], stop)
+            if span[3] == start and span[:2] == [wrote, writes]:
+                span[3] = stop
         self.races = []
         for earlier, (wrote, writes, start, stop) in spans.items():
             self.on_race(earlier, wrote, later, writes, start, stop)

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from npudbg.errors import NpudbgError
 
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]+(e[+-]?\d+)?$)", re.IGNORECASE)
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGNORECASE)
 
 
@@ -68,3 +69,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def sentence(text: str) -> str:
     """With a capital, unless it starts with a name such as in0."""
     return text if re.match(r"(in|out)\d", text) else text[:1].upper() + text[1:]
+
+
+def csv_cell(text: str) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return plain_lines("'" + text if FORMULA.match(text) else text)

@@ -10,6 +10,7 @@ from npudbg.analysis.memory.report import blame
 from npudbg.analysis.state import RESOURCE_NOUNS
 from npudbg.analysis.statistics import Statistics, describe, number
 from npudbg.text import counted, duration, plain, size
+from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
 
 
@@ -139,7 +140,55 @@ def _fault_sections(dump: Dump) -> list[Section]:
     return [*sections, (f"Fault ({dump['source']})", list(_fault(dump))), ("Operands", list(_operands(dump)))]
 
 
+def _logged_place(dump: Dump) -> Iterator[Line]:
+    ids = {"device": dump["device"], "stream": dump["stream"], "hardware task": dump["task"]}
+    if place := ", ".join(f"{name} {value}" for name, value in ids.items() if value is not None):
+        yield Line(f"{dump['kernel']} on {place}" if dump["kernel"] else place, dump["task_id"])
+    if dump["cores"]:
+        yield Line(f"{dump['core_kind'] or 'core'} {', '.join(map(str, dump['cores']))}")
+    if dump["pc_start"] and dump["pc_current"]:
+        yield Line(f"at pc {dump['pc_current']}, in a kernel that starts at {dump['pc_start']}")
+    who = [f"{noun} {', '.join(map(str, dump[noun + 's']))}" for noun in ("rank", "device") if dump[noun + "s"]]
+    if dump["line"]:
+        yield Line(f"{dump['file']}, line {dump['line']}" + f", at {dump['logged_at']}" * bool(dump["logged_at"]))
+    if who:
+        yield Line(f"reported by {'; '.join(who)}")
+    if dump["dump_file"] and not dump["dump"]:
+        yield Line(f"Its tensors were dumped. Give this file beside the log: {dump['dump_file']}")
+
+
+def _logged_sections(dump: Dump) -> list[Section]:
+    memory = dump["out_of_memory"]
+    sections = (
+        [("The arithmetic", [Line(f"{memory['arithmetic']}.")]), ("What to do", [Line(memory["advice"])])]
+        if memory
+        else []
+    )
+    tensors = [
+        Line(f"{name} {t['dtype']}{t['shape']} {t['format']} at {t['address']}") for name, t in dump["tensors"].items()
+    ]
+    sections += [
+        ("Where", list(_logged_place(dump))),
+        ("The codes", [Line(text) for text in dump["explanations"]]),
+        ("Operands", list(_operands(dump)) or tensors),
+        ("What a log cannot tell", [Line(text) for text in dump["cannot_tell"]] * bool(dump["line"])),
+    ]
+    return [(title, lines) for title, lines in sections if lines]
+
+
+def no_fault(trace: Trace) -> str:
+    if "log" in trace.meta.get("imported", "").split():
+        return "The log tells of no fault. Those are in the debug plog, not the run plog."
+    return (
+        "These files hold no fault. Open the run's log."
+        if trace.is_imported
+        else "No device fault happened in this run."
+    )
+
+
 def outline(dump: Dump) -> list[Section]:
+    if "cannot_tell" in dump:
+        return _logged_sections(dump)
     sections = _memory_sections(dump) if dump["out_of_memory"] else _fault_sections(dump)
     before = [
         Line(
@@ -169,7 +218,8 @@ def _body(dump: Dump) -> list[str]:
 
 def _label(dump: Dump) -> str:
     role = role_text(dump["id"], dump["caused_by"])
-    return plain(f"Fault {dump['id']}, {role}: {dump['code']} on {dump['chip']} ({dump['source']})")
+    what = " on ".join(str(part) for part in (dump["code"], dump["chip"]) if part not in (None, "unknown"))
+    return plain(f"Fault {dump['id']}, {role}{': ' * bool(what)}{what} ({dump['source']})")
 
 
 def as_text(dump: Dump) -> str:
@@ -183,3 +233,18 @@ def as_markdown(dump: Dump) -> str:
     body = "\n".join(_body(dump))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
     return f"### {escaped(plain(headline(dump)))}\n\n{escaped(_label(dump))}\n\n{fence}text\n{body}\n{fence}\n"
+
+
+def all_as_text(dumps: list[Dump], markdown: bool) -> Iterator[str]:
+    """The same logged fault on several devices is told once, and so is what a log cannot tell."""
+    told: dict[tuple[object, ...], Dump] = {}
+    for dump in dumps:
+        if "cannot_tell" in dump:
+            first = told.setdefault((dump["kernel"], dump["message"]), dump)
+            if first is not dump:
+                yield plain(
+                    f"Fault {dump['id']} is the same as fault {first['id']}: {next(_logged_place(dump), Line('')).text}"
+                )
+                continue
+            dump = dump | {"cannot_tell": dump["cannot_tell"] * (len(told) == 1)}
+        yield (as_markdown if markdown else as_text)(dump)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npudbg.analysis import origin, state, statistics, values
+from npudbg.analysis import logged_dumps, origin, state, statistics, values
 from npudbg.analysis.memory import failures
 from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.work import work_of
@@ -46,6 +46,8 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
 
     A failed or dropped task leaves its outputs stale. Whatever is computed from them is spoiled too.
     """
+    if trace.is_imported:
+        return logged_dumps.causes(trace, errors)
     errors = [error for error in errors if error.task_id]
     if len(errors) < 2:
         return {}
@@ -177,7 +179,7 @@ def _shared(trace: Trace, error: Error, caused_by: int | None, stack_id: int | N
     report = trace.call(error.report_call_id)
     frames = trace.stack(stack_id) + trace.stack(report and report.stack_id)
     # Tasks that a fault drops end at the same instant, so the state is taken just before it.
-    before = Moment(error.time_ns - 1, LAST_ID)
+    before = Moment((error.time_ns or 0) - 1, LAST_ID)
     earlier = list(trace.tasks_from(before, False, limit=_TASKS_BEFORE))[::-1]
     return {
         "id": error.id, "code": error.code, "meaning": meaning(error.code), "message": error.message,
@@ -206,6 +208,11 @@ def _memory_dump(trace: Trace, error: Error) -> Dump:
 
 
 def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
+    if error.time_ns is None:
+        dumped = trace.task(error.task_id)
+        operands = [_operand(trace, dumped, one) for one in trace.launch(dumped.launch_id).operands] if dumped else []
+        role = {"role": role_of(error.id, caused_by), "caused_by": caused_by, "operands": operands}
+        return logged_dumps.logged_dump(trace, error) | role
     if error.task_id is None:
         return _memory_dump(trace, error)
     task, details = _failed_task(trace, error), trace.parse(error.details)

@@ -1,5 +1,6 @@
 """A trace's findings as JSON and as text, and the ways to suppress one."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,9 @@ def parse_suppression(text: str) -> Suppression:
     file, _, line = place.rpartition(":")
     if not (line.isdecimal() and len(line) < 10):
         file, line = place, ""
+    if ":" in file:
+        raise NpudbgError(f"Cannot suppress {text!r}: what follows the file is no line number. Write KIND:FILE:LINE.")
+    file = os.path.abspath(file) if ".." in file.split("/") else file
     return Suppression(kind if kind in KINDS else None, file or None, int(line) if line else None)
 
 

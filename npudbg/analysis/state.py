@@ -13,6 +13,9 @@ RESOURCE_NOUNS = {
     "aicpu": "AI CPU",
     "to_device": "host-to-device copy engine",
     "to_host": "device-to-host copy engine",
+    "core": "core",
+    "copy": "copy engine",
+    "link": "link",
     "on_device": "on-device copy engine",
 }
 
@@ -83,6 +86,11 @@ def held_by(trace: Trace, task: Task, moment: Moment) -> Reason | None:
 def history(trace: Trace, task: Task) -> list[Reason]:
     """Where a task's time went between its submission and its end."""
     reasons = []
+    if trace.is_imported:
+        is_linked = task.start_ns is not None and (task.call_id or task.span_id)
+        return (
+            [Reason(f"started {duration((task.start_ns or 0) - task.submit_ns)} after its launch")] if is_linked else []
+        )
     ahead = trace.preceding(task, 1)
     if ahead and ahead[0].moment.time_ns > task.submit_ns and ahead[0].end_ns == task.ready_ns:
         spent = "" if task.ready_ns is None else f" {duration(task.ready_ns - task.submit_ns)}"

@@ -17,7 +17,7 @@ def operator_times(trace: Trace) -> list[OperatorTime]:
              FROM (SELECT launch_id, count(*) AS runs, sum(end_ns - start_ns) AS total_ns FROM _task
                    WHERE status IN (0, 1) GROUP BY launch_id) t
              JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
-             WHERE p.kind IN ('kernel', 'copy', 'memset') GROUP BY 1 ORDER BY 3 DESC, 1"""
+             WHERE p.kind IN ('kernel', 'copy', 'memset', 'collective') GROUP BY 1 ORDER BY 3 DESC, 1"""
     return trace.all(OperatorTime, sql)
 
 
@@ -27,6 +27,7 @@ def peak_memory(trace: Trace) -> int:
 
 
 def device_span(trace: Trace) -> tuple[int, int]:
-    """From the first submission to the last end; the whole run if no task ended."""
+    """From the first submission, or an import's first start, to the last end; the whole run if no task ended."""
     first, last = trace.task(1), trace.value("SELECT max(end_ns) FROM _task")
-    return (first.submit_ns, last) if first and last is not None else (0, trace.extent[1])
+    start = int(trace.meta.get("first_task_ns", first.submit_ns if first else 0))
+    return (start, last) if first and last is not None else (0, trace.extent[1])

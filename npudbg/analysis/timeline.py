@@ -59,7 +59,7 @@ def stream_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
         if task.end_ns is None:
             worked.append(final.busy_ns or 0 if final else 0)
             continue
-        works = task.start_ns is not None and trace.plan_of(task).kind in ("kernel", "copy", "memset")
+        works = task.start_ns is not None and trace.plan_of(task).kind in ("kernel", "copy", "memset", "collective")
         worked.append((task.busy_ns or 0) - (task.end_ns - max(edge, task.start_ns or 0) if works else 0))
         if task.start_ns is not None and task.start_ns <= window.end_ns and task not in sampled[-1:]:
             sampled.append(task)
@@ -86,6 +86,12 @@ def span_depths(trace: Trace, thread_id: int) -> int:
 def span_lane(trace: Trace, thread_id: int, depth: int, window: Window) -> list[Span]:
     sql = _latest_at_edges("_span", "thread_id = ?3 AND depth = ?4")
     return trace.all(Span, sql, window.edges(), window.start_ns, thread_id, depth)
+
+
+def collective_lane(trace: Trace, device: int, window: Window) -> list[tuple[int, str, int, int]]:
+    sql = """SELECT id, name, start_ns, start_ns + dur_ns FROM _collective
+             WHERE device = ? AND start_ns < ? AND start_ns + dur_ns > ?"""
+    return list(trace.rows(sql, (device, window.end_ns, window.start_ns)))
 
 
 def memory_lane(trace: Trace, device: int, window: Window) -> list[int]:

@@ -206,6 +206,7 @@ def _too_large(operand: Operand) -> None:
 
 def read(trace: Trace, operand: Operand, moment: Moment) -> Values:
     """A tensor in device memory as it is at the moment."""
+    trace.require_recorded("Looking into device memory")
     if options_of(trace).timing_only:
         return _nothing(operand, TIMING_ONLY)
     _too_large(operand)
@@ -229,6 +230,9 @@ def operand_values(trace: Trace, task: Task, row: rows.Operand) -> Values:
     operand = operand_of(trace, row)
     if operand.space == "constant":
         return Values(operand.over(operand.spec.constant))
+    if operand.space == "dump":
+        dumped = recorded(trace, task, row.is_output, row.slot, operand)
+        return _nothing(operand, "not in the dump") if dumped is None else Values(dumped)
     if options_of(trace).timing_only:
         return _nothing(operand, TIMING_ONLY)
     _too_large(operand)
@@ -247,8 +251,9 @@ def operand_values(trace: Trace, task: Task, row: rows.Operand) -> Values:
 
 def changed(trace: Trace, task: Task, operand: Operand, after: Values) -> Array | None:
     """Which elements of a tensor in device memory the task changed; None if it wrote none of it."""
-    work = work_of(trace, task.launch_id)
-    if operand.space != "device" or task.status != "ok" or not Ranges(work.writes).overlaps(operand.ranges()):
+    if operand.space != "device" or task.status != "ok":
+        return None
+    if not Ranges(work_of(trace, task.launch_id).writes).overlaps(operand.ranges()):
         return None
     before, bits = read(trace, operand, task.moment_before), f"u{after.array.itemsize}"
     differs = np.asarray(np.array(before.array).view(bits) != np.array(after.array).view(bits))

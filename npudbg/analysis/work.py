@@ -3,7 +3,7 @@
 import weakref
 from typing import Any, NamedTuple
 
-from npudbg.errors import NpuError
+from npudbg.errors import NpudbgError, NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
@@ -32,6 +32,8 @@ def frozen(value: Any) -> Any:
 
 
 def operand_of(trace: Trace, row: rows.Operand) -> Operand:
+    if row.space == "unknown":
+        raise NpudbgError("A profile holds shapes, but no values. Open a dump, or record a run with `npudbg run`.")
     constant = None if row.blob_id is None else trace.blob(row.blob_id)
     operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch)
     sound = row.dtype in EVERY_TYPE and all(type(size) is int and size >= 0 for size in row.shape)

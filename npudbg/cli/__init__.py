@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib import import_module
+from keyword import iskeyword
 from typing import NoReturn
 
 import click
@@ -11,7 +12,21 @@ from npudbg import __version__
 from npudbg.errors import NpudbgError
 from npudbg.text import plain_lines
 
-COMMANDS = ("demo", "run", "debug", "open", "query", "check", "dump", "replay", "memory", "diff", "chips")
+COMMANDS = (
+    "demo",
+    "run",
+    "debug",
+    "open",
+    "query",
+    "check",
+    "dump",
+    "replay",
+    "memory",
+    "import",
+    "export",
+    "diff",
+    "chips",
+)
 
 
 class Commands(click.Group):
@@ -21,7 +36,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"npudbg.cli.{cmd_name}").command
+        command: click.Command = import_module(f"npudbg.cli.{cmd_name}" + "_" * iskeyword(cmd_name)).command
         return command
 
 

@@ -11,9 +11,12 @@ import click
 
 from npudbg.analysis import findings
 from npudbg.analysis.findings import Found, Suppression
+from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import ProgressLine, json_option, note, say, say_json
 from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_program
 from npudbg.errors import NpudbgError
+from npudbg.formats.detect import kind_of
+from npudbg.formats.files import Source
 from npudbg.runtime.options import Options, options_of
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
@@ -26,11 +29,10 @@ _NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exi
 
 
 def _is_trace(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(15) == b"SQLite format 3" or path.suffix == ".db"
-    except OSError:
+    """Or anything to import. A program need not end in .py."""
+    if path.suffix == ".py" or not path.is_file():
         return path.suffix != ".py"
+    return bool(path.suffix) or kind_of(Source(path, str(path)), is_given=False) is not None
 
 
 def _record(
@@ -120,8 +122,8 @@ def _check_sarif_target(target: str, force: bool) -> None:
 
 
 def _notes(trace: Trace) -> Iterator[str]:
-    if trace.meta.get("source") != "simulated":
-        yield "This trace was measured on a card. It has no accesses to check: run the program under `npudbg check`."
+    if trace.is_imported:
+        yield "This trace was imported. It has no accesses to check: run the program under `npudbg check`."
     elif not options_of(trace).checks:
         yield "The run was made with --no-checks, so only a deadlock could be found."
     if trace.meta.get("status") != "complete":
@@ -172,12 +174,13 @@ def _check(
         if not is_trace:
             path = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npudbg-")), "check.db")
             printed = _record(program, arguments, options, path, force, not (as_json or sarif == "-"), bool(explore))
-        trace = stack.enter_context(Trace(path))
+        trace = stack.enter_context(open_trace(path))
         found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
         status = None if is_trace else int(trace.meta.get("exit_code", 0))
         result: dict[str, Any] = {"findings": found, "suppressed": len(trace.findings()) - len(found)}
         result |= {"source": trace.meta.get("source"), "exit_code": status, "exploration": None}
         if explore:
+            trace.require_recorded("--explore")
             attempt = replay_trace(trace) if is_trace else run_program(program, arguments, options)
             words = ["replay"] if is_trace else ["run", *given_run_options(leave_out=("seed", "output", "force"))]
 

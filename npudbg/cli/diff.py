@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
+from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import Table, json_option, say, say_json
 from npudbg.text import counted, duration, size
-from npudbg.trace.reader import Trace
 
 
 def _change(one: int, other: int) -> str:
@@ -54,7 +54,7 @@ def command(a: Path, b: Path, tolerance: float, as_json: bool) -> int:
     """
     from npudbg.analysis.compare import diff
 
-    with Trace(a) as one, Trace(b) as other:
+    with open_trace(a) as one, open_trace(b) as other:
         result = diff(one, other, tolerance / 100)
     if as_json:
         say_json(result)

@@ -3,29 +3,35 @@ from typing import Any
 
 import click
 
+from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import Table, json_option, note, say, say_json
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, parse_size, size
-from npudbg.trace.reader import Trace
 
 
 def _print(result: dict[str, Any]) -> None:
     from npudbg.analysis.memory import report
 
     replayed = f", replayed under {result['what_if']}" if result["what_if"] not in (None, "all") else ""
-    peak = size(result["peak_allocated_bytes"])
-    say(f"Pools before teardown ({result['source']}{replayed}). The peak allocated was {peak}.\n")
+    peak = result["peak_allocated_bytes"]
+    say(
+        f"Pools at the end ({result['source']}{replayed})."
+        + (f" The peak allocated was {size(peak)}.\n" if peak else "\n")
+    )
     rows = [
         [report.pool_name(pool), *(report.pool_cell(pool, key) for key in report.POOL_COLUMNS.values())]
         for pool in result["pools"]
     ]
-    Table(["pool", *report.POOL_COLUMNS], rows, [False] + [True] * len(report.POOL_COLUMNS))
+    if rows:
+        Table(["pool", *report.POOL_COLUMNS], rows, [False] + [True] * len(report.POOL_COLUMNS))
+    if result["note"]:
+        say("\n" * bool(rows) + result["note"])
     for failure in result["ooms"]:
         heading, lines = report.blame(failure)
-        say(f"\nOut of memory at {failure['site']}: {failure['verdict']}\n  {failure['arithmetic']}.")
+        say(f"\nOut of memory at {failure['site']}: {failure['verdict'] or 'no verdict'}\n  {failure['arithmetic']}.")
         say("\n".join([*(f"  {heading}: {text}." for text in lines), f"  {failure['advice']}"]))
     if not result["ooms"]:
-        say("\nNo allocation failed.")
+        say("\nNo failed allocation is on record.")
     if result["omitted_ooms"]:
         note(f"{counted(result['omitted_ooms'], 'later failure')} not shown.")
     if result["what_if"]:
@@ -43,13 +49,12 @@ def _print(result: dict[str, Any]) -> None:
 @json_option
 def command(path: Path, policy: str | None, hbm: str | None, as_json: bool) -> None:
     """Show a trace's memory pools, peaks and out-of-memory verdicts."""
-    from npudbg.analysis.memory.report import report
+    from npudbg.analysis.memory.report import own_allocator, report
     from npudbg.chips.chip import MAX_MEMORY_BYTES
-    from npudbg.runtime.options import options_of
 
     capacity = None if hbm is None else parse_size(hbm)
     if capacity is not None and not 0 < capacity <= MAX_MEMORY_BYTES:
         raise NpudbgError(f"A device cannot have {hbm} of memory. Choose up to {size(MAX_MEMORY_BYTES)}.")
-    with Trace(path) as trace:
-        result = report(trace, policy or (options_of(trace).allocator if hbm else None), capacity)
+    with open_trace(path) as trace:
+        result = report(trace, policy or (own_allocator(trace) if hbm else None), capacity)
     (say_json if as_json else _print)(result)

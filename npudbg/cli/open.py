@@ -2,16 +2,16 @@ from pathlib import Path
 
 import click
 
+from npudbg.cli.inputs import open_trace
 from npudbg.cli.session import batch_options, check_mode, drive
-from npudbg.trace.reader import Trace
 
 
 @click.command("open")
 @batch_options
-@click.argument("path", type=Path)
-def command(path: Path, batch: bool, lines: tuple[str, ...], as_json: bool) -> None:
-    """Step through a trace in the interface, or with commands."""
-    trace = Trace(path)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_json: bool) -> None:
+    """Step through a trace, or files from a card, in the interface, or with commands."""
+    trace = open_trace(*paths)
     check_mode(batch, lines, as_json)
     from npudbg.debugger.commands.base import Debugger
 

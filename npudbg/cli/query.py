@@ -1,7 +1,6 @@
 import csv
 import json
 import math
-import re
 import sqlite3
 import sys
 from contextlib import closing
@@ -9,12 +8,12 @@ from pathlib import Path
 
 import click
 
+from npudbg.cli.inputs import trace_path
 from npudbg.cli.output import Table, json_option
-from npudbg.text import plain_lines
+from npudbg.text import csv_cell
 from npudbg.trace import format, query
 
 _ROWS_FOR_WIDTHS = 1000
-_FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]+(e[+-]?\d+)?$)", re.IGNORECASE)
 
 
 def _json_value(value: object) -> object:
@@ -24,10 +23,7 @@ def _json_value(value: object) -> object:
 
 
 def _csv_value(value: object) -> object:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if not isinstance(value, str):
-        return _json_value(value)
-    return plain_lines("'" + value if _FORMULA.match(value) else value)
+    return csv_cell(value) if isinstance(value, str) else _json_value(value)
 
 
 def _print_json(names: list[str], first: list[tuple[object, ...]], cursor: sqlite3.Cursor) -> None:
@@ -64,7 +60,7 @@ def command(path: Path, sql: str, as_csv: bool, as_json: bool) -> None:
     """
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
-    with closing(format.connect(path)) as db:
+    with closing(format.connect(trace_path(path))) as db:
         query.forbid_changes(db)
         db.set_progress_handler(lambda: 0, 100_000)  # Python then sees Ctrl-C during a long statement.
         names, cursor = query.execute(db, sql)

@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from npudbg.chips.catalog import load_chip
+from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import ProgressLine, json_option, say, say_json
 from npudbg.cli.run_options import force_option, output_option
 from npudbg.text import counted, duration
-from npudbg.trace.reader import Trace
 
 
 def _verdict(result: dict[str, Any], output: Path | None) -> str:
@@ -63,7 +63,8 @@ def command(
     from npudbg.debugger import minimize as minimizing
     from npudbg.debugger.replay import replay
 
-    with Trace(path) as trace, ProgressLine() as line:
+    with open_trace(path) as trace, ProgressLine() as line:
+        trace.require_recorded("A replay")
 
         def progress(done: int, total: int) -> None:
             line.show(f"replaying call {done:,} of {total:,}")

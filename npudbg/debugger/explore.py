@@ -2,7 +2,6 @@
 
 import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, zip_longest
 from pathlib import Path
@@ -27,7 +26,7 @@ Attempt = Callable[[int, Path], bytes | None]
 
 class Outcome(NamedTuple):
     printed: bytes | None
-    downloads: Counter[int]
+    downloads: frozenset[int]
     """The hashes of what came back to the host, in no order."""
     codes: frozenset[int]
     deadlock: bool
@@ -39,7 +38,7 @@ def outcome_of(trace: Trace, printed: bytes | None) -> Outcome:
              WHERE p.name = 'D2H' AND digest NOT NULL"""
     codes = frozenset(trace.all(int, "SELECT DISTINCT code FROM _error"))
     exit_code = None if printed is None else trace.meta.get("exit_code")
-    return Outcome(printed, Counter(trace.all(int, sql)), codes, findings.deadlock(trace) is not None, exit_code)
+    return Outcome(printed, frozenset(trace.all(int, sql)), codes, findings.deadlock(trace) is not None, exit_code)
 
 
 def run_program(program: str, arguments: Sequence[str], options: Options) -> Attempt:

@@ -47,7 +47,7 @@ def _needed_memory_calls(trace: Trace, tasks: list[Task], details: dict[str, Any
 def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Iterator[list[Call]]:
     """Ever larger choices of calls. A fault that a race causes needs the timing of all of them."""
     tasks = _needed_tasks(trace, failed)
-    calls = [c for c in script.calls if c.start_ns <= error.time_ns or c.id <= (error.report_call_id or 0)]
+    calls = [c for c in script.calls if c.start_ns <= (error.time_ns or 0) or c.id <= (error.report_call_id or 0)]
     core = {task.call_id for task in tasks} | _needed_memory_calls(trace, tasks, trace.parse(error.details))
     core.add(error.report_call_id)
     for extra in ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.")):

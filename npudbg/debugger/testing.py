@@ -79,6 +79,9 @@ class CheckedTests:
             fails = any(self._strict or one["severity"] == "error" for one in found)
         except NpudbgError as error:
             text, fails, used = str(error), True, False
+        for report in reports if "error: deadlock" in text else ():  # The chain says more than a traceback.
+            if report.failed and "DeadlockError" in report.longreprtext:
+                report.outcome, report.longrepr = "passed" if report.when != "setup" else report.outcome, text
         if call and fails and call.passed:
             expected = hasattr(call, "wasxfail")
             call.outcome, call.longrepr = "skipped" if expected else "failed", storable(f"npudbg: {text}")

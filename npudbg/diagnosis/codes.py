@@ -36,18 +36,28 @@ class Code(IntEnum):
     INVALID_HANDLE = 107017, "invalid handle"
     WAIT_TIMEOUT = 107019, "wait timed out"
     TASK_TIMEOUT = 107020, "task timed out"
+    DEVICE_TASK_ABORT = 107022, "the device's tasks were aborted"
     STREAM_ABORT = 107023, "stream aborted"
     BAD_ALLOC = 200000, "out of host memory"
     API_NOT_SUPPORT = 200001, "call not supported"
     FEATURE_NOT_SUPPORT = 207000, "feature not supported"
     MEMORY_ALLOCATION = 207001, "out of device memory"
+    MEMORY_FREE = 207002, "a free failed"
+    AICORE_OVER_FLOW = 207003, "float overflow on an AI Core"
     NO_EVENT_RESOURCE = 207007, "no events left"
     NO_STREAM_RESOURCE = 207008, "no streams left"
     NO_NOTIFY_RESOURCE = 207009, "no notifies left"
+    AIVEC_OVER_FLOW = 207016, "float overflow on a vector core"
+    DEVICE_OOM = 207018, "the device is out of memory"
+    ACL_INTERNAL_ERROR = 500000, "internal error of the ACL layer"
+    FAILURE = 500001, "general failure"
+    GE_FAILURE = 500002, "the graph engine failed"
     INTERNAL_ERROR = 507000, "internal error"
+    TS_ERROR = 507001, "the task scheduler failed"
     STREAM_TASK_FULL = 507002, "persistent stream full"
     CONTEXT_RELEASE_ERROR = 507007, "device reset once too often"
     LOST_HEARTBEAT = 507010, "device heartbeat lost"
+    MODEL_EXECUTE = 507011, "a task inside a model or graph failed"
     REPORT_TIMEOUT = 507012, "no callback to run"
     SYS_DMA = 507013, "copy engine fault"
     AICORE_TIMEOUT = 507014, "AI Core timeout"
@@ -58,22 +68,51 @@ class Code(IntEnum):
     VECTOR_CORE_EXCEPTION = 507035, "vector core exception"
     STREAM_SYNC_TIMEOUT = 507046, "synchronise timed out"
     EVENT_SYNC_TIMEOUT = 507047, "event synchronise timed out"
+    DEVICE_MEM_ERROR = 507053, "device memory error"
     HBM_MULTI_BIT_ECC_ERROR = 507054, "uncorrectable HBM error"
+    LINK_ERROR = 507056, "a link between devices failed"
+    SUSPECT_REMOTE_ERROR = 507057, "suspected fault on a peer"
+    DRV_INTERNAL_ERROR = 507899, "driver error"
 
 
 MTE_BAD_ADDRESS = 1 << 23
 FATAL = (Code.HBM_MULTI_BIT_ECC_ERROR, Code.LOST_HEARTBEAT)
 
 
+ERROR_BITS = {
+    3: ("CCU_DIV0", "the scalar unit divided by zero"),
+    4: ("CCU_ILLEGAL_INSTR", "an illegal instruction, often from a misaligned address in the unified buffer"),
+    9: ("CUBE_INVLD_INPUT", "the cube unit was given Inf or NaN"),
+    12: ("CUBE_L0A_WRAP_AROUND", "an access ran past the end of L0A"),
+    15: ("CUBE_L0B_WRAP_AROUND", "an access ran past the end of L0B"),
+    19: ("CUBE_L0C_WRAP_AROUND", "an access ran past the end of L0C"),
+    20: ("IFU_BUS_ERR", "an instruction could not be fetched"),
+    23: ("MTE_BIU_RDWR_RESP", "the transfer engine was given a global address that is out of range"),
+    30: ("MTE_GDMA_ILLEGAL_BURST_LEN", "a transfer has an illegal length"),
+    32: ("MTE_GDMA_READ_OVERFLOW", "a transfer read past the end of an on-chip buffer"),
+    33: ("MTE_GDMA_WRITE_OVERFLOW", "a transfer wrote past the end of an on-chip buffer"),
+    52: ("VEC_DIV0", "the vector unit divided by zero"),
+    54: ("VEC_INF_NAN", "the vector unit was given Inf or NaN"),
+    62: ("VEC_UB_WRAP_AROUND", "a vector access ran past the end of the unified buffer"),
+    75: ("VEC_INSTR_ADDR_MISALIGN", "a vector operand is not aligned to 32 bytes"),
+    79: ("CCU_BUS_ERR", "the scalar unit was given a bad global address"),
+    80: ("MTE_ERR_ADDR_MISALIGN", "a transfer's on-chip address is not aligned"),
+}
+
+
 def error_bits_meaning(bits: int) -> str:
-    if bits & MTE_BAD_ADDRESS:
-        return "MTE_BIU_RDWR_RESP: the transfer engine was given a global address that is out of range"
-    return "no bit is set, which means a timeout or a trap, such as a kernel's own range check"
+    found = [
+        ERROR_BITS.get(at, (f"bit {at}", "npudbg does not know it"))
+        for at in range(bits.bit_length())
+        if bits >> at & 1
+    ]
+    nothing = "no bit is set, which means a timeout or a trap, such as a kernel's own range check"
+    return "; ".join(f"{name}: {text}" for name, text in found) or nothing
 
 
-def meaning(code: int) -> str:
+def meaning(code: int | None) -> str:
     try:
-        return Code(code).meaning
+        return "no code given" if code is None else Code(code).meaning
     except ValueError:
         return "unknown error"
 

@@ -10,8 +10,8 @@ from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array, Spec
 from npudbg.runtime import faults, pools, streams
-from npudbg.runtime.checks import lifetimes
-from npudbg.runtime.host_memory import Place
+from npudbg.runtime.checks import calls, lifetimes
+from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, HostThread, Stream
 from npudbg.runtime.work import Work, control_work, plan_for, work_on
@@ -50,7 +50,12 @@ def _stream(machine: Machine, me: HostThread, handle: int | None) -> Stream:
 def _check_place(machine: Machine, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
     if place.space == "pinned" and machine.memory_checks:
         lifetimes.check_host_range(machine.memory_checks, me, place, size_bytes, write)
-    place.check(size_bytes, write)
+    try:
+        place.check(size_bytes, write)
+    except BadPointer as error:
+        if place.space == "pageable":
+            calls.bad_host_range(machine, me, error.message, write)
+        raise
 
 
 def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:

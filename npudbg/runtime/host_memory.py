@@ -44,6 +44,10 @@ class Region:
     """Set while its pages are guarded."""
 
     @property
+    def has_views(self) -> bool:
+        return sys.getrefcount(self.owner) > 2
+
+    @property
     def freed(self) -> bool:
         return self.allocation is not None and self.allocation.free_ns is not None
 
@@ -193,7 +197,7 @@ class HostMemory:
             if not crowded or len(self._shown) <= _ALWAYS_KEPT:
                 break
             oldest = self._shown.popleft()
-            if sys.getrefcount(oldest.owner) > 2:  # The program still has it.
+            if oldest.has_views:
                 self._shown.append(oldest)
             else:
                 self._shown_bytes -= oldest.size_bytes

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import reduce, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from weakref import WeakSet
 
 from npudbg._core.calls import Gate
 from npudbg._core.clocks import Clock
@@ -51,6 +52,7 @@ class Machine:
         self.handles = Handles(0x7A00_0000)
         self.host_memory = HostMemory()
         self.threads: dict[int, HostThread] = {}
+        self.ended_threads: WeakSet[threading.Thread] = WeakSet()
         self.streams: dict[int, Stream] = {}
         self.plans: dict[Hashable, Plan] = {}
         self.launches: dict[Hashable, Work] = {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from time import monotonic
 
 from npudbg._core.calls import activate, active_gate
 from npudbg._core.records import Recorder
@@ -19,6 +20,8 @@ from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
 from npudbg.runtime.options import Options, run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
+
+_OUTSIDERS_GRACE_S = 2
 
 
 class Simulation:
@@ -41,6 +44,7 @@ class Simulation:
             machine.memory_checks = MemoryChecks(machine)
         self.ended_well = True
         self._judged = False
+        self._stuck_since = -1, 0.0
         if options.inject:
             Injector(machine)
         machine.engine.on_fault = partial(faults.on_fault, machine)
@@ -69,6 +73,11 @@ class Simulation:
             self.machine.on_pause_point("stall")
             if self.machine.debugged or self._held() != before:
                 return True
+        if deadlock.has_outsiders(self.machine):  # One may yet call the runtime, so it gets a little time.
+            if self._stuck_since[0] != self.machine.engine.progress:
+                self._stuck_since = self.machine.engine.progress, monotonic()
+            if monotonic() - self._stuck_since[1] < _OUTSIDERS_GRACE_S:
+                return False
         if message := deadlock.find(self.machine):
             self.ended_well = False
             self.machine.findings.write_all()

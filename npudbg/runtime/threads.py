@@ -57,6 +57,7 @@ def run_as(machine: Machine, me: HostThread, body: Callable[[], object]) -> None
         for joiner in me.joiners:
             joiner.wake_now()
         machine.threads.pop(me.id, None)
+        machine.ended_threads.add(threading.current_thread())
         machine.gate.finish(me)
 
 
@@ -147,13 +148,31 @@ def _empty(self: "queue.Queue[Any]") -> bool:
     return empty
 
 
+def _observe(guarded: object) -> None:
+    if isinstance(lock := vars(guarded)["_cond"]._lock, Lock):
+        lock.observe()
+
+
 def _is_set(self: threading.Event) -> bool:
     if not _plain_is_set(self):
         _polled()
         return False
-    if isinstance(lock := vars(self)["_cond"]._lock, Lock):
-        lock.observe()
+    _observe(self)
     return True
+
+
+class _SimpleQueue(vars(queue)["_PySimpleQueue"]):  # type: ignore[misc]
+    """Python's own, whose waits take part. Seeing an item orders as taking it does."""
+
+    def qsize(self) -> int:
+        if count := len(self._queue):
+            _observe(self._count)
+        else:
+            _polled()
+        return count
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
 
 
 def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = None) -> Any:
@@ -230,7 +249,7 @@ def in_virtual_time() -> Iterator[None]:
         (threading.Thread, "start", _start),
         (threading.Thread, "join", _join),
         (threading.Thread, "is_alive", _is_alive),
-        (queue, "SimpleQueue", vars(queue)["_PySimpleQueue"]),
+        (queue, "SimpleQueue", _SimpleQueue),
         (threading.Event, "is_set", _is_set),
         (queue.Queue, "empty", _empty),
         (queue.Queue, "get", _get),

@@ -57,5 +57,10 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
         )
 
 
+def is_trace(head: bytes) -> bool:
+    """By a file's first bytes."""
+    return head.startswith(b"SQLite format 3") and head[68:72] == APPLICATION_ID.to_bytes(4)
+
+
 def damaged(path: Path, cause: object) -> NpudbgError:
     return NpudbgError(f"{path} is a damaged trace ({cause}). Copy it again, or record the run anew.")

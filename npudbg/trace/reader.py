@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from npudbg.errors import Cancelled, NpudbgError
+from npudbg.text import duration
 from npudbg.trace import format
 from npudbg.trace.query import forbid_changes
 from npudbg.trace.rows import (
@@ -24,9 +25,12 @@ from npudbg.trace.rows import (
     Plan,
     Signal,
     Site,
+    Span,
     Stream,
     Task,
     Thread,
+    site_text,
+    telling_depth,
 )
 
 R = TypeVar("R")
@@ -102,6 +106,41 @@ class Trace:
     def meta(self) -> dict[str, str]:
         return {str(key): str(value) for key, value in self.rows("SELECT key, value FROM meta")}
 
+    @property
+    def is_imported(self) -> bool:
+        return "imported" in self.meta
+
+    @property
+    def name_shown(self) -> str:
+        """A cached import's own file has a hash for a name."""
+        return self.meta["title"] if "title" in self.meta and len(self.path.stem) == 32 else self.path.name
+
+    def _number(self, key: str) -> int:
+        text = self.meta.get(key, "0")
+        return int(text) if text.isdecimal() and len(text) < 20 else 0
+
+    @property
+    def origin_ns(self) -> int:
+        """Where the trace's times count from, on the clock of the imported file."""
+        return self._number("origin_ns")
+
+    def when(self, time_ns: int) -> str:
+        """A moment of the memory history, which in some snapshots has only an order."""
+        return f"event {time_ns:,}" if "memory_clock" in self.meta else duration(time_ns)
+
+    def require_recorded(self, what: str) -> None:
+        if self.is_imported:
+            raise NpudbgError(
+                f"{what} needs a recorded run, and {self.name_shown} is an import. Record one with `npudbg run`."
+            )
+
+    def import_notes(self) -> list[str]:
+        """What was skipped, repaired or is in doubt."""
+        sql = "SELECT file, level, text, count FROM _import_note WHERE level NOT IN ('read', 'left out')"
+        return [
+            f"{file}: {level}: {f'{count:,} ' if count else ''}{text}." for file, level, text, count in self.rows(sql)
+        ]
+
     @cached_property
     def streams(self) -> dict[int, Stream]:
         """Those that have tasks: the program's by device and number, then those of synchronous calls."""
@@ -111,8 +150,9 @@ class Trace:
 
     @cached_property
     def threads(self) -> dict[int, Thread]:
-        """Those that made calls."""
-        sql = "SELECT * FROM _thread t WHERE EXISTS (SELECT 1 FROM _call WHERE thread_id = t.id)"
+        """Those that made calls or have spans."""
+        sql = """SELECT * FROM _thread t WHERE EXISTS (SELECT 1 FROM _call WHERE thread_id = t.id)
+                 OR EXISTS (SELECT 1 FROM _span WHERE thread_id = t.id AND depth >= 0)"""
         return {thread.id: thread for thread in self.all(Thread, sql)}
 
     @cached_property
@@ -122,7 +162,7 @@ class Trace:
                    coalesce((SELECT max(end_ns) FROM _task), 0),
                    coalesce((SELECT coalesce(end_ns, start_ns) FROM _call ORDER BY id DESC LIMIT 1), 0))"""
         count, end_ns = next(iter(list(self.rows(sql))))
-        return count, end_ns
+        return count, max(end_ns, self._number("end_ns"))
 
     def stream(self, stream_id: int) -> Stream:
         return self.streams.get(stream_id) or self._required(Stream, "_stream", stream_id)
@@ -133,6 +173,8 @@ class Trace:
         prefix = f"d{stream.device} " if several else ""
         if stream.number is not None:
             return f"{prefix}stream {stream.number}"
+        if self.is_imported:
+            return prefix + ("communication" if stream.thread_id else "any stream")
         return f"{prefix}sync copies" + (f" {stream.thread_id}" if stream.thread_id else "")
 
     def task(self, task_id: int | None) -> Task | None:
@@ -220,6 +262,17 @@ class Trace:
     def counters(self, plan_id: int) -> dict[str, float]:
         return dict(self.rows("SELECT metric, value FROM _plan_counter WHERE plan_id = ?", (plan_id,)))
 
+    def task_counters(self, task: Task) -> dict[str, float]:
+        sql = "SELECT text, value FROM _task_counter JOIN _name ON id = name_id WHERE task_id = ?"
+        shared = self.counters(self.plan_of(task).id) if task.status == "ok" else {}
+        return shared | dict(self.rows(sql, (task.id,)))
+
+    def hardware_id(self, task: Task) -> int | None:
+        return task.hardware_id if self.is_imported else task.position & 0xFFFF
+
+    def span(self, span_id: int | None) -> Span | None:
+        return self.one(Span, "SELECT * FROM _span WHERE id = ?", span_id)
+
     def signal(self, signal_id: int) -> Signal:
         return self._required(Signal, "_signal", signal_id)
 
@@ -249,16 +302,12 @@ class Trace:
         return bool(self.value(sql, frame.line, frame.file) > 1)
 
     def telling_depth(self, stack_id: int | None) -> int:
-        """The innermost frame that is not a helper, meaning a line that is reached from several others."""
-        frames = self.stack(stack_id)
-        return next((depth for depth, frame in enumerate(frames) if not self.is_helper(frame)), 0)
+        return telling_depth(self.stack(stack_id), self.is_helper)
 
     def site(self, stack_id: int | None) -> str:
         """`main.py:40`, or `main.py:40 via kit.py:12` when the call went through a helper."""
         frames, depth = self.stack(stack_id), self.telling_depth(stack_id)
-        if not frames:
-            return "an unknown line"
-        return f"{frames[depth].site} via {frames[0].site}" if depth else frames[0].site
+        return site_text(frames, depth, with_caller=False) + (f" via {frames[0].site}" if depth else "")
 
     def _source(self, file: str) -> str | None:
         blob_id = self.value("SELECT blob_id FROM _source WHERE file = ?", file)

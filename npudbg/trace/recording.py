@@ -14,7 +14,7 @@ import xxhash
 
 from npudbg._core.records import Recorder
 from npudbg.text import storable
-from npudbg.trace.rows import Frame
+from npudbg.trace.rows import Frame, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
@@ -53,6 +53,10 @@ class Recording:
         """The one caller of each line, or None if it has several."""
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
+
+    @property
+    def keeps_data(self) -> bool:
+        return self.recorder is not None
 
     def new_id(self, table: str) -> int:
         self._ids[table] += 1
@@ -108,22 +112,18 @@ class Recording:
                 self.keep_source(frame[0])
         return self._stacks[own]
 
-    def frames(self, stack_id: int | None) -> list[FrameRow]:
+    def frames(self, stack_id: int | None) -> list[Frame]:
         """Those that the user can change."""
-        return [frame for frame in self._sites.get(stack_id or 0, ()) if not is_standard_library(frame[0])]
+        return [Frame(*frame) for frame in self._sites.get(stack_id or 0, ()) if not is_standard_library(frame[0])]
 
     def site(self, stack_id: int | None) -> str:
-        """`kit.py:12 from main.py:40`, for messages. The caller matters, since programs use helpers."""
-        return (
-            " from ".join(list(dict.fromkeys(Frame(*frame).site for frame in self.frames(stack_id)))[:2])
-            or "an unknown line"
-        )
+        """For messages. The caller matters, since programs use helpers."""
+        return site_text(self.frames(stack_id), 0, with_caller=True)
 
     def telling_site(self, stack_id: int | None) -> str:
-        """As `site`, but past the helpers known so far: the lines that are reached from several others."""
+        """As `site`, but past the helpers that are known so far."""
         frames = self.frames(stack_id)
-        depth = next((at for at, frame in enumerate(frames) if self._callers.get(frame, frame)), 0)
-        return Frame(*frames[depth]).site if depth else self.site(stack_id)
+        return site_text(frames, telling_depth(frames, lambda f: self._callers.get(f, f) is None), with_caller=True)
 
     def keep_source(self, file: str) -> None:
         if self.reads_sources and file not in self._sources:
@@ -153,7 +153,7 @@ class Recording:
 
     def pieces(self, data: memoryview) -> list[int] | None:
         """Blob ids that hold the bytes in order, or None if they were not recorded."""
-        if self.recorder is None:
+        if not self.keeps_data:
             return None
         found = []
         for start in range(0, len(data), PIECE_BYTES):

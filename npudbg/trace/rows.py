@@ -1,6 +1,9 @@
 """The values that the reader hands out. They are frozen, so any thread may keep them."""
 
+import re
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
@@ -34,6 +37,8 @@ class Task(NamedTuple):
     cause_id: int | None
     digest: int | None
     magnitude: int | None
+    hardware_id: int | None
+    span_id: int | None
 
     @property
     def status(self) -> str:
@@ -182,14 +187,15 @@ class Allocation(NamedTuple):
 
 class Error(NamedTuple):
     id: int
-    time_ns: int
-    code: int
+    time_ns: int | None
+    """None for a fault that a log or a dump tells of."""
+    code: int | None
     task_id: int | None
-    """None for a failed allocation."""
+    """None for a failed allocation, and for a logged fault with no dump."""
     message: str
     details: str
     report_call_id: int | None
-    device: int
+    device: int | None
 
 
 class Site(NamedTuple):
@@ -212,3 +218,31 @@ class Finding(NamedTuple):
     time_ns: int
     stack_id: int | None
     repeats: int
+
+
+def _is_installed(frame: Frame) -> bool:
+    return bool(re.search(r"-packages/(?!npudbg/)|/lib/python3[.\d]*/(?!site-)|^(torch\w*/|<)", frame.file))
+
+
+def telling_depth(frames: Sequence[Frame], is_helper: Callable[[Frame], bool]) -> int:
+    """The innermost frame that is in no installed package and is no helper: a line that several others reach.
+
+    What a helper calls in its own file is a helper too, unless that file is the program.
+    """
+    own = [depth for depth, frame in enumerate(frames) if not _is_installed(frame)]
+    if not own or own[0]:
+        return own[0] if own else 0
+    in_kit = len(list(takewhile(lambda frame: frame.file == frames[0].file != frames[own[-1]].file, frames)))
+    start = max((depth for depth in range(in_kit) if is_helper(frames[depth])), default=0)
+    return next((depth for depth in own[start:] if not is_helper(frames[depth])), 0)
+
+
+def site_text(frames: Sequence[Frame], depth: int, with_caller: bool) -> str:
+    """`kit.py:12 from main.py:40` at depth 0, if the caller is in another file or is asked for."""
+    if not frames:
+        return "an unknown line"
+    outer = [frame for frame in frames[1:] if not _is_installed(frame) and frame[:2] != frames[0][:2]]
+    caller = next(
+        (frame for frame in outer if frame.file != frames[0].file), outer[0] if outer and with_caller else None
+    )
+    return frames[depth].site + (f" from {caller.site}" if caller and depth == 0 else "")

@@ -1,4 +1,5 @@
 -- Private tables. They are narrow, and whatever repeats is stored once; views.sql widens them again.
+-- Times count from `origin_ns` in _meta, which is 0 unless the trace was imported.
 
 CREATE TABLE _meta (key TEXT PRIMARY KEY, value);
 
@@ -48,7 +49,8 @@ CREATE TABLE _plan_counter (
 -- A plan on particular operands, or on an event or notify.
 CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
 
--- `space` is device, pinned, pageable or constant. A pinned address is a logical one, and pageable
+-- `space` is device, pinned, pageable or constant; in imports, dump or unknown.
+-- A pinned address is a logical one, and pageable
 -- memory has none. `pitch` is the distance between the rows of a 2-D copy; `blob_id` holds a constant.
 CREATE TABLE _operand (
     launch_id INTEGER, is_output INTEGER, slot INTEGER, dtype TEXT NOT NULL, shape TEXT NOT NULL,
@@ -62,13 +64,20 @@ CREATE TABLE _operand (
 -- `cause_id` is the task that set the flag which this one waited for, or freed the resource it queued for.
 -- `digest` hashes the outputs. `magnitude` holds the bits of a double: the sum of their absolute values.
 -- It is infinity where NaN or Inf first appears, and NaN where they came from an input.
+-- Only imports have `hardware_id`, and `span_id`, the operator that launched it. Their ids follow the tasks' ends.
 CREATE TABLE _task (
     id INTEGER PRIMARY KEY, stream_id INTEGER NOT NULL, launch_id INTEGER NOT NULL, call_id INTEGER,
     stack_id INTEGER, position INTEGER, submit_ns INTEGER, ready_ns INTEGER, start_ns INTEGER,
-    end_ns INTEGER, busy_ns INTEGER, status INTEGER, cause_id INTEGER, digest INTEGER, magnitude INTEGER
+    end_ns INTEGER, busy_ns INTEGER, status INTEGER, cause_id INTEGER, digest INTEGER, magnitude INTEGER,
+    hardware_id INTEGER, span_id INTEGER
 );
 CREATE INDEX _task_by_end ON _task (end_ns);
 CREATE INDEX _task_by_stream ON _task (stream_id, end_ns);
+
+-- Counters that differ between the runs of one plan.
+CREATE TABLE _task_counter (
+    task_id INTEGER, name_id INTEGER, value NOT NULL, PRIMARY KEY (task_id, name_id)
+) WITHOUT ROWID;
 
 -- The bytes of an operand that running the task again cannot give, such as an input from the host, in pieces.
 CREATE TABLE _task_data (
@@ -97,7 +106,7 @@ CREATE TABLE _call (
 CREATE INDEX _call_by_thread ON _call (thread_id, start_ns);
 
 CREATE TABLE _allocation (
-    id INTEGER PRIMARY KEY, device INTEGER, pool TEXT NOT NULL, address INTEGER NOT NULL,
+    id INTEGER PRIMARY KEY, device INTEGER, pool TEXT NOT NULL, address INTEGER,
     size_bytes INTEGER NOT NULL, actual_bytes INTEGER NOT NULL, context_id INTEGER, purpose TEXT NOT NULL,
     alloc_ns INTEGER NOT NULL, alloc_stack_id INTEGER, free_ns INTEGER, free_stack_id INTEGER,
     alloc_call_id INTEGER, free_call_id INTEGER, stream INTEGER, name TEXT
@@ -116,10 +125,10 @@ CREATE TABLE _memory_event (
 CREATE INDEX _memory_event_by_time ON _memory_event (device, time_ns);
 CREATE INDEX _memory_event_oom ON _memory_event (time_ns) WHERE action = 4;
 
--- A device fault, or with no task a failed allocation. `details` is JSON.
+-- A device fault, a failed allocation, or with no time a fault that a log or a dump tells of. `details` is JSON.
 -- `report_call_id` is the call that first returned the code to the program.
 CREATE TABLE _error (
-    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, code INTEGER NOT NULL, task_id INTEGER,
+    id INTEGER PRIMARY KEY, time_ns INTEGER, code INTEGER, task_id INTEGER,
     message TEXT NOT NULL, details TEXT NOT NULL, report_call_id INTEGER, device INTEGER
 );
 CREATE INDEX _error_by_task ON _error (task_id);
@@ -145,3 +154,29 @@ CREATE TABLE _span (
     depth INTEGER NOT NULL, start_ns INTEGER NOT NULL, end_ns INTEGER, stack_id INTEGER
 );
 CREATE INDEX _span_by_thread ON _span (thread_id, depth, start_ns);
+
+-- The rest is filled by imports.
+
+CREATE TABLE _logged (error_id INTEGER PRIMARY KEY, stream INTEGER, kernel TEXT);
+
+CREATE TABLE _import_note (id INTEGER PRIMARY KEY, file TEXT, level TEXT NOT NULL, text TEXT NOT NULL, count INTEGER);
+
+CREATE TABLE _series (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, series TEXT NOT NULL);
+
+CREATE TABLE _sample (series_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, value);
+CREATE INDEX _sample_by_series ON _sample (series_id, time_ns);
+
+CREATE TABLE _collective (
+    id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, op_type TEXT, start_ns INTEGER NOT NULL,
+    dur_ns INTEGER NOT NULL, step TEXT, kind TEXT, "group" TEXT, transit_ns INTEGER, wait_ns INTEGER, idle_ns INTEGER,
+    size_bytes INTEGER
+);
+
+CREATE TABLE _op_statistic (
+    device INTEGER, op_type TEXT, core TEXT, runs INTEGER, total_ns INTEGER, min_ns INTEGER, max_ns INTEGER
+);
+
+CREATE TABLE _step (
+    device INTEGER, step TEXT, compute_ns INTEGER, exposed_communication_ns INTEGER, overlapped_ns INTEGER,
+    free_ns INTEGER, stage_ns INTEGER
+);

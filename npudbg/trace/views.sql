@@ -1,5 +1,6 @@
 -- The public SQL interface. The comments feed the schema browser and docs/sql.md:
 -- one above each view, and one behind each column.
+-- An import puts its file's clock back by replacing the markers behind times.
 
 -- Facts about the run.
 CREATE VIEW meta AS SELECT
@@ -9,15 +10,16 @@ FROM _meta;
 
 -- Work on the device, one row per task.
 CREATE VIEW tasks AS SELECT
-    t.id AS id,                       -- submission order, from 1
+    t.id AS id,                       -- submission order, from 1; in an import, the order of ends
     s.device AS device,               -- device number
-    s.number AS stream,               -- stream id; NULL for a synchronous copy or memset
+    s.number AS stream,               -- stream id; NULL for a synchronous copy or memset, or if unknown
     p.kind AS kind,                   -- kernel, copy, memset, record, wait, callback, collective or control
     p.name AS name,                   -- the kernel that was picked, or what the task does
-    p.op_type AS op_type,             -- the operator; NULL unless a kernel
-    t.submit_ns AS submit_ns,         -- when the host queued it, in ns
-    t.start_ns AS start_ns,           -- when it started, in ns; NULL if it never did
-    t.end_ns AS end_ns,               -- when it ended and took effect, in ns; NULL while pending
+    p.op_type AS op_type,             -- the operator; NULL unless a kernel or collective whose type is known
+    iif(coalesce(t.call_id, t.span_id), t.submit_ns /*+origin*/, NULL)
+        AS submit_ns,                 -- when the host queued it, in ns; NULL if an import does not say
+    t.start_ns /*+origin*/ AS start_ns,  -- when it started, in ns; NULL if it never did
+    t.end_ns /*+origin*/ AS end_ns,  -- when it ended and took effect, in ns; NULL while pending
     t.end_ns - t.start_ns AS dur_ns,  -- end minus start, in ns; a wait lasts as long as it blocks
     CASE t.status WHEN 0 THEN 'ok' WHEN 1 THEN 'failed' WHEN 2 THEN 'dropped' ELSE 'pending' END
         AS status,                    -- ok, failed, dropped (by an abort or a stop) or pending
@@ -27,8 +29,10 @@ CREATE VIEW tasks AS SELECT
     p.units AS units,                 -- cores or copy engines that it occupies
     t.start_ns - t.ready_ns AS contention_ns,  -- time at the head of its stream waiting for those, in ns
     t.cause_id AS waited_for_task_id, -- the record that released it, or the task that freed its resource; else NULL
-    t.position & 65535 AS hardware_id,  -- its 16-bit id within the stream, as logs print it
+    iif(t.ready_ns IS NULL AND t.status IN (0, 1), t.hardware_id, t.position & 65535)
+        AS hardware_id,               -- its 16-bit id within the stream, as logs print it
     t.call_id AS call_id,             -- the `api_calls.id` that submitted it
+    t.span_id AS span_id,             -- in an import, the `spans.id` of the operator that launched it
     t.stack_id AS stack_id            -- that call's stack, in `frames`
 FROM _task t
 LEFT JOIN _stream s ON s.id = t.stream_id
@@ -43,7 +47,7 @@ CREATE VIEW operands AS SELECT
     o.dtype AS dtype,            -- NumPy's name for the element type; uint8 for a copy
     o.shape AS shape,            -- a JSON array
     o.format AS format,          -- ND, NCHW, NHWC and so on
-    o.space AS space,            -- device, pinned, pageable or constant
+    o.space AS space,            -- device, pinned, pageable or constant; in an import, dump or unknown
     o.address AS address,        -- where it starts; logical for pinned memory, NULL for pageable and constant
     o.size_bytes AS size_bytes   -- from its first byte to its last
 FROM _task t JOIN _operand o ON o.launch_id = t.launch_id;
@@ -53,9 +57,9 @@ CREATE VIEW api_calls AS SELECT
     c.id AS id,              -- the order in which calls took effect
     c.thread_id AS thread,   -- `threads.id`
     n.text AS name,          -- the function, such as `acl.rt.malloc`
-    c.start_ns AS start_ns,  -- when it was made, in ns
-    c.end_ns AS end_ns,      -- when it returned, in ns; NULL if it never did
-    c.result AS result,      -- 0 or the error code; NULL if it raised or never returned
+    c.start_ns /*+origin*/ AS start_ns,  -- when it was made, in ns
+    c.end_ns /*+origin*/ AS end_ns,  -- when it returned, in ns; NULL if it never did
+    c.result AS result,      -- 0 or the error code; NULL if it raised, never returned or was imported
     k.file AS file,          -- file of the caller
     k.line AS line,          -- line of the caller
     w.text AS message,       -- why it failed; NULL if it did not
@@ -73,18 +77,19 @@ CREATE VIEW pmc_samples AS SELECT
     c.metric AS metric, -- msprof's column name, such as `aic_mac_ratio`
     c.value AS value    -- in the name's unit; a ratio runs from 0 to 1
 FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan_counter c ON c.plan_id = l.plan_id
-WHERE t.status = 0;
+WHERE t.status = 0
+UNION ALL SELECT c.task_id, n.text, c.value FROM _task_counter c JOIN _name n ON n.id = c.name_id;
 
 -- Changes to device and pinned memory.
 CREATE VIEW memory_events AS SELECT
     e.id AS id,                        -- order of events, from 1
-    e.time_ns AS time_ns,              -- when, in ns
+    e.time_ns /*+memory origin*/ AS time_ns,  -- when, in ns; NULL in a snapshot that has only their order
     e.device AS device,                -- device number; NULL for pinned host memory
     p.name AS pool,                    -- the pool that served it
     CASE e.action WHEN 0 THEN 'alloc' WHEN 1 THEN 'free' WHEN 2 THEN 'reserve' WHEN 3 THEN 'release'
         WHEN 4 THEN 'oom' ELSE 'defer' END
         AS action,                     -- alloc, free, oom, reserve and release (by the pool), or defer (freed, but another stream uses it)
-    e.address AS address,              -- first byte; logical for pinned memory, NULL for oom
+    e.address AS address,              -- first byte; logical for pinned memory, NULL for oom or if unknown
     e.size_bytes AS size_bytes,        -- bytes requested; for reserve and release, bytes of the range
     e.allocation_id AS allocation_id,  -- `allocations.id`; NULL for reserve, release and oom
     k.file AS file,                    -- file of the call that caused it
@@ -106,8 +111,8 @@ CREATE VIEW allocations AS SELECT
     a.stream AS stream,              -- the stream that it was allocated for; NULL if none
     a.alloc_stack_id AS stack_id,    -- the allocating stack, in `frames`
     a.free_stack_id AS free_stack_id, -- the freeing stack; NULL if never freed
-    a.alloc_ns AS alloc_ns,          -- when it was allocated, in ns
-    a.free_ns AS free_ns,            -- when it was freed, in ns; NULL if never
+    a.alloc_ns /*+memory origin*/ AS alloc_ns,  -- when it was allocated, in ns
+    a.free_ns /*+memory origin*/ AS free_ns,  -- when it was freed, in ns; NULL if never
     k.file AS file,                  -- file of the allocating call
     k.line AS line                   -- line of that call
 FROM _allocation a LEFT JOIN _stack k ON k.id = a.alloc_stack_id;
@@ -115,17 +120,18 @@ FROM _allocation a LEFT JOIN _stack k ON k.id = a.alloc_stack_id;
 -- Device faults and failed allocations. Calls that were refused are the `api_calls` whose result is not 0.
 CREATE VIEW errors AS SELECT
     e.id AS id,               -- order of faults, from 1
-    e.code AS code,           -- the runtime's code, such as 507035
+    e.code AS code,           -- the runtime's code, such as 507035; NULL if a log does not give it
     e.device AS device,       -- device number
-    t.stream AS stream,       -- stream id; NULL for a synchronous copy or memset
-    e.task_id AS task_id,     -- `tasks.id` of the task that failed; NULL for an allocation
-    t.name AS kernel,         -- that task's name
+    coalesce(g.stream, t.stream) AS stream,  -- stream id; NULL for a synchronous copy or memset
+    e.task_id AS task_id,     -- `tasks.id` of the task that failed; NULL for an allocation, or from a log
+    coalesce(g.kernel, t.name) AS kernel,  -- that task's name
     e.message AS message,     -- the cause, in one sentence
-    e.time_ns AS time_ns,     -- when it failed, in ns
+    e.time_ns /*+memory origin*/ AS time_ns,  -- when it failed, in ns; NULL from a log
     coalesce(t.file, c.file) AS file,  -- file of the call that submitted the task, or that allocated
     coalesce(t.line, c.line) AS line,  -- line of that call
     e.report_call_id AS report_call_id  -- the `api_calls.id` that first returned the code; NULL if none did
-FROM _error e LEFT JOIN tasks t ON t.id = e.task_id LEFT JOIN api_calls c ON c.id = e.report_call_id;
+FROM _error e LEFT JOIN tasks t ON t.id = e.task_id LEFT JOIN api_calls c ON c.id = e.report_call_id
+LEFT JOIN _logged g ON g.error_id = e.id;
 
 -- Bugs that npudbg found. Repeats at the same sites share a row.
 CREATE VIEW findings AS SELECT
@@ -158,11 +164,11 @@ FROM _finding_site s JOIN findings f ON f.id = s.finding_id LEFT JOIN _stack k O
 -- Stretches and moments on host threads.
 CREATE VIEW spans AS SELECT
     s.id AS id,              -- order of starts, from 1
-    s.kind AS kind,          -- range, mark, step, log, context-switch, or away (the thread lost its turn)
+    s.kind AS kind,          -- range, mark, step, log, context-switch, away (the thread lost its turn), or an import's category
     s.name AS name,          -- its message
     s.thread_id AS thread,   -- `threads.id`
-    s.start_ns AS start_ns,  -- when it began, in ns
-    s.end_ns AS end_ns,      -- when it ended, in ns; equal to the start for a moment, NULL if left open
+    s.start_ns /*+origin*/ AS start_ns,  -- when it began, in ns
+    s.end_ns /*+origin*/ AS end_ns,  -- when it ended, in ns; equal to the start for a moment, NULL if left open
     k.file AS file,          -- file of the call that began it
     k.line AS line           -- line of that call
 FROM _span s LEFT JOIN _stack k ON k.id = s.stack_id;
@@ -174,7 +180,7 @@ CREATE VIEW streams AS SELECT
     s.context_id AS context,         -- the context that owns it
     s.is_default AS is_default,      -- 1 for a context's default stream, else 0
     s.priority AS priority,          -- 0 (highest) to 7
-    s.created_ns AS created_ns,      -- when it was created, in ns
+    iif(s.context_id, s.created_ns, NULL) AS created_ns,  -- when it was created, in ns; NULL in an import
     s.destroyed_ns AS destroyed_ns,  -- when it was destroyed, in ns; NULL if never
     k.file AS file,                  -- file of the creating call
     k.line AS line                   -- line of that call
@@ -184,7 +190,7 @@ FROM _stream s LEFT JOIN _stack k ON k.id = s.stack_id WHERE s.number IS NOT NUL
 CREATE VIEW threads AS SELECT
     id,       -- order of starts; the main thread is 0
     name,     -- Python's name for it
-    start_ns  -- when it started, in ns
+    start_ns /*+origin*/ AS start_ns  -- when it started, or in an import when the capture did, in ns
 FROM _thread;
 
 -- The frames of recorded Python stacks.
@@ -195,3 +201,58 @@ CREATE VIEW frames AS SELECT
     line,      -- line in it
     function   -- name of the function
 FROM _frame;
+
+-- What an import read, skipped and repaired.
+CREATE VIEW import_notes AS SELECT
+    file,   -- the input
+    level,  -- read, left out (on purpose, since it restates something), skipped, repaired or warning
+    text,   -- what is counted
+    count   -- how many; NULL if the note counts nothing
+FROM _import_note;
+
+-- Values that an imported profile sampled over time, such as bandwidths and memory totals.
+CREATE VIEW counters AS SELECT
+    m.time_ns /*+origin*/ AS time_ns,  -- when, in ns
+    s.device AS device,    -- device number
+    s.name AS name,        -- the counter, or a memory component such as `PTA`
+    s.series AS series,    -- which of its values, such as `reserved_bytes`
+    m.value AS value       -- in the unit that the series names
+FROM _sample m JOIN _series s ON s.id = m.series_id;
+
+-- Communication operators of an import, whole. Where `tasks` has their pieces, it does not also have these.
+CREATE VIEW collectives AS SELECT
+    device,       -- device number
+    name,         -- such as `hcom_allReduce__586_0_1`
+    op_type,      -- such as `hcom_allReduce_`; NULL if unknown
+    start_ns /*+origin*/ AS start_ns,  -- when it started, in ns
+    dur_ns,       -- how long it took, waiting for peers included, in ns
+    step,         -- the step; this and the rest are NULL without communication.json
+    kind,         -- collective or p2p
+    "group" AS group_id,  -- the communicator
+    transit_ns,   -- time spent moving data, in ns
+    wait_ns,      -- time spent waiting for peers, in ns
+    idle_ns,      -- time spent on neither, in ns
+    size_bytes    -- bytes moved over the links
+FROM _collective;
+
+-- The rows of an imported op_statistic table.
+CREATE VIEW op_statistics AS SELECT
+    device,    -- device number
+    op_type,   -- the operator
+    core,      -- such as AI_VECTOR_CORE
+    runs,      -- how often it ran
+    total_ns,  -- all runs together, in ns
+    min_ns,    -- the shortest run, in ns
+    max_ns     -- the longest run, in ns
+FROM _op_statistic;
+
+-- The rows of an imported step_trace_time table.
+CREATE VIEW steps AS SELECT
+    device,                    -- device number
+    step,                      -- the step's number, as text
+    compute_ns,                -- time in which a kernel ran, in ns
+    exposed_communication_ns,  -- time with communication and no kernel, in ns
+    overlapped_ns,             -- time with both, in ns
+    free_ns,                   -- time with neither, in ns
+    stage_ns                   -- the profiler's stage time, in ns
+FROM _step;

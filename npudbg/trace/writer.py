@@ -4,6 +4,7 @@ import fcntl
 import os
 import sqlite3
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,6 @@ from time import monotonic
 from typing import Any
 
 import msgspec
-import sqlite_utils
 
 from npudbg import __version__
 from npudbg._core.records import Batch, Drain
@@ -54,10 +54,45 @@ def seal(path: Path) -> None:
 
 
 @cache
-def _insert(verb: str, table: str, columns: int, rows: int) -> str:
-    # Fixed-size records hold -1 for NULL, which also binds faster than None.
-    row = "(?" + ",nullif(?,-1)" * (columns - 1) + ")"
-    return f"INSERT OR {verb} INTO {table} VALUES " + ",".join([row] * rows)
+def _insert(verb: str, table: str, columns: tuple[str, ...], rows: int) -> str:
+    row = ",".join("nullif(?,-1)" if name.endswith("?") else name.partition("=")[2] or "?" for name in columns)
+    names = ",".join(name.partition("=")[0].rstrip("?") for name in columns)
+    return f"INSERT OR {verb} INTO {table} ({names}) VALUES " + ",".join([f"({row})"] * rows)
+
+
+def insert_flat(
+    db: sqlite3.Connection, table: str, columns: tuple[str, ...], values: list[Any], verb: str = "FAIL"
+) -> None:
+    """Rows that lie end to end. In a column `name?`, -1 means NULL, and binds faster. `name=0` takes no value."""
+    width, at = sum("=" not in name for name in columns), 0
+    for rows in (_ROWS_PER_STATEMENT, 1):
+        step, statement = width * rows, _insert(verb, table, columns, rows)
+        while at + step <= len(values):
+            db.execute(statement, values[at : at + step])
+            at += step
+
+
+def create_tables(db: sqlite3.Connection) -> None:
+    """It leaves a transaction open. The views come apart, since an import knows its clock only later."""
+    db.executescript(
+        "PRAGMA page_size = 8192; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
+        f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};" + SCHEMA.read_text()
+    )
+    set_meta(db, {"format_version": FORMAT_VERSION, "npudbg_version": __version__, "status": "interrupted"})
+
+
+def set_meta(db: sqlite3.Connection, meta: Mapping[str, object]) -> None:
+    rows = [(key, storable(str(value))) for key, value in meta.items()]
+    db.executemany("INSERT OR REPLACE INTO _meta VALUES (?, ?)", rows)
+
+
+def check_output(path: Path, replace: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise NpudbgError(f"{path} is not a plain file. Give -o the name of a file.")
+    if is_being_written(path):
+        raise NpudbgError(f"Another run is writing {path}. Choose another name with -o.")
+    if path.exists() and not replace:
+        raise NpudbgError(f"{path} exists. Pass --force to replace it, or choose another name with -o.")
 
 
 class TraceWriter:
@@ -82,8 +117,7 @@ class TraceWriter:
 
     def _claim(self, replace: bool) -> None:
         path = self.path
-        if path.exists() and not path.is_file():
-            raise NpudbgError(f"{path} is not a plain file. Give -o the name of a trace file.")
+        check_output(path, replace)
         try:
             self._lock = _lock_path(path).open("wb")
         except OSError as error:
@@ -93,9 +127,6 @@ class TraceWriter:
         except BlockingIOError:
             self._lock.close()
             raise NpudbgError(f"Another run is writing {path}. Choose another name with -o.") from None
-        if path.exists() and not replace:
-            self._unlock()
-            raise NpudbgError(f"{path} exists. Pass --force to replace it, or choose another name with -o.")
         self._remove_files()
 
     def _remove_files(self) -> None:
@@ -108,21 +139,16 @@ class TraceWriter:
 
     def _create(self, meta: dict[str, object]) -> None:
         self._db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
-        database = sqlite_utils.Database(self._db, execute_plugins=False, recursive_triggers=False)
-        self._db.executescript(
-            "PRAGMA page_size = 8192; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
-            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
-            + SCHEMA.read_text()
-            + VIEWS.read_text()
-        )
-        self._columns = {table.name: len(table.columns) for table in database.tables}
-        defaults = {"format_version": FORMAT_VERSION, "npudbg_version": __version__, "status": "interrupted"}
-        self._set_meta(defaults | meta)
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096")
+        import sqlite_utils  # It imports NumPy, which opening a trace does not need.
 
-    def _set_meta(self, meta: dict[str, object]) -> None:
-        rows = [(key, storable(str(value))) for key, value in meta.items()]
-        self._db.executemany("INSERT OR REPLACE INTO _meta VALUES (?, ?)", rows)
+        create_tables(self._db)
+        database = sqlite_utils.Database(self._db, execute_plugins=False, recursive_triggers=False)
+        self._columns = {table.name: tuple(f"{c.name}?" for c in table.columns) for table in database.tables}
+        self._columns["_task"] = self._columns["_task"][:-2]  # Only imports fill the last two.
+        set_meta(self._db, meta)
+        self._db.executescript(
+            f"BEGIN; {VIEWS.read_text()} COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096"
+        )
 
     def pump(self, everything: bool = False) -> None:
         """Write some of what is waiting; with `everything`, write and commit all, pending tasks too."""
@@ -159,28 +185,19 @@ class TraceWriter:
             table, row = msgspec.msgpack.decode(packed)
             tables[table].append(row)
         for table, rows in tables.items():
-            marks = ",".join("?" * self._columns[table])
+            marks = ",".join("?" * len(self._columns[table]))
             self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
-        self._write_flat("FAIL", "_task", batch.tasks)
-        self._write_flat("REPLACE", "_task", batch.tasks_again)
-        self._write_flat("FAIL", "_call", batch.calls)
-        self._write_flat("REPLACE", "_call", batch.calls_again)
-        self.task_count += len(batch.tasks) // self._columns["_task"]
-
-    def _write_flat(self, verb: str, table: str, values: list[int]) -> None:
-        columns, at = self._columns[table], 0
-        for rows in (_ROWS_PER_STATEMENT, 1):
-            step = columns * rows
-            while at + step <= len(values):
-                self._db.execute(_insert(verb, table, columns, rows), values[at : at + step])
-                at += step
+        for table, new, again in (("_task", batch.tasks, batch.tasks_again), ("_call", batch.calls, batch.calls_again)):
+            insert_flat(self._db, table, self._columns[table], new)
+            insert_flat(self._db, table, self._columns[table], again, "REPLACE")
+        self.task_count += len(batch.tasks) // len(self._columns["_task"])
 
     def close(self, meta: dict[str, object]) -> None:
         """Write the rest and these last facts, and leave one self-contained file."""
         self.pump(everything=True)
         try:
             if not self.failure:
-                self._set_meta(meta)
+                set_meta(self._db, meta)
             self._db.execute("PRAGMA busy_timeout = 200")
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.OperationalError as error:

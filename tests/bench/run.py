@@ -182,6 +182,19 @@ def memory(folder):
         print(f"npudbg memory --what-if {policy}: {cpu_of(run):.1f} s of CPU")
 
 
+def imports(folder):
+    source, command = folder / "trace_view.json", [sys.executable, "-m", "npudbg", "import", "--force"]
+    for count, mix in ((10**6, "mixed"), (10**6, "tasks"), (10**7, "mixed")):
+        usage_of([sys.executable, Path(PROGRAM).with_name("timelines.py"), source, str(count), mix])
+        seconds, megabytes = usage_of([*command, source, "-o", folder / "imported.db"])
+        print(f"import of {count:,} events ({mix}, {source.stat().st_size >> 20} MB): {seconds:.1f} s, {megabytes} MB")
+        if count <= 10**6:
+            seconds, megabytes = usage_of(
+                [sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", source]
+            )
+            print(f"json.load on it: {seconds:.1f} s, {megabytes} MB")
+
+
 def keys(folder):
     from npudbg.tui.app import NpudbgApp
 
@@ -206,6 +219,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, keys):
+        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, imports, keys):
             if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                 benchmark(Path(scratch))

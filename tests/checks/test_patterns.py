@@ -149,7 +149,31 @@ def halves_of_one_page(card, rt, fixed):
     view(pinned, 256)[128:] = 7
     with open("/dev/zero", "rb", buffering=0) as file:
         assert file.readinto(view(pinned, 256)[128:]) == 128
-    view(pinned, 256)[127 + fixed] = 1  # write
+    both = view(pinned, 256)
+    both[128:].tofile("half.bin")
+    both[200] = 1
+    both[127 + fixed] = 1  # write
+
+
+@pattern("host-race")
+def a_destination_is_saved(card, rt, fixed):
+    a, x, pinned = card.stream(), card.upload(ONES), ok(rt.malloc_host(SIZE))
+    rt.memcpy_async(pinned, SIZE, x, SIZE, D2H, a)  # write
+    if fixed:
+        rt.synchronize_stream(a)
+    np.save("result.npy", view(pinned))  # read
+
+
+@pattern("use-after-free", "A view")
+def a_view_outlives_its_buffer(card, rt, fixed):
+    with Buffer(SIZE, pinned=True) as buffer:  # allocated freed
+        values = buffer.view().copy() if fixed else buffer.view()
+    assert values[5] == 0  # read
+
+
+@pattern("out-of-bounds", "host buffer has 4 bytes")
+def an_overrun_of_a_python_buffer(card, rt, fixed):
+    rt.memcpy(card.upload(ONES), 8, card.acl.util.bytes_to_ptr(b"1234" * (1 + fixed)), 8, H2D)  # read
 
 
 @pattern("host-race", "not known")

@@ -31,23 +31,31 @@ def _is_leaking(trace: Trace, history: History, blocks: Array, failure: int) -> 
     span = int(history.time[latest[0]]), int(history.time[latest[-1]])
     tasks, kernels, downloads = trace.one(lambda *row: row, sql, *span) or (0, 0, 0)
     ids = ",".join(map(str, history.events["life"][latest]))
+    if trace.is_imported:  # A snapshot has no tasks, and its first blocks have no line.
+        return bool(history.events["stack"][latest[0]]) and frees >= len(latest) - 1
     if trace.value(f"SELECT 1 FROM _allocation WHERE purpose = 'weight' AND id IN ({ids})"):
         return False
     return bool(2 * (frees + kernels + downloads) >= len(latest) - 1 or (tasks == 0 and len(blocks) >= _FEWEST_UNUSED))
+
+
+def _as_setting(policy: str) -> str:
+    option = "expandable_segments:True" if policy == "expandable" else policy.partition(",")[2].replace("=", ":")
+    return f"PYTORCH_NPU_ALLOC_CONF={option}" if option else "the default allocator settings"
 
 
 def failure(trace: Trace, history: History, index: int, saved_by: list[str] | None = None) -> dict[str, Any]:
     event = history.events[index]
     device = next(pool.device for pool in history.pools if pool.id == event["pool"])
     layouts, requested = history.layouts(device, index), int(event["size"])
+    capacity = int(event["actual"]) if history.is_measured else history.capacity
     live, holes = live_blocks(layouts), hole_sizes(layouts)
     allocated, sites = int(history.actual[live].sum()), history.by_stack(live)
     reserved = sum(int((layout.reserved[1] - layout.reserved[0]).sum()) for layout in layouts)
-    largest = max(int(holes.max(initial=0)), history.capacity - history.external - reserved)
+    largest = max(int(holes.max(initial=0)), capacity - history.external - reserved)
     stacks = history.events["stack"][live]
     leak = next((s for s in sites[:_MOST_LINES] if _is_leaking(trace, history, live[stacks == s[0]], index)), None)
     leaked = leak[2] - leak[2] // leak[1] if leak else 0
-    verdict = judge(requested, history.capacity, history.external, allocated, largest, leaked)
+    verdict = judge(requested, capacity, history.external, allocated, largest, leaked)
     advice = verdict.advice
     if verdict.verdict == "leak" and leak:
         sites = [leak]
@@ -60,16 +68,18 @@ def failure(trace: Trace, history: History, index: int, saved_by: list[str] | No
         ]
         sites = history.by_stack(np.concatenate(wide)) if wide else []
     if saved_by is not None and verdict.verdict != "leak":  # Any allocator only puts a leak's end off.
-        options = " or ".join(f"--allocator {policy}" for policy in saved_by)
+        options = " or ".join(
+            (_as_setting if trace.is_imported else "--allocator {}".format)(policy) for policy in saved_by
+        )
         advice = (
             f"Every recorded request fits with {options}. Or: {advice}"
             if saved_by
-            else f"No allocator fits these requests. {advice}"
+            else f"None of the usual allocator settings fits these requests. {advice}"
         )
     return {
         "verdict": verdict.verdict, "requested_bytes": requested, "device": device, "time_ns": int(event["time"]),
-        "capacity_bytes": history.capacity, "external_bytes": history.external, "allocated_bytes": allocated,
-        "reserved_bytes": reserved, "free_bytes": history.capacity - history.external - allocated,
+        "capacity_bytes": capacity, "external_bytes": history.external, "allocated_bytes": allocated,
+        "reserved_bytes": reserved, "free_bytes": capacity - history.external - allocated,
         "largest_free_bytes": largest, "arithmetic": verdict.arithmetic, "advice": advice,
         "saved_by": [] if verdict.verdict == "leak" else saved_by,
         "site": trace.site(int(event["stack"])), "stack": trace.stack_json(int(event["stack"])),
@@ -90,7 +100,7 @@ def saviours(history: History) -> list[str]:
     side = {pool.id for pool in history.pools if not pool.is_main}
     if not requests or side.intersection(history.events["pool"][failed(history)].tolist()):
         return []
-    found = list(filter(fits, what_if.CANDIDATES))
+    found = [p for p in what_if.CANDIDATES if (parse_policy(p).caches or not history.is_measured) and fits(p)]
     return [policy for policy in found if "," not in policy or policy.partition(",")[0] not in found]
 
 

@@ -27,7 +27,12 @@ class Pool(NamedTuple):
 
     @property
     def is_main(self) -> bool:
-        return self.name.partition(".")[0] in POLICIES
+        return self.name.partition(".")[0] in (*POLICIES, "PTA")
+
+    @property
+    def has_addresses(self) -> bool:
+        """A profile's operator_memory has only sizes."""
+        return self.name not in ("PTA", "GE")
 
     @property
     def is_nested(self) -> bool:
@@ -80,7 +85,11 @@ class _PoolEvents:
 class History:
     """A moment is a count of events. `teardown` is the count before the last contexts were destroyed."""
 
-    def __init__(self, events: Array, pools: list[Pool], capacity: int, external: int, teardown: int) -> None:
+    def __init__(
+        self, events: Array, pools: list[Pool], capacity: int, external: int, teardown: int, is_measured: bool = False
+    ) -> None:
+        self.is_measured = is_measured
+        """Then a failure's `actual` is what the process could have had, and `capacity` is 0 if none failed."""
         self.events, self.pools = events, pools
         self.capacity, self.external, self.teardown = capacity, external, teardown
         self.address, self.actual, self.size = (
@@ -143,7 +152,7 @@ class History:
         }  # fmt: skip
 
     def pools_at(self, count: int) -> list[dict[str, Any]]:
-        return [self.describe(self.layout(pool, count)) for pool in self.pools]
+        return [self.describe(self.layout(pool, count)) for pool in self.pools if pool.has_addresses]
 
     def by_stack(self, blocks: Array) -> list[tuple[int, int, int]]:
         """(stack id, blocks, bytes) for these alloc events, most bytes first."""
@@ -171,16 +180,19 @@ def history_of(trace: Trace) -> History:
         sql = """SELECT time_ns, pool_id, action, ifnull(address, 0), size_bytes, actual_bytes,
                         ifnull(allocation_id, 0), max(ifnull(stack_id, 0), 0), stream_key
                  FROM _memory_event WHERE id <= ? ORDER BY id"""
-        options, pools = options_of(trace), trace.all(Pool, "SELECT * FROM _pool ORDER BY device IS NULL, device, name")
+        pools = trace.all(Pool, "SELECT * FROM _pool ORDER BY device IS NULL, device, name")
+        options = None if trace.is_imported else options_of(trace)
         try:
             events = np.fromiter(trace.rows(sql, (count,)), EVENT)
+            if trace.is_imported:  # Ranks are read one after another.
+                events = events[np.argsort(events["time"], kind="stable")]
             teardown = int(trace.meta.get("last_event_before_teardown", count))
             later = (events["action"][teardown:] == ALLOC).any()
             if max(events["life"].max(initial=0), events["stack"].max(initial=0)) > 1 << 28:
                 raise ValueError("an id is out of range")
-            _LOADED[trace] = History(
-                events, pools, options.chip.memory.size_bytes, options.external_bytes, count if later else teardown
-            )
+            had = int(events["actual"][events["action"] == OOM].max(initial=0))
+            sizes = (options.chip.memory.size_bytes, options.external_bytes) if options else (had, 0)
+            _LOADED[trace] = History(events, pools, *sizes, count if later else teardown, options is None)
         except (ValueError, TypeError, IndexError) as error:
             raise trace.damaged(f"its memory events cannot be read: {error}") from None
     return _LOADED[trace]

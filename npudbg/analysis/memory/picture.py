@@ -72,7 +72,7 @@ class Overview(NamedTuple):
     allocated: Array
     """The most in each stretch, like `reserved`."""
     reserved: Array
-    fragmentation: Array
+    fragmentation: Array | None
     occupancy: Array
     """BANDS of addresses by SAMPLES: the share that is taken, or -1 where nothing is reserved."""
     peak_ns: int

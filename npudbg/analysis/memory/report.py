@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from npudbg.analysis.memory import failures, what_if
+from npudbg.analysis.logged_dumps import logged_failures
+from npudbg.analysis.memory import failures, totals, what_if
 from npudbg.analysis.memory.history import History, history_of
+from npudbg.chips.chip import MAX_MEMORY_BYTES
+from npudbg.errors import NpudbgError
+from npudbg.runtime.options import options_of
 from npudbg.runtime.policies import parse_policy
 from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
+from npudbg.trace.rows import LAST_ID
 
 MOST_FAILURES = 50
 POOL_COLUMNS = {
@@ -19,7 +24,14 @@ POOL_COLUMNS = {
 def report(trace: Trace, policy: str | None = None, capacity: int | None = None) -> dict[str, Any]:
     """`policy` is None for what was recorded, `all` for a comparison beside it, or an allocator to replay."""
     history = history_of(trace)
-    capacity, histories, saved_by = capacity or history.capacity, [history], None
+    capacity, histories, saved_by = capacity or history.capacity or MAX_MEMORY_BYTES, [history], None
+    if policy is not None and trace.is_imported and not history.pools:
+        raise NpudbgError(f"{trace.name_shown} has no allocations to replay. Open a memory snapshot.")
+    summed = (
+        []
+        if policy not in (None, "all") or any(p.has_addresses for p in history.pools)
+        else totals.pools_at(trace, LAST_ID)
+    )
     result: dict[str, Any] = {"source": trace.meta.get("source"), "what_if": policy}
     if policy is not None:
         result |= what_if.compare(history, capacity, what_if.CANDIDATES if policy == "all" else (policy,))
@@ -28,17 +40,35 @@ def report(trace: Trace, policy: str | None = None, capacity: int | None = None)
     elif failures.failed(history):
         saved_by = failures.saviours(history)
     failed = [(one, index) for one in histories for index in failures.failed(one)]
+    pools = summed or [pool for one in histories for pool in one.pools_at(one.teardown)]
+    peaks = [pool["peak_allocated_bytes"] or 0 for pool in summed] or [_peak(one, 0) for one in histories]
+    nothing = (
+        ""
+        if pools or not trace.is_imported
+        else "These files hold no pools. Open a memory snapshot, or profile with profile_memory=True."
+    )
+    ooms = [failures.failure(trace, one, index, saved_by) for one, index in failed[:MOST_FAILURES]]
     return result | {
-        "pools": [pool for one in histories for pool in one.pools_at(one.teardown)],
-        "peak_allocated_bytes": max(map(_peak, histories), default=0),
-        "ooms": [failures.failure(trace, one, index, saved_by) for one, index in failed[:MOST_FAILURES]],
+        "pools": pools,
+        "note": totals.NO_ADDRESSES if summed else nothing or None,
+        "peak_allocated_bytes": max(peaks, default=0),
+        "peak_reserved_bytes": max(
+            [pool["peak_reserved_bytes"] or 0 for pool in summed] or [_peak(one, 1) for one in histories], default=0
+        ),
+        "ooms": ooms + list(logged_failures(trace)),
         "omitted_ooms": max(len(failed) - MOST_FAILURES, 0),
     }
 
 
-def _peak(history: History) -> int:
+def own_allocator(trace: Trace) -> str:
+    if not trace.is_imported:
+        return options_of(trace).allocator
+    return "expandable" if any(pool.name == "expandable" for pool in history_of(trace).pools) else "caching"
+
+
+def _peak(history: History, curve: int) -> int:
     devices = {pool.device for pool in history.pools} - {None}
-    return max((int(history.device_totals(device)[0].max()) for device in devices), default=0)
+    return max((int(history.device_totals(device)[curve].max()) for device in devices), default=0)
 
 
 def pool_name(pool: dict[str, Any]) -> str:
@@ -46,7 +76,7 @@ def pool_name(pool: dict[str, Any]) -> str:
 
 
 def pool_cell(pool: dict[str, Any], key: str) -> str:
-    return f"{pool[key]:.0%}" if key == "fragmentation" else size(pool[key])
+    return "-" if pool[key] is None else f"{pool[key]:.0%}" if key == "fragmentation" else size(pool[key])
 
 
 def comparison_rows(result: dict[str, Any]) -> list[list[str]]:

@@ -23,15 +23,20 @@ class Requests:
         pools = [pool for pool in history.pools if pool.device == device and not pool.is_nested]
         events = history.events
         main = np.isin(events["pool"], [pool.id for pool in pools if pool.is_main])
-        asked = np.flatnonzero(main & np.isin(events["action"], (ALLOC, FREE, OOM)))
+        caching = [pool.id for pool in pools if pool.name.startswith(("caching", "expandable"))]
+        releases = np.isin(events["pool"], caching) & (events["action"] == RELEASE)
+        empties = releases & ~np.roll(releases, 1)  # The recorded run emptied its cache here.
+        asked = np.flatnonzero(empties | (main & np.isin(events["action"], (ALLOC, FREE, OOM))))
         self.sources = np.repeat(asked, 1 + (events["action"][asked] == OOM))
         self.events = events[self.sources]
         failed = np.flatnonzero(self.events["action"] == OOM)
         self.events["action"][failed] = np.tile((ALLOC, FREE), len(failed) // 2)
         self.events["life"][failed] = events["life"].max(initial=0) + 1 + np.arange(len(failed)) // 2
         is_alloc = self.events["action"] == ALLOC
-        self.table = np.stack([self.events["life"], self.events["size"] * is_alloc, self.events["stream"]], 1)
-        self.lower_bound = int(np.cumsum(np.where(is_alloc, 1, -1) * self.events["size"].astype(float)).max(initial=0))
+        sizes = self.events["size"] * is_alloc - (self.events["action"] == RELEASE)
+        self.table = np.stack([self.events["life"], sizes, self.events["stream"]], 1)
+        signs = is_alloc.astype(float) - (self.events["action"] == FREE)
+        self.lower_bound = int(np.cumsum(signs * self.events["size"]).max(initial=0))
         side = history.running_totals([pool for pool in pools if not pool.is_main])[1]
         self.held_by_others = history.external + int(side.max())
         segments = events[main & (events["action"] == RESERVE)]
@@ -40,7 +45,7 @@ class Requests:
 
     def _allocator(self, policy: Policy, capacity: int) -> Allocator:
         budget = Budget(
-            max(capacity - self.held_by_others, 0), DEVICE_BASE + self.device * DEVICE_WINDOW, DEVICE_WINDOW
+            max(capacity - self.held_by_others, 0), DEVICE_BASE + self.device % 1024 * DEVICE_WINDOW, DEVICE_WINDOW
         )
         return policy.build(budget)
 
@@ -67,7 +72,12 @@ class Requests:
 
     def replayed(self, policy: Policy, capacity: int) -> History:
         allocator, count = self._allocator(policy, capacity), len(self.table)
-        if type(allocator) is Caching and self._placements and not policy.options and capacity == self.history.capacity:
+        if (
+            type(allocator) is Caching
+            and self._placements
+            and not policy.options
+            and self.history.capacity in (0, capacity)
+        ):
             allocator.placements = list(self._placements)
         results, events = np.zeros((count, 4), np.int64), self.events.copy()
         allocator.replay(self.table, self._slots(), results)
@@ -76,7 +86,7 @@ class Requests:
         of_life[events["life"][is_alloc]] = results[is_alloc, :3]
         events["address"], events["actual"], events["pool"] = of_life[events["life"]].T
         events["action"][is_alloc & (events["address"] == 0)] = OOM
-        keep = is_alloc | (events["address"] != 0)
+        keep = is_alloc | ((events["address"] != 0) & (events["action"] == FREE))
 
         changed = np.array(allocator.changes, np.int64).reshape(-1, 4)
         cause = np.searchsorted(results[:, 3], np.arange(len(changed)), "right")

@@ -78,7 +78,12 @@ def _goto(debugger: Debugger, rest: str) -> Reply:
         debugger.cursor.position = Position() if rest == "start" else debugger.cursor.frontier()
         return _moved(debugger, Stop("step"))
     if rest.startswith("time "):
-        moment = Moment(min(expressions.integer(rest[5:], "time in ns"), debugger.trace.extent[1]), LAST_ID)
+        time_ns, origin, end = (
+            expressions.integer(rest[5:], "time in ns"),
+            debugger.trace.origin_ns,
+            debugger.trace.extent[1],
+        )
+        moment = Moment(min(time_ns - origin if time_ns >= origin > end else time_ns, end), LAST_ID)
         debugger.cursor.position = Position(moment, debugger.trace.first_from(moment, False))
         return _moved(debugger, Stop("step"))
     if not rest:

@@ -99,6 +99,7 @@ def _what_to_follow(debugger: Debugger, rest: str) -> tuple[str, int, int, Momen
 
 
 def _origin(debugger: Debugger, rest: str) -> Reply:
+    debugger.trace.require_recorded("`origin`")
     trace, (space, address, size_bytes, moment) = debugger.trace, _what_to_follow(debugger, rest)
     hops = origin.chain(trace, address, size_bytes, moment) if space == "device" else []
     data: dict[str, object] = {"task_id": None, "chain": [hop.task.id for hop in hops], "host_stack": None}

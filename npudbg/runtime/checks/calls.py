@@ -105,6 +105,12 @@ def bad_free(
     return NpuError(Code.PARAM_INVALID if is_error else Code.INVALID_PARAM, machine.findings.rendered(why))
 
 
+def bad_host_range(machine: "Machine", me: HostThread, why: str, write: bool) -> None:
+    if finding := machine.findings.first("out-of-bounds", me.call.stack_id):
+        here, site = at(me.call.stack_id), _call_site(me, "write" if write else "read")
+        finding.tell(f"The call at {here} fails: {why}.", f"Check the pointer and the size at {here}.", [site])
+
+
 def out_of_memory(machine: "Machine", me: HostThread, message: str, injected: bool) -> None:
     if finding := machine.findings.first("out-of-memory", me.call.stack_id):
         summary = sentence(f"{message}, at {at(me.call.stack_id)}.")

@@ -31,14 +31,12 @@ def _frames(thread: HostThread) -> list[FrameRow]:
 
 
 def _something_outside_may_act(main: HostThread) -> bool:
-    """A signal handler of the program, a thread that takes no part, or the Ctrl-C that a server waits for."""
+    """A signal handler of the program, or the Ctrl-C that a server waits for."""
     for number in signal.valid_signals():
         handler = signal.getsignal(number)
         is_own = str(getattr(handler, "__module__", "")).startswith("npudbg.")
         if callable(handler) and handler is not signal.default_int_handler and not is_own:
             return True
-    if any(t.ident != main.ident and "_npudbg_thread" not in vars(t) for t in threading.enumerate()):
-        return True
     inner = [(file.rpartition("/")[2], name) for file, _, name in _frames(main) if is_standard_library(file)][:3]
     return inner[:2] == [("threading.py", "wait")] * 2 and not any(file == "queue.py" for file, _ in inner)
 
@@ -140,6 +138,12 @@ class _Chain:
         return finding
 
 
+def has_outsiders(machine: Machine) -> bool:
+    """Whether a Python thread lives that takes no part, such as one from before the simulation."""
+    own = {thread.ident for thread in machine.threads.values()}
+    return any(t.ident not in own and t not in machine.ended_threads for t in threading.enumerate())
+
+
 def find(machine: Machine) -> str | None:
     """Call it when nothing can act by itself. Records a deadlock, and returns its message."""
     threads = cast("list[HostThread]", machine.gate.threads)
@@ -147,7 +151,9 @@ def find(machine: Machine) -> str | None:
     joined = [thread.waits_for for thread in threads if isinstance(thread.waits_for, HostThread)]
     unserved = any(thread.waits_for is WAITS_FOR_REPORT for thread in (*threads[:1], *joined))
     if not (stuck or unserved) and (
-        any(t.waits_for == "a poll" for t in threads) or _something_outside_may_act(threads[0])
+        has_outsiders(machine)
+        or any(t.waits_for == "a poll" for t in threads)
+        or _something_outside_may_act(threads[0])
     ):
         return None
     chain = _Chain(machine)

@@ -55,7 +55,7 @@ def freed_early(checks: "MemoryChecks", old: Allocation, task: Task, writes: boo
             f"{buffer_name(old)} is freed at {free}, but {name_of(task)} ({at(task.stack_id)}) {verb(writes)} it "
             f"and is not ordered before the free. It {state}."
         )
-        advice += f" before {free}: a free waits for no stream."
+        advice = checks.unshared_sync(task) or f"{advice} before {free}: a free waits for no stream."
         _tell_lifetime(checks, finding, old, site_of(task, writes, "submitted"), summary, advice)
 
 
@@ -81,6 +81,11 @@ def _used_late(checks: "MemoryChecks", old: Allocation, use: Site, who: str, wri
         free, here = at(old.free_stack_id), at(use.stack_id)
         summary = f"{who} ({here}) {verb(writes)} {buffer_name(old)}, which was freed before, at {free}."
         _tell_lifetime(checks, finding, old, use, summary, f"Free it only after {here}, or use a live buffer there.")
+
+
+def viewed_late(checks: "MemoryChecks", old: Allocation, me: HostThread, stack_id: int | None, write: bool) -> None:
+    use = Site("write" if write else "read", stack_id, f"a view {verb(write)} it", None, me.id, me.clock_ns)
+    _used_late(checks, old, use, "a view", write)
 
 
 def _overran(checks: "MemoryChecks", owner: Allocation, use: Site, who: str, start: int, stop: int) -> None:

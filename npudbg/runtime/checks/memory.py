@@ -6,7 +6,7 @@ from functools import partial
 from npudbg._core.clocks import Clock
 from npudbg._core.shadow import Shadow
 from npudbg.runtime.checks import lifetimes, races
-from npudbg.runtime.checks.accesses import Slots, Touch
+from npudbg.runtime.checks.accesses import Access, Slots, Touch
 from npudbg.runtime.checks.findings import Finding
 from npudbg.runtime.checks.pinned import Flights
 from npudbg.runtime.host_memory import Place
@@ -34,6 +34,7 @@ class MemoryChecks:
         self._slots = Slots()
         self._thread_slots: dict[HostThread, int] = {}
         self._touches = 0
+        self._seen_by_ended = Clock()
         self._prune_at = 2 * _GRAVES_KEPT
 
     def stream_opened(self, me: HostThread, stream: Stream) -> None:
@@ -44,12 +45,23 @@ class MemoryChecks:
         self._slots.give_back(Stream, stream.slot, stream.last_id)
 
     def thread_ended(self, me: HostThread) -> None:
+        self._seen_by_ended = self._seen_by_ended.joined(me.seen)
         for stream in me.own_streams.values():
             self.stream_closed(stream)
         if me in self._thread_slots and me.seen:
             self._touches += 1
             me.seen = me.seen.advanced(self._thread_slots[me], self._touches)
             self._slots.give_back(HostThread, self._thread_slots.pop(me), self._touches)
+
+    def unshared_sync(self, access: Access) -> str | None:
+        """Advice for a task that some thread knows to be over, though the one that needed to did not."""
+        clocks = [self._seen_by_ended, *(thread.seen for thread in self.machine.threads.values() if thread.seen)]
+        if isinstance(access, Touch) or not any(seen.covers(access.stream.slot, access.id) for seen in clocks):
+            return None
+        return (
+            "Another thread has synchronised it, but nothing passes that on. Hand the buffer over through a lock, a "
+            "queue or a join: a plain variable, list or deque orders nothing."
+        )
 
     def touch(self, me: HostThread, stack_id: int | None, start: int, stop: int, write: bool) -> None:
         """The host reads or writes these pinned or device addresses."""

@@ -13,6 +13,7 @@ from npudbg._core import guard
 from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
 from npudbg.kernels.effects import Operand, raw_bytes
+from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.checks.accesses import allocation_site, buffer_name, name_of, site_of
 from npudbg.runtime.checks.findings import at
 from npudbg.runtime.host_memory import Place, Region
@@ -53,7 +54,7 @@ class Flights:
 
     def submitted(self, task: Task) -> None:
         """`task.payload` holds the places of its host operands."""
-        work, gate = work_of(task), self._machine.gate
+        work = work_of(task)
         for position, place in task.payload.items():
             operand, region = cast(Operand, (*work.inputs, *work.outputs)[position]), place.region
             if place.space != "pinned" or region.freed or operand.size_bytes == 0:
@@ -64,12 +65,15 @@ class Flights:
             write = position >= len(work.inputs)
             if not (write or (self._machine.options.timing_only and stop - start > _LARGEST_HASHED_WITHOUT_VALUES)):
                 self._digests[task.id, position] = _digest(operand, place)
-            flight = Flight(start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE, write, task.stream.slot)
-            flights = self._flights.setdefault(region, {})
-            if flight in flights or len(flights) < _MOST_FLIGHTS_IN_ONE:
-                flights[flight] = task.id
-            self._stale.add(region)
-            gate.before_runtime, gate.before_program = self.take_faults, self._guard_for
+            self._fly(region, start, stop, write, task.stream.slot, task.id)
+
+    def _fly(self, region: Region, start: int, stop: int, write: bool, slot: int, task_id: int) -> None:
+        flight = Flight(start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE, write, slot)
+        flights, gate = self._flights.setdefault(region, {}), self._machine.gate
+        if flight in flights or len(flights) < _MOST_FLIGHTS_IN_ONE:
+            flights[flight] = task_id
+        self._stale.add(region)
+        gate.before_runtime, gate.before_program = self.take_faults, self._guard_for
 
     def arrived(self, task: Task) -> None:
         """Just before the task's effect."""
@@ -100,9 +104,17 @@ class Flights:
             self._stale.add(region)
 
     def drop(self, allocation: Allocation) -> None:
-        if region := allocation.device is None and self._machine.host_memory.pinned[allocation.address]:
-            self._lift(region)
-            self._flights.pop(region, None)
+        """A freed buffer stays guarded while the program has a view of it."""
+        if allocation.device is not None:
+            return
+        region = self._machine.host_memory.pinned[allocation.address]
+        self._lift(region)
+        self._flights.pop(region, None)
+        for old in [old for old in self._flights if old.freed and not old.has_views]:
+            self._lift(old)
+            del self._flights[old]
+        if region.has_views:
+            self._fly(region, region.pointer, region.pointer + region.size_bytes, True, -1, 1)
 
     def close(self) -> None:
         self.take_faults()
@@ -112,12 +124,17 @@ class Flights:
 
     def take_faults(self) -> None:
         machine = self._machine
-        for pointer, write, ident, frames in guard.take_faults():
+        for pointer, size_bytes, write, ident, frames in guard.take_faults():
             thread = next((t for t in machine.threads.values() if t.ident == ident), self._thread)
-            address = machine.host_memory.locate(pointer).address
-            if thread and address is not None and self._checks.live_in(address, address + 1):
-                stack_id = None if frames is None else machine.recording.stack(frames)
-                self._checks.touch(thread, stack_id, address, address + 1, write)
+            place = machine.host_memory.locate(pointer)
+            owner = place.region.allocation if place.region else None
+            if thread is None or owner is None or place.address is None:
+                continue
+            stack_id = None if frames is None else machine.recording.stack(frames)
+            if owner.free_ns is not None:
+                lifetimes.viewed_late(self._checks, owner, thread, stack_id, write)
+            elif owner.overlaps(place.address, place.address + 1):
+                self._checks.touch(thread, stack_id, place.address, place.address + size_bytes, write)
 
     def _guard_for(self, me: HostThread) -> None:
         if me is not self._thread:

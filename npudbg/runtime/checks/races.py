@@ -17,6 +17,8 @@ def _advice(checks: "MemoryChecks", first: Access, second: Access, on_host: bool
     after, before = (f"line {f.line}" for f in lines) if lines else (at(first.stack_id), at(second.stack_id))
     if one is None:
         return f"Order the two threads with a lock, a queue or a join, so that {after} is over before {before}."
+    if unshared := other is None and checks.unshared_sync(first):
+        return unshared
     if other is None:
         why = "" if on_host else " A synchronous copy or memset waits for no stream."
         spare = ", or use another buffer meanwhile" * on_host
@@ -25,6 +27,8 @@ def _advice(checks: "MemoryChecks", first: Access, second: Access, on_host: bool
     for submitted, stream, stack_id in reversed(checks.syncs):
         if first.id <= submitted < second.id and stream is not one:
             return f"{advice} The sync at {at(stack_id)} covers only {stream.full_name}."
+    if one.context is not other.context:
+        return f"{advice} They are in different contexts, and synchronize_device covers only the current one."
     return advice + " The default stream waits for no other, nor they for it." * (0 in (one.handle, other.handle))
 
 

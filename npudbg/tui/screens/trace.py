@@ -116,11 +116,21 @@ class TraceScreen(Screen[None]):
             yield Horizontal(Label(":"), self.prompt, id="prompt")
             yield self.key_bar
 
-    def on_mount(self) -> None:
+    async def on_mount(self) -> None:
         self._redraw()
+        await self._open_where_the_data_is()
         self.set_interval(_TICK_S, self._tick)
         for text in self._first_lines:
             self.action_execute(text)
+
+    async def _open_where_the_data_is(self) -> None:
+        trace, kinds = self.scene.trace, set(self.scene.trace.meta.get("imported", "").split())
+        if trace.is_imported and (trace.error_count() or kinds == {"log"}) and "snapshot" not in kinds:
+            await self.action_tab("crashes")
+        elif not trace.extent[0] and kinds & {"snapshot", "operator_memory", "memory_record"}:
+            await self.action_tab("memory")
+            self.action_execute(f"goto time {trace.extent[1]}")
+        self.tell("\n".join(trace.import_notes()[:_LINES_IN_A_NOTE]))
 
     def on_unmount(self) -> None:
         self.session.close()
@@ -152,7 +162,7 @@ class TraceScreen(Screen[None]):
             for name, (number, title) in _TABS.items()
         ]
         tabs += [("", "Tensor", "", True)] * (self.view.id == "tensor")
-        self.title_bar.show(scene.trace.path.name, meta.get("chip", ""), notes, tabs)
+        self.title_bar.show(scene.trace.name_shown, meta.get("chip", "").replace("unknown", ""), notes, tabs)
 
     def tell(self, text: str, is_error: bool = False) -> None:
         if text or self.note.display:

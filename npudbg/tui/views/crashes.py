@@ -24,8 +24,8 @@ from npudbg.tui.widgets.pane import Line, PickList, TextPane, line
 _MOST_LISTED = 500
 
 
-def _target(task_id: int | None, time_ns: int) -> Go:
-    return Go(task_id) if task_id else Go(None, memory_ns=time_ns)
+def _target(task_id: int | None, time_ns: int | None) -> Go | None:
+    return Go(task_id) if task_id else None if time_ns is None else Go(None, memory_ns=time_ns)
 
 
 def _dump_lines(dump: dumps.Dump) -> list[Line]:
@@ -80,9 +80,7 @@ class CrashesView(View):
         )
         hint = "To see what a crash dump looks like, run `npudbg demo bad-index`, or cause one with --inject."
         self.details.set_titles("Crash dump")
-        self.details.set_lines(
-            [line("No device fault has happened in this run.", "strong"), *found, line(hint, "muted")]
-        )
+        self.details.set_lines([line(dump_text.no_fault(trace), "strong"), *found, line(hint, "muted")])
 
     def on_pick_list_moved(self) -> None:
         self.run_worker(self._load(with_causes=False))
@@ -107,17 +105,21 @@ class CrashesView(View):
             role = dump_text.role_text(entry.id, self._causes.get(entry.id))
             spans = [
                 (f"{entry.id} ", "muted"),
-                (f"{entry.code} ", "muted" if entry.id in self._causes else "fail"),
+                (f"{entry.code} " if entry.code else "", "muted" if entry.id in self._causes else "fail"),
             ]
             rows.append(
                 Line([*spans, (entry.message, "")], [(f" {role}", "muted")], _target(entry.task_id, entry.time_ns))
             )
         self.faults.set_lines(rows)
         role = dump_text.role_text(error.id, self.dump["caused_by"])
-        self.details.set_titles(f"{error.code} {self.dump['meaning']} · {role}", "enter goes to a task or a line")
+        self.details.set_titles(
+            f"{error.code or ''} {self.dump['meaning']} · {role}".strip(), "enter goes to a task or a line"
+        )
         return self.details.set_lines(_dump_lines(self.dump), to_top=True)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if self.session.trace.is_imported and (action == "replay" or parameters == ("origin",)):
+            return False
         return bool(self.errors and self._picked().task_id) or action not in ("replay", "about")
 
     def _picked(self) -> Error:

@@ -33,7 +33,7 @@ def _target(trace: Trace, site: Site) -> Go:
 
 
 def _nothing_found(trace: Trace, suppressed: int) -> str:
-    if trace.meta.get("source") != "simulated":
+    if trace.is_imported:
         return "A card's files hold no accesses to check. Run the program under `npudbg check`."
     if not options_of(trace).checks:
         return "This run was made with --no-checks. Record it again without."

@@ -1,5 +1,6 @@
 """The Memory tab."""
 
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,11 +9,11 @@ from textual.binding import BindingType
 from textual.containers import Container
 from textual.widget import Widget
 
-from npudbg.analysis.memory import failures, picture, report
+from npudbg.analysis.memory import failures, picture, report, totals
 from npudbg.analysis.memory.history import History, Pool, history_of, hole_sizes, live_blocks
 from npudbg.analysis.origin import touches_range
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.text import counted, duration, size
+from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Moment
 from npudbg.tui.keys import key
@@ -41,9 +42,9 @@ def _life(trace: Trace, allocation_id: int) -> list[Line]:
     )
     owner = f"{found.name or 'unnamed'} {found.purpose}, context {found.context_id}, stream {found.stream}"
     lines = [line(facts, "strong"), line(owner.replace(", stream None", "").replace(", context None", ""), "muted")]
-    lines.append(_site(trace, f"Allocated at {duration(found.alloc_ns)}, by", found.alloc_stack_id))
+    lines.append(_site(trace, f"Allocated at {trace.when(found.alloc_ns)}, by", found.alloc_stack_id))
     freed = found.free_ns is not None
-    ending = _site(trace, f"Freed at {duration(found.free_ns or 0)}, by", found.free_stack_id)
+    ending = _site(trace, f"Freed at {trace.when(found.free_ns or 0)}, by", found.free_stack_id)
     lines.append(ending if freed else line("Never freed.", "warn"))
     where, parameters = touches_range(found.address, found.address + found.size_bytes)
     where += f" AND t.submit_ns BETWEEN {found.alloc_ns:d} AND {found.free_ns or 1 << 62:d}"
@@ -116,6 +117,7 @@ class MemoryView(View):
         self.use, self.addresses = UseChart("Use"), AddressChart("Address against time")
         self.lines, self.sizes = TextPane("Live bytes by line", wrap=False), TextPane("Free sizes", wrap=False)
         self.charts: list[Widget] = [self.use, self.addresses, self.lines, self.sizes]
+        self.why_not = TextPane(id="why-not")
         self.scene: Scene | None = None
         self.history: History | None = None
         self._marked_ns: int | None = None
@@ -125,6 +127,7 @@ class MemoryView(View):
 
     def compose(self) -> ComposeResult:
         yield self.pools
+        yield self.why_not
         yield self.map
         self.use.add_class("-current")
         yield Container(*self.charts, id="charts")
@@ -155,7 +158,7 @@ class MemoryView(View):
 
         def load(trace: Trace) -> tuple[Snapshot, Snapshot | None, list[dict[str, Any]]] | None:
             history = history_of(trace)
-            if not history.pools:
+            if not any(pool.has_addresses for pool in history.pools):
                 return None
             pool = history.pools[min(row, len(history.pools) - 1)]
             now = self._snapshot(history, pool, time_ns)
@@ -168,13 +171,16 @@ class MemoryView(View):
         except Cancelled:
             return
         if loaded is None:
-            self.pools.set_lines(
-                [line("Nothing has been allocated in this run. Try `npudbg demo fragmentation`.", "muted")]
-            )
+            await self._show_totals(scene, row)
             return
         now, before, rows = loaded
         self.history = now.history
-        self._show_pools(scene, now, rows)
+        self.set_class(False, "-totals")
+        self._show_pools(
+            scene,
+            rows,
+            f"{now.count:,} of {len(now.history.events):,} events" if now.count else "nothing yet: P goes to the peak",
+        )
         self.map.show(scene.trace, now)
         self._show_lines(scene.trace, now, before)
         self.sizes.set_lines(_free_sizes(hole_sizes(now.layouts), self.sizes.size.width or 60))
@@ -183,6 +189,22 @@ class MemoryView(View):
         if self._overview_for is not now.axis:
             self._overview_for = now.axis
             self.run_worker(self._sample(now))
+
+    async def _show_totals(self, scene: Scene, row: int) -> None:
+        def load(trace: Trace) -> tuple[list[dict[str, Any]], picture.Overview | None]:
+            pools = totals.pools_at(trace, scene.moment.time_ns)
+            return pools, totals.overview(trace, pools[min(row, len(pools) - 1)]) if pools else None
+
+        with suppress(Cancelled):
+            pools, overview = await self._loader.run(load)
+            self.set_class(True, "-totals")
+            self._show_pools(scene, pools, "P goes to the peak" * bool(pools))
+            self.use.show(overview, scene.moment.time_ns)
+            self.use.set_class(not pools, "-empty")
+            nothing = "No allocation is on record. Open a memory snapshot, or try `npudbg demo fragmentation`."
+            self.why_not.set_lines([line(totals.NO_ADDRESSES if pools else nothing, "muted")])
+            if self.map.has_focus:
+                self.pools.focus()
 
     async def _sample(self, now: Snapshot) -> None:
         try:
@@ -193,7 +215,7 @@ class MemoryView(View):
         for chart in (self.use, self.addresses):
             chart.show(overview, chart.now_ns)
 
-    def _show_pools(self, scene: Scene, now: Snapshot, rows: list[dict[str, Any]]) -> None:
+    def _show_pools(self, scene: Scene, rows: list[dict[str, Any]], hint: str) -> None:
         minor = () if self.size.width >= 110 else ("requested", "peak")
         columns = {title: key for title, key in report.POOL_COLUMNS.items() if title not in minor}
 
@@ -210,8 +232,7 @@ class MemoryView(View):
         self.pools.set_lines(lines)
         self.pools.index = max(self.pools.index, 1)
         self.pools.styles.max_height = min(len(lines), max(self.size.height // 4, 3)) + 2
-        hint = f"event {now.count:,} of {len(now.history.events):,}" if now.count else "nothing yet: P goes to the peak"
-        self.pools.set_titles(f"Pools at {duration(max(scene.moment.time_ns, 0))}", hint)
+        self.pools.set_titles(f"Pools at {scene.trace.when(max(scene.moment.time_ns, 0))}", hint)
 
     def _show_lines(self, trace: Trace, now: Snapshot, before: Snapshot | None) -> None:
         old = {stack: (count, total) for stack, count, total in before.stacks} if before else {}
@@ -227,7 +248,7 @@ class MemoryView(View):
             site = _site(trace, "█", stack)
             lines.append(site._replace(spans=[("█ ", inks.get(stack, "host")), (trace.site(stack), "")], right=right))
         self.lines.set_titles(
-            f"Growth since {duration(max(self._marked_ns or 0, 0))}" if before else "Live bytes by line",
+            f"Growth since {trace.when(max(self._marked_ns or 0, 0))}" if before else "Live bytes by line",
             counted(len(changes), "line"),
         )
         self.lines.set_lines(

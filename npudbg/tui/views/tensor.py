@@ -98,7 +98,7 @@ class TensorView(View):
                 if tensor.row and self.tensor.row and tensor.row[2:4] == self.tensor.row[2:4]:
                     return tensor
         blamed = _blamed(trace, task)
-        default = blamed[0] if blamed else next(name for name in names if name.startswith("out"))
+        default = blamed[0] if blamed else next((name for name in names if name.startswith("out")), names[0])
         return expressions.parse_tensor(trace, task, chosen if chosen and chosen in names else default)
 
     def show(self, scene: Scene) -> None:

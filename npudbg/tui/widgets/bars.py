@@ -19,7 +19,6 @@ from npudbg.tui.keys import key, key_names
 from npudbg.tui.messages import Tell
 from npudbg.tui.widgets.pane import Line, Pane, Span, cut
 
-
 _ROOMY = 100
 
 

@@ -18,7 +18,7 @@ def _overview(scene: Scene) -> Iterator[Line]:
     trace = scene.trace
     for error in trace.errors(1):
         yield line(
-            f"✖ {error.code} {error.message}.",
+            f"✖ {error.code or ''} {error.message}.",
             "fail",
             Go(error.task_id, memory_ns=None if error.task_id else error.time_ns),
         )
@@ -33,10 +33,12 @@ def _overview(scene: Scene) -> Iterator[Line]:
     if trace.extent[0]:
         threads = counted(len(trace.threads), "host thread")
         yield line(f"{counted(trace.extent[0], 'task')} from {threads}, in {duration(end - start)}.")
-    yield line(
-        f"{trace.meta.get('program', 'A program').rpartition('/')[2]} on a simulated {trace.meta.get('chip')}.",
-        "muted",
-    )
+    if trace.is_imported:
+        yield line(f"Imported from {trace.meta['imported'].replace(' ', ', ')}; {trace.meta.get('source')}.", "muted")
+        yield from (line(text, "warn") for text in trace.import_notes())
+    else:
+        program = trace.meta.get("program", "A program").rpartition("/")[2]
+        yield line(f"{program} on a simulated {trace.meta.get('chip')}.", "muted")
     if not scene.state and trace.meta.get("status") != "complete":
         yield line("The run was interrupted.", "warn")
     if "thread_order" in trace.meta:
@@ -45,13 +47,15 @@ def _overview(scene: Scene) -> Iterator[Line]:
 
 def _outcome(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
     if error := trace.error_of(task):
-        yield line(f"✖ {error.code} {meaning(error.code)}", "fail strong")
+        yield line(f"✖ {error.code or ''} {meaning(error.code)}", "fail strong")
         yield line(error.message.partition(" failed: ")[2] or error.message, "fail", Execute("origin"))
         return
     text = {"dropped": "dropped before its end", "pending": "has not ended"}.get(task.status)
-    took = text or duration(task.duration_ns or 0)
+    took = text or ("dumped" if task.duration_ns is None else duration(task.duration_ns))
     where = (
-        f" on {counted(plan.units, state.RESOURCE_NOUNS.get(plan.resource, plan.resource))}" if plan.resource else ""
+        f" on {counted(plan.units, state.RESOURCE_NOUNS.get(plan.resource, plan.resource))}"
+        if plan.resource and plan.units
+        else ""
     )
     yield Line([STATE_MARKS[task.status], (f" {took}", "strong"), (where, resource_ink(plan.resource))])
 
@@ -60,6 +64,7 @@ def _operand(operand: Operand, plan: Plan, wide: bool) -> Line:
     what = f"{operand.dtype}{list(operand.shape)}".replace(" ", "")
     what = what if plan.kind == "kernel" or operand.pitch else size(operand.size_bytes)
     where = f"{operand.address:#x}" if operand.space == "device" and wide else operand.space
+    where = operand.format if operand.space == "unknown" else where
     return Line(
         [(f"{operand.name:<5}", "muted"), (what, "")],
         [(f" {where}", "muted")],
@@ -67,9 +72,9 @@ def _operand(operand: Operand, plan: Plan, wide: bool) -> Line:
     )
 
 
-def _counters(trace: Trace, plan: Plan) -> Iterator[Line]:
-    counters = trace.counters(plan.id)
-    ratios = {name: value for name, value in counters.items() if name.endswith("_ratio")}
+def _counters(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
+    counters = {name: value for name, value in trace.task_counters(task).items() if value}
+    ratios = {name: min(max(value, 0), 1) for name, value in counters.items() if name.endswith("_ratio")}
     for name, ratio in sorted(ratios.items(), key=lambda item: -item[1]):
         pipe, filled = (
             name.removeprefix("aic_").removeprefix("aiv_").partition("_")[0],
@@ -89,7 +94,7 @@ def _details(trace: Trace, task: Task, wide: bool) -> Iterator[Line]:
     yield from _outcome(trace, task, plan)
     yield from (_operand(operand, plan, wide) for operand in launch.operands)
     gap = [Line()] * wide
-    if task.status == "ok" and (counters := list(_counters(trace, plan))):
+    if task.status == "ok" and (counters := list(_counters(trace, task, plan))):
         yield from gap + counters
     yield from gap
     for reason in state.history(trace, task):
@@ -99,12 +104,21 @@ def _details(trace: Trace, task: Task, wide: bool) -> Iterator[Line]:
             Go(reason.task_id) if reason.task_id else None,
         )
     yield from gap
-    facts = {"submitted": task.submit_ns, "started": task.start_ns, "ended": task.end_ns}
+    facts = {
+        "submitted": task.submit_ns if task.call_id or task.span_id else None,
+        "started": task.start_ns,
+        "ended": task.end_ns,
+    }
     for name, time_ns in facts.items():
         if time_ns is not None:
             yield Line([(name, "muted")], [(f"{time_ns / 1000:,.3f} µs", "")])
     call = trace.call(task.call_id)
-    more = {"call": call and trace.name(call.name_id), "kernel": plan.op_type and plan.name}
+    span = trace.span(task.span_id)
+    more = {
+        "operator": span and span.name,
+        "call": call and trace.name(call.name_id),
+        "kernel": plan.op_type and plan.name,
+    }
     more |= {"workspace": (plan.workspace_bytes and size(plan.workspace_bytes)) or None}
     more |= {name: str(value) for name, value in plan.attrs.items() if value is not False}
     yield from (Line([(name, "muted")], [(f" {text}"[:40], "")]) for name, text in more.items() if text)

@@ -20,7 +20,7 @@ _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
 
 class Lane(NamedTuple):
     kind: str
-    """host, spans, stream or memory."""
+    """host, spans, stream, collectives or memory."""
     key: int
     label: str
     depth: int = 0
@@ -34,6 +34,10 @@ def lanes_of(trace: Trace) -> list[Lane]:
         lanes += [Lane("spans", thread.id, "  spans", depth) for depth in range(depths)]
     lanes += [Lane("stream", stream_id, trace.stream_name(stream_id)) for stream_id in trace.streams]
     devices = sorted({stream.device for stream in trace.streams.values()})
+    if trace.is_imported:
+        sql = "SELECT DISTINCT device FROM _collective WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective')"
+        lanes += [Lane("collectives", d, f"d{d} comm" if devices[1:] else "communication") for d in trace.all(int, sql)]
+        devices = trace.all(int, "SELECT DISTINCT device FROM _pool") * ("memory_clock" not in trace.meta)
     return lanes + [Lane("memory", device, f"d{device} HBM" if devices != [0] else "HBM") for device in devices]
 
 
@@ -157,8 +161,8 @@ def paint_host(trace: Trace, thread_id: int, window: Window) -> Cells:
     cells = Cells(window.cells)
     for call in timeline.host_lane(trace, thread_id, window):
         covered = window.cover(call.start_ns, trace.extent[1] if call.end_ns is None else call.end_ns)
-        name = trace.name(call.name_id).rpartition(".")[2]
-        waits = any(word in name for word in _WAITING_CALLS)
+        name = trace.name(call.name_id).rpartition(".")[2].rpartition("@")[2]
+        waits = any(word in name.lower() for word in _WAITING_CALLS)
         ink = "fail" if call.result and not (waits and "report" in name) else "host"
         if waits and len(covered) > 1:
             cells.fill(covered, "░", ink)
@@ -180,6 +184,15 @@ def paint_spans(trace: Trace, lane: Lane, window: Window) -> Cells:
             cells.put(covered[0], "▾", "host")
             free = next(n for n in range(window.cells) if not cells.is_blank(range(covered.stop, covered.stop + n + 1)))
             cells.write(covered.stop, cut(plain(span.name), free) if free > 3 else "", "host")
+    return cells
+
+
+def paint_collectives(trace: Trace, device: int, window: Window) -> Cells:
+    cells = Cells(window.cells)
+    for number, name, start_ns, end_ns in timeline.collective_lane(trace, device, window):
+        covered, ink = window.cover(start_ns, end_ns), "copy bar" + " second" * (number % 2)
+        cells.fill(covered, " ", ink)
+        cells.label(covered, name, ink)
     return cells
 
 

@@ -68,7 +68,10 @@ class AddressChart(Chart):
 class UseChart(Chart):
     def rows(self, run: Overview, samples: list[int]) -> list[Cells]:
         height, top = max(self.size.height - 1, 1), max(int(run.reserved.max()), int(run.allocated.max()), 1)
-        self.set_titles(f"Use · peak {size(run.allocated.max())} of {size(top)} reserved", "last row: fragmentation")
+        used = f"{size(run.allocated.max())} of " * bool(run.allocated.any())
+        self.set_titles(
+            f"Use · peak {used}{size(top)} reserved", "last row: fragmentation" * (run.fragmentation is not None)
+        )
         rows = [Cells(len(samples)) for _ in range(height + 1)]
         for column, sample in enumerate(samples):
             eighths, reserved = (-(-int(curve[sample]) * height * 8 // top) for curve in (run.allocated, run.reserved))
@@ -77,5 +80,6 @@ class UseChart(Chart):
                     row.put(column, LEVELS[min(eighths - 8 * level, 8)], "cube")
                 elif reserved > 8 * level:
                     row.put(column, "░", "muted")
-            rows[-1].put(column, LEVELS[int(np.ceil(run.fragmentation[sample] * 8))], "warn")
+            if run.fragmentation is not None:
+                rows[-1].put(column, LEVELS[int(np.ceil(run.fragmentation[sample] * 8))], "warn")
         return rows

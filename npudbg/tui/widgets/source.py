@@ -93,13 +93,13 @@ class Source(ListPane):
         frame, self._skip = self.frame, 0
         text = frame and self.scene.trace.source(frame.file)
         self._rows = highlighted(text) if text else []
-        self.set_count(max(len(self._rows), 1))
+        self.set_count(max(len(self._rows) or len(self.frames), 1))
         if frame is None:
             return self.set_titles("Source")
         levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if len(self.frames) > 1 else ""
         name = f"{frame.site} in {frame.function}" if self._pointed else frame.site.partition(":")[0]
         self.set_titles(self._label + name, levels if self._pointed and not self._label else "")
-        return self.highlight(frame.line - 1, centre=True)
+        return self.highlight(frame.line - 1 if self._rows else self.depth, centre=True)
 
     def on_resize(self) -> None:
         self.highlight(self.index, centre=True)
@@ -136,10 +136,21 @@ class Source(ListPane):
             except (OSError, ValueError, SuspendNotSupported) as error:
                 self.post_message(Tell(f"Cannot start {editor}: {error}. Check $EDITOR.", True))
 
+    def _stack_row(self, index: int) -> Line:
+        """With no source in the trace, the stack stands in for it."""
+        if not self.frames:
+            imported = self.scene and self.scene.trace.is_imported
+            return line(
+                "No stack here. Profile with with_stack=True." if imported else "No call has been made.", "muted"
+            )
+        frame, here = self.frames[index], index == self.depth
+        spans = [("▶ " if here else "  ", "accent"), (frame.site, ""), (f" in {frame.function}", "muted")]
+        return Line(spans, ink="here" if here else "")
+
     def row(self, index: int) -> Line:
         frame = self.frame
         if frame is None or not self._rows or self.scene is None:
-            return line(f"The trace has no source for {frame.file}." if frame else "No call has been made.", "muted")
+            return self._stack_row(index)
         here = self._pointed and index + 1 == frame.line
         marked = any(point.is_at(frame._replace(line=index + 1)) for point in self.scene.breakpoints)
         gutter = [("●" if marked else " ", "fail"), ("▶" if here else " ", "accent")]

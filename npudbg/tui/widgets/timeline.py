@@ -24,6 +24,7 @@ from npudbg.tui.widgets.pane import STATE_MARKS, Line, Pane, Span, cut, line
 
 _ZOOM, _PAN = 1.6, 0.2
 _MOST_ARROWS = 24
+_NO_TIMELINE = "These files hold no timeline. Open the whole profile folder, or its trace_view.json."
 
 
 class Timeline(Pane):
@@ -218,7 +219,9 @@ class Timeline(Pane):
             elif lane.kind == "spans":
                 self._painted[lane] = painting.paint_spans(trace, lane, window), []
             else:
-                paint = painting.paint_host if lane.kind == "host" else painting.paint_memory
+                paint = {"host": painting.paint_host, "collectives": painting.paint_collectives}.get(
+                    lane.kind, painting.paint_memory
+                )
                 self._painted[lane] = paint(trace, lane.key, window), []
         return self._painted[lane]
 
@@ -289,7 +292,14 @@ class Timeline(Pane):
             waiting = "Nothing has run yet. Press n to run one task, or c to continue."
             empty = [
                 Line(),
-                line(waiting if self.scene.state else "The program made no runtime call.", "muted"),
+                line(
+                    waiting
+                    if self.scene.state
+                    else _NO_TIMELINE
+                    if self.scene.trace.is_imported
+                    else "The program made no runtime call.",
+                    "muted",
+                ),
             ]
             self._frame = self._picture(self.scene) if self.lanes else empty
         return self.draw(self._frame[y] if self._frame and y < len(self._frame) else Line())

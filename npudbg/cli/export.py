@@ -1,0 +1,49 @@
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from npudbg.cli.inputs import open_trace
+from npudbg.cli.output import note
+from npudbg.cli.run_options import force_option
+from npudbg.errors import NpudbgError
+from npudbg.text import counted
+from npudbg.trace.writer import check_output
+
+
+@click.command("export")
+@click.argument("path", type=Path)
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["chrome", "op-summary"]),
+    required=True,
+    help="For Perfetto, or as msprof's CSV.",
+)
+@click.option("-o", "--output", type=Path, metavar="FILE", required=True, help="The file to write; - is stdout.")
+@force_option
+def command(path: Path, kind: str, output: Path, force: bool) -> None:
+    """Write a trace for other viewers."""
+    from npudbg.formats.write_chrome import write_chrome
+    from npudbg.formats.write_summary import write_summary
+
+    write, noun = (write_chrome, "event") if kind == "chrome" else (write_summary, "row")
+    with open_trace(path) as trace:
+        if output == Path("-"):
+            write(trace, sys.stdout)
+            return
+        if output.exists() and path.exists() and output.samefile(path):
+            raise NpudbgError(f"{output} is the input. Choose another name with -o.")
+        check_output(output, force)
+        partial = output.with_name(f".{output.name}.{os.getpid()}")
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                count = write(trace, file)
+            partial.replace(output)
+        except OSError as error:
+            raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
+        finally:
+            if partial.exists():
+                partial.unlink()
+        note(f"Wrote {counted(count, noun)} to {output}. The figures are {trace.meta.get('source')}.")

@@ -1,0 +1,52 @@
+"""The real files beside the checkout. Tests read them in place."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from npudbg.formats.convert import convert
+from npudbg.formats.inputs import find_sources
+from npudbg.trace.reader import Trace
+
+CORPUS = Path(os.environ.get("NPUDBG_CORPUS", ROOT.parent / "shared" / "corpus"))
+FILES = json.loads((CORPUS / "expected.json").read_text())["files"] if CORPUS.is_dir() else []
+needs_corpus = pytest.mark.skipif(not FILES, reason=f"there is no corpus in {CORPUS}")
+
+
+def of_kind(*kinds):
+    entries = [entry for entry in FILES if entry["kind"] in kinds]
+    cases = [pytest.param(CORPUS / entry["file"], entry["expected"], id=entry["file"][:48]) for entry in entries]
+    return pytest.mark.parametrize(("path", "expected"), cases or [pytest.param(None, None, marks=needs_corpus)])
+
+
+def file_of(kind, run):
+    return next(CORPUS / entry["file"] for entry in FILES if (entry["kind"], entry["run"]) == (kind, run))
+
+
+def content(path):
+    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
+def imported(*paths):
+    """Into the test's own folder."""
+    target = Path(f"imported-{len(list(Path().glob('imported-*')))}.db")
+    convert(find_sources(list(map(Path, paths))), target, "test", lambda _: None)
+    return Trace(target)
+
+
+def rows(trace, statement):
+    return list(trace.rows(statement))
+
+
+def profile_folder(folder, run):
+    """Links to one run's files, laid out as torch_npu does."""
+    for entry in (entry for entry in FILES if entry["run"] == run):
+        inner = "PROF_1_x/mindstudio_profiler_output" if "PROF_" in entry["path"] else "ASCEND_PROFILER_OUTPUT"
+        link = Path(folder, "" if entry["kind"] == "run_info" else inner, Path(entry["file"]).name)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(CORPUS / entry["file"])
+    return Path(folder)
