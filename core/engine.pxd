@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from npudbg._core.clocks cimport Clock
 from npudbg._core.records cimport Recorder
+from npudbg._core.traffic cimport Demand
 
 cdef extern from *:
     """
@@ -51,6 +52,7 @@ cdef class Launch:
     cdef readonly Resource resource
     cdef readonly int units
     cdef public object on_start, on_end, footprint
+    cdef public Demand demand
     cdef public bint is_kernel
 
 

@@ -352,6 +352,8 @@ cdef class Engine:
     cdef int _start(self, Task task) except -1:
         cdef int64_t duration = max(task.launch.duration_ns, 1)
         task.start_ns = self.now_ns
+        if task.launch.demand is not None:
+            duration = task.launch.demand.start(task, self.now_ns, duration)
         if 0 < task.limit_ns < duration:
             task.timed_out, duration = True, task.limit_ns
         return self._push(task, self.now_ns + duration, END)

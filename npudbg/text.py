@@ -55,6 +55,14 @@ def parse_size(text: str) -> int:
     return int(Decimal(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
 
 
+def parse_duration(text: str) -> int:
+    """Nanoseconds from `500ns`, `20us`, `1.5ms` or `2s`."""
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([nuµm]?)s\s*", text)
+    if not found:
+        raise NpudbgError(f"{text!r} is not a time. Write it like 20us or 1.5ms.")
+    return int(Decimal(found[1]) * {"n": 1, "u": 10**3, "µ": 10**3, "m": 10**6, "": 10**9}[found[2]])
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

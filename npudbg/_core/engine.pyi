@@ -6,6 +6,7 @@ from typing_extensions import disjoint_base
 
 from npudbg._core.clocks import Clock
 from npudbg._core.records import Recorder
+from npudbg._core.traffic import Demand
 
 class Action(IntEnum):
     RUN = 0
@@ -43,6 +44,7 @@ class Launch:
     on_start: Any
     on_end: Any
     footprint: Any
+    demand: Demand | None
     is_kernel: bool
     def __init__(self, action: Action, duration_ns: int, resource: Resource | None = None, units: int = 1) -> None: ...
 

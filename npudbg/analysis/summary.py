@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from npudbg.chips.catalog import chip_names, load_chip
+from npudbg.chips.chip import Chip
 from npudbg.trace.reader import Trace
 
 
@@ -31,3 +33,13 @@ def device_span(trace: Trace) -> tuple[int, int]:
     first, last = trace.task(1), trace.value("SELECT max(end_ns) FROM _task")
     start = int(trace.meta.get("first_task_ns", first.submit_ns if first else 0))
     return (start, last) if first and last is not None else (0, trace.extent[1])
+
+
+def chip_of(trace: Trace) -> Chip | None:
+    """None for an import that does not name a chip that npudbg knows."""
+    if not trace.is_imported:
+        from npudbg.runtime.options import options_of
+
+        return options_of(trace).chip
+    name = trace.meta.get("chip", "")
+    return load_chip(name) if name in chip_names() else None

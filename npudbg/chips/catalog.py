@@ -42,14 +42,16 @@ def load_chip(name_or_path: str) -> Chip:
         ) from None
 
 
+def toml_lines(fields: dict[str, Any], table: str = "") -> list[str]:
+    fields = msgspec.to_builtins(fields)
+    plain = {key: value for key, value in fields.items() if not isinstance(value, dict)}
+    lines = ["", f"[{table[:-1]}]"] * bool(table and plain)
+    lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in plain.items()]
+    return lines + [line for key in fields if key not in plain for line in toml_lines(fields[key], f"{table}{key}.")]
+
+
 def as_toml(chip: Chip) -> str:
-    lines = []
-    for key, value in msgspec.to_builtins(chip).items():
-        if isinstance(value, dict):
-            lines += ["", f"[{key}]", *(f"{name} = {json.dumps(item)}" for name, item in value.items())]
-        else:
-            lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
-    return "\n".join(lines) + "\n"
+    return "\n".join(toml_lines(msgspec.to_builtins(chip))) + "\n"
 
 
 def _built_in(name: str) -> Path | None:
@@ -100,14 +102,18 @@ def _fields(path: Path) -> dict[str, Any]:
                     section[key] = parse_size(value)
                 except NpudbgError as error:
                     raise NpudbgError(f"{path}, `{key}`: {error}") from None
-    if "base" not in fields:
-        return fields
-    base_name = str(fields.pop("base"))
-    base = _built_in(base_name)
-    if base is None:
-        raise NpudbgError(f"{path}, `base`: {_unknown(base_name)}")
-    merged = _fields(base)
-    for key, value in fields.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both_tables else value
-    return merged
+    if "base" in fields:
+        base_name = str(fields.pop("base"))
+        base = _built_in(base_name)
+        if base is None:
+            raise NpudbgError(f"{path}, `base`: {_unknown(base_name)}")
+        fields = _merged(_fields(base), fields)
+    if path.parent == _FOLDER and "fitted" in fields:
+        fitted = _read(_FOLDER / "fitted" / f"{fields.pop('fitted')}.toml")
+        fields |= fitted
+    return fields
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    tables = [key for key, value in own.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
+    return base | own | {key: _merged(base[key], own[key]) for key in tables}

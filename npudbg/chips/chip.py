@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from npudbg.chips.families import FAMILIES
+
 MAX_MEMORY_BYTES = 256 << 30
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
@@ -38,6 +40,7 @@ class Memory(Section, frozen=True):
     l2_bytes: Bytes
     bandwidth_gbps: Rate
     core_bytes_per_cycle: Count
+    latency_ns: Nanoseconds
 
 
 class Copies(Section, frozen=True):
@@ -72,11 +75,18 @@ class Costs(Section, frozen=True):
     submit_latency_ns: Nanoseconds
     control_task_ns: Nanoseconds
     copy_latency_ns: Nanoseconds
-    cube_kernel_ns: Nanoseconds
-    vector_kernel_ns: Nanoseconds
     aicpu_kernel_ns: Nanoseconds
+    copy_efficiency: Share
+
+
+class Family(Section, frozen=True):
+    """What the cost model knows about a family of operators."""
+
+    fixed_ns: Annotated[float, Meta(ge=1, le=1e10)]
+    block_ns: Annotated[float, Meta(ge=0, le=1e10)]
     compute_efficiency: Share
     memory_efficiency: Share
+    l2_hit: Annotated[float, Meta(ge=0, le=1)]
 
 
 class Chip(Section, frozen=True):
@@ -90,6 +100,11 @@ class Chip(Section, frozen=True):
     features: Features
     limits: Limits
     costs: Costs
+    families: dict[str, Family]
+
+    def __post_init__(self) -> None:
+        for name in sorted(set(FAMILIES) ^ set(self.families)):
+            raise ValueError(f"{'missing' if name in FAMILIES else 'unknown'} family `{name}`")
 
     @property
     def split(self) -> bool:

@@ -1,34 +1,22 @@
-"""The analytic cost model: a duration and per-pipe counters from the amount of work.
-
-Each pipe's busy time is its work over its rate. Pipes overlap, so the slowest sets the core's time,
-and a fixed cost per kernel comes on top. The model is not calibrated against real cards.
-"""
+"""The analytic cost model, which times simulated runs and predicts measured ones. docs/chips.md has its formulas."""
 
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Literal
+from typing import NamedTuple
 
-from npudbg.chips.chip import Chip
+from npudbg.chips.chip import Chip, Family
+from npudbg.chips.counters import Counter, Counts, Traffic, metrics, step_class
+from npudbg.chips.workload import Work, item_bytes
 
-_CUBE_MACS_PER_CYCLE = {1: 8192, 2: 4096, 4: 1024}  # by the size of an input element
-_VECTOR_BYTES_PER_CYCLE = 256
-_L1_TO_L0_BYTES_PER_CYCLE = 384  # the mean of the A and B paths
-_L0_TILE = 128  # each byte brought to L0 serves this many multiply-adds
-_BYTES_PER_VECTOR_BLOCK = 4096
+VECTOR_BYTES_PER_CYCLE = 256
+CUBE_MACS_PER_CYCLE = 4096
+L0_BYTES_PER_CYCLE = {"l0a": 512, "l0b": 256}
+_L0_TILE = 128  # each element brought to L0 serves this many multiply-adds
+_ELEMENTS_PER_VECTOR_BLOCK = 1024
 _MACS_PER_CUBE_BLOCK = 64 * 64 * 64
 _AICPU_ELEMENTS_PER_NS = 0.5
-
-
-@dataclass(frozen=True)
-class Work:
-    """What a kernel has to do, whatever the chip."""
-
-    core: Literal["cube", "vector", "aicpu"]
-    read_bytes: int
-    written_bytes: int
-    operations: int
-    """Multiply-adds on a cube core, else steps on single elements."""
-    item_bytes: int
+_OVERLAP = 4  # The power of the norm that joins moving and computing: they overlap, but not fully.
+_DISPATCH_SHARE = 0.4  # of the fixed cost is spent outside the core
 
 
 @dataclass(frozen=True)
@@ -36,70 +24,114 @@ class Cost:
     resource: str | None
     units: int
     duration_ns: int
-    counters: dict[str, float] = field(default_factory=dict)
+    counters: dict[str, Counter] = field(default_factory=dict)
     """By msprof's column names."""
+    traffic: Traffic = field(default_factory=Traffic)
+
+
+class Estimate(NamedTuple):
+    blocks: int
+    fixed_ns: float
+    compute_ns: float
+    load_ns: float
+    store_ns: float
+    hit: float
+    """The share of its traffic that L2 serves."""
+
+    @property
+    def total_ns(self) -> float:
+        moving = self.load_ns + self.store_ns
+        return self.fixed_ns + float((moving**_OVERLAP + self.compute_ns**_OVERLAP) ** (1 / _OVERLAP))
+
+
+def resource_for(chip: Chip, on_cube: bool) -> tuple[str, int]:
+    """The cores that run a kernel, and how many of them there are."""
+    return ("cube", chip.cores.cube) if on_cube or not chip.split else ("vector", chip.cores.vector)
+
+
+def macs_per_cycle(dtype: str, family: str = "matmul") -> float:
+    """float32 runs at a quarter of float16's rate, but convolutions round it to HF32, which runs at half."""
+    size = item_bytes(dtype)
+    return CUBE_MACS_PER_CYCLE * (2 / size if size <= 2 or family == "convolution" else 1 / 4)
+
+
+def peak_cycles(work: Work) -> float:
+    """On one core whose arithmetic never waits. Vector cores compute bfloat16 as float32."""
+    if work.core == "cube":
+        return work.operations / macs_per_cycle(work.dtype, work.family)
+    lane_bytes = 4 if work.dtype == "bfloat16" else max(item_bytes(work.dtype), 2)
+    return work.operations * lane_bytes / VECTOR_BYTES_PER_CYCLE
+
+
+def l2_hit(chip: Chip, family: Family, footprint_bytes: int) -> float:
+    return family.l2_hit * min(chip.memory.l2_bytes / max(footprint_bytes, 1), 1) ** 2
+
+
+def ns_per_byte(chip: Chip, family: Family, cores: int, hit: float) -> float:
+    """For all the cores together."""
+    near = cores * chip.cores.clock_mhz / 1000 * chip.memory.core_bytes_per_cycle
+    return hit / near + (1 - hit) / min(near, chip.memory.bandwidth_gbps * family.memory_efficiency)
+
+
+def estimate(chip: Chip, family: Family, work: Work) -> Estimate:
+    cube = work.core == "cube"
+    wanted = work.operations / _MACS_PER_CUBE_BLOCK if cube else work.elements / _ELEMENTS_PER_VECTOR_BLOCK
+    blocks = max(1, min(resource_for(chip, cube)[1], ceil(wanted)))
+    hit = l2_hit(chip, family, work.read_bytes + work.written_bytes)
+    pace = ns_per_byte(chip, family, blocks, hit)
+    compute_ns = peak_cycles(work) / (blocks * chip.cores.clock_mhz / 1000 * family.compute_efficiency)
+    fixed_ns = family.fixed_ns + family.block_ns * (blocks - 1)
+    return Estimate(blocks, fixed_ns, compute_ns, work.read_bytes * pace, work.written_bytes * pace, hit)
+
+
+def duration_ns(chip: Chip, work: Work) -> int:
+    if work.core == "aicpu":
+        return chip.costs.aicpu_kernel_ns + ceil(work.operations / _AICPU_ELEMENTS_PER_NS)
+    return ceil(estimate(chip, chip.families[work.family], work).total_ns)
+
+
+def _counts(chip: Chip, work: Work, times: Estimate) -> Counts:
+    cube, cycles_per_ns = work.core == "cube", times.blocks * chip.cores.clock_mhz / 1000
+    counts = Counts(cube, times.blocks, (times.total_ns - times.fixed_ns * _DISPATCH_SHARE) * cycles_per_ns)
+    steps, size = ceil(peak_cycles(work)), item_bytes(work.dtype)
+    busy = {"scalar": times.fixed_ns * (1 - _DISPATCH_SHARE), "mte2": times.load_ns}
+    busy["mac" if cube else "vec"] = times.compute_ns if not cube else steps / cycles_per_ns
+    busy["fixpipe" if cube and chip.features.fixpipe else "mte3"] = times.store_ns
+    counts.busy.update({pipe: int(ns * cycles_per_ns) for pipe, ns in busy.items()})
+    counts.executed[step_class(work.dtype, cube)] = steps
+    counts.moved["gm", "l1" if cube else "ub"] = work.read_bytes
+    counts.moved["l0c" if cube else "ub", "gm"] = work.written_bytes
+    if not cube:
+        counts.moved["ub", "vector"] = counts.moved["vector", "ub"] = steps * VECTOR_BYTES_PER_CYCLE
+        return counts
+    fed = int(max(work.read_bytes / 2, work.operations * size / _L0_TILE))
+    counts.busy["mte1"] = int(min(sum(fed / rate for rate in L0_BYTES_PER_CYCLE.values()), counts.cycles))
+    for place in L0_BYTES_PER_CYCLE:
+        counts.moved["l1", place] = counts.moved[place, "cube"] = fed
+    counts.moved["cube", "l0c"] = counts.moved["l0c", "cube"] = work.operations * 4 // _L0_TILE
+    return counts
+
+
+def traffic_of(read_bytes: int, written_bytes: int, hit: float, cold_ns: float) -> Traffic:
+    missed = int(read_bytes * (1 - hit))
+    return Traffic(missed, int(written_bytes * (1 - hit)), (read_bytes - missed) * (cold_ns >= 1), int(cold_ns))
 
 
 def kernel_cost(chip: Chip, work: Work) -> Cost:
+    total_ns = duration_ns(chip, work)
     if work.core == "aicpu":
-        return Cost("aicpu", 1, chip.costs.aicpu_kernel_ns + ceil(work.operations / _AICPU_ELEMENTS_PER_NS))
-    cube = work.core == "cube"
-    resource = "cube" if cube or not chip.split else "vector"
-    cores = chip.units()[resource]
-    if cube:
-        wanted = work.operations / _MACS_PER_CUBE_BLOCK
-    else:
-        wanted = max(work.read_bytes / 2, work.written_bytes) / _BYTES_PER_VECTOR_BLOCK
-    blocks = max(1, min(cores, ceil(wanted)))
-    pipes = _pipe_times(chip, work, blocks)
-    fixed = chip.costs.cube_kernel_ns if cube else chip.costs.vector_kernel_ns
-    # Half of the fixed cost is the scalar unit setting up, and half is dispatch, outside the core.
-    traffic = sum(pipes.get(pipe, 0.0) for pipe in ("mte2", "mte3", "fixpipe"))
-    core_ns = fixed / 2 + max(traffic, *pipes.values())
-    pipes["scalar"] = fixed / 2
-    duration = ceil(core_ns + fixed / 2)
-    return Cost(resource, blocks, duration, _counters(chip, cube, blocks, core_ns, duration, pipes))
+        return Cost("aicpu", 1, total_ns)
+    family = chip.families[work.family]
+    times = estimate(chip, family, work)
+    cold = times._replace(load_ns=work.read_bytes * ns_per_byte(chip, family, times.blocks, 0))
+    traffic = traffic_of(work.read_bytes, work.written_bytes, times.hit, cold.total_ns - times.total_ns)
+    counters = metrics(chip, _counts(chip, work, times), traffic, total_ns)
+    return Cost(resource_for(chip, work.core == "cube")[0], times.blocks, total_ns, counters, traffic)
 
 
 def copy_cost(chip: Chip, direction: str, size_bytes: int) -> Cost:
     """`direction` is to_device, to_host or on_device. Within a device each byte is read and written."""
-    on_device = chip.memory.bandwidth_gbps * chip.costs.memory_efficiency / 2
+    on_device = chip.memory.bandwidth_gbps * chip.costs.copy_efficiency / 2
     rate = on_device if direction == "on_device" else chip.copies.host_link_gbps
-    return Cost(direction, 1, chip.costs.copy_latency_ns + ceil(size_bytes / rate))
-
-
-def _pipe_times(chip: Chip, work: Work, blocks: int) -> dict[str, float]:
-    cycles_per_ns = blocks * chip.cores.clock_mhz / 1000
-    computing = cycles_per_ns * chip.costs.compute_efficiency
-    bytes_per_ns = min(
-        cycles_per_ns * chip.memory.core_bytes_per_cycle,
-        chip.memory.bandwidth_gbps * chip.costs.memory_efficiency,
-    )
-    load, store = work.read_bytes / bytes_per_ns, work.written_bytes / bytes_per_ns
-    if work.core == "vector":
-        vector = work.operations * max(work.item_bytes, 2) / _VECTOR_BYTES_PER_CYCLE / computing
-        return {"vec": vector, "mte2": load, "mte3": store}
-    to_l0 = max(work.read_bytes, 2 * work.operations * work.item_bytes / _L0_TILE)
-    return {
-        "mac": work.operations / _CUBE_MACS_PER_CYCLE[work.item_bytes] / computing,
-        "mte1": to_l0 / _L1_TO_L0_BYTES_PER_CYCLE / cycles_per_ns,
-        "mte2": load,
-        "fixpipe" if chip.features.fixpipe else "mte3": store,
-    }
-
-
-def _counters(
-    chip: Chip, cube: bool, blocks: int, core_ns: float, duration_ns: int, pipes: dict[str, float]
-) -> dict[str, float]:
-    suffix = chip.features.counter_suffix
-    prefix = "" if suffix or not chip.split else "aic_" if cube else "aiv_"
-    counters = {
-        "aiv_time(us)" if prefix == "aiv_" else "aicore_time(us)": round(core_ns / 1000, 3),
-        f"{prefix}total_cycles": round(core_ns * chip.cores.clock_mhz / 1000 * blocks),
-    }
-    for pipe, busy_ns in pipes.items():
-        counters[f"{prefix}{pipe}{suffix}_time(us)"] = round(busy_ns / 1000, 3)
-        counters[f"{prefix}{pipe}{suffix}_ratio"] = round(busy_ns / core_ns, 3)
-    if cube:
-        counters["cube_utilization(%)"] = round(100 * core_ns * blocks / chip.cores.cube / duration_ns, 3)
-    return counters
+    traffic = Traffic(size_bytes * (direction != "to_device"), size_bytes * (direction != "to_host"))
+    return Cost(direction, 1, chip.costs.copy_latency_ns + ceil(size_bytes / rate), {}, traffic)

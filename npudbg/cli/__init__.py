@@ -22,6 +22,8 @@ COMMANDS = (
     "dump",
     "replay",
     "memory",
+    "report",
+    "predict",
     "import",
     "export",
     "diff",

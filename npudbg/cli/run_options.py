@@ -9,7 +9,7 @@ import click
 
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.runtime.options import Options, chip_with
-from npudbg.text import parse_size
+from npudbg.text import parse_duration, parse_size
 
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}
 Command = Callable[..., Any]
@@ -39,6 +39,14 @@ _DECORATORS = [
         help="device: a board, where host and device share memory.",
     ),
     click.option("--seed", type=int, default=0, help="Another legal schedule. 0 is the natural one."),
+    click.option(
+        "--fidelity",
+        type=click.Choice(["fast", "pipeline"]),
+        default="fast",
+        show_default=True,
+        help="pipeline: run the built-in kernels that have a tiled form instruction by instruction.",
+    ),
+    click.option("--sample-interval", metavar="TIME", help="Sample HBM and link bandwidth this often, such as 100us."),
     click.option("--timing-only", is_flag=True, help="Compute and record no tensor values."),
     click.option(
         "--max-data",
@@ -75,7 +83,8 @@ def runs_a_program(command: Command) -> Command:
     @wraps(command)
     def with_options(
         chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
-        inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, **rest: Any,
+        inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, fidelity: Any,
+        sample_interval: str | None, **rest: Any,
     ) -> Any:  # fmt: skip
         sized = chip_with(chip, None if hbm is None else parse_size(hbm))
         options = Options(
@@ -89,6 +98,8 @@ def runs_a_program(command: Command) -> Command:
             allocator,
             parse_size(external_memory),
             not no_checks,
+            fidelity,
+            0 if sample_interval is None else parse_duration(sample_interval) or 1,
         )
         return command(options=options, **rest)
 

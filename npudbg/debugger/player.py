@@ -9,10 +9,10 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from npudbg.analysis.work import frozen, work_of
-from npudbg.chips.cost import Cost
 from npudbg.debugger.stand_ins import Addresses, HostData
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
@@ -67,6 +67,7 @@ class Player:
             task.call_id: task for task in trace.all(rows.Task, "SELECT * FROM _task") if task.call_id
         }
         self._addresses, self._data = Addresses(trace), HostData(trace, machine)
+        self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self._names: dict[int, tuple[int, int]] = {}
         self._stacks: dict[int | None, int] = {}
         self._by_end = sorted((c.end_ns, c.id) for c in script.calls if c.end_ns is not None)
@@ -224,8 +225,7 @@ class Player:
         machine.stored_cost = None
         if task and not self.recost:
             plan = self.trace.plan_of(task)
-            cost = Cost(plan.resource, plan.units, plan.base_ns, self._data.counters(plan.id))
-            machine.stored_cost = cost, plan.workspace_bytes
+            machine.stored_cost = self._cost(plan.id), plan.workspace_bytes
         if name == launches.LAUNCH:
             return self._launch(me, *arguments)
         if name not in OPERATIONS:

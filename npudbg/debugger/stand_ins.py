@@ -1,7 +1,6 @@
 """What stands in for the program's memory during a replay."""
 
 from bisect import bisect_right
-from functools import cache
 
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
@@ -72,7 +71,6 @@ class HostData:
         self._trace, self._machine = trace, machine
         self._recorded: dict[int, rows.Task] = {}
         self._unknown = Ranges()
-        self.counters = cache(trace.counters)
         machine.compute = self._compute
 
     def expect(self, call_id: int, recorded: rows.Task | None) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from npudbg.chips.cost import Work
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input, broadcast
 from npudbg.kernels.tensors import FLOATS, INTEGERS, NUMBERS, Array, Shape, Spec, widened
 
@@ -28,13 +27,6 @@ def _output_type(problem: Problem) -> str:
 
 def _accumulating(array: Array) -> Array:
     return array.astype(np.int64) if array.dtype.name in INTEGERS else widened(array)
-
-
-def _cube_work(problem: Problem, multiply_adds: int) -> Work:
-    read = sum(spec.size_bytes for spec in problem.inputs if spec)
-    x, written = problem.input(0), problem.outputs[0].size_bytes
-    native = x.dtype in ("float16", "bfloat16", "float32", "int8", "uint8")
-    return Work("cube" if native else "aicpu", read, written, multiply_adds, x.item_bytes)
 
 
 def _check_bias(problem: Problem, channels: int, output: Shape | None = None) -> None:
@@ -69,11 +61,6 @@ def _product(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
         _accumulating(arrays[slot].swapaxes(-1, -2) if _transposed(problem, slot) else arrays[slot]) for slot in (0, 1)
     )
     return [a @ b + _accumulating(arrays[2]) if problem.optional(2) else a @ b]
-
-
-def _product_work(problem: Problem) -> Work:
-    batch, *sizes = _matrix_sizes(problem)
-    return _cube_work(problem, prod(batch) * prod(map(_padded, sizes)))
 
 
 def _product_workspace(problem: Problem) -> int:
@@ -155,13 +142,6 @@ def _convolve(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
     return [y.transpose(np.argsort(conv.x_order))]
 
 
-def _convolution_work(problem: Problem) -> Work:
-    conv = _convolution(problem)
-    batch, filters, height, width = conv.output_shape
-    depth = _padded(conv.filter_shape[1]) * prod(conv.filter_shape[2:])
-    return _cube_work(problem, batch * _padded(height * width) * _padded(filters) * depth)
-
-
 def _convolution_workspace(problem: Problem) -> int:
     """Room for the image with its channels in tiles."""
     x = problem.input(0)
@@ -176,7 +156,6 @@ OPERATORS = [
         NUMBERS,
         _infer_product,
         _product,
-        _product_work,
         {"transpose_x1": False, "transpose_x2": False, "adj_x1": False, "adj_x2": False},
         workspace=_product_workspace,
         variant=lambda problem: "unaligned" if _product_workspace(problem) else "",
@@ -187,7 +166,6 @@ OPERATORS = [
         NUMBERS,
         _infer_convolution,
         _convolve,
-        _convolution_work,
         {"strides": (1, 1, 1, 1), "pads": (0, 0, 0, 0), "dilations": (1, 1, 1, 1), "groups": 1}
         | {"data_format": "NCHW"},
         workspace=_convolution_workspace,

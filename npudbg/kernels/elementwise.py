@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npudbg._core.special import erf
-from npudbg.kernels.operator import Attrs, Operator, Problem, bad_attr, bad_type, broadcast, vector_work
+from npudbg.kernels.operator import Attrs, Operator, Problem, bad_attr, bad_type, broadcast
 from npudbg.kernels.tensors import (
     EVERY_TYPE,
     FLOATS,
@@ -30,9 +30,7 @@ def _variant(problem: Problem) -> str:
     return "broadcast" if len({spec.shape for spec in problem.inputs if spec}) > 1 else ""
 
 
-def _operator(
-    names: str, arity: int, dtypes: Sequence[str], steps: float, function: Callable[..., Any], **defaults: Any
-) -> Operator:
+def _operator(names: str, arity: int, dtypes: Sequence[str], function: Callable[..., Any], **defaults: Any) -> Operator:
     """`function` takes the inputs, then the attributes that have defaults."""
 
     def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
@@ -43,7 +41,7 @@ def _operator(
         return _infer(problem)
 
     return Operator(
-        tuple(names.split()), (arity, arity), dtypes, infer, compute, vector_work(steps), defaults,
+        tuple(names.split()), (arity, arity), dtypes, infer, compute, defaults,
         variant=_variant, any_format=True,
     )  # fmt: skip
 
@@ -120,27 +118,26 @@ def _select(name: str, by_row: bool) -> Operator:
     def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
         return [np.where(arrays[0].reshape(_condition_shape(problem, by_row)), arrays[1], arrays[2])]
 
-    return Operator((name,), (3, 3), EVERY_TYPE, infer, compute, vector_work(2), typed_by=1, any_format=True)
+    return Operator((name,), (3, 3), EVERY_TYPE, infer, compute, typed_by=1, any_format=True)
 
 
 OPERATORS = [
-    _operator("Add AddV2", 2, NUMBERS, 1, np.add),
-    _operator("Sub", 2, NUMBERS, 1, np.subtract),
-    _operator("Mul", 2, NUMBERS, 1, np.multiply),
-    _operator("RealDiv Div", 2, NUMBERS, 2, _divide),
-    _operator("Exp", 1, FLOATS, 2, _exp, base=-1.0, scale=1.0, shift=0.0),
-    _operator("Sqrt", 1, FLOATS, 2, np.sqrt),
-    _operator("Relu", 1, NUMBERS, 1, lambda x: np.maximum(x, 0)),
-    _operator("Gelu GeluV2", 1, FLOATS, 12, _gelu, approximate="none"),
-    _operator("Sigmoid", 1, FLOATS, 5, lambda x: 1 / (1 + np.exp(-x))),
-    _operator("Tanh", 1, FLOATS, 8, np.tanh),
+    _operator("Add AddV2", 2, NUMBERS, np.add),
+    _operator("Sub", 2, NUMBERS, np.subtract),
+    _operator("Mul", 2, NUMBERS, np.multiply),
+    _operator("RealDiv Div", 2, NUMBERS, _divide),
+    _operator("Exp", 1, FLOATS, _exp, base=-1.0, scale=1.0, shift=0.0),
+    _operator("Sqrt", 1, FLOATS, np.sqrt),
+    _operator("Relu", 1, NUMBERS, lambda x: np.maximum(x, 0)),
+    _operator("Gelu GeluV2", 1, FLOATS, _gelu, approximate="none"),
+    _operator("Sigmoid", 1, FLOATS, lambda x: 1 / (1 + np.exp(-x))),
+    _operator("Tanh", 1, FLOATS, np.tanh),
     Operator(
         ("Cast",),
         (1, 1),
         EVERY_TYPE,
         _infer_cast,
         _cast,
-        vector_work(1),
         {"truncate": False},
         ("dst_type",),
         any_format=True,

@@ -1,11 +1,9 @@
 """Operators that only move elements."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from npudbg.chips.cost import Work
 from npudbg.kernels.operator import (
     KernelFault,
     Operator,
@@ -14,16 +12,8 @@ from npudbg.kernels.operator import (
     bad_attr,
     bad_input,
     bad_type,
-    vector_work,
 )
 from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Spec
-
-
-def _sparse_work(problem: Problem) -> Work:
-    """Only the elements that come out are read."""
-    output = problem.outputs[0]
-    read = output.size_bytes + sum(spec.size_bytes for spec in problem.inputs[1:] if spec)
-    return replace(vector_work(1)(problem), read_bytes=read, operations=output.elements)
 
 
 def _gather_axes(problem: Problem) -> tuple[int, int]:
@@ -130,7 +120,7 @@ def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
         return [np.concatenate([arrays[slot] for slot in slots], axis)]
 
     return Operator(
-        names, (1, 4096), EVERY_TYPE, infer, compute, vector_work(1),
+        names, (1, 4096), EVERY_TYPE, infer, compute,
         other_attrs=("concat_dim", "axis"), parameters=axis_slots, typed_by=-1 if axis_first else 0,
     )  # fmt: skip
 
@@ -142,7 +132,6 @@ OPERATORS = [
         EVERY_TYPE,
         _infer_gather,
         _gather,
-        _sparse_work,
         {"batch_dims": 0, "negative_index_support": False},
         other_attrs=("axis",),
         parameters=lambda _: (2,),
@@ -154,7 +143,6 @@ OPERATORS = [
         EVERY_TYPE,
         _infer_slice,
         lambda problem, arrays: [arrays[0][_slices(problem)]],
-        _sparse_work,
         other_attrs=("offsets", "begin", "size"),
         parameters=lambda _: (1, 2),
         picks_from=(0,),
@@ -165,7 +153,6 @@ OPERATORS = [
         EVERY_TYPE,
         _infer_transpose,
         lambda problem, arrays: [arrays[0].transpose(_permutation(problem))],
-        vector_work(4),
         other_attrs=("perm",),
         parameters=lambda _: (1,),
     ),

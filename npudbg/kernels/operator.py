@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from npudbg.chips.cost import Work
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
@@ -77,23 +76,6 @@ Infer = Callable[[Problem], Sequence[Spec]]
 Compute = Callable[[Problem, Sequence[Any]], Sequence[Array]]
 
 
-def vector_work(steps: float) -> Callable[[Problem], Work]:
-    """The work of a kernel that streams its operands and takes `steps` per element."""
-
-    def work(problem: Problem) -> Work:
-        inputs = [spec for spec in problem.inputs if spec]
-        largest = max([*inputs, *problem.outputs], key=lambda spec: spec.size_bytes)
-        return Work(
-            "vector",
-            sum(spec.size_bytes for spec in inputs),
-            sum(spec.size_bytes for spec in problem.outputs),
-            int(largest.elements * steps),
-            largest.item_bytes,
-        )
-
-    return work
-
-
 @dataclass(frozen=True)
 class Operator:
     """`infer` validates a problem and gives its outputs; `compute` gives their values, in any dtype."""
@@ -105,7 +87,6 @@ class Operator:
     """Of the input in `typed_by`."""
     infer: Infer
     compute: Compute
-    work: Callable[[Problem], Work]
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
     """Those that it reads, but that have no default."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, bad_input, broadcast, vector_work
+from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, bad_input, broadcast
 from npudbg.kernels.tensors import FLOATS, NUMBERS, Array, Shape, Spec, widened
 
 _SPLIT_ELEMENTS = 1 << 16  # From here on, cores share a row and meet in the workspace.
@@ -46,7 +46,6 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
         NUMBERS,
         infer,
         lambda problem, arrays: [function(widened(arrays[0]), _reduction_axes(problem))],
-        vector_work(1.5),
         {"keep_dims": False, "noop_with_empty_axes": False},
         other_attrs=("axes", "axis", "keepdims"),
         parameters=lambda _: (1,),
@@ -129,7 +128,6 @@ OPERATORS = [
         FLOATS,
         _infer_softmax,
         _softmax,
-        vector_work(8),
         {"half_to_float": False},
         other_attrs=("axes", "axis"),
     ),
@@ -139,7 +137,6 @@ OPERATORS = [
         FLOATS,
         lambda problem: _norm_outputs(problem, 2, problem.input(0).dtype),
         _layer_norm,
-        vector_work(9),
         {"epsilon": 1e-7},
         other_attrs=("begin_norm_axis", "begin_params_axis"),
     ),
@@ -149,7 +146,6 @@ OPERATORS = [
         FLOATS,
         lambda problem: _norm_outputs(problem, 1, "float32"),
         _rms_norm,
-        vector_work(6),
         {"epsilon": 1e-6},
     ),
 ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import Cost, kernel_cost
+from npudbg.chips.workload import describe
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import cube, elementwise, movement, reduction
@@ -34,7 +35,6 @@ OPERATORS: dict[str, Operator] = {
 _HINTS = ("N", "T", "dtype", "validate_indices", "is_preprocessed", "enable_hf32", "op_impl_mode", "data_format")
 _MOST_DIMENSIONS = 16
 _LARGEST_TENSOR = 1 << 48
-_AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
 
 
 class Kernel(NamedTuple):
@@ -130,9 +130,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     if not chip.features.bf16 and any(s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
     dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
-    work = operator.work(problem)
-    if dtype in _AICPU_TYPES:
-        work = replace(work, core="aicpu")
+    work = describe(op_type, [spec for spec in problem.inputs if spec], problem.outputs)
     on_aicpu = work.core == "aicpu"
     name = "_".join(filter(None, (op_type, dtype, "aicpu" if on_aicpu else operator.variant(problem))))
     return Kernel(name, kernel_cost(chip, work), 0 if on_aicpu else operator.workspace(problem))

@@ -24,7 +24,7 @@ from npudbg.runtime import copies, devices, events, launches, memory, pools, spa
 from npudbg.runtime.host_memory import Place, Region
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
-from npudbg.runtime.options import Options, chip_with
+from npudbg.runtime.options import Fidelity, Options, chip_with
 from npudbg.runtime.simulation import in_this_process
 
 
@@ -38,6 +38,7 @@ def simulate(
     external_bytes: int = 0,
     timing_only: bool = False,
     seed: int = 0,
+    fidelity: Fidelity = "fast",
     trace: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:
     """Simulate a machine inside the block, and record into `trace` if it is given.
@@ -54,6 +55,7 @@ def simulate(
         seed=seed,
         allocator=allocator,
         external_bytes=external_bytes,
+        fidelity=fidelity,
     )
     with in_this_process(options, None if trace is None else Path(trace)):
         yield

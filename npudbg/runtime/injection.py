@@ -70,6 +70,7 @@ class Injector:
         else:
             duration_ns = _LONGER_THAN_ANY_LIMIT_NS if spec.kind == "timeout" else work.duration_ns
             twin = Work(Action.RUN, duration_ns, work.resource, work.units)
+            twin.demand = None if spec.kind == "timeout" else work.demand
             twin.is_kernel = work.is_kernel or spec.kind == "timeout"
             twin.on_end = partial(self._poison if spec.kind in _VALUES else self._fail, spec, work)
         vars(twin).update(vars(work))

@@ -13,6 +13,7 @@ from npudbg._core.calls import Call
 from npudbg._core.engine import Flag, Resource, Task
 from npudbg._core.ids import IdPool
 from npudbg._core.memory import SparseMemory
+from npudbg._core.traffic import Bus
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime.options import Options
@@ -55,6 +56,7 @@ class Device:
         self.exposed: list[tuple[int, int]] = []
         """Ranges that the host can write behind the runtime's back."""
         self.resources = {name: Resource(units) for name, units in chip.units().items() if units}
+        self.bus = Bus(chip.memory.bandwidth_gbps, chip.memory.l2_bytes)
         self.stream_ids = IdPool(chip.limits.streams)
         self.event_ids = IdPool(chip.limits.events)
         self.notify_ids = IdPool(chip.limits.notifies)

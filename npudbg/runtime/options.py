@@ -1,7 +1,7 @@
 """The settings of a simulated run."""
 
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import DecodeError, Struct, json, structs
 
@@ -17,6 +17,7 @@ MAX_DEVICES = 128
 DEFAULT_MAX_DATA_BYTES = 1 << 30
 
 RunMode = Literal["host", "device"]
+Fidelity = Literal["fast", "pipeline"]
 
 
 class Options(Struct, frozen=True):
@@ -32,6 +33,8 @@ class Options(Struct, frozen=True):
     allocator: str = "tiered"
     external_bytes: int = 0
     checks: bool = True
+    fidelity: Fidelity = "fast"
+    sample_interval_ns: int = 0
 
     def __post_init__(self) -> None:
         parse_policy(self.allocator)
@@ -41,6 +44,10 @@ class Options(Struct, frozen=True):
         for spec in map(parse_spec, self.inject):
             if self.timing_only and spec.kind in ("nan", "inf"):
                 raise NpudbgError(f"--inject {spec.text} changes a value, so it cannot go with --timing-only.")
+        if self.fidelity not in get_args(Fidelity):
+            raise NpudbgError(f"{self.fidelity!r} is no fidelity. Choose fast or pipeline.")
+        if self.sample_interval_ns and not 1000 <= self.sample_interval_ns <= 10**12:
+            raise NpudbgError("Cannot sample at that interval. Choose from 1us to 1000s.")
         if not 1 <= self.devices <= MAX_DEVICES:
             raise NpudbgError(f"Cannot simulate {self.devices} devices. Choose from 1 to {MAX_DEVICES}.")
         if not 0 <= self.seed < 1 << 63:

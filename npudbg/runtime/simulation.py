@@ -19,6 +19,7 @@ from npudbg.runtime.injection import Injector
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
 from npudbg.runtime.options import Options, run_meta
+from npudbg.runtime.sampling import Sampler
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
 
 _OUTSIDERS_GRACE_S = 2
@@ -45,6 +46,9 @@ class Simulation:
         self.ended_well = True
         self._judged = False
         self._stuck_since = -1, 0.0
+        self._sampler = Sampler(machine) if options.sample_interval_ns else None
+        for device in machine.devices:
+            device.bus.on_delay = lambda task, *delays: machine.recording.row("_task_delay", task.id, *delays)
         if options.inject:
             Injector(machine)
         machine.engine.on_fault = partial(faults.on_fault, machine)
@@ -115,6 +119,8 @@ class Simulation:
         finally:
             if self.machine.memory_checks:
                 self.machine.memory_checks.flights.close()
+            if self._sampler:
+                self._sampler.write()
             self.machine.findings.write_all()
             self.write_unfinished()
             for thread in list(gate.threads):

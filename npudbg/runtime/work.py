@@ -7,6 +7,7 @@ from typing import cast
 
 from npudbg._core.engine import Action, Launch, Task
 from npudbg._core.shadow import Footprint
+from npudbg._core.traffic import Demand
 from npudbg.chips.cost import Cost
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
@@ -62,8 +63,10 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
             "_plan", recipe.kind, name, recipe.op_type, json.dumps(recipe.problem.attrs), cost.resource,
             cost.units, cost.duration_ns, workspace_bytes, recipe.saturates,
         )  # fmt: skip
-        for metric, value in cost.counters.items():
-            machine.recording.row("_plan_counter", plan_id, metric, value)
+        for metric, counter in cost.counters.items():
+            machine.recording.row("_plan_counter", plan_id, metric, *counter)
+        if any(cost.traffic):
+            machine.recording.row("_plan_traffic", plan_id, *cost.traffic)
         if len(machine.plans) >= _MOST_CACHED:
             machine.plans.clear()
         plan = machine.plans[key] = Plan(plan_id, name, recipe, cost, workspace_bytes)
@@ -93,6 +96,7 @@ def work_on(
     if work is None:
         work = new_work(machine, device, plan, Action.RUN, None)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
+        work.demand = _demand(work)
         if machine.memory_checks:
             work.footprint = _footprint(work)
         for is_output, operands in enumerate((inputs, outputs)):
@@ -103,6 +107,19 @@ def work_on(
             machine.launches.clear()
         machine.launches[key] = work
     return work
+
+
+def _demand(work: Work) -> Demand:
+    reads, writes = (
+        [
+            (operand.address, operand.size_bytes)
+            for operand in side
+            if operand and operand.address and operand.space == "device"
+        ]
+        for side in (work.inputs, work.outputs)
+    )
+    read_bytes, written_bytes, *cold = work.plan.cost.traffic
+    return Demand(work.device.bus, reads, writes, read_bytes + written_bytes, *cold)
 
 
 def _footprint(work: Work) -> Footprint:

@@ -8,6 +8,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from npudbg.chips.cost import Cost
+from npudbg.chips.counters import Counter, Traffic
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import duration
 from npudbg.trace import format
@@ -259,13 +261,21 @@ class Trace:
         shaped = tuple(operand._replace(shape=tuple(self.parse(str(operand.shape)))) for operand in operands)
         return Launch(launch_id, self.plan(plan_id), signal_id, shaped)
 
-    def counters(self, plan_id: int) -> dict[str, float]:
-        return dict(self.rows("SELECT metric, value FROM _plan_counter WHERE plan_id = ?", (plan_id,)))
+    def cost(self, plan: Plan) -> Cost:
+        sql = "SELECT * FROM _plan_counter WHERE plan_id = ?"
+        counters = {metric: Counter(*rest) for _, metric, *rest in self.rows(sql, (plan.id,))}
+        traffic = self.one(lambda _, *row: Traffic(*row), "SELECT * FROM _plan_traffic WHERE plan_id = ?", plan.id)
+        return Cost(plan.resource, plan.units, plan.base_ns, counters, traffic or Traffic())
+
+    def delays(self, task: Task) -> tuple[int, int]:
+        """What it took beyond its plan's time: for inputs that were not in L2, and for shared bandwidth."""
+        return self.one(lambda *row: row, "SELECT cold_ns, shared_ns FROM _task_delay WHERE task_id = ?", task.id) or (
+            0,
+            0,
+        )
 
     def task_counters(self, task: Task) -> dict[str, float]:
-        sql = "SELECT text, value FROM _task_counter JOIN _name ON id = name_id WHERE task_id = ?"
-        shared = self.counters(self.plan_of(task).id) if task.status == "ok" else {}
-        return shared | dict(self.rows(sql, (task.id,)))
+        return dict(self.rows("SELECT metric, value FROM pmc_samples WHERE task_id = ?", (task.id,)))
 
     def hardware_id(self, task: Task) -> int | None:
         return task.hardware_id if self.is_imported else task.position & 0xFFFF

@@ -42,9 +42,16 @@ CREATE TABLE _plan (
     saturates INTEGER NOT NULL
 );
 
+-- The columns after `metric` are those of chips.counters.Counter, and those of _plan_traffic of Traffic.
 CREATE TABLE _plan_counter (
-    plan_id INTEGER, metric TEXT, value NOT NULL, PRIMARY KEY (plan_id, metric)
+    plan_id INTEGER, metric TEXT, value NOT NULL, per_cold_ns NOT NULL, per_shared_ns NOT NULL, over_ns NOT NULL,
+    PRIMARY KEY (plan_id, metric)
 ) WITHOUT ROWID;
+
+CREATE TABLE _plan_traffic (
+    plan_id INTEGER PRIMARY KEY, read_bytes INTEGER NOT NULL, written_bytes INTEGER NOT NULL,
+    cold_bytes INTEGER NOT NULL, cold_ns INTEGER NOT NULL
+);
 
 -- A plan on particular operands, or on an event or notify.
 CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
@@ -73,6 +80,9 @@ CREATE TABLE _task (
 );
 CREATE INDEX _task_by_end ON _task (end_ns);
 CREATE INDEX _task_by_stream ON _task (stream_id, end_ns);
+
+-- What a task took beyond its plan's time: for inputs that were not in L2, and for sharing the bandwidth.
+CREATE TABLE _task_delay (task_id INTEGER PRIMARY KEY, cold_ns INTEGER NOT NULL, shared_ns INTEGER NOT NULL);
 
 -- Counters that differ between the runs of one plan.
 CREATE TABLE _task_counter (
@@ -155,16 +165,16 @@ CREATE TABLE _span (
 );
 CREATE INDEX _span_by_thread ON _span (thread_id, depth, start_ns);
 
+CREATE TABLE _series (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, series TEXT NOT NULL);
+
+CREATE TABLE _sample (series_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, value);
+CREATE INDEX _sample_by_series ON _sample (series_id, time_ns);
+
 -- The rest is filled by imports.
 
 CREATE TABLE _logged (error_id INTEGER PRIMARY KEY, stream INTEGER, kernel TEXT);
 
 CREATE TABLE _import_note (id INTEGER PRIMARY KEY, file TEXT, level TEXT NOT NULL, text TEXT NOT NULL, count INTEGER);
-
-CREATE TABLE _series (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, series TEXT NOT NULL);
-
-CREATE TABLE _sample (series_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, value);
-CREATE INDEX _sample_by_series ON _sample (series_id, time_ns);
 
 CREATE TABLE _collective (
     id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, op_type TEXT, start_ns INTEGER NOT NULL,

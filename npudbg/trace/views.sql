@@ -75,8 +75,11 @@ LEFT JOIN _name w ON w.id = m.name_id;
 CREATE VIEW pmc_samples AS SELECT
     t.id AS task_id,    -- `tasks.id`
     c.metric AS metric, -- msprof's column name, such as `aic_mac_ratio`
-    c.value AS value    -- in the name's unit; a ratio runs from 0 to 1
+    iif(d.task_id IS NULL, c.value, round((c.value + c.per_cold_ns * d.cold_ns + c.per_shared_ns * d.shared_ns)
+        * iif(c.over_ns, 1.0 * c.over_ns / (c.over_ns + d.cold_ns + d.shared_ns), 1), 3))
+        AS value        -- in the name's unit; a ratio runs from 0 to 1
 FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan_counter c ON c.plan_id = l.plan_id
+LEFT JOIN _task_delay d ON d.task_id = t.id
 WHERE t.status = 0
 UNION ALL SELECT c.task_id, n.text, c.value FROM _task_counter c JOIN _name n ON n.id = c.name_id;
 
@@ -210,7 +213,7 @@ CREATE VIEW import_notes AS SELECT
     count   -- how many; NULL if the note counts nothing
 FROM _import_note;
 
--- Values that an imported profile sampled over time, such as bandwidths and memory totals.
+-- Values over time, such as bandwidths and memory totals: from `--sample-interval`, or from an imported profile.
 CREATE VIEW counters AS SELECT
     m.time_ns /*+origin*/ AS time_ns,  -- when, in ns
     s.device AS device,    -- device number

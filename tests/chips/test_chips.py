@@ -1,11 +1,18 @@
 import pytest
 
 from npudbg.chips.catalog import as_toml, chip_names, load_chip
-from npudbg.chips.cost import Work, kernel_cost
+from npudbg.chips.cost import kernel_cost
+from npudbg.chips.workload import describe
 from npudbg.errors import NpudbgError
+from npudbg.kernels.tensors import Spec
 
 PEAK_TFLOPS = {"910A": 262.1, "910B1": 363.7, "910B2": 353.9, "910B3": 294.9, "910B4": 270.3, "310P3": 69.5}
 PEAK_TFLOPS |= {"910_9391": 363.7, "910_9382": 353.9, "910_9372": 294.9, "910_9362": 245.8, "310B1": 10.0, "310B4": 4.1}
+
+
+def cost_of(chip, op_type, side):
+    square = Spec("float16", (side, side))
+    return kernel_cost(chip, describe(op_type, [square, square], [square]))
 
 
 @pytest.mark.parametrize(("name", "tflops"), PEAK_TFLOPS.items())
@@ -19,17 +26,20 @@ def test_a_printed_chip_loads_again_and_never_beats_its_roofline(name, tmp_path)
     chip, path = load_chip(name), tmp_path / "mine.toml"
     path.write_text(as_toml(chip))
     assert load_chip(str(path)) == chip
-    macs, moved = 4096**3, 3 * 2 * 4096**2
-    cost = kernel_cost(chip, Work("cube", moved * 2 // 3, moved // 3, macs, 2))
+    macs, moved = 4096**3, 3 * 2 * 32768**2
+    cost = cost_of(chip, "MatMul", 4096)
     assert cost.duration_ns > macs / (chip.cores.cube * chip.cores.clock_mhz * 4.096)
-    assert kernel_cost(chip, Work("vector", moved, 0, 1, 2)).duration_ns > moved / chip.memory.bandwidth_gbps
-    assert all(0 <= value <= 1 for metric, value in cost.counters.items() if metric.endswith("ratio"))
+    assert cost_of(chip, "Add", 32768).duration_ns > moved / chip.memory.bandwidth_gbps
+    assert all(0 <= counter.value <= 1 for metric, counter in cost.counters.items() if metric.endswith("ratio"))
 
 
 def test_counters_follow_msprofs_names_and_formulas():
     chip = load_chip("910B3")
-    cost = kernel_cost(chip, Work("cube", 1 << 24, 1 << 22, 1 << 32, 2))
-    cycles, counters = cost.counters["aic_total_cycles"], cost.counters
+    cost = cost_of(chip, "MatMul", 2048)
+    counters = {name: counter.value for name, counter in cost.counters.items()}
+    cycles = counters["aic_total_cycles"]
+    assert counters["aic_cube_fops"] == 2 * 2048**3
+    assert counters["aic_l0c_to_gm_datas(KB)"] == 2 * 2048**2 / 1024
     assert counters["aicore_time(us)"] == pytest.approx(cycles / 1800 / cost.units, abs=1e-3)
     assert counters["cube_utilization(%)"] == pytest.approx(
         100 * cycles / (1800 * 20 * cost.duration_ns / 1000), abs=0.01
@@ -37,8 +47,8 @@ def test_counters_follow_msprofs_names_and_formulas():
     assert counters["aic_mac_time(us)"] == pytest.approx(
         counters["aic_mac_ratio"] * counters["aicore_time(us)"], rel=0.01
     )
-    assert "mac_ratio" in kernel_cost(load_chip("910A"), Work("cube", 1, 1, 1, 2)).counters
-    assert "vec_exe_ratio" in kernel_cost(load_chip("310B"), Work("vector", 1, 1, 1, 2)).counters
+    assert "mac_ratio" in cost_of(load_chip("910A"), "MatMul", 1).counters
+    assert "vec_exe_ratio" in cost_of(load_chip("310B"), "Add", 1).counters
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

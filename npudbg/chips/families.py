@@ -1,0 +1,50 @@
+"""Sorts operator types into families that cost alike. A type that is not listed goes by the words in its name."""
+
+import re
+from functools import cache
+from typing import NamedTuple
+
+CUBE_FAMILIES = ("matmul", "convolution", "attention")
+
+# The first pattern that fits wins. Steps are vector instructions per element, counted from each formula.
+_RULES = [
+    ("attention", "attention|flashattn|mlaprolog", 0),
+    ("convolution", r"conv[123]d|^conv$|convolution|^deconv", 0),
+    ("matmul", "matmul|gemm|^linear|^fullyconn|^[ab]?(dd)?b?mm$|^ffn$", 0),
+    ("optimiser", "^apply(?!rotary|topk)|adam|^lamb|sgd|rmsprop|adagrad|momentum", 16),
+    ("reduce", "lpnorm|^norm$|vectornorm", 2),
+    ("norm", "norm.*(grad|back)|^bn.*grad", 20),
+    ("norm", "layernorm|groupnorm|batchnorm|instancenorm|^bn(training|infer)", 8),
+    ("norm", "norm(?!al)", 6),
+    ("softmax", "softmax|crossentropy", 8),
+    ("pool", "pool.*argmax", 45),
+    ("pool", "pool|resize|upsample|gridsampl|roialign", 9),
+    ("gather", "gather|embedding(?<!positionembedding)|scatter|^index|maskedselect|onehot|segment|moe", 1),
+    ("reduce", "sort|topk|unique", 24),
+    ("reduce", "reduce|^arg(max|min)|^cum|nonzero|loss|^(sum|mean|all|any)$|biasaddgrad", 2),
+    ("layout", "^transdata|formatcast", 2),
+    ("transpose", "permute|transpose|spaceto|tospace|im2col|col2im|reverse|^roll|^flip", 2),
+    ("slice", "slice|concat|split|^(un)?pack|^pad|pad(v\\d|d)?$|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache", 1),
+    ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zeros|^ones", 1),
+    ("copy", "tensormove|identity|^assign$|copy|memcpy", 1),
+    ("cast", "cast|quant", 1),
+    ("elementwise", "(glu|gelu|silu|swish).*(grad|back)", 14),
+    ("elementwise", "gelu|^sin|^cos|^tan|^erf|^pow|^a(sin|cos|tan)|mish|random|uniform|normal|bitmask", 12),
+    ("elementwise", "glu|silu|swish|sigmoid|softplus|elu(?<!relu)", 6),
+    ("elementwise", "rotary|rope|dropout", 5),
+    ("elementwise", "div|^exp|^log(?!ical)|sqrt|recipro|select|where|maskedfill|addcmul|lerp|clip|clamp|grad", 2),
+]
+
+
+class Kind(NamedTuple):
+    family: str
+    steps: float
+
+
+FAMILIES = tuple(dict.fromkeys(family for family, _, _ in _RULES))
+
+
+@cache
+def kind_of(op_type: str) -> Kind:
+    name = op_type.lower().replace("_", "").removeprefix("aclnn").removeprefix("foreach").removeprefix("inplace")
+    return next((Kind(family, n) for family, pattern, n in _RULES if re.search(pattern, name)), Kind("elementwise", 1))

@@ -1,0 +1,154 @@
+"""What a kernel has to do, from its operator type, shapes, dtypes and formats alone."""
+
+import re
+from collections.abc import Sequence
+from math import isqrt, prod
+from typing import Literal, NamedTuple, Protocol
+
+from npudbg.chips.families import CUBE_FAMILIES, kind_of
+
+CUBE_STEP = 16
+_WEIGHT_LAYOUT_PASSES = 8  # FRACTAL_Z reorders all four axes of a filter, in runs as short as its window.
+_AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
+_CUBE_TYPES = ("float16", "bfloat16", "float32", "int8", "uint8", "int4", "hifloat8", "float8_e5m2", "float8_e4m3fn")
+
+
+class Shaped(Protocol):
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def format(self) -> str: ...
+
+
+class Work(NamedTuple):
+    family: str
+    core: Literal["cube", "vector", "aicpu"]
+    read_bytes: int
+    written_bytes: int
+    operations: int
+    """Multiply-adds on a cube core, else steps on single elements."""
+    elements: int
+    """Of the largest tensor that it goes through."""
+    dtype: str
+
+
+def item_bytes(dtype: str) -> float:
+    bits = re.search(r"\d+", dtype)
+    return min(max(int(bits[0][:4]), 1), 128) / 8 if bits else 1
+
+
+def _elements(tensor: Shaped) -> int:
+    return prod(abs(size) for size in tensor.shape)
+
+
+def _bytes(tensors: Sequence[Shaped]) -> int:
+    return int(sum(_elements(tensor) * item_bytes(tensor.dtype) for tensor in tensors))
+
+
+def _padded(size: int) -> int:
+    return -(-abs(size) // CUBE_STEP) * CUBE_STEP
+
+
+def _matrices(tensor: Shaped) -> tuple[int, int, int]:
+    """How many there are, and the two sizes of each."""
+    shape = [1, 1, *map(abs, tensor.shape)]
+    if "FRACTAL" in tensor.format and len(shape) >= 6:
+        return prod(shape[:-4]), shape[-3] * shape[-2], shape[-4] * shape[-1]
+    return prod(shape[:-2]), shape[-2], shape[-1]
+
+
+def _product(inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
+    """Each of M, K and N is in two of the three matrices, whichever way they are transposed."""
+    if len(inputs) < 2:
+        return 0
+    (count_a, *a), (count_b, *b) = _matrices(inputs[0]), _matrices(inputs[1])
+    if not outputs:
+        inner = next((size for size in (a[1], a[0]) if size in b), a[1])
+        return max(count_a, count_b) * prod(map(_padded, a + b)) // max(_padded(inner), 1)
+    count_c, *c = _matrices(outputs[0])
+    if count_b > max(count_a, count_c):  # Groups of rows, each with its own weights.
+        count_b = 1
+    sizes = count_a * count_b * count_c * prod(map(_padded, a + b + c))
+    return isqrt(sizes // max(min(count_a, count_b), 1))
+
+
+def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
+    """Every position of the convolved image meets every weight, in the backward passes too."""
+    data = [tensor for tensor in inputs if len(tensor.shape) >= 3]
+    if len(data) < 2:
+        return 0
+    result = outputs[0] if outputs else data[0]
+    if "filter" in name or "weight" in name:
+        weights, image = result, data[1]
+    elif "backprop" in name:
+        weights, image = data[0], data[1]
+    else:
+        weights, image = data[1], data[0] if "transpose" in name or "deconv" in name else result
+    shape = [abs(size) for size in image.shape]
+    if "C1HWC0" in image.format and len(shape) >= 5:
+        positions = prod(shape) // max(shape[-4] * shape[-1], 1)
+    else:
+        channels = weights.shape[-1 if weights.format == "HWCN" else 0]
+        last = image.format.endswith("C") or (shape[1] != channels == shape[-1])
+        positions = prod(shape) // max(shape[-1 if last else 1], 1)
+    if "FRACTAL" in weights.format:
+        return positions * _elements(weights)
+    channel_axes = {"HWCN": (2, 3), "NHWC": (0, 3)}.get(weights.format, (0, 1))
+    return positions * prod(_padded(n) if axis in channel_axes else abs(n) for axis, n in enumerate(weights.shape))
+
+
+def _attention(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
+    """Two products forwards and five backwards. A mask is taken to be causal, which halves them."""
+    if len(inputs) < 2 or len(inputs[0].shape) < 2 or not inputs[1].shape:
+        return 0
+    query, key = inputs[0].shape, inputs[1].shape
+    statistics = [t.shape for t in (*outputs, *inputs[3:]) if len(t.shape) == 4 and t.shape[3] == 8]
+    candidates = query[1:3] if len(query) == 4 else query[:2]
+    length = statistics[0][2] if statistics and statistics[0][2] in query else max(candidates)
+    keys = key[query.index(length)] if len(key) == len(query) else length
+    if length == 1 or "incre" in name:
+        keys = max(key[1:-1], default=1)
+    masked = length > 1 and any(t.dtype in ("bool", "uint8") and len(t.shape) >= 2 for t in inputs[3:])
+    return (5 if "grad" in name else 2) * _elements(inputs[0]) * abs(keys) // (2 if masked else 1)
+
+
+def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> tuple[int, int]:
+    read, written = _bytes(inputs), _bytes(outputs)
+    largest = max((_bytes([tensor]) for tensor in inputs), default=0)
+    if not outputs:  # It works in place, on all but the last of its large inputs.
+        written = max(read - largest, largest)
+    if re.search("like$|^fill", name):
+        return 0, written
+    if re.search("scatter|indexput|indexadd|densegrad|cache|viewcopy", name):
+        updates = read - largest if largest >= written else read
+        return updates, updates
+    if family in ("gather", "slice") and "grad" not in name:
+        return min(read, written + read - largest), written
+    return read, written
+
+
+def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
+    (family, steps), name = kind_of(op_type), op_type.lower()
+    data = [t for t in inputs if t.shape and t.dtype != "bool" and (family != "convolution" or len(t.shape) > 1)]
+    dtype = next((tensor.dtype for tensor in (*data, *outputs, *inputs)), "float16")
+    read, written = _traffic(family, name, inputs, outputs)
+    widest = max((item_bytes(t.dtype) for t in (*data[:1], *outputs[:1])), default=2)
+    elements = min(max(map(_elements, (*inputs, *outputs)), default=0), int(max(read, written, 1) / item_bytes(dtype)))
+    if family == "pool" and data:  # The mask of a backward pass is declared far larger than it is.
+        elements, read = _elements(data[0]), min(read, 3 * _bytes(data[:1]))
+    if "foreach" in name:
+        elements = int(written / widest)
+    if family == "layout" and any("FRACTAL_Z" in tensor.format for tensor in (*inputs, *outputs)):
+        steps *= _WEIGHT_LAYOUT_PASSES
+    if family == "elementwise":  # An operand that is broadcast, or of another type, is first made to fit.
+        steps += sum(1 < _elements(tensor) < elements or tensor.dtype != dtype for tensor in data[:3])
+    if family not in CUBE_FAMILIES:
+        core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
+        return Work(family, core, read, written, int(elements * steps), elements, dtype)
+    if family == "matmul":
+        operations = _product(inputs, outputs)
+    else:
+        operations = (_convolution if family == "convolution" else _attention)(name, inputs, outputs)
+    return Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, operations, elements, dtype)

@@ -1,0 +1,78 @@
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec import structs
+
+from npudbg.chips import fit
+from npudbg.chips.catalog import as_toml, load_chip
+from npudbg.cli.inputs import open_trace
+from npudbg.cli.output import Table, json_option, say, say_json
+from npudbg.errors import NpudbgError
+from npudbg.text import counted, duration
+from npudbg.trace.writer import check_output
+
+_SHAPES_WIDTH = 48
+
+
+def _print(result: dict[str, Any]) -> None:
+    rows = [
+        [
+            row["op_type"],
+            row["shapes"] if len(row["shapes"]) <= _SHAPES_WIDTH else row["shapes"][: _SHAPES_WIDTH - 1] + "…",
+            f"{row['runs']:,}",
+            duration(row["measured_ns"]),
+            duration(row["predicted_ns"]),
+            f"{row['predicted_ns'] / row['measured_ns'] - 1:+.0%}",
+        ]
+        for row in result["kernels"]
+    ]
+    Table(["operator", "inputs", "runs", result["source"], "predicted", "error"], rows, [False] * 2 + [True] * 4)
+    say("")
+    families = [[row["family"], str(row["kernels"]), f"{row['median_error']:.0%}"] for row in result["families"]]
+    Table(["family", "kernels", "median error"], families, [False, True, True])
+    kernels = counted(len(rows), "distinct kernel")
+    say(f"\nMedian error on {result['chip']}: {result['median_error']:.1%}, over {kernels}.")
+    if result["runs_without_shapes"]:
+        say(f"Left out: {counted(result['runs_without_shapes'], 'run')} with no type or shapes.")
+    if "held_out_error" in result:
+        before, held_out = result["error_before_fit"], result["held_out_error"]
+        say(f"That is after the fit. It was {before:.1%} before, and is {held_out:.1%} on shapes left out of the fit.")
+
+
+@click.command("predict")
+@click.argument("path", type=Path)
+@click.option("--chip", "chip_name", help="The chip that ran it: a name or a TOML file. By default, the trace's own.")
+@click.option("--fit", "wants_fit", is_flag=True, help="First calibrate the chip to this profile.")
+@click.option("-o", "--output", type=Path, metavar="CHIP.toml", help="Where --fit writes the calibrated chip.")
+@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@json_option
+def command(
+    path: Path, chip_name: str | None, wants_fit: bool, output: Path | None, force: bool, as_json: bool
+) -> None:
+    """Set the cost model beside each distinct kernel of a profile."""
+    from npudbg.analysis import predict
+    from npudbg.analysis.summary import chip_of
+
+    if output and not wants_fit:
+        raise click.UsageError("-o writes a calibrated chip, so it needs --fit.")
+    if output:
+        check_output(output, force)
+    chip = load_chip(chip_name) if chip_name else None
+    with open_trace(path) as trace:
+        kernels, unknown = predict.measured_kernels(trace)
+        chip = chip or chip_of(trace)
+        facts: dict[str, Any] = {"source": trace.meta.get("source"), "runs_without_shapes": unknown}
+        if chip is None:
+            raise NpudbgError(f"{trace.name_shown} does not name its chip. Pass --chip; `npudbg chips` lists them.")
+    if wants_fit:
+        samples = predict.samples_of(kernels, chip)
+        facts["error_before_fit"] = predict.compare(kernels, chip)["median_error"]
+        facts["held_out_error"] = fit.held_out_error(chip.families, samples)
+        chip = structs.replace(chip, families=fit.fit(chip.families, samples))
+    if output:
+        try:
+            output.write_text(as_toml(chip), "utf-8")
+        except OSError as error:
+            raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
+    (say_json if as_json else _print)(predict.compare(kernels, chip) | facts)
