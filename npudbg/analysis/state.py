@@ -87,7 +87,7 @@ def history(trace: Trace, task: Task) -> list[Reason]:
     """Where a task's time went between its submission and its end."""
     reasons = []
     if trace.is_imported:
-        is_linked = task.start_ns is not None and (task.call_id or task.span_id)
+        is_linked = (task.start_ns or 0) > task.submit_ns and (task.call_id or task.span_id)  # Else the clocks differ.
         return (
             [Reason(f"started {duration((task.start_ns or 0) - task.submit_ns)} after its launch")] if is_linked else []
         )
@@ -102,6 +102,9 @@ def history(trace: Trace, task: Task) -> list[Reason]:
         until = task.start_ns if trace.plan_of(task).resource else task.end_ns
         spent = "waits" if until is None or task.ready_ns is None else f"waited {duration(until - task.ready_ns)}"
         reasons.append(held._replace(text=f"{spent} for {held.text}"))
+    cold_ns, shared_ns = trace.delays(task)
+    reasons += [Reason(f"lost {duration(cold_ns)} on inputs that were not in L2")] * bool(cold_ns)
+    reasons += [Reason(f"lost {duration(shared_ns)} sharing the memory's bandwidth")] * bool(shared_ns)
     return reasons
 
 

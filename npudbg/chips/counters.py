@@ -1,5 +1,6 @@
 """Raw counts as msprof's metrics, by its formulas. The analytic model and tiled kernels both count into `Counts`."""
 
+import re
 from collections import Counter as Tally
 from dataclasses import dataclass, field
 from math import ceil
@@ -9,6 +10,7 @@ from npudbg.chips.chip import Chip
 
 CUBE_PIPES = ("mac", "scalar", "mte1", "mte2", "fixpipe")
 VECTOR_PIPES = ("vec", "scalar", "mte2", "mte3")
+PIPE_RATIO = re.compile(r"(?:ai[cv]_)?(mac|vec|scalar|mte[123]|fixpipe)(?:_exe)?_ratio")
 _FLOPS = {"mac_fp16": 8192, "mac_int8": 16384, "vec_fp16": 128, "vec_fp32": 64, "vec_int32": 64, "vec_misc": 32}
 _CACHE_LINE_BYTES = 512
 

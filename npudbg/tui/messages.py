@@ -41,5 +41,13 @@ class Tell(Message):
 
 
 @dataclass
+class Light(Message):
+    """Dim all tasks but these on the timeline; or none, if these are lit already."""
+
+    task_ids: frozenset[int]
+    note: str
+
+
+@dataclass
 class PickStream(Message):
     stream_id: int

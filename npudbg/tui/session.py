@@ -36,6 +36,8 @@ class Scene:
     findings: tuple[Finding, ...] = ()
     marked: tuple[Site, ...] = ()
     """The sites that the timeline marks."""
+    lit: frozenset[int] = frozenset()
+    """If there are any, the timeline dims the other tasks."""
 
     @property
     def stops(self) -> Condition:
@@ -93,6 +95,7 @@ class Session:
         self.live = debugger.cursor.live
         self.trace = Trace(debugger.trace.path)
         self.queued = 0
+        self.lit: frozenset[int] = frozenset()
         self._opened_for = debugger.trace
         self._pool = ThreadPoolExecutor(1)
         self._backgrounds: list[Background] = []
@@ -119,7 +122,7 @@ class Session:
         held = frozenset(self.live.held if self.live else ())
         return Scene(
             self.trace, *cursor.position, tuple(cursor.breakpoints), cursor.filter, self._debugger.filter_text, held,
-            state, *self._findings(),
+            state, *self._findings(), self.lit,
         )  # fmt: skip
 
     def _findings(self) -> tuple[tuple[Finding, ...], tuple[Site, ...]]:

@@ -18,7 +18,7 @@ from npudbg.debugger.cursor import Position
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import plain_lines
 from npudbg.tui.keys import key
-from npudbg.tui.messages import Ask, Execute, Go, Tell
+from npudbg.tui.messages import Ask, Execute, Go, Light, Tell
 from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.screens.help import help_lines
 from npudbg.tui.session import Session
@@ -26,6 +26,7 @@ from npudbg.tui.views.base import View
 from npudbg.tui.views.crashes import CrashesView
 from npudbg.tui.views.findings import FindingsView
 from npudbg.tui.views.memory import MemoryView
+from npudbg.tui.views.profile import ProfileView
 from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
@@ -38,12 +39,14 @@ _TABS = {
     "memory": ("2", "Memory"),
     "crashes": ("3", "Crashes"),
     "findings": ("4", "Findings"),
+    "profile": ("5", "Profile"),
     "sql": ("6", "SQL"),
 }
 _VIEWS: dict[str, Callable[[Session], View]] = {
     "memory": MemoryView,
     "crashes": CrashesView,
     "findings": FindingsView,
+    "profile": ProfileView,
     "sql": SqlView,
     "tensor": TensorView,
 }
@@ -82,6 +85,7 @@ class TraceScreen(Screen[None]):
         key("2", "tab('memory')", "Show the memory"),
         key("3", "tab('crashes')", "Show the crash dumps"),
         key("4", "tab('findings')", "Show the findings"),
+        key("5", "tab('profile')", "Show the profile"),
         key("6", "tab('sql')", "Run SQL"),
         key("z", "zoom_pane", "Fill the screen with the focused pane, or undo that"),
         key("y", "copy", "Copy what the pane shows"),
@@ -130,6 +134,8 @@ class TraceScreen(Screen[None]):
         elif not trace.extent[0] and kinds & {"snapshot", "operator_memory", "memory_record"}:
             await self.action_tab("memory")
             self.action_execute(f"goto time {trace.extent[1]}")
+        elif not trace.extent[0] and kinds & {"op_statistic", "step_trace_time"}:
+            await self.action_tab("profile")
         self.tell("\n".join(trace.import_notes()[:_LINES_IN_A_NOTE]))
 
     def on_unmount(self) -> None:
@@ -230,6 +236,13 @@ class TraceScreen(Screen[None]):
 
     def on_tell(self, message: Tell) -> None:
         self.tell(message.text, message.is_error)
+
+    async def on_light(self, message: Light) -> None:
+        self.session.lit = frozenset() if self.session.lit else message.task_ids
+        if self.session.lit:
+            self._trail.append((str(self.view.id), None))
+            await self.action_tab("streams")
+        self.tell(message.note if self.session.lit else "The critical path is no longer lit.")
 
     async def on_go(self, message: Go) -> None:
         if message.memory_ns is not None:

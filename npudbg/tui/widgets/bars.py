@@ -20,6 +20,7 @@ from npudbg.tui.messages import Tell
 from npudbg.tui.widgets.pane import Line, Pane, Span, cut
 
 _ROOMY = 100
+_SHORT_NAMES = {"Memory": "Mem", "Crashes": "Crash", "Findings": "Find", "Profile": "Prof"}
 
 
 class Bar(Pane, can_focus=False):
@@ -72,9 +73,10 @@ class TitleBar(Bar):
         items: list[tuple[list[Span], str]] = []
         for number, name, badge, current in tabs:
             ink = "accent bar strong" if current else ""
+            name_shown = name if current or self.width >= _ROOMY else _SHORT_NAMES.get(name, name)
             parts = [
                 (f" {number} " if number else " ", ink or "muted"),
-                (name, ink),
+                (name_shown, ink),
                 (badge, ink or "fail"),
                 (" " * (current or self.width >= _ROOMY), ink),
             ]
@@ -82,7 +84,7 @@ class TitleBar(Bar):
         room = self.width - sum(cell_len(text) for parts, _ in items for text, _ in parts)
         free = room - sum(cell_len(text) for text, _ in notes) - 2
         left: list[Span] = [(" ", ""), (cut(plain(file), max(free, 8)), "strong")]
-        if cell_len(plain(file + chip)) + 2 <= free:
+        if chip and cell_len(plain(file + chip)) + 2 <= free:
             left.append((f"  {chip}", "muted"))
         if cell_len(plain(file + chip)) + 10 <= free:
             left.insert(0, (" npudbg ", "accent strong"))

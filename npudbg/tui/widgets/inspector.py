@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from npudbg.analysis import state, summary
+from npudbg.chips.counters import PIPE_RATIO
 from npudbg.diagnosis.codes import meaning
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Operand, Plan, Task
 from npudbg.tui.messages import Execute, Go
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.pane import STATE_MARKS, Line, TextPane, line, resource_ink
+from npudbg.tui.widgets.pane import STATE_MARKS, Line, TextPane, line, meter, resource_ink
 
 _BAR_CELLS = 12
 
@@ -74,18 +75,17 @@ def _operand(operand: Operand, plan: Plan, wide: bool) -> Line:
 
 def _counters(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
     counters = {name: value for name, value in trace.task_counters(task).items() if value}
-    ratios = {name: min(max(value, 0), 1) for name, value in counters.items() if name.endswith("_ratio")}
+    ratios = {name: value for name, value in counters.items() if PIPE_RATIO.fullmatch(name)}
     for name, ratio in sorted(ratios.items(), key=lambda item: -item[1]):
-        pipe, filled = (
-            name.removeprefix("aic_").removeprefix("aiv_").partition("_")[0],
-            round(ratio * _BAR_CELLS),
-        )
-        bar = [("━" * filled, resource_ink(plan.resource)), ("─" * (_BAR_CELLS - filled), "muted second")]
+        pipe = name.removeprefix("aic_").removeprefix("aiv_").partition("_")[0]
+        bar = meter(ratio, resource_ink(plan.resource), _BAR_CELLS)
         busy = duration(counters.get(name.replace("_ratio", "_time(us)"), 0) * 1000)
         yield Line([(f"{pipe:<8}", "muted"), *bar, (f" {ratio:>4.0%}", "")], [(f" {busy}", "muted")])
     for name, value in counters.items():
         if name.endswith(("cycles", "(%)")):
             yield Line([(name, "muted")], [(f"{value:,.0f}", "")])
+        elif name == "l2_miss_rate":
+            yield Line([(name, "muted")], [(f"{value:.0%}", "")])
 
 
 def _details(trace: Trace, task: Task, wide: bool) -> Iterator[Line]:

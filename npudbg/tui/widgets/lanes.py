@@ -133,6 +133,7 @@ def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, l
     lane = timeline.stream_lane(trace, stream_id, window)
     ids = [task.id for task in lane.tasks]
     kept, marked = matching(trace, scene.filter, ids), matching(trace, scene.stops, ids)
+    kept = {task_id for task_id in kept if not scene.lit or task_id in scene.lit}
     # Waits go under the work that shares a cell with them, and records over it only if it is wide.
     layers = {"wait": 0, "callback": 0, "record": 1, "control": 1}
     for task in sorted(lane.tasks, key=lambda task: layers.get(trace.plan_of(task).kind, 2)):

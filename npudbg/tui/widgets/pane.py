@@ -56,6 +56,11 @@ def resource_ink(resource: str | None) -> str:
     return "muted" if resource is None else resource if resource in ("cube", "vector", "aicpu") else "copy"
 
 
+def meter(share: float, ink: str, cells: int) -> list[Span]:
+    filled = round(min(max(share, 0), 1) * cells)
+    return [("━" * filled, ink), ("─" * (cells - filled), "muted second")]
+
+
 def cut(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…" if width > 0 else ""
 

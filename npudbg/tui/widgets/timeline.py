@@ -102,7 +102,10 @@ class Timeline(Pane):
         now = "at the start" if not self.scene or self.scene.moment.time_ns < 0 else ""
         if self.scene and not now:
             now = f"cursor {duration(self.scene.moment.time_ns)}"
-        self.set_titles("Timeline", f"{now} · {duration(self.window.span_ns)} in view")
+        self.set_titles(
+            "Timeline" + " · critical path" * bool(self.scene and self.scene.lit),
+            f"{now} · {duration(self.window.span_ns)} in view",
+        )
         self.refresh()
 
     def on_resize(self) -> None:
@@ -210,7 +213,7 @@ class Timeline(Pane):
     def _paint(self, lane: Lane) -> tuple[Cells, list[Task]]:
         assert self.scene
         scene, trace, window = self.scene, self.scene.trace, self.window
-        depends_on = trace, trace.extent, window, scene.filter, scene.breakpoints
+        depends_on = trace, trace.extent, window, scene.filter, scene.breakpoints, len(scene.lit)
         if depends_on != self._painted_for:
             self._painted, self._painted_for = {}, depends_on
         if lane not in self._painted:
