@@ -121,8 +121,20 @@ def _memory_sections(dump: Dump) -> list[Section]:
     ]
 
 
+def _instruction_sections(dump: Dump) -> list[Section]:
+    found, buffers = dump["instruction"], []
+    frame = Frame(found["file"], found["line"], found["function"])
+    for one in found["buffers"]:
+        buffers.append(Line(f"{one['name']} {one['dtype']}{one['shape']} at {one['address']:#x} in {one['space']}"))
+        if one["first_values"]:
+            buffers.append(Line(f"  {' '.join(map(number, one['first_values']))}" + " …" * (prod(one["shape"]) > 16)))
+    lines = [Line(f"{found['instruction']}: {found['text']}", dump["task_id"])]
+    lines.append(Line(f"{frame.site} in {frame.function}", dump["task_id"], frame, found["code"]))
+    return [("The instruction (`into` goes there)", lines), ("On-chip buffers", buffers)][: 1 + bool(buffers)]
+
+
 def _fault_sections(dump: Dump) -> list[Section]:
-    sections: list[Section] = []
+    sections: list[Section] = _instruction_sections(dump) if dump.get("instruction") else []
     if dump["written_by"] is not None:
         hops = [Line(hop["text"], hop["task_id"], None, hop["code"]) for hop in dump["written_by"]]
         sections.append(("The bad value was written by", hops or [Line("no task: that memory was never written")]))

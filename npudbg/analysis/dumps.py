@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npudbg.analysis import logged_dumps, origin, state, statistics, values
+from npudbg.analysis.kernel import Inside, OpenKernel
 from npudbg.analysis.memory import failures
 from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.work import work_of
@@ -155,6 +156,19 @@ def _core(trace: Trace, task: Task, details: dict[str, Any]) -> dict[str, Any] |
     }
 
 
+def _instruction(trace: Trace, task: Task) -> dict[str, Any] | None:
+    """The instruction at which a tiled kernel failed, with its block's buffers as they then were."""
+    opened = OpenKernel(trace, task)
+    if opened.fault is None:
+        return None
+    inside, run = Inside(opened, opened.fault), opened.run_to(trace, opened.fault)
+    buffers, views = inside.buffers(), inside.views()
+    for buffer in buffers:
+        first = None if isinstance(run, str) else np.ravel(run.array(views[buffer["name"]], 0))[:_PREVIEW]
+        buffer["first_values"] = None if first is None else statistics.as_lists(values.Values(first))
+    return inside.describe() | {"blocks": len(opened.program.block_starts), "buffers": buffers}
+
+
 def _brief(trace: Trace, task: Task) -> dict[str, Any]:
     return {
         "task_id": task.id, "name": trace.plan_of(task).title, "stream": trace.stream(task.stream_id).number,
@@ -217,11 +231,15 @@ def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
         return _memory_dump(trace, error)
     task, details = _failed_task(trace, error), trace.parse(error.details)
     launch, core = trace.launch(task.launch_id), _core(trace, task, details)
+    instruction = _instruction(trace, task) if "instruction" in details else None
+    if core and instruction:
+        core |= {"id": instruction["core"], "cycles": instruction["end_cycle"] or instruction["start_cycle"] or 0}
+        core |= {key: instruction[key] for key in ("block", "blocks", "pipe")}
     bits = details.get("error_bits", 0) if core and core["kind"] != "aicpu" and error.code not in FATAL else None
     index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
     return _shared(trace, error, caused_by, task.stack_id) | {
         "stream": trace.stream(task.stream_id).number, "task": task.position & 0xFFFF, "task_id": task.id,
-        "kernel": launch.plan.name, "op_type": launch.plan.op_type, "core": core,
+        "kernel": launch.plan.name, "op_type": launch.plan.op_type, "core": core, "instruction": instruction,
         "error_bits": bits, "error_bits_meaning": None if bits is None else error_bits_meaning(bits),
         "bad_index": index, "bad_address": details.get("address"),
         "nearest_allocation": _allocation(trace, details.get("allocation_id"), error.time_ns),

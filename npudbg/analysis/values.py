@@ -157,7 +157,7 @@ class _Rebuild:
 
     def outputs(self, task: Task, work: Work) -> Sequence[Array] | None:
         """What the task wrote, with scratch memory standing just before it."""
-        inputs = self._inputs(task, work) if task.digest is not None else None
+        inputs = self._inputs(task, work) if task.digest is not None and not work.recipe.is_users else None
         result = None
         if inputs is not None:
             try:

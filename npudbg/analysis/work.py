@@ -8,6 +8,7 @@ from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import EVERY_TYPE, Spec
+from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.trace import rows
 from npudbg.trace.ranges import Range
 from npudbg.trace.reader import Trace
@@ -15,6 +16,7 @@ from npudbg.trace.reader import Trace
 _MOST_SLOTS = 4096
 _MOST_CACHED = 20_000
 _CACHES: "weakref.WeakKeyDictionary[Trace, dict[int, Work]]" = weakref.WeakKeyDictionary()
+_KERNELS: "weakref.WeakKeyDictionary[Trace, dict[int, TiledKernel | None]]" = weakref.WeakKeyDictionary()
 
 
 class Work(NamedTuple):
@@ -55,6 +57,21 @@ def work_of(trace: Trace, launch_id: int) -> Work:
     return cache[launch_id]
 
 
+def _tiled(trace: Trace, plan_id: int, operands: list[Spec | None]) -> TiledKernel | None:
+    kernels = _KERNELS.setdefault(trace, {})
+    if plan_id not in kernels:
+        blob_id = trace.value("SELECT blob_id FROM _program WHERE plan_id = ?", plan_id)
+        try:
+            kernels[plan_id] = None if blob_id is None else TiledKernel.decode(trace.blob(blob_id))
+        except ValueError as error:
+            raise trace.damaged(f"a kernel's instructions cannot be read: {error}") from None
+    if kernel := kernels[plan_id]:
+        buffers = kernel.program.buffers[: kernel.program.inputs + kernel.program.outputs]
+        if [(b.dtype, b.shape) for b in buffers if all(b.shape)] != [s[:2] for s in operands if s and s.elements]:
+            raise trace.damaged("a kernel's instructions do not fit its operands")
+    return kernel
+
+
 def _load(trace: Trace, launch: rows.Launch) -> Work:
     plan = launch.plan
     given = {row.slot: operand_of(trace, row) for row in launch.operands if not row.is_output}
@@ -64,10 +81,11 @@ def _load(trace: Trace, launch: rows.Launch) -> Work:
     declared = tuple(operand.spec for operand in outputs)
     attrs = {name: frozen(value) for name, value in plan.attrs.items()}
     problem = Problem(specs, attrs, declared)
-    if plan.op_type is not None:
+    tiled = _tiled(trace, plan.id, [*specs, *declared]) if plan.kind == "kernel" else None
+    if plan.op_type is not None and (tiled is None or tiled.program.is_built_in):
         try:
             problem = registry.problem_for(plan.op_type, specs, attrs, declared)
         except NpuError as error:
             raise trace.damaged(error.message.partition(" It has:")[0]) from None
-    recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates))
+    recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates), tiled)
     return Work(recipe, inputs, outputs, _device_ranges(inputs), _device_ranges(outputs))

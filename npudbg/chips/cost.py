@@ -16,7 +16,7 @@ _ELEMENTS_PER_VECTOR_BLOCK = 1024
 _MACS_PER_CUBE_BLOCK = 64 * 64 * 64
 _AICPU_ELEMENTS_PER_NS = 0.5
 _OVERLAP = 4  # The power of the norm that joins moving and computing: they overlap, but not fully.
-_DISPATCH_SHARE = 0.4  # of the fixed cost is spent outside the core
+DISPATCH_SHARE = 0.4  # of the fixed cost is spent outside the core
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,9 @@ def duration_ns(chip: Chip, work: Work) -> int:
 
 def _counts(chip: Chip, work: Work, times: Estimate) -> Counts:
     cube, cycles_per_ns = work.core == "cube", times.blocks * chip.cores.clock_mhz / 1000
-    counts = Counts(cube, times.blocks, (times.total_ns - times.fixed_ns * _DISPATCH_SHARE) * cycles_per_ns)
+    counts = Counts(cube, times.blocks, (times.total_ns - times.fixed_ns * DISPATCH_SHARE) * cycles_per_ns)
     steps, size = ceil(peak_cycles(work)), item_bytes(work.dtype)
-    busy = {"scalar": times.fixed_ns * (1 - _DISPATCH_SHARE), "mte2": times.load_ns}
+    busy = {"scalar": times.fixed_ns * (1 - DISPATCH_SHARE), "mte2": times.load_ns}
     busy["mac" if cube else "vec"] = times.compute_ns if not cube else steps / cycles_per_ns
     busy["fixpipe" if cube and chip.features.fixpipe else "mte3"] = times.store_ns
     counts.busy.update({pipe: int(ns * cycles_per_ns) for pipe, ns in busy.items()})

@@ -62,10 +62,11 @@ def _stream(number: int) -> Condition:
 
 
 def _line(file: str, line: int) -> Condition:
-    """Any frame of the stack counts, because programs launch through helpers."""
+    """Any frame of the stack counts, because programs launch through helpers. So do a tiled kernel's lines."""
     frames = "SELECT stack_id FROM _frame WHERE line = ? AND substr('/' || file, -length(?)) = ?"
+    kernels = "p.id IN (SELECT plan_id FROM _program_line WHERE line = ? AND substr('/' || file, -length(?)) = ?)"
     tail = _tail(file)
-    return Condition(f"t.stack_id IN ({frames})", (line, tail, tail))
+    return any_of(Condition(f"t.stack_id IN ({frames})", (line, tail, tail)), _plan(kernels, line, tail, tail))
 
 
 def _tail(file: str) -> str:
@@ -107,10 +108,12 @@ class Breakpoint(NamedTuple):
     site: tuple[str, int] | None = None
 
     @property
+    def if_condition(self) -> Condition:
+        return ALWAYS if self.expression is None or self.kind == "oom" else Condition(self.test("tasks", "t"))
+
+    @property
     def condition(self) -> Condition:
-        if self.expression is None or self.kind == "oom":
-            return self.place
-        return all_of(self.place, Condition(self.test("tasks", "t")))
+        return self.place if self.if_condition == ALWAYS else all_of(self.place, self.if_condition)
 
     def test(self, view: str, row: str) -> str:
         return f"EXISTS (SELECT 1 FROM {_with_fault(view)} WHERE {view}.id = {row}.id AND ({self.expression or 1}\n))"

@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from typing import NamedTuple
 
+from npudbg.analysis.kernel import Inside
 from npudbg.debugger.conditions import (
     ALWAYS,
     FIRST_FAULT,
@@ -41,9 +42,19 @@ class Cursor:
         self.trace, self.live = trace, live
         self.stops_at_first_fault = stops_at_first_fault
         self.position = Position()
+        self.inside: Inside | None = None
+        """The place within the kernel of the task in view, until the cursor moves from that task."""
         self.breakpoints: list[Breakpoint] = []
         self.filter = ALWAYS
         self.cancel = threading.Event()
+
+    @property
+    def position(self) -> Position:
+        return self._position
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self._position, self.inside = position, None
 
     def interrupt(self) -> None:
         """Stop a long move, from another thread."""

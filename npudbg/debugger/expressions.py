@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npudbg.analysis import values
+from npudbg.analysis.kernel import Inside
 from npudbg.analysis.values import Values
 from npudbg.analysis.work import operand_of
 from npudbg.errors import NpudbgError
 from npudbg.kernels.effects import Operand, raw_bytes
 from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, Spec
+from npudbg.kernels.tile.program import View
 from npudbg.text import parse_size, suggestion
 from npudbg.trace import rows
 from npudbg.trace.reader import Trace
@@ -27,7 +29,7 @@ _SHORT_TYPES = {
 }
 _SHORT_TYPES |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
 _SHORT_TYPES |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
-_TENSOR = re.compile(r"((?:in|out)\d+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
+_TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
 
 
 def integer(text: str, what: str) -> int:
@@ -80,6 +82,8 @@ class Tensor(NamedTuple):
     operand: Operand
     row: rows.Operand | None = None
     selection: Index = ()
+    within: tuple[Inside, View] | None = None
+    """For a tensor inside a kernel."""
 
     def as_type(self, dtype: str) -> "Tensor":
         """The same bytes as another element type."""
@@ -92,10 +96,14 @@ class Tensor(NamedTuple):
 
     def whole(self, trace: Trace, task: Task | None, moment: Moment) -> Values:
         """Its values before slicing."""
-        if self.row is None or task is None:
+        if self.within:
+            data = self.within[0].values(trace, self.within[1])
+        elif self.row and task:
+            data = values.operand_values(trace, task, self.row)
+        else:
             return values.read(trace, self.operand, moment)
-        data, spec = values.operand_values(trace, task, self.row), self.operand.spec
-        if spec.dtype == self.row.dtype:
+        spec = self.operand.spec
+        if spec.dtype == data.array.dtype.name:
             return data
         array = np.frombuffer(raw_bytes(data.array), NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
         if data.known is None:
@@ -118,10 +126,23 @@ class Tensor(NamedTuple):
         return (self.operand.address or 0) + low, high - low + spec.item_bytes
 
 
-def parse_tensor(trace: Trace, task: Task | None, text: str) -> Tensor:
+def _within(inside: Inside, found: re.Match[str]) -> Tensor:
+    views = inside.views()
+    if found[1] not in views:
+        raise NpudbgError(f"There is no {found[1]} here. Print an operand such as in0, or {', '.join(views)}.")
+    view = views[found[1]]
+    operand = Operand(inside.spec(view), inside.opened.program.buffers[view.buffer].space)
+    tensor = Tensor(found[0], operand, None, parse_index(found[2] or ""), (inside, view))
+    return tensor.as_type(dtype_name(found[3])) if found[3] else tensor
+
+
+def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | None = None) -> Tensor:
     """`in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
     found = _TENSOR.fullmatch(text.strip())
-    if not found:
+    is_operand = found and re.fullmatch(r"(in|out)\d+", found[1])
+    if found and inside and not is_operand:
+        return _within(inside, found)
+    if not found or not is_operand:
         raise NpudbgError(f"{text.strip()!r} is no operand. Write it like in0, out0[2, :4] or in0 as float16.")
     if task is None:
         raise NpudbgError("The cursor stands before the first task. Move it with `step` or `goto` first.")

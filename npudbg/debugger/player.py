@@ -248,6 +248,8 @@ class Player:
             self._addresses.place(operand.space, operand.address, at) if operand else Place("pageable", None)
             for at, operand in enumerate(operands)
         ]
+        keeps = work.recipe.is_users or (work.recipe.tiled and not self.recost)
+        self.machine.stored_kernel = (work.recipe, self.trace.launch(launch_id).plan.name) if keeps else None
         launches.launch(self.machine, me, stream_handle, request, places)
 
 

@@ -73,5 +73,10 @@ DEMOS = {
         *_twins("refill", "refill.py", "The host refills a pinned buffer that an upload still needs.", "the write"),
         *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
+        *_twins("missing-flag", "missing_flag.py", "A kernel that computes before its load has arrived.", "the hazard"),
+        Demo(
+            "double-buffer", "double_buffer.py", "One kernel with single and with double buffering.",
+            "Step to a kernel with n, and press i to see its pipes. Then compare the other.",
+        ),
     )
 }  # fmt: skip

@@ -100,6 +100,10 @@ ERROR_BITS = {
 }
 
 
+def bit_named(name: str) -> int:
+    return 1 << next(at for at, (known, _) in ERROR_BITS.items() if known == name)
+
+
 def error_bits_meaning(bits: int) -> str:
     found = [
         ERROR_BITS.get(at, (f"bit {at}", "npudbg does not know it"))

@@ -12,6 +12,7 @@ KINDS = {
     "no-context": "A call from a thread that has no live context",
     "wrong-context": "A call on a stream of another context",
     "resource-exhausted": "A device has no stream, event or notify left",
+    "pipe-hazard": "Inside a kernel, two pipes or two blocks use the same bytes, one writes, and nothing orders them",
     "overflow": "A kernel makes Inf or NaN from finite inputs, or clamps its results",
     "out-of-memory": "An allocation fails",
     "device-fault": "A task fails for a reason that no other kind covers",

@@ -35,30 +35,31 @@ def _check_bias(problem: Problem, channels: int, output: Shape | None = None) ->
         raise bad_input(f"the bias is {bias}, but the result has {channels} channels")
 
 
-def _transposed(problem: Problem, slot: int) -> bool:
+def is_transposed(problem: Problem, slot: int) -> bool:
     return bool(problem.attrs[f"transpose_x{slot + 1}"] or problem.attrs[f"adj_x{slot + 1}"])
 
 
-def _matrix_sizes(problem: Problem) -> tuple[Shape, int, int, int]:
+def matrix_sizes(problem: Problem) -> tuple[Shape, int, int, int]:
     a, b = problem.input(0), problem.input(1)
     if len(a.shape) < 2 or len(b.shape) < 2:
         raise bad_input(f"{a} and {b} must have two dimensions or more")
-    m, k = a.shape[-2:][:: -1 if _transposed(problem, 0) else 1]
-    k_again, n = b.shape[-2:][:: -1 if _transposed(problem, 1) else 1]
+    m, k = a.shape[-2:][:: -1 if is_transposed(problem, 0) else 1]
+    k_again, n = b.shape[-2:][:: -1 if is_transposed(problem, 1) else 1]
     if k != k_again:
         raise bad_input(f"{a} and {b} do not multiply: their inner sizes are {k} and {k_again}")
     return broadcast(a.shape[:-2], b.shape[:-2]), m, k, n
 
 
 def _infer_product(problem: Problem) -> list[Spec]:
-    batch, m, _, n = _matrix_sizes(problem)
+    batch, m, _, n = matrix_sizes(problem)
     _check_bias(problem, n, (*batch, m, n))
     return [Spec(_output_type(problem), (*batch, m, n))]
 
 
 def _product(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
     a, b = (
-        _accumulating(arrays[slot].swapaxes(-1, -2) if _transposed(problem, slot) else arrays[slot]) for slot in (0, 1)
+        _accumulating(arrays[slot].swapaxes(-1, -2) if is_transposed(problem, slot) else arrays[slot])
+        for slot in (0, 1)
     )
     return [a @ b + _accumulating(arrays[2]) if problem.optional(2) else a @ b]
 

@@ -12,8 +12,9 @@ import numpy as np
 import xxhash
 
 from npudbg.kernels import registry
-from npudbg.kernels.operator import Problem
+from npudbg.kernels.operator import KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
+from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
 FIRST_NONFINITE = 0x7FF << 52
 """The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
@@ -59,6 +60,13 @@ class Recipe(NamedTuple):
     op_type: str | None
     problem: Problem
     saturates: bool = False
+    tiled: TiledKernel | None = None
+    """If it runs instruction by instruction."""
+
+    @property
+    def is_users(self) -> bool:
+        """Such a kernel may leave outputs as they were, so what it wrote is recorded as data."""
+        return self.tiled is not None and not self.tiled.program.is_built_in
 
 
 class Result(NamedTuple):
@@ -67,16 +75,35 @@ class Result(NamedTuple):
     """The sum of the float outputs' absolute values: it tells rounding from a real difference."""
     overflowed: int = 0
     """How many values came out as Inf or NaN, before any saturation."""
+    run: Run | None = None
 
 
-def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
+def _run_tiled(recipe: Recipe, run: Run, arrays: Sequence[Array | None]) -> list[Array]:
+    try:
+        return run.finish()
+    except KernelFault as fault:
+        if not recipe.is_users and recipe.op_type:
+            try:  # The fast form knows what the values mean, so it tells the fault better.
+                registry.compute(recipe.op_type, recipe.problem, arrays)
+            except KernelFault as told:
+                raise KernelFault(str(told), **told.details, instruction=fault.details["instruction"]) from None
+        raise
+
+
+def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Array] = ()) -> Result:
+    """`before` is what the outputs held, which only a user's kernel needs."""
     if recipe.kind == "copy":
         return Result([np.asarray(arrays[0])])
     if recipe.op_type is None:
         value = np.uint8(recipe.problem.attrs["value"])
         return Result([np.broadcast_to(value, recipe.problem.outputs[0].shape)])
+    run = None
+    if recipe.tiled:
+        run = Run(
+            recipe.tiled, arrays, before or [np.zeros(s.shape, NUMPY_TYPES[s.dtype]) for s in recipe.problem.outputs]
+        )
     with np.errstate(all="ignore"):
-        outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
+        outputs = _run_tiled(recipe, run, arrays) if run else registry.compute(recipe.op_type, recipe.problem, arrays)
         magnitude = magnitude_of(recipe, outputs)
         overflowed = 0
         if magnitude is not None and not math.isfinite(magnitude):
@@ -85,7 +112,7 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None]) -> Result:
             specs = recipe.problem.outputs
             outputs = [_saturated(a) if s.dtype in FLOATS else a for s, a in zip(specs, outputs, strict=True)]
             magnitude = magnitude_of(recipe, outputs)
-    return Result(outputs, magnitude, overflowed)
+    return Result(outputs, magnitude, overflowed, run)
 
 
 def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:

@@ -16,7 +16,7 @@ from npudbg.kernels.operator import (
 from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Spec
 
 
-def _gather_axes(problem: Problem) -> tuple[int, int]:
+def gather_axes(problem: Problem) -> tuple[int, int]:
     x, indices = problem.input(0), problem.input(1)
     if indices.dtype not in INTEGERS:
         raise bad_type(f"the indices are {indices.dtype}, but must be integers")
@@ -31,14 +31,14 @@ def _gather_axes(problem: Problem) -> tuple[int, int]:
 
 
 def _infer_gather(problem: Problem) -> list[Spec]:
-    axis, batch = _gather_axes(problem)
+    axis, batch = gather_axes(problem)
     x = problem.input(0)
     return [Spec(x.dtype, x.shape[:axis] + problem.input(1).shape[batch:] + x.shape[axis + 1 :])]
 
 
 def _gather(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     x, indices = arrays[:2]
-    axis, batch = _gather_axes(problem)
+    axis, batch = gather_axes(problem)
     rows = x.shape[axis]
     lowest = -rows if problem.attrs["negative_index_support"] else 0
     bad = np.flatnonzero((indices < lowest) | (indices >= rows))

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import index
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
+
+if TYPE_CHECKING:
+    from npudbg.kernels.tile.define import Tiling
 
 Attrs = Mapping[str, Any]
 
@@ -86,7 +90,8 @@ class Operator:
     dtypes: Sequence[str]
     """Of the input in `typed_by`."""
     infer: Infer
-    compute: Compute
+    compute: Compute | None
+    """None for a user's kernel, which has `tiling` in its place."""
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
     """Those that it reads, but that have no default."""
@@ -98,6 +103,7 @@ class Operator:
     any_format: bool = False
     picks_from: tuple[int, ...] = ()
     """The inputs of which it reads only a part."""
+    tiling: Callable[[Chip, Problem], "Tiling"] | None = None
 
 
 def bad_input(message: str) -> NpuError:

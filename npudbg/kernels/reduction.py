@@ -59,19 +59,19 @@ def _mean(x: Array, axes: Shape) -> Any:
     return total / count if x.dtype.kind == "f" else (total - np.fmod(total, count)) // count
 
 
-def _softmax_axes(problem: Problem) -> Shape:
+def softmax_axes(problem: Problem) -> Shape:
     given = problem.integers(1, "axes", "axis") or [-1]
     return _axes(given, len(problem.input(0).shape))
 
 
 def _infer_softmax(problem: Problem) -> list[Spec]:
-    _softmax_axes(problem)
+    softmax_axes(problem)
     x = problem.input(0)
     return [Spec("float32" if problem.attrs["half_to_float"] else x.dtype, x.shape)]
 
 
 def _softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
-    x, axes = widened(arrays[0]), _softmax_axes(problem)
+    x, axes = widened(arrays[0]), softmax_axes(problem)
     powers = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
     return [powers / powers.sum(axes, keepdims=True)]
 
@@ -85,7 +85,7 @@ def _check_scales(problem: Problem) -> None:
         raise bad_attr("epsilon cannot be negative")
 
 
-def _layer_axes(problem: Problem) -> Shape:
+def layer_axes(problem: Problem) -> Shape:
     """From `begin_norm_axis` on. Without it, the dimensions that gamma covers."""
     rank, gamma = len(problem.input(0).shape), problem.optional(1)
     covered = len(np.trim_zeros([size - 1 for size in gamma.shape], "f")) if gamma else 1
@@ -95,13 +95,13 @@ def _layer_axes(problem: Problem) -> Shape:
 def _norm_outputs(problem: Problem, statistics: int, default: str) -> list[Spec]:
     _check_scales(problem)
     x = problem.input(0)
-    shape = _reduced(x.shape, _layer_axes(problem))
+    shape = _reduced(x.shape, layer_axes(problem))
     kept = [Spec(problem.declared_type(FLOATS, default, slot + 1), shape) for slot in range(statistics)]
     return [Spec(x.dtype, x.shape), *kept]
 
 
 def _layer_norm(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
-    x, axes = widened(arrays[0]), _layer_axes(problem)
+    x, axes = widened(arrays[0]), layer_axes(problem)
     mean = _mean(x, axes)
     variance = _mean(np.square(x - mean), axes)
     y = (x - mean) / np.sqrt(variance + problem.attrs["epsilon"])
@@ -114,7 +114,7 @@ def _layer_norm(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
 
 def _rms_norm(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     x = widened(arrays[0])
-    reciprocal = 1 / np.sqrt(_mean(np.square(x), _layer_axes(problem)) + problem.attrs["epsilon"])
+    reciprocal = 1 / np.sqrt(_mean(np.square(x), layer_axes(problem)) + problem.attrs["epsilon"])
     return [x * reciprocal * widened(arrays[1]), reciprocal]
 
 

@@ -43,6 +43,14 @@ class Kernel(NamedTuple):
     workspace_bytes: int
 
 
+def register(operator: Operator) -> None:
+    """A user's operator. It replaces an earlier one of its name, but never a built-in."""
+    name = operator.names[0]
+    if name in OPERATORS and OPERATORS[name].tiling is None:
+        raise NpuError(Code.INVALID_PARAM, f"{name} is a built-in operator. Give the kernel another name")
+    OPERATORS[name] = operator
+
+
 def find(op_type: str) -> Operator:
     if op_type not in OPERATORS:
         raise NpuError(
@@ -62,7 +70,7 @@ def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outpu
         raise bad_input(f"{op_type} takes {wanted}, not {len(inputs)}")
     for slot, spec in enumerate(inputs):
         if spec:
-            _check_spec(op_type, operator, f"in{slot}", spec)
+            check_spec(op_type, operator, f"in{slot}", spec)
     leading = inputs[operator.typed_by]
     if leading and leading.dtype not in operator.dtypes:
         raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
@@ -82,7 +90,7 @@ def _same_kind(value: object, default: object) -> bool:
     return isinstance(value, int if isinstance(default, int) else str if isinstance(default, str) else tuple | list)
 
 
-def _check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
+def check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
     if spec.dtype not in EVERY_TYPE:
         raise bad_type(f"{op_type}: {name} is {spec.dtype}, which npudbg's kernels do not support")
     if len(spec.shape) > _MOST_DIMENSIONS or min(spec.shape, default=0) < 0:
@@ -126,7 +134,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
         _check_outputs(op_type, problem)
     except UnknownValue:  # The kernel checks them when it has read the value.
         for slot, spec in enumerate(problem.outputs):
-            _check_spec(op_type, operator, f"out{slot}", spec)
+            check_spec(op_type, operator, f"out{slot}", spec)
     if not chip.features.bf16 and any(s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
     dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
@@ -139,6 +147,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
 def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
     """The values of the declared outputs."""
     operator = OPERATORS[op_type]
+    assert operator.compute
     given = [slot for slot in operator.parameters(problem) if problem.optional(slot)]
     late = [slot for slot in given if problem.input(slot).constant is None]
     if late:

@@ -12,7 +12,7 @@ from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.checks import outcomes
+from npudbg.runtime.checks import outcomes, pipes
 from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Allocation, Device, Stream
@@ -31,10 +31,14 @@ def take_effect(machine: Machine, task: Task) -> None:
             machine.memory_checks.flights.arrived(task)
         if not machine.options.timing_only:
             machine.compute(task)
+        elif tiled := work.plan.recipe.tiled:
+            pipes.check(machine, task, tiled, None)
+            if certain := tiled.certain_fault:
+                raise KernelFault(str(certain), **certain.details)
         elif not task.payload:
             work.idle_at = work.checked_at
     except KernelFault as fault:
-        task.code, task.payload = fault_code(work.plan.cost.resource, timed_out=False), fault
+        task.code, task.payload = fault_code(work.plan.cost.resource, timed_out="hangs" in fault.details), fault
     except MemoryError:
         task.payload = KernelFault("this machine has too little memory to compute it; try --timing-only")
         task.code = fault_code(None, timed_out=False)
@@ -151,11 +155,15 @@ def compute(machine: Machine, task: Task) -> None:
             if operand and array is not None and _is_from_host(work, operand):
                 _record_data(machine, task, False, slot, array)
 
-    outputs, magnitude, overflowed = effects.evaluate(recipe, inputs)
+    targets = cast("list[Array]", arrays[len(work.inputs) :])
+    outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
+    if run:
+        pipes.check(machine, task, run.kernel, run.offset_of)
     if work.change_outputs:
         outputs = [output.copy() for output in outputs]
         work.change_outputs(task, outputs)
         magnitude = magnitude if magnitude is None else effects.magnitude_of(recipe, outputs)
+    if work.change_outputs or recipe.is_users:
         for slot, output in enumerate(outputs):
             _record_data(machine, task, True, slot, output)
     if magnitude is not None and not math.isfinite(magnitude):
@@ -166,7 +174,7 @@ def compute(machine: Machine, task: Task) -> None:
         stream = cast(Stream, task.stream)
         stream.overflowed |= stream.overflow_switch
     task.digest, task.magnitude = effects.digest(recipe, outputs), effects.magnitude_bits(magnitude)
-    _write(machine, task, cast("list[Array]", arrays[len(work.inputs) :]), outputs)
+    _write(machine, task, targets, outputs)
 
 
 def _write(machine: Machine, task: Task, targets: Sequence[Array], outputs: Sequence[Array]) -> None:

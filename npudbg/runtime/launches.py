@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from npudbg.chips.cost import Cost
+from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
+from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Spec
+from npudbg.kernels.tile import builtin, define, timing
+from npudbg.kernels.tile.interpreter import TiledKernel
+from npudbg.kernels.tile.program import Program
 from npudbg.runtime import memory, pools, streams
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine
@@ -26,18 +31,44 @@ class Request(NamedTuple):
     attrs: tuple[tuple[str, Any], ...]
 
 
-def plan(machine: Machine, request: Request, saturates: bool) -> Plan:
-    def make() -> tuple[str, Recipe, Cost, int]:
-        problem = registry.problem_for(request.op_type, request.inputs, dict(request.attrs), request.outputs)
-        kernel = registry.pick(machine.chip, request.op_type, problem)
-        return (
-            kernel.name,
-            Recipe("kernel", request.op_type, problem, saturates),
-            kernel.cost,
-            kernel.workspace_bytes,
-        )
+def _program(machine: Machine, op_type: str, problem: Problem, cost: Cost) -> Program | None:
+    """The instructions of a user's kernel, or of a built-in that is to run in tiles."""
+    if tiling := registry.find(op_type).tiling:
+        try:
+            return define.specialise(machine.chip, problem, tiling(machine.chip, problem), is_built_in=False)
+        except NpuError as error:
+            raise NpuError(error.code, f"{op_type}: {error.message.removeprefix(op_type + ' ')}") from None
+    if machine.options.fidelity == "fast" or cost.resource == "aicpu":
+        return None
+    return builtin.program_for(machine.chip, op_type, problem)
 
-    return plan_for(machine, (request, saturates), make)
+
+def _new_plan(machine: Machine, request: Request, saturates: bool) -> tuple[str, Recipe, Cost, int]:
+    op_type = request.op_type
+    problem = registry.problem_for(op_type, request.inputs, dict(request.attrs), request.outputs)
+    name, cost, workspace_bytes = registry.pick(machine.chip, op_type, problem)
+    program = _program(machine, op_type, problem, cost)
+    if program is None:
+        return name, Recipe("kernel", op_type, problem, saturates), cost, workspace_bytes
+    cost, name = timing.price(machine.chip, op_type, program), f"{op_type}_{problem.input(0).dtype}_tiled"
+    return name, Recipe("kernel", op_type, problem, saturates, TiledKernel(program)), cost, 0
+
+
+def _stored_plan(machine: Machine, recipe: Recipe, name: str) -> tuple[str, Recipe, Cost, int]:
+    assert recipe.tiled and recipe.op_type
+    if machine.stored_cost:
+        return name, recipe, *machine.stored_cost
+    program = TiledKernel.decode(recipe.tiled.encode()).program  # A copy, since pricing changes it.
+    program.capacities = define.capacities(machine.chip)
+    cost = timing.price(machine.chip, recipe.op_type, program)
+    return name, recipe._replace(tiled=TiledKernel(program)), cost, 0
+
+
+def plan(machine: Machine, request: Request, saturates: bool) -> Plan:
+    if stored := machine.stored_kernel:
+        return plan_for(machine, stored[0].tiled, lambda: _stored_plan(machine, *stored))
+    key = request, saturates, registry.find(request.op_type).tiling  # A user's kernel can be registered anew.
+    return plan_for(machine, key, lambda: _new_plan(machine, request, saturates))
 
 
 def _operand(spec: Spec, place: Place) -> Operand:

@@ -27,6 +27,9 @@ from npudbg.runtime.options import Options
 from npudbg.trace.recording import Recording
 
 if TYPE_CHECKING:
+    from npudbg.kernels.effects import Recipe
+    from npudbg.kernels.tile.hazards import Hazard
+    from npudbg.kernels.tile.interpreter import TiledKernel
     from npudbg.runtime.checks.memory import MemoryChecks
     from npudbg.runtime.faults import Fault
     from npudbg.runtime.work import Plan, Work
@@ -81,6 +84,9 @@ class Machine:
         """Hears of `oom`, a failed allocation, and `stall`, when only held streams could go on."""
         self.stored_cost: tuple[Cost, int] | None = None
         """Set by a replay: the cost and the workspace bytes that the next new plan had in the trace."""
+        self.stored_kernel: tuple[Recipe, str] | None = None
+        """Set by a replay: the recipe and name that the next launch had in the trace, if it was tiled."""
+        self.hazards: dict[TiledKernel, list[Hazard]] = {}
         self.front_ends: dict[str, Any] = {}
         self.findings = Findings(self.recording, self.engine, options.checks)
         self.leaks = Leaks(self.findings, self.gate)

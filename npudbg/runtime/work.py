@@ -12,6 +12,7 @@ from npudbg.chips.cost import Cost
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array
+from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Device, Signal
 
@@ -52,6 +53,15 @@ def work_of(task: Task) -> Work:
     return cast(Work, task.launch)
 
 
+def _write_program(machine: Machine, plan_id: int, kernel: TiledKernel) -> None:
+    recording = machine.recording
+    recording.row("_program", plan_id, recording.blob(kernel.encode(), budgeted=False))
+    for file, line, _ in kernel.program.sites:
+        recording.row("_program_line", line, file, plan_id)
+        if not kernel.program.is_built_in:
+            recording.keep_source(file)
+
+
 def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Recipe, Cost, int]]) -> Plan:
     """The plan known by this key. `make` gives a new one's name, recipe, cost and workspace bytes."""
     plan = machine.plans.get(key)
@@ -65,6 +75,8 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
         )  # fmt: skip
         for metric, counter in cost.counters.items():
             machine.recording.row("_plan_counter", plan_id, metric, *counter)
+        if recipe.tiled:
+            _write_program(machine, plan_id, recipe.tiled)
         if any(cost.traffic):
             machine.recording.row("_plan_traffic", plan_id, *cost.traffic)
         if len(machine.plans) >= _MOST_CACHED:

@@ -53,6 +53,11 @@ CREATE TABLE _plan_traffic (
     cold_bytes INTEGER NOT NULL, cold_ns INTEGER NOT NULL
 );
 
+-- The instructions of a tiled kernel: a kernels.tile.program.Program in MessagePack.
+CREATE TABLE _program (plan_id INTEGER PRIMARY KEY, blob_id INTEGER NOT NULL);
+
+CREATE TABLE _program_line (line INTEGER, file TEXT, plan_id INTEGER, PRIMARY KEY (line, file, plan_id)) WITHOUT ROWID;
+
 -- A plan on particular operands, or on an event or notify.
 CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from npudbg.analysis import findings
+from npudbg.analysis.kernel import Inside
 from npudbg.debugger.commands.base import Debugger, Reply
 from npudbg.debugger.conditions import Breakpoint, Condition, any_of
 from npudbg.errors import Cancelled
@@ -38,6 +39,7 @@ class Scene:
     """The sites that the timeline marks."""
     lit: frozenset[int] = frozenset()
     """If there are any, the timeline dims the other tasks."""
+    inside: Inside | None = None
 
     @property
     def stops(self) -> Condition:
@@ -122,7 +124,7 @@ class Session:
         held = frozenset(self.live.held if self.live else ())
         return Scene(
             self.trace, *cursor.position, tuple(cursor.breakpoints), cursor.filter, self._debugger.filter_text, held,
-            state, *self._findings(), self.lit,
+            state, *self._findings(), self.lit, cursor.inside,
         )  # fmt: skip
 
     def _findings(self) -> tuple[tuple[Finding, ...], tuple[Site, ...]]:

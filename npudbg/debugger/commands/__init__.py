@@ -1,6 +1,6 @@
 """The command language. The interface, `--batch` and a live run all go through `execute`."""
 
-from npudbg.debugger.commands import asking, breaking, moving, values
+from npudbg.debugger.commands import asking, breaking, inside, moving, values
 from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.runtime.policies import POLICIES
@@ -15,15 +15,13 @@ def _help(_: Debugger, rest: str) -> Reply:
     return Reply({"commands": list(chosen)}, text)
 
 
-COMMANDS = moving.COMMANDS | breaking.COMMANDS | asking.COMMANDS | values.COMMANDS
+COMMANDS = moving.COMMANDS | inside.COMMANDS | breaking.COMMANDS | asking.COMMANDS | values.COMMANDS
 COMMANDS["help"] = Command(_help, "help [COMMAND]", "List the commands.")
 _NAMES = {name: name for name in COMMANDS} | {c.alias: name for name, c in COMMANDS.items() if c.alias}
 
 
 def execute(debugger: Debugger, line: str) -> Reply:
     word, _, rest = " ".join(line.split(None, 1)).partition(" ")
-    if word in ("into", "finish"):
-        raise NpudbgError(f"`{word}` is not supported: npudbg cannot step inside kernels. Use `step`.")
     if word not in _NAMES:
         raise NpudbgError(f"Unknown command {word!r}.{suggestion(word, COMMANDS)} `help` lists the commands.")
     command = COMMANDS[_NAMES[word]]
@@ -41,7 +39,7 @@ def _arguments(trace: Trace, task: Task | None, name: str | None) -> list[str]:
         files = [f"{file.rpartition('/')[2]}:" for file in trace.all(str, "SELECT file FROM _source")]
         return ["error", "nonfinite", "oom", "op ", "stream ", *(f"op {name}" for name in types), *files]
     return {
-        "info": list(asking.TOPICS),
+        "info": [*asking.TOPICS, *inside.TOPICS],
         "help": list(COMMANDS),
         "goto": ["start", "end", "time "],
         "what-if": ["all", *POLICIES],

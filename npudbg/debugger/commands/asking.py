@@ -36,6 +36,8 @@ TOPICS: dict[str, tuple[Callable[[Debugger], list[dict[str, Any]]], Callable[...
 
 
 def _info(debugger: Debugger, rest: str) -> Reply:
+    if rest in inside.TOPICS:
+        return inside.info(debugger, rest)
     topics = [topic for topic in TOPICS if rest and topic.startswith(rest)]
     if not topics:
         raise Usage
@@ -47,6 +49,8 @@ def _info(debugger: Debugger, rest: str) -> Reply:
 def _backtrace(debugger: Debugger, _: str) -> Reply:
     task, trace = debugger.task(), debugger.trace
     frames, lines = trace.stack(trace.stack_at(debugger.cursor.position.moment, task)), []
+    if here := debugger.cursor.inside:
+        frames = (here.opened.frame(here.number), *frames)
     for depth, frame in enumerate(frames):
         lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
         lines += [f"     {code}" for code in [trace.code(frame)] if code]
@@ -106,7 +110,12 @@ COMMANDS = {
         "what-if [POLICY[,option=value] | all] [on SIZE]",
         "Replay the memory requests under another allocator.",
     ),
-    "info": Command(_info, "info streams | events | pools | breakpoints", "List them as they are at the cursor.", "i"),
+    "info": Command(
+        _info,
+        "info streams | events | pools | breakpoints | pipes | buffers | lines",
+        "List them as they are at the cursor. The last three work inside a kernel.",
+        "i",
+    ),
     "bt": Command(_backtrace, "bt", "Show the stack that submitted this task."),
     "why": Command(_why, "why [stream N]", "Say what this task waited for, and what its stream waits for now."),
 }

@@ -11,7 +11,7 @@ def _added(debugger: Debugger, point: Breakpoint) -> Reply:
     debugger.cursor.breakpoints.append(conditions.checked(debugger.trace, point))
     debugger.breakpoints_made += 1
     text, trace = f"Breakpoint {point.number}: {point.text}.", debugger.trace
-    if debugger.cursor.live is None and point.kind in ("op", "line"):
+    if debugger.cursor.live is None and point.kind in ("op", "line") and not debugger.cursor.inside:
         everything = "SELECT id AS launch_id, NULL AS stack_id FROM _launch UNION ALL SELECT NULL, id FROM _stack"
         if not trace.value(f"SELECT 1 FROM ({everything}) t WHERE {point.place.sql} LIMIT 1", *point.place.parameters):
             text += " Nothing in this trace fits it."

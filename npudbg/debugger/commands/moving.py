@@ -3,6 +3,7 @@
 from functools import partial
 
 from npudbg.debugger import conditions, expressions
+from npudbg.debugger.commands import inside
 from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.debugger.cursor import Position, Stop
 from npudbg.debugger.live import LiveRun
@@ -53,6 +54,8 @@ def _moved(debugger: Debugger, stop: Stop) -> Reply:
 
 
 def step(debugger: Debugger, forward: bool, stream_id: int | None, count: int = 1) -> Reply:
+    if debugger.cursor.inside:
+        return inside.step(debugger, forward, stream_id is not None, count)
     stop = Stop("step")
     for _ in range(count):
         stop = debugger.cursor.step(forward, stream_id)
@@ -70,7 +73,10 @@ def _step(forward: bool, this_stream: bool, debugger: Debugger, rest: str) -> Re
 def _continue(forward: bool, debugger: Debugger, rest: str) -> Reply:
     if rest:
         raise Usage
-    return _moved(debugger, debugger.cursor.run(forward))
+    if debugger.cursor.inside and (reply := inside.run_to_breakpoint(debugger, forward)):
+        return reply
+    stop = debugger.cursor.run(forward)
+    return (stop.reason == "breakpoint" and inside.run_to_breakpoint(debugger, forward)) or _moved(debugger, stop)
 
 
 def _goto(debugger: Debugger, rest: str) -> Reply:

@@ -44,11 +44,13 @@ def _shown(debugger: Debugger, tensor: Tensor) -> Reply:
 
 
 def _print(debugger: Debugger, rest: str) -> Reply:
+    inside = debugger.cursor.inside
+    rest = rest or next(iter(inside.views() if inside and debugger.interactive else ()), "")
     if not rest:
         if not debugger.interactive:
             raise Usage
         return Reply({}, "", True)
-    return _shown(debugger, expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, rest))
+    return _shown(debugger, expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, rest, inside))
 
 
 def save(values: Values, file: str) -> Path:
@@ -68,8 +70,8 @@ def _save(debugger: Debugger, rest: str) -> Reply:
     what, _, file = rest.partition(" to ")
     if not file.strip():
         raise Usage
-    if what.startswith(("in", "out")):
-        tensor = expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, what)
+    if what[:1].isalpha():
+        tensor = expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, what, debugger.cursor.inside)
     else:
         tensor = expressions.parse_memory(what)
     path = save(_selected(debugger, tensor), file.strip())
@@ -123,7 +125,7 @@ COMMANDS = {
     "print": Command(
         _print,
         "print OPERAND[SLICE] [as DTYPE]",
-        "Show an input as the task read it, or an output as it left it.",
+        "Show an input as the task read it, or an output as it left it. In a kernel: dst, src0 or a buffer.",
         "p",
     ),
     "x": Command(

@@ -165,7 +165,7 @@ def on_unwritten(checks: "MemoryChecks", task: Task, position: int, address: int
     if owner is None or operand is None:
         return
     whole = count >= operand.spec.size_bytes
-    if not whole and op_type and position in OPERATORS[op_type].picks_from:
+    if not whole and op_type and (work.plan.recipe.is_users or position in OPERATORS[op_type].picks_from):
         return
     if task.id not in checks.unwritten_reads:
         if len(checks.unwritten_reads) >= _READS_REMEMBERED:

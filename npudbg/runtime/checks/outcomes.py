@@ -56,7 +56,8 @@ def fault(machine: Machine, failed: "Fault") -> None:
     task, injected = failed.task, "injected" in failed.details
     if machine.blamed_task is task and "address" in failed.details:
         return
-    kind = "out-of-bounds" if "valid" in failed.details else "device-fault"
+    kind = "out-of-bounds" if {"valid", "overrun"} & set(failed.details) else "device-fault"
+    kind = "pipe-hazard" if "hangs" in failed.details else kind
     if finding := machine.findings.first(kind, task.stack_id, task.code):
         finding.tell(
             sentence(

@@ -7,7 +7,9 @@ from npudbg.debugger.commands import COMMANDS
 from npudbg.tui.keys import key_names
 from npudbg.tui.views.crashes import CrashesView
 from npudbg.tui.views.findings import FindingsView
+from npudbg.tui.views.kernel import KernelView
 from npudbg.tui.views.memory import MemoryView
+from npudbg.tui.views.profile import ProfileView
 from npudbg.tui.views.sql import Editor, Library, SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
@@ -26,6 +28,8 @@ _OWNERS: dict[str, list[type[DOMNode]]] = {
     "Memory": [MemoryView, MemoryMap],
     "Crashes": [CrashesView],
     "Findings": [FindingsView],
+    "Profile": [ProfileView],
+    "Kernel": [KernelView],
     "Tensor": [TensorView, TensorPane],
     "SQL": [SqlView, Editor, Library, Results],
     "Any list": [ListPane],

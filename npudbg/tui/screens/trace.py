@@ -25,6 +25,7 @@ from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
 from npudbg.tui.views.crashes import CrashesView
 from npudbg.tui.views.findings import FindingsView
+from npudbg.tui.views.kernel import KernelView
 from npudbg.tui.views.memory import MemoryView
 from npudbg.tui.views.profile import ProfileView
 from npudbg.tui.views.sql import SqlView
@@ -49,6 +50,7 @@ _VIEWS: dict[str, Callable[[Session], View]] = {
     "profile": ProfileView,
     "sql": SqlView,
     "tensor": TensorView,
+    "kernel": KernelView,
 }
 _TICK_S = 0.25
 _LINES_IN_A_NOTE = 3
@@ -74,6 +76,7 @@ class TraceScreen(Screen[None]):
             "Go to the last writer of the bad value or of in0",
             "origin",
         ),
+        key("i", "execute('into')", "Step inside the task's kernel", "into"),
         key("m", "along(True)", "Step to the next task of the picked stream", "in stream", "m/M"),
         key("M", "along(False)", "Step back on the picked stream"),
         key("W", "execute('why')", "Say what this task and its stream wait for"),
@@ -167,7 +170,7 @@ class TraceScreen(Screen[None]):
             (number, title, f"•{counts[name]}" if counts.get(name) else "", name == self.view.id)
             for name, (number, title) in _TABS.items()
         ]
-        tabs += [("", "Tensor", "", True)] * (self.view.id == "tensor")
+        tabs += [("", str(self.view.id).title(), "", True)] * (self.view.id not in _TABS)
         self.title_bar.show(scene.trace.name_shown, meta.get("chip", "").replace("unknown", ""), notes, tabs)
 
     def tell(self, text: str, is_error: bool = False) -> None:
@@ -200,6 +203,8 @@ class TraceScreen(Screen[None]):
                 self.tell(str(error), not isinstance(error, Cancelled))
             else:
                 await self._show_reply(reply, title, before if jump else None)
+            if self.view.id == "kernel" and not self.session.scene().inside:
+                await self.switch("streams")
             self._redraw()
 
         self.run_worker(run(), group="commands")
@@ -211,6 +216,8 @@ class TraceScreen(Screen[None]):
             await self.switch("tensor")
             assert isinstance(self.view, TensorView)
             self.view.tensor, self.view.pane.element = reply.tensor, 0
+        elif "instruction" in reply.data:
+            await self.switch("tensor" if self.view.id == "tensor" else "kernel")
         elif jumped_from:
             self._trail.append(jumped_from)
             await self.switch("streams")
@@ -269,6 +276,8 @@ class TraceScreen(Screen[None]):
 
     async def action_tab(self, name: str) -> None:
         self.tell("")
+        if self.scene.inside and name in _TABS:
+            self.action_execute("finish")
         await self.switch(name)
         self._redraw()
 

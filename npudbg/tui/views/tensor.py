@@ -103,6 +103,11 @@ class TensorView(View):
 
     def show(self, scene: Scene) -> None:
         self.scene = scene
+        if self.tensor and self.tensor.within:
+            label, self.tensor = self.tensor.label, None
+            for name in (label, *scene.inside.views()) if scene.inside else ():
+                with suppress(NpudbgError):
+                    self.tensor = self.tensor or expressions.parse_tensor(scene.trace, scene.task, name, scene.inside)
         tensor = self.tensor if self.tensor and self.tensor.row is None else self._operand(scene)
         if (tensor, scene.moment, scene.trace) == self._loaded_for:
             return None
@@ -140,12 +145,13 @@ class TensorView(View):
 
     def _title(self, scene: Scene, tensor: Tensor) -> str:
         task = f"Task {scene.task.id} {scene.trace.plan_of(scene.task).title}" if scene.task else "Start"
+        task += f" · instruction {tensor.within[0].number:,}" if tensor.within else ""
         return f"{task} · {tensor.label} · {tensor.operand.spec}"
 
     def _element(self) -> str | None:
         """The picked element, as commands name it."""
         tensor, loaded = self.tensor, self.pane.loaded
-        if tensor is None or loaded is None:
+        if tensor is None or loaded is None or tensor.within:
             return None
         index = loaded.index_of(self.pane.element)
         if tensor.row is None:
@@ -154,8 +160,8 @@ class TensorView(View):
         return self._named(f"[{', '.join(map(str, index))}]", tensor.operand.spec.dtype)
 
     def _named(self, index: str, dtype: str) -> str:
-        assert self.tensor and self.tensor.row
-        return f"{self.tensor.row.name}{index}" + (f" as {dtype}" if dtype != self.tensor.row.dtype else "")
+        is_own_type = self.tensor and self.tensor.row and dtype == self.tensor.row.dtype
+        return f"{self._tensor_name}{index}" + f" as {dtype}" * (not is_own_type)
 
     def on_tensor_pane_moved(self) -> None:
         loaded, element = self.pane.loaded, self.pane.element
@@ -169,6 +175,12 @@ class TensorView(View):
             ]
             self.pane.set_titles(self._title(self.scene, self.tensor), " · ".join(filter(None, parts)))
 
+    @property
+    def _tensor_name(self) -> str | None:
+        """None for plain memory."""
+        named = self.tensor and (self.tensor.row or self.tensor.within)
+        return self.tensor.label.partition("[")[0].partition(" ")[0] if self.tensor and named else None
+
     def action_mode(self) -> None:
         self.pane.mode = (self.pane.mode + 1) % len(MODES)
         self.pane.lay_out()
@@ -176,8 +188,9 @@ class TensorView(View):
     def action_operand(self, change: int) -> None:
         task = self.scene and self.scene.task
         names = [row.name for row in self.session.trace.launch(task.launch_id).operands] if task else []
+        names = [*self.scene.inside.views(), *names] if self.scene and self.scene.inside else names
         if names:
-            current = self.tensor.row.name if self.tensor and self.tensor.row else None
+            current = self._tensor_name
             at = names.index(current) + change if current in names else 0
             self.post_message(Execute(f"print {names[at % len(names)]}"))
 
@@ -187,7 +200,7 @@ class TensorView(View):
 
     def action_slice(self) -> None:
         if self.tensor:
-            self.post_message(Ask(f"print {self.tensor.row.name}[" if self.tensor.row else f"x {self.tensor.label}"))
+            self.post_message(Ask(f"print {self._tensor_name}[" if self._tensor_name else f"x {self.tensor.label}"))
 
     def action_retype(self) -> None:
         if self.tensor is None:
@@ -200,7 +213,7 @@ class TensorView(View):
             with suppress(NpudbgError):
                 spec, address = self.tensor.as_type(dtype).operand.spec, self.tensor.operand.address
                 memory = f"x {address or 0:#x} {dtype} {'x'.join(map(str, spec.shape))}"
-                self.post_message(Execute(f"print {self._named('', dtype)}" if self.tensor.row else memory))
+                self.post_message(Execute(f"print {self._named('', dtype)}" if self._tensor_name else memory))
                 return
 
     def action_seek(self) -> None:
@@ -215,7 +228,7 @@ class TensorView(View):
 
     def action_save(self) -> None:
         if self.tensor and self.scene:
-            name = self.tensor.row.name if self.tensor.row else "memory"
+            name = self._tensor_name or "memory"
             self.post_message(Ask(f"save {self.tensor.label} to task{self.scene.moment.task_id}-{name}.npy"))
 
     def cancel(self) -> bool:

@@ -88,10 +88,17 @@ class Source(ListPane):
         self.frames, self.depth = scene.trace.stack(stack_id), scene.trace.telling_depth(stack_id)
         self._load()
 
+    def text_of(self, file: str) -> str | None:
+        return self.scene.trace.source(file) if self.scene else None
+
+    def margin(self, file: str, number: int) -> list[Span]:
+        """What stands between a line's number and its code."""
+        return []
+
     def _load(self) -> None:
         assert self.scene
         frame, self._skip = self.frame, 0
-        text = frame and self.scene.trace.source(frame.file)
+        text = frame and self.text_of(frame.file)
         self._rows = highlighted(text) if text else []
         self.set_count(max(len(self._rows) or len(self.frames), 1))
         if frame is None:
@@ -159,4 +166,4 @@ class Source(ListPane):
         for text, ink in self._rows[index]:
             code.append((text[skip:], ink))
             skip = max(skip - len(text), 0)
-        return Line([*gutter, *code], ink="here" if here else "")
+        return Line([*gutter, *self.margin(frame.file, index + 1), *code], ink="here" if here else "")

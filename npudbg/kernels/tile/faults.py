@@ -1,0 +1,71 @@
+"""The faults of instructions, with a card's error bits."""
+
+from npudbg.diagnosis.codes import bit_named
+from npudbg.kernels.operator import KernelFault
+from npudbg.kernels.tile.program import ALIGNMENT_BYTES, CUBE, PIPES, SCALAR, VECTOR, Instruction, Program, View
+from npudbg.text import size
+
+_OVERFLOWS = {
+    "ub": "VEC_UB_WRAP_AROUND",
+    "l1": "MTE_GDMA_WRITE_OVERFLOW",
+    "l0a": "CUBE_L0A_WRAP_AROUND",
+    "l0b": "CUBE_L0B_WRAP_AROUND",
+    "l0c": "CUBE_L0C_WRAP_AROUND",
+}
+
+
+def fault_at(program: Program, number: int, bit: str | None, text: str, **details: object) -> KernelFault:
+    one = program.instructions[number]
+    file, line, _ = program.sites[one.site]
+    message = f"{one.op} at {file.rpartition('/')[2]}:{line} {text}"
+    return KernelFault(message, instruction=number, error_bits=bit_named(bit) if bit else 0, **details)
+
+
+def view_fault(program: Program, number: int, view: View, offset: int) -> KernelFault | None:
+    one, buffer = program.instructions[number], program.buffers[view.buffer]
+    item, is_write, reach = buffer.item_bytes, view is one.target, view.reach
+    count = buffer.size_bytes // item
+    if reach and (offset < 0 or offset + reach > count):
+        if buffer.space == "gm":
+            bit = "CCU_BUS_ERR" if one.pipe == SCALAR else "MTE_BIU_RDWR_RESP"
+        elif one.pipe in (SCALAR, VECTOR, CUBE):
+            bit = _OVERFLOWS[buffer.space]
+        else:
+            bit = "MTE_GDMA_WRITE_OVERFLOW" if is_write else "MTE_GDMA_READ_OVERFLOW"
+        what = f"{'writes' if is_write else 'reads'} elements {offset:,} to {offset + reach - 1:,} of {buffer.name}"
+        return fault_at(program, number, bit, f"{what}, which has {count:,} in {buffer.space}", overrun=buffer.name)
+    if buffer.space != "gm" and one.pipe != SCALAR and offset * item % ALIGNMENT_BYTES and reach:
+        bit = "VEC_INSTR_ADDR_MISALIGN" if one.pipe == VECTOR else "MTE_ERR_ADDR_MISALIGN"
+        text = (
+            f"starts {offset * item:,} bytes into {buffer.name}, and the {PIPES[one.pipe]} pipe needs a multiple of 32"
+        )
+        return fault_at(program, number, bit, text)
+    return None
+
+
+def static_fault(program: Program, number: int) -> KernelFault | None:
+    """One that does not depend on values."""
+    one: Instruction = program.instructions[number]
+    for view in one.views:
+        buffer = program.buffers[view.buffer]
+        if buffer.space != "gm" and buffer.address + buffer.size_bytes > program.capacities[buffer.space]:
+            text = (
+                f"needs {size(buffer.size_bytes)} for {buffer.name}, but {buffer.space} has "
+                f"{size(program.capacities[buffer.space])}, of which {size(buffer.address)} are taken"
+            )
+            return fault_at(program, number, _OVERFLOWS[buffer.space], text)
+        if view.register is None and (fault := view_fault(program, number, view, view.offset)):
+            return fault
+    return None
+
+
+def hang_fault(program: Program, number: int) -> KernelFault:
+    one = program.instructions[number]
+    cause = "which nothing sets" if one.partner < 0 else "whose set is stuck behind another wait"
+    return fault_at(
+        program,
+        number,
+        None,
+        f"holds the {PIPES[one.pipe]} pipe for ever: it waits for {one.note}, {cause}",
+        hangs=True,
+    )

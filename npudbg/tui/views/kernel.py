@@ -1,0 +1,141 @@
+"""Inside a kernel: its pipes, its source with cycles per line, the instruction at the cursor and the buffers."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container
+from textual.widget import Widget
+
+from npudbg.analysis.kernel import Inside
+from npudbg.kernels.tile.program import PIPES
+from npudbg.text import size
+from npudbg.tui.keys import key
+from npudbg.tui.messages import Execute
+from npudbg.tui.session import Scene, Session
+from npudbg.tui.views.base import View
+from npudbg.tui.widgets.pane import Line, Span, TextPane, line
+from npudbg.tui.widgets.pipes import PipeTimeline
+from npudbg.tui.widgets.source import Source
+
+
+def _short(cycles: int) -> str:
+    return f"{cycles / 1e6:.1f}M" if cycles >= 10**6 else f"{cycles // 1000}k" if cycles >= 10**4 else str(cycles)
+
+
+class KernelSource(Source):
+    """Busy cycles stand beside a line, or in the warning colour the cycles that it stalls for."""
+
+    def show_inside(self, scene: Scene, inside: Inside) -> None:
+        self.scene, self._pointed, self._label = scene, True, ""
+        self.frames, self.depth, self._opened = (inside.opened.frame(inside.number),), 0, inside.opened
+        self._load()
+        self.set_titles(self._titles[0], "cycles of all blocks; stalls in amber")
+
+    def text_of(self, file: str) -> str | None:
+        return self._opened.program.sources.get(file)
+
+    def margin(self, file: str, number: int) -> list[Span]:
+        busy, stalled = self._opened.line_cycles.get((file, number), (0, 0))
+        return [
+            (f"{_short(max(busy, stalled)) if busy or stalled else '':>5} ", "warn" if stalled > busy else "vector")
+        ]
+
+
+def _details(scene: Scene, inside: Inside) -> Iterator[Line]:
+    opened, facts, one = inside.opened, inside.describe(), inside.instruction
+    if inside.number == opened.fault and (error := scene.trace.error_of(opened.task)):
+        yield line(f"✖ {error.code} {error.message.partition(' failed: ')[2]}", "fail")
+    yield line(facts["text"], "strong")
+    if facts["end_cycle"] is None:
+        yield line("It never ends.", "fail")
+    else:
+        stalled = f", stalled for {facts['stall_cycles']:,}" * bool(facts["stall_cycles"])
+        yield line(
+            f"cycles {facts['start_cycle']:,} to {facts['end_cycle']:,}{stalled}", "warn" if stalled else "muted"
+        )
+    if one.partner >= 0:
+        yield line(f"released by {opened.frame(one.partner).site}", "", Execute(f"into {one.partner}"))
+    for name, view in inside.views().items():
+        buffer = opened.program.buffers[view.buffer]
+        what = f"{buffer.dtype}{list(view.shape)}".replace(" ", "") if name == buffer.name else opened.source_text(view)
+        place = f" {size(buffer.size_bytes)}" * (name == buffer.name) + f" {buffer.space}"
+        yield Line(
+            [(f"{name} ", "muted" if name != buffer.name else ""), (what, "")],
+            [(place, "muted")],
+            Execute(f"print {name}"),
+        )
+    for pipe, (_, stalls) in opened.pipe_use(inside.block).items():
+        for awaited, cycles in stalls.most_common():
+            yield line(f"{PIPES[pipe]} stalls {cycles:,} cycles for {awaited}", "warn")
+
+
+class KernelView(View):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("escape,I", "leave", "Leave the kernel", "back", "esc"),
+        key("m", "screen.execute('next')", "Step to the next instruction of this pipe", "in pipe", "m/M"),
+        key("M", "screen.execute('reverse-next')", "Step back on this pipe"),
+        key("right_square_bracket", "block(1)", "Go to the next block", "block", "[ ]"),
+        key("left_square_bracket", "block(-1)", "Go to the previous block"),
+        key("b", "toggle_breakpoint", "Set or remove a breakpoint on the highlighted line", "break"),
+        key("w", "zoom(True)", "Zoom in", "zoom, pan", "wasd"),
+        key("s", "zoom(False)", "Zoom out"),
+        key("a", "pan(-1)", "Pan left"),
+        key("d", "pan(1)", "Pan right"),
+        key("f", "fit", "Fit the whole block"),
+    ]
+    leading_keys = ("step", "inspect", "block", "break", "continue")
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "kernel")
+        self.pipes, self.source, self.details = PipeTimeline(), KernelSource(), TextPane(id="instruction")
+        self.inside: Inside | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self.pipes
+        yield Container(self.source, self.details, id="below")
+
+    def first_focus(self) -> Widget:
+        return self.source
+
+    def show(self, scene: Scene) -> None:
+        if inside := scene.inside:
+            moved, self.inside = inside != self.inside, inside
+            self.on_resize()
+            self.pipes.show(inside)
+            if moved:
+                self.source.show_inside(scene, inside)
+            self.source.scene = scene
+            self.source.refresh()
+            self.details.set_titles(f"Instruction {inside.number:,} · {PIPES[inside.instruction.pipe]}")
+            self.details.set_lines(list(_details(scene, inside)), moved)
+
+    def on_resize(self) -> None:
+        if inside := self.inside:
+            rows = len(inside.opened.pipe_use(inside.block)) + 1
+            blocks = min(max(self.size.height * 2 // 5 // rows, 1), len(inside.opened.program.block_starts))
+            self.pipes.styles.height = rows * blocks + 1
+
+    def action_leave(self) -> None:
+        self.post_message(Execute("finish"))
+
+    def action_block(self, change: int) -> None:
+        if self.inside:
+            count = self.inside.opened.kernel.block_of(self.inside.opened.last) + 1
+            self.post_message(Execute(f"block {(self.inside.block + change) % count}"))
+
+    def action_toggle_breakpoint(self) -> None:
+        self.source.toggle_breakpoint()
+
+    def action_zoom(self, inwards: bool) -> None:
+        self.pipes.zoom(inwards)
+
+    def action_pan(self, direction: int) -> None:
+        self.pipes.pan(direction)
+
+    def action_fit(self) -> None:
+        self.pipes.fit()
+
+    def copy_text(self) -> tuple[str, str] | None:
+        return self.details.text, "the instruction"
