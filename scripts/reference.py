@@ -1,16 +1,20 @@
 """Rewrites the generated parts of docs/: whatever stands between `<!-- NAME -->` and `<!-- end -->`."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import click
 
+from npudbg import tile
 from npudbg.cli import root
 from npudbg.debugger.commands import COMMANDS
 from npudbg.diagnosis import kinds
 from npudbg.frontends.acl import build
 from npudbg.kernels.registry import OPERATORS
+from npudbg.kernels.tile import language
+from npudbg.kernels.tile.builtin import LIMITS
 from npudbg.runtime.fault_specs import KINDS
 from npudbg.trace.query import views
 from npudbg.tui.screens.help import key_groups
@@ -85,10 +89,24 @@ def faults() -> str:
     return table(("Kind", "Effect"), ((f"`{kind}`", effect) for kind, effect in KINDS.items()))
 
 
+def tile_calls() -> str:
+    rows = []
+    for name, call in vars(language).items():
+        if name in tile.__all__ and inspect.isfunction(call):
+            given = inspect.signature(call).parameters.values()
+            words = [one.name + ("" if one.default is one.empty else f"={one.default}") for one in given]
+            rows.append((f"`{name}({', '.join(words)})`", call.__doc__ or ""))
+    return table(("Call", "Does"), rows)
+
+
+def tiled_operators() -> str:
+    return table(("Operator", "For its tiled form"), LIMITS.items())
+
+
 PARTS = {
     part.__name__: part
     for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults, finding_kinds)
-}
+} | {part.__name__: part for part in (tile_calls, tiled_operators)}
 
 
 def regenerated(text: str) -> str:

@@ -23,6 +23,8 @@ SHOTS = {
     "heat-map": ("nan", (120, 32), [":goto end", "x", "v", "v"]),
     "memory": ("fragmentation", (150, 44), ["3", "enter"]),
     "findings": ("race", (130, 36), ["4"]),
+    "profile": ("serve", (150, 44), ["5"]),
+    "kernel": ("double-buffer", (140, 38), [":goto 3", ":into 20"]),
     "sql": ("serve", (120, 30), ["6", "escape", "j", "enter"]),
     "start": (None, (100, 20), []),
 }

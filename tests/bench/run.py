@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import simpy
 
+from npudbg import runtime
+from npudbg._core import pipes
 from npudbg._core.allocator import Budget
 from npudbg._core.engine import Action, Engine, Flag, Launch, Resource, Stream
 from npudbg.analysis.memory import picture
@@ -21,6 +23,7 @@ from npudbg.analysis.memory.history import history_of
 from npudbg.debugger.commands import execute
 from npudbg.debugger.commands.base import Debugger
 from npudbg.debugger.live import LiveRun
+from npudbg.runtime import Context, Tensor, simulate
 from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.policies import POLICIES, parse_policy
 from npudbg.trace.reader import Trace
@@ -195,6 +198,23 @@ def imports(folder):
             print(f"json.load on it: {seconds:.1f} s, {megabytes} MB")
 
 
+def kernels(folder):
+    """One block of loads, adds and stores with their flags; then `into` on a fast 512³ MatMul, as a whole command."""
+    round_ = [(1, 0, 100, 450, -1), (1, 1, 0, 0, -1), (4, 2, 0, 0, 1), (4, 0, 60, 20, -1), (4, 1, 0, 0, -1)]
+    code = np.tile(np.array([*round_, (6, 2, 0, 0, 4), (6, 0, 100, 450, -1)], np.int64), (300_000, 1))
+    code[:, 4] += (code[:, 4] >= 0) * (np.arange(len(code)) // 7 * 7)
+    times, seen = np.empty((len(code), 3), np.int64), np.empty((len(code), 7), np.int32)
+    seconds = cpu_of(lambda: pipes.run(code, 0, len(code), times, seen))
+    print(f"pipe timing: {len(code) / seconds / 1e6:.1f}M instructions/s")
+    path = folder / "matmul.db"
+    with simulate(trace=path), Context(), runtime.Stream() as stream:
+        a = Tensor.from_numpy(np.ones((512, 512), np.float16))
+        stream.launch("MatMul", a, a)
+    for commands in (["goto 2"], ["goto 2", "into", "step 40", "print src0[0]"]):
+        words = [sys.executable, "-m", "npudbg", "open", path, "--batch", *(w for c in commands for w in ("-ex", c))]
+        print(f"{'; '.join(commands)}: {cpu_of(partial(subprocess.run, words, check=True, capture_output=True)):.2f} s")
+
+
 def keys(folder):
     from npudbg.tui.app import NpudbgApp
 
@@ -219,6 +239,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, imports, keys):
+        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, imports, kernels, keys):
             if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                 benchmark(Path(scratch))

@@ -11,6 +11,7 @@ RACE = DEMOS["race"].path
 ERRORS = {
     "stale-read": "host-race", "bad-index": "out-of-bounds", "fragmentation": "out-of-memory", "leak": "out-of-memory",
     "race": "stream-race", "refill": "host-race", "early-free": "use-after-free", "hang": "deadlock",
+    "missing-flag": "pipe-hazard",
 }  # fmt: skip
 
 

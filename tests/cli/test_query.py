@@ -133,6 +133,7 @@ def test_without_a_terminal(demo):
         ("fatal-fault", "attempt 2: ACL error", "fatal-fault-fixed"),
         ("fragmentation", "the cause is fragmentation", "fragmentation-fixed"),
         ("leak", "the cause is leak", "leak-fixed"),
+        ("missing-flag", "24,575 of", "missing-flag-fixed"),
     ],
 )
 def test_each_demo_shows_its_bug_and_its_twin_does_not(demo, name, symptom, twin):

@@ -15,6 +15,9 @@ SCENES = {
     "findings": ("race", (160, 45), ["4"]),
     "findings-small": ("hang", (80, 24), ["4", "right"]),
     "tensor": ("bad-index", (80, 24), ["c", "x"]),
+    "profile": ("serve", (160, 45), ["5", "j"]),
+    "profile-small": ("serve", (80, 24), ["5", "b", "v"]),
+    "kernel": ("missing-flag-fixed", (80, 24), ["n", "n", "i", *"nnnnn"]),
     "sql": ("bad-index", (80, 24), ["6", "enter"]),
     "help": ("bad-index", (80, 24), ["question_mark"]),
 }

@@ -25,22 +25,21 @@ def _short(cycles: int) -> str:
 
 
 class KernelSource(Source):
-    """Busy cycles stand beside a line, or in the warning colour the cycles that it stalls for."""
+    """Busy cycles stand beside a line, or after ‖ the cycles that it stalls for."""
 
     def show_inside(self, scene: Scene, inside: Inside) -> None:
         self.scene, self._pointed, self._label = scene, True, ""
         self.frames, self.depth, self._opened = (inside.opened.frame(inside.number),), 0, inside.opened
         self._load()
-        self.set_titles(self._titles[0], "cycles of all blocks; stalls in amber")
+        self.set_titles(self._titles[0], "cycles, summed over the blocks · ‖ stalled")
 
     def text_of(self, file: str) -> str | None:
         return self._opened.program.sources.get(file)
 
     def margin(self, file: str, number: int) -> list[Span]:
         busy, stalled = self._opened.line_cycles.get((file, number), (0, 0))
-        return [
-            (f"{_short(max(busy, stalled)) if busy or stalled else '':>5} ", "warn" if stalled > busy else "vector")
-        ]
+        text = f"‖{_short(stalled)}" if stalled > busy else _short(busy) * bool(busy)
+        return [(f"{text:>5} ", "warn" if stalled > busy else "vector")]
 
 
 def _details(scene: Scene, inside: Inside) -> Iterator[Line]:

@@ -100,7 +100,8 @@ class PipeTimeline(Pane, can_focus=False):
                 if never_ends
                 else "all"
             )
-            cells.label(covered, f" for {awaited} " * (len(covered) > len(awaited) + 7), ink)
+            label = f" for {awaited} " if len(covered) > len(awaited) + 7 else awaited
+            cells.label(covered, label * (len(covered) > len(label) + 1), ink)
         if number == opened.fault and covered:
             cells.put(covered[-1], "✖", "fail bar strong")
         self._owners |= {(row, cell): number for cell in covered}
