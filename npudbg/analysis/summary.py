@@ -43,3 +43,20 @@ def chip_of(trace: Trace) -> Chip | None:
         return options_of(trace).chip
     name = trace.meta.get("chip", "")
     return load_chip(name) if name in chip_names() else None
+
+
+def likely_chip(trace: Trace) -> Chip | None:
+    """A built-in chip with the clock and the cube cores that the counters of the longest cube kernel imply."""
+    sql = """SELECT t.id FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
+             WHERE p.resource = 'cube' AND p.units > 0 ORDER BY end_ns - start_ns DESC LIMIT 1"""
+    task = trace.task(trace.value(sql))
+    counters = trace.task_counters(task) if task else {}
+    cycles, time_us, share = map(counters.get, ("aic_total_cycles", "aicore_time(us)", "cube_utilization(%)"))
+    if not (task and task.duration_ns and cycles and time_us and share):
+        return None
+    clock_mhz = cycles / time_us / trace.plan_of(task).units
+    cores = round(100_000 * cycles / (clock_mhz * share * task.duration_ns))
+    fitting = [
+        c for c in map(load_chip, chip_names()) if c.cores.cube == cores and abs(c.cores.clock_mhz - clock_mhz) < 15
+    ]
+    return fitting[0] if fitting else None

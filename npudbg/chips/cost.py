@@ -12,7 +12,7 @@ VECTOR_BYTES_PER_CYCLE = 256
 CUBE_MACS_PER_CYCLE = 4096
 L0_BYTES_PER_CYCLE = {"l0a": 512, "l0b": 256}
 _L0_TILE = 128  # each element brought to L0 serves this many multiply-adds
-_ELEMENTS_PER_VECTOR_BLOCK = 1024
+_BYTES_PER_VECTOR_BLOCK = 4096
 _MACS_PER_CUBE_BLOCK = 64 * 64 * 64
 _AICPU_ELEMENTS_PER_NS = 0.5
 _OVERLAP = 4  # The power of the norm that joins moving and computing: they overlap, but not fully.
@@ -75,7 +75,8 @@ def ns_per_byte(chip: Chip, family: Family, cores: int, hit: float) -> float:
 
 def estimate(chip: Chip, family: Family, work: Work) -> Estimate:
     cube = work.core == "cube"
-    wanted = work.operations / _MACS_PER_CUBE_BLOCK if cube else work.elements / _ELEMENTS_PER_VECTOR_BLOCK
+    vector_bytes = work.elements * max(item_bytes(work.dtype), 2)
+    wanted = work.operations / _MACS_PER_CUBE_BLOCK if cube else vector_bytes / _BYTES_PER_VECTOR_BLOCK
     blocks = max(1, min(resource_for(chip, cube)[1], ceil(wanted)))
     hit = l2_hit(chip, family, work.read_bytes + work.written_bytes)
     pace = ns_per_byte(chip, family, blocks, hit)

@@ -76,4 +76,6 @@ def headline(details: Details) -> str:
     cause = ": ".join(filter(None, (what, facts.get("error_text"))))
     cause = cause or (", ".join(details["e_codes"]) + " with no cause given" if details["e_codes"] else "")
     subject = details["kernel"] or ("A kernel" if details["cores"] or details.get("dump") else "A call")
+    if cause.startswith("a task inside a model"):
+        return f"{subject} failed inside a model or a graph{cause.removeprefix(what or '')}"
     return f"{subject} failed" + (f": {cause}" if cause else "")

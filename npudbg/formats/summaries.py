@@ -21,7 +21,7 @@ _ALIASES = {
     "Mix Block Num": "mixblocknum|mixblockdim",
 }
 _COUNTER = re.compile(
-    r"ai[cv]_|aicore_time|.*(_ratio|_cycles|_rate|_fops|_bw|_bw_\w+|_datas|_hit|_allocate|memory_bound|utilization)\b"
+    r"ai[cv]_|aicore_time|hbm_latency|.*(_ratio|_cycles|_rate|_fops|_bw|_bw_\w+|_datas|_hit|_allocate|memory_bound|utilization)\b"
     r"|(vec|mac|scalar|mte\d|fixpipe)\w*_time"
 )
 _TOO_LATE_NS = 1 << 62

@@ -30,6 +30,7 @@ def test_report_takes_a_real_file():
     assert (result["source"], result["span_ns"]) == ("measured", 810022360)
     assert {op["name"]: op["total_ns"] for op in result["top_ops"]}["FlashAttentionScoreGrad"] == 63128660
     assert [advice["kind"] for advice in result["advice"]] == ["exposed-communication"]
+    assert profile_of(imported(file_of("kernel_details", "qwen3-rank0"))).chip.name == "Ascend910B4"
     assert "host-bound" in npudbg("report", file_of("trace_view", "mlp")).stdout
 
 

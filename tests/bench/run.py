@@ -210,7 +210,7 @@ def kernels(folder):
     with simulate(trace=path), Context(), runtime.Stream() as stream:
         a = Tensor.from_numpy(np.ones((512, 512), np.float16))
         stream.launch("MatMul", a, a)
-    for commands in (["goto 2"], ["goto 2", "into", "step 40", "print src0[0]"]):
+    for commands in (["goto 2"], ["goto 2", "into", "step 40", "print a2.0[0]"]):
         words = [sys.executable, "-m", "npudbg", "open", path, "--batch", *(w for c in commands for w in ("-ex", c))]
         print(f"{'; '.join(commands)}: {cpu_of(partial(subprocess.run, words, check=True, capture_output=True)):.2f} s")
 

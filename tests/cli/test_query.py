@@ -88,6 +88,7 @@ def test_bad_sql(demo, tmp_path, statement, complaint):
 def test_files_that_are_no_trace(demo, tmp_path, command):
     (tmp_path / "text.db").write_text("hello " * 100)
     (tmp_path / "empty.db").touch()
+    (tmp_path / "folder").mkdir()
     (tmp_path / "cut.db").write_bytes(demo("nan").read_bytes()[:20000])
     shutil.copy(demo("nan"), "newer.db")
     for name, statement in (("other.db", "CREATE TABLE t (x)"), ("newer.db", "PRAGMA user_version = 99")):
@@ -100,7 +101,7 @@ def test_files_that_are_no_trace(demo, tmp_path, command):
         "other.db": "SQLite database",
     }
     for name, complaint in (
-        cases | {".": "not a file", "cut.db": "damaged", "newer.db": "format 99; this npudbg reads up to 1"}
+        cases | {"folder": "holds no profile", "cut.db": "damaged", "newer.db": "format 99; this npudbg reads up to 1"}
     ).items():
         message = refused(*(part.format(name) for part in command))
         assert complaint in message and name in message

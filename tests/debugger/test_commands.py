@@ -96,7 +96,7 @@ def test_why_and_info_events_name_the_record_that_a_stream_waits_for(demo):
         ("delete 4", "no breakpoint 4"),
         ("x 0 float99 1", "no element type"),
         ("hold 1", "needs a live run"),
-        ("into", "not supported"),
+        ("finish", "not inside a kernel"),
     ],
 )
 def test_bad_commands(trace, command, complaint):

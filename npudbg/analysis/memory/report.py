@@ -24,6 +24,7 @@ POOL_COLUMNS = {
 def report(trace: Trace, policy: str | None = None, capacity: int | None = None) -> dict[str, Any]:
     """`policy` is None for what was recorded, `all` for a comparison beside it, or an allocator to replay."""
     history = history_of(trace)
+    is_known = bool(capacity or history.capacity)
     capacity, histories, saved_by = capacity or history.capacity or MAX_MEMORY_BYTES, [history], None
     if policy is not None and trace.is_imported and not history.pools:
         raise NpudbgError(f"{trace.name_shown} has no allocations to replay. Open a memory snapshot.")
@@ -35,6 +36,7 @@ def report(trace: Trace, policy: str | None = None, capacity: int | None = None)
     result: dict[str, Any] = {"source": trace.meta.get("source"), "what_if": policy}
     if policy is not None:
         result |= what_if.compare(history, capacity, what_if.CANDIDATES if policy == "all" else (policy,))
+        result["capacity_bytes"] = capacity if is_known else None
     if policy not in (None, "all"):
         histories = [one.replayed(parse_policy(policy or ""), capacity) for one in what_if.requests_of(history)]
     elif failures.failed(history):
@@ -81,7 +83,8 @@ def pool_cell(pool: dict[str, Any], key: str) -> str:
 
 def comparison_rows(result: dict[str, Any]) -> list[list[str]]:
     """With a header."""
-    rows = [["allocator", f"on {size(result['capacity_bytes'])}", "peak reserved", "smallest device"]]
+    capacity = result["capacity_bytes"]
+    rows = [["allocator", f"on {size(capacity)}" if capacity else "with no limit", "peak reserved", "smallest device"]]
     for row in result["policies"]:
         sizes = [
             "-" if row[key] is None else size(row[key]) for key in ("peak_reserved_bytes", "smallest_device_bytes")

@@ -10,7 +10,7 @@ from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
 from npudbg.analysis.profile.schedule import KINDS, MEMSET, Numbers, Schedule
 from npudbg.analysis.profile.split import Split
-from npudbg.analysis.summary import chip_of
+from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
 from npudbg.text import duration
 from npudbg.trace.reader import Trace
@@ -31,6 +31,8 @@ class Gap(NamedTuple):
 
 class Profile(NamedTuple):
     chip: Chip | None
+    is_inferred: bool
+    """Whether the chip is only one that fits the counters."""
     span_ns: int
     time: Split
     """Summed over the devices."""
@@ -71,6 +73,7 @@ def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
 
 def profile_of(trace: Trace) -> Profile:
     schedule, uses, chip = Schedule(trace), operators.uses_of(trace), chip_of(trace)
+    chip, is_inferred = chip or likely_chip(trace), chip is None
     stated = split.stated_splits(trace)
     devices = {device: split.split_of(schedule, device) for device in schedule.devices}
     devices = devices if len(schedule.id) else stated or devices
@@ -83,7 +86,8 @@ def profile_of(trace: Trace) -> Profile:
     )
     path = critical_path(schedule)
     return Profile(
-        chip, span_ns, time, devices, {by: operators.grouped(trace, uses, by) for by in operators.GROUPINGS},
+        chip, is_inferred, span_ns, time, devices,
+        {by: operators.grouped(trace, uses, by) for by in operators.GROUPINGS},
         {name: ns for name, ns in sorted(by_cause.items(), key=lambda item: -item[1]) if ns},
         _longest_gaps(schedule, gaps), schedule.id[path], _path_time(schedule, path),
         advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
@@ -117,7 +121,7 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
     total_ns = max(sum(group.total_ns for group in groups), 1)
     return {
         "source": trace.meta.get("source"),
-        "chip": profile.chip and profile.chip.name,
+        "chip": profile.chip.name if profile.chip and not profile.is_inferred else None,
         "span_ns": profile.span_ns if profile.devices else None,
         "time": profile.time._asdict() if profile.devices else None,
         "devices": [{"device": device} | time._asdict() for device, time in profile.devices.items()],

@@ -12,8 +12,8 @@ from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input
 from npudbg.kernels.tensors import EVERY_TYPE, Spec
-from npudbg.kernels.tile.program import ON_CHIP, Buffer, Program, View
-from npudbg.kernels.tile.tracer import ACTIVE, Tensor, Tracer, contiguous
+from npudbg.kernels.tile.program import MOST_INSTRUCTIONS, ON_CHIP, Buffer, Program, View
+from npudbg.kernels.tile.tracer import ACTIVE, Tensor, TooLong, Tracer, contiguous
 
 F = TypeVar("F", bound=Callable[..., None])
 _MOST_BLOCKS = 65535
@@ -58,6 +58,8 @@ def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) 
             tracer.begin_block()
             tiling.body(*tensors, **tiling.keywords)
             tracer.end_block()
+            if is_built_in and len(program.instructions) * tiling.blocks > MOST_INSTRUCTIONS * (tracer.block + 2):
+                raise TooLong(Code.INVALID_PARAM, "its blocks are alike, and the first ones are too long")
     finally:
         ACTIVE.reset(token)
     if not program.instructions:

@@ -173,6 +173,13 @@ class ProfileView(View):
             )
             self.pipes.set_lines(list(_pipe_lines(group)) if group else [])
             self.roofline.show(self.profile.groups["shape"], group, self.profile.chip)
+            chip = self.profile.chip
+            roofs = (
+                f"roofs of {chip.name}" + ", going by the counters" * self.profile.is_inferred
+                if chip
+                else "no roofs: the chip is unknown"
+            )
+            self.roofline.set_titles("Roofline · FLOP/s by FLOP per byte", roofs)
 
     def action_group(self) -> None:
         self._grouping = (self._grouping + 1) % len(GROUPINGS)

@@ -35,7 +35,6 @@ class Roofline(TextPane):
 
     def show(self, groups: Sequence[Group], picked: Group | None, chip: Chip | None) -> None:
         self._shown = groups, picked, chip
-        self.set_titles("Roofline · FLOP/s by FLOP per byte", "" if chip else "no roofs: the files name no chip")
         width, height = self.size.width - _MARGIN, self.size.height - 1
         known = [group for group in groups if _is_known(group)]
         if not known or width < 10 or height < 2:
