@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench screenshots docs setup clean
+.PHONY: demo test test-models lint bench screenshots docs setup clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -11,6 +11,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q npudbg
 	$(BIN)/pytest -n auto
+
+# These fetch public models by name.
+test-models: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[models]'
+	$(BIN)/pytest -s tests/downloads
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -119,8 +119,8 @@ cdef class Allocator:
     def replay(self, const int64_t[:, ::1] requests not None, int64_t[::1] addresses not None, int64_t[:, ::1] results):
         """Each request is (slot, size, stream); size 0 frees the slot, and -1 empties the cache.
 
-        Returns whether one failed. `addresses` has an entry per slot, 0 while it is empty. `results` gets each request's (address, actual
-        size, tier, length of `changes`). Without it, the first failure ends the replay.
+        Returns whether one failed. `addresses` has an entry per slot, 0 while it is empty. `results` gets each
+        request's (address, actual size, tier, length of `changes`). Without it, the first failure ends the replay.
         """
         cdef Py_ssize_t index, slot
         cdef Block *block

@@ -22,8 +22,8 @@ cdef class Call:
     shares one row with the idle calls from the same place just before it.
     """
 
-    cdef readonly int64_t id, name_id, stack_id
-    cdef public int64_t start_ns, operation_id, repeats
+    cdef readonly int64_t id, name_id, submitted
+    cdef public int64_t stack_id, start_ns, operation_id, repeats
     cdef public object after
     cdef public bint idle
     cdef int64_t thread_id, end_ns, result, misses
@@ -133,6 +133,8 @@ cdef class Gate(Host):
     cpdef Task submit(self, Thread me, Stream stream, Launch launch, Flag flag=None, int64_t limit_ns=0):
         """Queue a task for the thread's current call. A full stream blocks the thread."""
         cdef Call call = me.call
+        if stream.capture is not None:
+            return stream.capture.take(me, stream, launch, flag, limit_ns)
         while stream.refusal is None and stream.reap() <= 0:
             self.wait_task(me, stream.head())
         if stream.refusal is not None:
@@ -142,7 +144,8 @@ cdef class Gate(Host):
         if launch.is_kernel:
             limit_ns = self.kernel_limit_ns
         cdef Task task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
-        task.thread, task.seen = me, me.seen
+        task.thread, task.seen, task.ordinal = me, me.seen, call.submitted
+        call.submitted += 1
         self.kernel_count += launch.is_kernel
         return task
 

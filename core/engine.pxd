@@ -35,6 +35,7 @@ cdef class Resource:
     cdef list waiting
     cdef int64_t freed_by
     cdef bint dirty
+    cdef public object choose
 
 
 @cython.final
@@ -51,9 +52,9 @@ cdef class Launch:
     cdef readonly Action action
     cdef readonly Resource resource
     cdef readonly int units
-    cdef public object on_start, on_end, footprint
+    cdef public object on_start, on_end, footprint, pace
     cdef public Demand demand
-    cdef public bint is_kernel
+    cdef public bint is_kernel, is_work
 
 
 cdef class Waiter:
@@ -74,7 +75,9 @@ cdef class Task:
     cdef readonly Stream stream
     cdef readonly Launch launch
     cdef readonly Flag flag
-    cdef public object payload, thread
+    cdef public object payload, thread, execution
+    cdef public int64_t ordinal
+    cdef public bint cancelled
     cdef int64_t visible_ns, limit_ns, ticket
     cdef list waiters
     cdef readonly Clock seen
@@ -86,7 +89,7 @@ cdef class Stream:
     cdef readonly int priority
     cdef readonly bint held
     cdef public Task fault
-    cdef public object context, refusal
+    cdef public object context, refusal, capture
     cdef readonly int64_t busy_ns
     cdef list slots
     cdef public Clock seen
@@ -114,6 +117,7 @@ cdef class Engine:
     cdef public object on_fault, on_task
     cdef public Observer observer
     cdef uint64_t seed
+    cdef int64_t alarms
     cdef Recorder recorder
     cdef Due *heap
     cdef Py_ssize_t size, room
@@ -136,4 +140,5 @@ cdef class Engine:
     cdef int _dispatch(self) except -1
     cdef int _end(self, Task task) except -1
     cdef int _retire(self, Task task, Status status) except -1
+    cdef int _discard(self, Task task) except -1
     cdef int _record(self, Task task, int kind) except -1

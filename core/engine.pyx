@@ -19,7 +19,10 @@ cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
 
 @cython.final
 cdef class Resource:
-    """Interchangeable units: the cube cores of a device, say, or its host-to-device copy engines."""
+    """Interchangeable units: the cube cores of a device, say, or its host-to-device copy engines.
+
+    `choose(waiting, id of the task that freed it)`, if set, gives the index of the task that goes next.
+    """
 
     def __cinit__(self, int capacity):
         self.capacity = self.free = capacity
@@ -44,6 +47,7 @@ cdef class Launch:
 
     `on_end(task)` is the task's effect, and fails the task by setting its code. It is skipped while
     `idle_at` equals the engine's `epoch`. `on_start(task)` runs when a wait reaches the head.
+    `pace(task, duration)` gives the time that a starting task takes.
     """
 
     def __init__(self, Action action, int64_t duration_ns, Resource resource=None, int units=1):
@@ -54,12 +58,22 @@ cdef class Launch:
         self.resource = resource
         self.units = units
         self.idle_at = -1
+        self.is_work = action == RUN
 
 
 cdef class Waiter:
     """Something on the host that a task wakes when it ends."""
 
     cdef int wake(self, int64_t time_ns) except -1:
+        return 0
+
+
+@cython.final
+cdef class _Watcher(Waiter):
+    cdef object function
+
+    cdef int wake(self, int64_t time_ns) except -1:
+        self.function()
         return 0
 
 
@@ -73,7 +87,16 @@ cdef class Observer:
 @cython.final
 @cython.freelist(64)
 cdef class Task:
-    """One entry of a stream's queue. Times that have not come yet are -1."""
+    """One entry of a stream's queue. Times that have not come yet are -1. A `cancelled` one is dropped in its turn."""
+
+    def when_over(self, function):
+        """Call the function when the task has ended, in whatever way."""
+        cdef _Watcher watcher = _Watcher()
+        watcher.function = function
+        if self.status != PENDING:
+            function()
+        else:
+            self.waiters = [*(self.waiters or ()), watcher]
 
     @property
     def hardware_id(self):
@@ -88,7 +111,7 @@ cdef class Stream:
     """A submission queue and a completion queue in one ring of `depth` slots.
 
     Tasks [finished, submitted) wait or run. Tasks [reaped, finished) keep their slots until the host
-    collects them, and that is when it learns of a fault.
+    collects them, and that is when it learns of a fault. While it has a `capture`, new tasks go there.
     """
 
     def __init__(self, int64_t id, int priority, int64_t depth, int64_t latency_ns):
@@ -258,6 +281,13 @@ cdef class Engine:
             self._push(task, task.visible_ns, ARRIVE)
         return task
 
+    def call_at(self, int64_t time_ns, function):
+        """Call the function then, after the tasks of that instant."""
+        cdef Task alarm = Task.__new__(Task)
+        self.alarms += 1
+        alarm.id, alarm.payload = (ARRIVE >> 1) + self.alarms, function
+        self._push(alarm, max(time_ns, self.now_ns), ARRIVE)
+
     cpdef int step(self) except -1:
         """Do everything that happens at the next instant."""
         cdef int64_t now = self.next_ns()
@@ -266,7 +296,9 @@ cdef class Engine:
         self.now_ns = now
         try:
             while self.next_ns() == now:
-                if self.heap[0].order & ARRIVE:
+                if (<Task>self.heap[0].task).stream is None:
+                    self._pop().payload()
+                elif self.heap[0].order & ARRIVE:
                     self._arrive(self._pop())
                 else:
                     self._end(self._pop())
@@ -352,8 +384,12 @@ cdef class Engine:
     cdef int _start(self, Task task) except -1:
         cdef int64_t duration = max(task.launch.duration_ns, 1)
         task.start_ns = self.now_ns
+        if task.cancelled:
+            return self._push(task, self.now_ns + 1, END)
         if task.launch.demand is not None:
             duration = task.launch.demand.start(task, self.now_ns, duration)
+        if task.launch.pace is not None:
+            duration = task.launch.pace(task, duration)
         if 0 < task.limit_ns < duration:
             task.timed_out, duration = True, task.limit_ns
         return self._push(task, self.now_ns + duration, END)
@@ -371,6 +407,8 @@ cdef class Engine:
         while self.dirty:
             resource = self.dirty.pop()
             resource.dirty = False
+            if resource.choose is not None and len(resource.waiting) > 1:
+                resource.waiting.insert(0, resource.waiting.pop(resource.choose(resource.waiting, resource.freed_by)))
             while resource.waiting and (<Task>resource.waiting[0]).launch.units <= resource.free:
                 task = resource.waiting.pop(0)
                 resource.free -= task.launch.units
@@ -397,6 +435,9 @@ cdef class Engine:
     cdef int _end(self, Task task) except -1:
         cdef Launch launch = task.launch
         self._release(task)
+        if task.cancelled:
+            self._discard(task)
+            return self._offer_head(task.stream)
         try:
             if launch.footprint is not None and self.observer is not None:
                 self.observer.ended(task)
@@ -424,13 +465,21 @@ cdef class Engine:
         task.stream.finished += 1
         task.stream.last_id = task.id
         self.progress += 1
-        if task.start_ns != NONE and task.launch.action == RUN:
+        if task.start_ns != NONE and task.launch.is_work:
             task.stream.busy_ns += task.end_ns - task.start_ns
         self._record(task, TASK)
         if task.waiters is not None:
             for waiter in task.waiters:
                 (<Waiter>waiter).wake(self.now_ns)
             task.waiters = None
+        return 0
+
+    cdef int _discard(self, Task task) except -1:
+        task.timed_out, task.payload = False, None
+        task.stream._learn(task, task.seen)
+        self._retire(task, DROPPED)
+        if task.launch.footprint is not None and self.observer is not None:
+            self.observer.ended(task)
         return 0
 
     def drop(self, Stream stream not None):
@@ -440,11 +489,7 @@ cdef class Engine:
             task.ticket += 1
             if task.ready_ns != NONE:
                 self._release(task)
-            task.timed_out, task.payload = False, None
-            task.stream._learn(task, task.seen)
-            self._retire(task, DROPPED)
-            if task.launch.footprint is not None and self.observer is not None:
-                self.observer.ended(task)
+            self._discard(task)
         if self.next_ns() != self.now_ns:  # Else this instant is not over, and its end will dispatch.
             self._dispatch()
 

@@ -66,7 +66,7 @@ def acl_calls() -> str:
         ("Module", "Calls"),
         (
             (f"`{module.__name__}`", ", ".join(sorted(name for name, f in vars(module).items() if hasattr(f, "cost"))))
-            for module in (acl, acl.rt, acl.op, acl.util, acl.prof, acl.media)
+            for module in (acl, acl.rt, acl.mdl, acl.op, acl.util, acl.prof, acl.media)
         ),
     )
 

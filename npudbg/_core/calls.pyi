@@ -18,6 +18,7 @@ class Call:
     stack_id: int
     operation_id: int
     repeats: int
+    submitted: int
     after: Callable[[], object] | None
     idle: bool
 

@@ -25,6 +25,7 @@ class Status(IntEnum):
 class Resource:
     capacity: int
     free: int
+    choose: Callable[[list[Task], int], int] | None
     def __new__(cls, capacity: int) -> Resource: ...
 
 @final
@@ -45,7 +46,9 @@ class Launch:
     on_end: Any
     footprint: Any
     demand: Demand | None
+    pace: Callable[[Task, int], int] | None
     is_kernel: bool
+    is_work: bool
     def __init__(self, action: Action, duration_ns: int, resource: Resource | None = None, units: int = 1) -> None: ...
 
 @disjoint_base
@@ -78,6 +81,10 @@ class Task:
     flag: Flag | None
     payload: Any
     thread: Any
+    execution: Any
+    ordinal: int
+    cancelled: bool
+    def when_over(self, function: Callable[[], object]) -> None: ...
     seen: Clock | None
     def stamp(self) -> Clock | None: ...
     @property
@@ -96,6 +103,7 @@ class Stream:
     held: bool
     fault: Task | None
     context: Any
+    capture: Any
     refusal: tuple[int, str] | None
     seen: Clock | None
     slot: int
@@ -127,6 +135,7 @@ class Engine:
         call_id: int = ...,
         stack_id: int = ...,
     ) -> Task | None: ...
+    def call_at(self, time_ns: int, function: Callable[[], object]) -> None: ...
     def step(self) -> int: ...
     def run_until(self, time_ns: int) -> int: ...
     def run(self) -> None: ...

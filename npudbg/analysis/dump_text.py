@@ -9,6 +9,7 @@ from npudbg.analysis.dumps import Dump, role_of
 from npudbg.analysis.memory.report import blame
 from npudbg.analysis.state import RESOURCE_NOUNS
 from npudbg.analysis.statistics import Statistics, describe, number
+from npudbg.diagnosis.codes import meaning
 from npudbg.text import counted, duration, plain, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
@@ -83,6 +84,11 @@ def _fault(dump: Dump) -> Iterator[Line]:
     yield Line(f"{dump['code']} {dump['meaning']}, at {duration(dump['time_ns'])}")
     place = f"device {dump['device']}, {_stream(dump['stream'])}, hardware task {dump['task']}"
     yield Line(f"task {dump['task_id']}: {dump['kernel']} on {place}", dump["task_id"])
+    if dump["node"] or dump["model"]:
+        run = dump["model"] and f"execution {dump['execution']} of {dump['model']}"
+        yield Line(", in ".join(filter(None, (dump["node"] and f"node {dump['node']}", run))), dump["task_id"])
+    if dump["core_code"]:
+        yield Line(f"outside a model it would be {dump['core_code']} {meaning(dump['core_code'])}")
     if core := dump["core"]:
         pipe = f", {core['pipe']} pipe" if core["pipe"] else ""
         blocks = f"block {core['block']} of {core['blocks']}"

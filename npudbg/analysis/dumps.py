@@ -231,6 +231,7 @@ def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
         return _memory_dump(trace, error)
     task, details = _failed_task(trace, error), trace.parse(error.details)
     launch, core = trace.launch(task.launch_id), _core(trace, task, details)
+    execution = trace.execution(task)
     instruction = _instruction(trace, task) if "instruction" in details else None
     if core and instruction:
         core |= {"id": instruction["core"], "cycles": instruction["end_cycle"] or instruction["start_cycle"] or 0}
@@ -239,6 +240,8 @@ def dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
     index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
     return _shared(trace, error, caused_by, task.stack_id) | {
         "stream": trace.stream(task.stream_id).number, "task": task.position & 0xFFFF, "task_id": task.id,
+        "node": launch.node, "model": execution and execution.model, "execution": execution and execution.number,
+        "core_code": details.get("core_code"), "forward_stack": trace.stack_json(launch.forward_stack_id) or None,
         "kernel": launch.plan.name, "op_type": launch.plan.op_type, "core": core, "instruction": instruction,
         "error_bits": bits, "error_bits_meaning": None if bits is None else error_bits_meaning(bits),
         "bad_index": index, "bad_address": details.get("address"),

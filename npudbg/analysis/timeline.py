@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call, Moment, Site, Span, Task
+from npudbg.trace.rows import Call, Execution, Moment, Site, Span, Task
 
 
 class Window(NamedTuple):
@@ -86,6 +86,18 @@ def span_depths(trace: Trace, thread_id: int) -> int:
 def span_lane(trace: Trace, thread_id: int, depth: int, window: Window) -> list[Span]:
     sql = _latest_at_edges("_span", "thread_id = ?3 AND depth = ?4")
     return trace.all(Span, sql, window.edges(), window.start_ns, thread_id, depth)
+
+
+def has_executions(trace: Trace, stream_id: int) -> bool:
+    return bool(trace.value("SELECT 1 FROM _execution WHERE stream_id = ? LIMIT 1", stream_id))
+
+
+def execution_lane(trace: Trace, stream_id: int, window: Window) -> list[Execution]:
+    """The first that ends after the start of each cell."""
+    sql = """SELECT * FROM _execution WHERE call_id IN (
+               SELECT (SELECT call_id FROM _execution WHERE stream_id = ?2 AND end_ns > e.value ORDER BY end_ns LIMIT 1)
+               FROM json_each(?1) e) AND start_ns <= ?3"""
+    return trace.all(Execution, sql, window.edges(), stream_id, window.end_ns)
 
 
 def collective_lane(trace: Trace, device: int, window: Window) -> list[tuple[int, str, int, int]]:

@@ -63,12 +63,12 @@ def _nothing(operand: Operand, note: str) -> Values:
 def recorded(trace: Trace, task: Task, is_output: bool, slot: int, operand: Operand) -> Array | None:
     """An operand's bytes, if the trace holds them as data."""
     pieces = trace.data_pieces(task.id, is_output, slot)
-    if not pieces:
+    if not pieces and operand.spec.elements:
         return None
     data = b"".join(map(trace.blob, pieces))
     if len(data) != operand.spec.size_bytes:
         raise trace.damaged(f"the data of task {task.id} has the wrong size")
-    return operand._replace(pitch=None).over(data)
+    return operand._replace(pitch=None, strides=None).over(data)
 
 
 class _Rebuild:
@@ -106,7 +106,7 @@ class _Rebuild:
             if task.status == "ok" and wanted.overlaps(work.writes):
                 needed.append(task)
                 wanted.remove(work.writes)
-                wanted.add(work.reads)
+                wanted.add(() if work.recipe.is_users else work.reads)
         if number:
             pages = {p for start, stop in wanted for p in range(start // PAGE_BYTES, -(-stop // PAGE_BYTES))}
             for page in pages:

@@ -1,13 +1,13 @@
 """A recorded launch in the kernels' terms, so that it can run again."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
-from npudbg.kernels.operator import Problem
-from npudbg.kernels.tensors import EVERY_TYPE, Spec
+from npudbg.kernels.operator import Foreign, KernelFault, Problem
+from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.trace import rows
 from npudbg.trace.ranges import Range
@@ -37,8 +37,9 @@ def operand_of(trace: Trace, row: rows.Operand) -> Operand:
     if row.space == "unknown":
         raise NpudbgError("A profile holds shapes, but no values. Open a dump, or record a run with `npudbg run`.")
     constant = None if row.blob_id is None else trace.blob(row.blob_id)
-    operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch)
-    sound = row.dtype in EVERY_TYPE and all(type(size) is int and size >= 0 for size in row.shape)
+    operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch, row.strides)
+    sound = row.dtype in STORED_TYPES and all(type(size) is int and size >= 0 for size in row.shape)
+    sound = sound and (not row.strides or (len(row.strides) == len(row.shape) and min(row.strides) >= 0))
     if not sound or (row.pitch is not None and len(row.shape) != 2) or operand.size_bytes != row.size_bytes:
         raise trace.damaged(f"the operand {row.name} has an impossible type or shape")
     return operand
@@ -72,6 +73,10 @@ def _tiled(trace: Trace, plan_id: int, operands: list[Spec | None]) -> TiledKern
     return kernel
 
 
+def _not_here(*_: object) -> NoReturn:
+    raise KernelFault("its code is not in the trace")
+
+
 def _load(trace: Trace, launch: rows.Launch) -> Work:
     plan = launch.plan
     given = {row.slot: operand_of(trace, row) for row in launch.operands if not row.is_output}
@@ -82,10 +87,12 @@ def _load(trace: Trace, launch: rows.Launch) -> Work:
     attrs = {name: frozen(value) for name, value in plan.attrs.items()}
     problem = Problem(specs, attrs, declared)
     tiled = _tiled(trace, plan.id, [*specs, *declared]) if plan.kind == "kernel" else None
-    if plan.op_type is not None and (tiled is None or tiled.program.is_built_in):
+    is_foreign = trace.value("SELECT 1 FROM _foreign WHERE plan_id = ?", plan.id)
+    foreign = Foreign(_not_here, plan.resource == "aicpu") if is_foreign else None
+    if plan.op_type is not None and not foreign and (tiled is None or tiled.program.is_built_in):
         try:
             problem = registry.problem_for(plan.op_type, specs, attrs, declared)
         except NpuError as error:
             raise trace.damaged(error.message.partition(" It has:")[0]) from None
-    recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates), tiled)
+    recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates), tiled, foreign)
     return Work(recipe, inputs, outputs, _device_ranges(inputs), _device_ranges(outputs))

@@ -27,6 +27,7 @@ COMMANDS = (
     "import",
     "export",
     "diff",
+    "compile",
     "chips",
 )
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from npudbg.cli.output import Table, has_terminal, say
-from npudbg.cli.run_options import force_option, output_option
+from npudbg.cli.output import Table, force_option, has_terminal, output_option, say
 from npudbg.demos import DEFAULT_DEMO, DEMOS
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace

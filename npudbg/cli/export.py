@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import note
-from npudbg.cli.run_options import force_option
+from npudbg.cli.output import force_option, note
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.writer import check_output

@@ -4,8 +4,7 @@ from shlex import quote
 import click
 
 from npudbg.cli.inputs import importing, tell_notes
-from npudbg.cli.output import note
-from npudbg.cli.run_options import force_option, output_option
+from npudbg.cli.output import force_option, note, output_option
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.reader import Trace

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from time import monotonic
 from typing import Self
 
@@ -16,6 +17,8 @@ from npudbg.text import plain, plain_lines
 _FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 0.4, 0.1
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+output_option = click.option("-o", "--output", type=Path, metavar="TRACE", help="The trace to write.")
+force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 
 
 def has_terminal() -> bool:

@@ -5,8 +5,7 @@ import click
 
 from npudbg.chips.catalog import load_chip
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import ProgressLine, json_option, say, say_json
-from npudbg.cli.run_options import force_option, output_option
+from npudbg.cli.output import ProgressLine, force_option, json_option, output_option, say, say_json
 from npudbg.text import counted, duration
 
 

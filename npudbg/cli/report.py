@@ -51,6 +51,8 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
         f", {duration(profile.span_ns)}" * bool(profile.span_ns),
     )
     say(f"{title}: {result['source']}{chip}{span}.")
+    if profile.served:
+        say(str(profile.served))
     if profile.devices:
         _print_time(profile)
     if result["top_ops"]:

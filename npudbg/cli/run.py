@@ -22,6 +22,8 @@ def _closing_notes(path: Path, options: Options) -> None:
             note(f"{kind} {error.code}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
         for spec in set(options.inject) - set(trace.parse(trace.meta.get("injected", "{}"))):
             note(f"--inject {spec} matched nothing in this run.")
+        for name in [name for name, _ in options.models if f"substituted {name}" not in trace.meta]:
+            note(f"--model {name} matched no model that the program loaded.")
         if "data_budget" in trace.meta:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
         severities = [finding.severity for finding in findings.shown(trace)]

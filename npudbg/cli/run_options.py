@@ -8,14 +8,14 @@ from typing import Any
 import click
 
 from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.cli.output import force_option, output_option
+from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, chip_with
 from npudbg.text import parse_duration, parse_size
 
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}
 Command = Callable[..., Any]
 
-output_option = click.option("-o", "--output", type=Path, metavar="TRACE", help="The trace to write.")
-force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 
 _DECORATORS = [
     output_option,
@@ -59,6 +59,13 @@ _DECORATORS = [
     click.option(
         "--inject", metavar="SPEC", multiple=True, help="Cause a fault, such as ecc@task=40. May be repeated."
     ),
+    click.option(
+        "--model",
+        "models",
+        metavar="VENDOR.om=SOURCE.onnx",
+        multiple=True,
+        help="Load the second file where the program loads the first. May be repeated.",
+    ),
     click.argument("program", metavar="PROG.py"),
     click.argument("arguments", nargs=-1, type=click.UNPROCESSED),
 ]
@@ -77,6 +84,14 @@ def given_run_options(leave_out: Sequence[str] = ()) -> list[str]:
     return words
 
 
+def _substitution(text: str) -> tuple[str, str]:
+    loaded, _, other = text.rpartition("=")
+    if not loaded or not Path(other).is_file():
+        problem = f"{other} is not a file" if loaded else "it names one file"
+        raise NpudbgError(f"--model {text}: {problem}. Write it like vendor.om=source.onnx.")
+    return loaded, str(Path(other).absolute())
+
+
 def runs_a_program(command: Command) -> Command:
     """The command gets `program`, `arguments`, `options`, `output` and `force`."""
 
@@ -84,7 +99,7 @@ def runs_a_program(command: Command) -> Command:
     def with_options(
         chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
         inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, fidelity: Any,
-        sample_interval: str | None, **rest: Any,
+        sample_interval: str | None, models: tuple[str, ...], **rest: Any,
     ) -> Any:  # fmt: skip
         sized = chip_with(chip, None if hbm is None else parse_size(hbm))
         options = Options(
@@ -100,6 +115,7 @@ def runs_a_program(command: Command) -> Command:
             not no_checks,
             fidelity,
             0 if sample_interval is None else parse_duration(sample_interval) or 1,
+            tuple(map(_substitution, models)),
         )
         return command(options=options, **rest)
 

@@ -145,7 +145,8 @@ def parse_breakpoint(number: int, text: str) -> Breakpoint:
     if kind == "op" and rest:
         names = operator_names(rest)
         marks = ",".join("?" * len(names))
-        where = _plan(f"lower(p.op_type) IN ({marks}) OR lower(p.name) = ?", *names, rest.lower())
+        by_node = "l.id IN (SELECT launch_id FROM _node WHERE lower(name) = ?)"
+        where = _plan(f"lower(p.op_type) IN ({marks}) OR lower(p.name) = ? OR {by_node}", *names, *[rest.lower()] * 2)
     elif kind == "stream" and re.fullmatch(r"\d{1,9}", rest):
         where = _stream(int(rest))
     elif place in ("error", "nonfinite", "oom"):

@@ -50,7 +50,7 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
     calls = [c for c in script.calls if c.start_ns <= (error.time_ns or 0) or c.id <= (error.report_call_id or 0)]
     core = {task.call_id for task in tasks} | _needed_memory_calls(trace, tasks, trace.parse(error.details))
     core.add(error.report_call_id)
-    for extra in ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.")):
+    for extra in ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.", "graphs.", "compound")):
         chosen: list[Call] = []
         synced: set[object] = set()
         for call in calls:

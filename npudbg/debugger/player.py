@@ -16,15 +16,15 @@ from npudbg.analysis.work import frozen, work_of
 from npudbg.debugger.stand_ins import Addresses, HostData
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
-from npudbg.runtime import callbacks, copies, devices, events, launches, memory, pools, spans, streams, threads
+from npudbg.runtime import callbacks, copies, devices, events, graphs, launches, memory, pools, spans, streams, threads
 from npudbg.runtime.host_memory import Place
-from npudbg.runtime.machine import OPERATIONS, Machine
+from npudbg.runtime.machine import COMPOUND, OPERATIONS, Machine, compound
 from npudbg.runtime.objects import HostThread
 from npudbg.trace import rows
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call
 
-_MODULES = callbacks, copies, devices, events, memory, pools, spans, streams  # Importing them fills OPERATIONS.
+_MODULES = callbacks, copies, devices, events, graphs, memory, pools, spans, streams  # Importing them fills OPERATIONS.
 _POLLS = ("streams.is_idle", "events.is_complete", "events.waits_are_over")
 _COSTS = ("local", "query", "launch", "create")
 _MOST_THREADS = 4096
@@ -63,9 +63,9 @@ class Player:
             progress,
         )
         self.first_call_difference: dict[str, Any] | None = None
-        self._tasks: dict[int, rows.Task] = {
-            task.call_id: task for task in trace.all(rows.Task, "SELECT * FROM _task") if task.call_id
-        }
+        self._tasks: dict[int | None, list[rows.Task]] = defaultdict(list)
+        for task in trace.all(rows.Task, "SELECT * FROM _task ORDER BY id"):
+            self._tasks[task.call_id].append(task)
         self._addresses, self._data = Addresses(trace), HostData(trace, machine)
         self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self._names: dict[int, tuple[int, int]] = {}
@@ -193,8 +193,8 @@ class Player:
             if call.id in self.script.skipped:
                 machine.handles.skip()
             elif name:
-                self._data.expect(new.id, self._tasks.get(call.id))
-                self._operate(me, call, name, arguments)
+                self._data.expect(new.id, self._tasks.get(call.id, []))
+                (self._compound if name == COMPOUND else self._operate)(me, call, name, arguments)
             elif call.end_ns is not None:
                 gate.spend(me, max(call.end_ns - call.start_ns - (me.clock_ns - new.start_ns), 0))
             result = 0 if name else -1 if call.result is None else call.result
@@ -208,7 +208,7 @@ class Player:
 
     def _finish(self, me: HostThread, call: Call, name: str, result: int) -> None:
         if name and call.result is not None and result not in (call.result, -1) and not self.first_call_difference:
-            task, frames = self._tasks.get(call.id), self.trace.stack(call.stack_id)
+            task, frames = next(iter(self._tasks.get(call.id, ())), None), self.trace.stack(call.stack_id)
             self.first_call_difference = {
                 "kind": "code", "task_id": task and task.id, "call_id": call.id, "name": self.trace.name(call.name_id),
                 "file": frames[0].file if frames else None, "line": frames[0].line if frames else None,
@@ -220,11 +220,29 @@ class Player:
             self._ended += 1
             self._reached("ended", self._ended)
 
+    def _compound(self, me: HostThread, call: Call, _: str, steps: tuple[int, ...]) -> None:
+        """The steps after one that failed are those that cleaned up."""
+
+        def all_steps(machine: Machine, me: HostThread) -> None:
+            failures = []
+            for step in steps:
+                try:
+                    self._operate(me, call, *self.script.operations[step])
+                except NpuError as error:
+                    failures.append(error)
+            if failures:
+                raise failures[0]
+            if call.result and call.result < Code.INTERNAL_ERROR:
+                raise NpuError(call.result, "the call refused its arguments")
+
+        compound(all_steps)(self.machine, me)
+
     def _operate(self, me: HostThread, call: Call, name: str, arguments: tuple[Any, ...]) -> None:
-        machine, task = self.machine, self._tasks.get(call.id)
+        machine, tasks = self.machine, self._tasks.get(call.id, [])[me.call.submitted : me.call.submitted + 1]
+        launch_id = arguments[1] if name == launches.LAUNCH else tasks[0].launch_id if tasks else None
         machine.stored_cost = None
-        if task and not self.recost:
-            plan = self.trace.plan_of(task)
+        if launch_id and not self.recost:
+            plan = self.trace.launch(launch_id).plan
             machine.stored_cost = self._cost(plan.id), plan.workspace_bytes
         if name == launches.LAUNCH:
             return self._launch(me, *arguments)
@@ -235,7 +253,7 @@ class Player:
         while name in _POLLS and not value:  # The program went on only when it was true.
             machine.gate.spend(me, machine.chip.costs.query_ns)
             value = OPERATIONS[name](machine, me, *given)
-        if name in ("memory.allocate", "memory.allocate_in", "memory.allocate_pinned", "pools.allocate"):
+        if name.startswith(("memory.allocate", "pools.allocate")):
             self._addresses.allocated(call.id, value)
         return None
 
@@ -243,14 +261,17 @@ class Player:
         work = work_of(self.trace, launch_id)
         problem, operands = work.recipe.problem, (*work.inputs, *work.outputs)
         attrs = tuple(sorted(problem.attrs.items()))
-        request = launches.Request(work.recipe.op_type or "", tuple(problem.inputs), tuple(problem.outputs), attrs)
+        foreign = work.recipe.foreign and self._data.kernels[work.recipe.foreign.on_aicpu]
+        request = launches.Request(
+            work.recipe.op_type or "", tuple(problem.inputs), tuple(problem.outputs), attrs, foreign
+        )
         places = [
             self._addresses.place(operand.space, operand.address, at) if operand else Place("pageable", None)
             for at, operand in enumerate(operands)
         ]
-        keeps = work.recipe.is_users or (work.recipe.tiled and not self.recost)
-        self.machine.stored_kernel = (work.recipe, self.trace.launch(launch_id).plan.name) if keeps else None
-        launches.launch(self.machine, me, stream_handle, request, places)
+        keeps, launch = work.recipe.tiled and (work.recipe.is_users or not self.recost), self.trace.launch(launch_id)
+        self.machine.stored_kernel = (work.recipe, launch.plan.name) if keeps else None
+        launches.launch(self.machine, me, stream_handle, request, places, launch.node)
 
 
 class _Abandoned(Exception):

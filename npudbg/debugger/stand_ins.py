@@ -1,10 +1,15 @@
 """What stands in for the program's memory during a replay."""
 
 from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
 
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
 from npudbg.analysis import values
+from npudbg.kernels import effects
+from npudbg.kernels.operator import Foreign, KernelFault
+from npudbg.kernels.tensors import Array
 from npudbg.runtime import execution
 from npudbg.runtime.host_memory import Place, Region
 from npudbg.runtime.machine import Machine
@@ -20,15 +25,19 @@ class Addresses:
     """Maps recorded addresses to the replay's. They differ where allocations do, as in a minimised trace."""
 
     def __init__(self, trace: Trace) -> None:
-        sql = "SELECT alloc_call_id, address, actual_bytes FROM _allocation WHERE pool NOT LIKE 'in %'"
-        self._recorded = {call_id: (address, size_bytes) for call_id, address, size_bytes in trace.rows(sql)}
+        sql = """SELECT alloc_call_id, address, actual_bytes FROM _allocation
+                 WHERE pool NOT LIKE 'in %' AND NOT (purpose = 'workspace' AND name IS NULL AND stream NOT NULL)
+                 ORDER BY id DESC"""
+        self._recorded: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for call_id, address, size_bytes in trace.rows(sql):
+            self._recorded[call_id].append((address, size_bytes))
         self._starts: list[int] = []
         self._targets: list[tuple[int, Place]] = []
         self._scratch: dict[int, Place] = {}
 
     def allocated(self, call_id: int, result: int | Place) -> None:
-        if call_id in self._recorded:
-            start, size_bytes = self._recorded[call_id]
+        if self._recorded.get(call_id):
+            start, size_bytes = self._recorded[call_id].pop()
             low, high = (
                 bisect_right(self._starts, start - 1),
                 bisect_right(self._starts, start + size_bytes - 1),
@@ -69,13 +78,35 @@ class HostData:
 
     def __init__(self, trace: Trace, machine: Machine) -> None:
         self._trace, self._machine = trace, machine
-        self._recorded: dict[int, rows.Task] = {}
+        self._recorded: dict[int, list[rows.Task]] = {}
+        self._outputs: list[Array] | KernelFault = []
+        self.kernels = [Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)]
+        """What stands in for foreign code."""
         self._unknown = Ranges()
         machine.compute = self._compute
 
-    def expect(self, call_id: int, recorded: rows.Task | None) -> None:
+    def expect(self, call_id: int, recorded: list[rows.Task]) -> None:
         if recorded:
             self._recorded[call_id] = recorded
+
+    def _as_recorded(self, *_: object) -> Sequence[Array]:
+        if isinstance(self._outputs, KernelFault):
+            raise self._outputs
+        return self._outputs
+
+    def _recall(self, task: Task, recorded: rows.Task) -> bool:
+        """What a foreign kernel did in the recording holds only for the same inputs."""
+        trace, work = self._trace, work_of(task)
+        digest = effects.input_digest(execution.arrays_of(self._machine, task)[: len(work.inputs)])
+        if trace.value("SELECT digest FROM _task_input WHERE task_id = ?", recorded.id) != digest:
+            return False
+        if error := trace.error_of(recorded):
+            details = trace.parse(error.details)
+            self._outputs = KernelFault(details.pop("cause", error.message), **details)
+            return True
+        found = [values.recorded(trace, recorded, True, slot, operand) for slot, operand in enumerate(work.outputs)]
+        self._outputs = [array for array in found if array is not None]
+        return len(self._outputs) == len(found)
 
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
         work = work_of(task)
@@ -97,7 +128,10 @@ class HostData:
         return True
 
     def _compute(self, task: Task) -> None:
-        known = self._supply(task, self._recorded.pop(task.call_id, None))
+        recorded = next(iter(self._recorded.get(task.call_id, [])[task.ordinal : task.ordinal + 1]), None)
+        known = self._supply(task, recorded)
+        if known and work_of(task).plan.recipe.foreign:
+            known = recorded is not None and self._recall(task, recorded)
         if known:
             execution.compute(self._machine, task)
         else:

@@ -75,6 +75,14 @@ DEMOS = {
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
         *_twins("missing-flag", "missing_flag.py", "A kernel that computes before its load has arrived.", "the hazard"),
         Demo(
+            "poisoned-request", "poisoned_request.py", "A batching server gets one bad request, which fails alone.",
+            "Press c for the fault and its node, x for the input, and 5 for the latencies.",
+        ),
+        Demo(
+            "poisoned-request-fixed", "poisoned_request.py", "Its fixed twin.",
+            "Each request is a span: queued, batched, run. Press 5 for the latencies.", _FIXED,
+        ),
+        Demo(
             "double-buffer", "double_buffer.py", "One kernel with single and with double buffering.",
             "Step to a kernel with n, and press i to see its pipes. Then compare the other.",
         ),

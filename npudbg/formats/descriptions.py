@@ -91,7 +91,7 @@ def add_launch(builder: Builder, name: str | None, about: About) -> tuple[int, s
             size_bytes = item_bytes(dtype)
             for size in shape:
                 size_bytes = min(size_bytes * max(size, 0), 1 << 62)
-            row = dtype, json.dumps(shape), layout, "unknown", None, size_bytes, None, None
+            row = dtype, json.dumps(shape), layout, "unknown", None, size_bytes, None, None, None
             builder.row("_operand", launch_id, is_output, slot, *row)
     return launch_id, kind
 

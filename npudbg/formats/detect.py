@@ -61,6 +61,8 @@ def unknown(source: Source) -> NpudbgError:
         return source.refuse("is empty")
     if source.path.suffix == ".py":
         return source.refuse("is not an npudbg trace", f"To record it, use `npudbg run {source.name}`")
+    if source.head().startswith((b"NPUDBGOM", b"IMOD")) or source.path.suffix in (".om", ".onnx"):
+        return source.refuse("is a model, not a trace", "Record a program that loads it; see docs/models.md")
     if source.head().startswith(b"PK\x03\x04") or source.head()[257:262] == b"ustar":
         return source.refuse("is an archive or a workbook", "Unpack it, or save the sheet as CSV")
     return source.refuse("is not an npudbg trace, nor any file that npudbg can import", _WHAT_IS_READ)

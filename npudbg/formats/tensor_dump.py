@@ -165,6 +165,7 @@ def write_dumps(builder: Builder, dumps: list[Dump], origin_ns: int, first_id: i
                 len(one.data),
                 None,
                 None,
+                None,
             )
             for piece, blob_id in enumerate(builder.pieces(one.data) or ()):
                 builder.row("_task_data", task_id, side, slots[side], piece, blob_id)

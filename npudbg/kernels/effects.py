@@ -12,44 +12,74 @@ import numpy as np
 import xxhash
 
 from npudbg.kernels import registry
-from npudbg.kernels.operator import KernelFault, Problem
+from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
+_MOST_RUNS = 1 << 14
 FIRST_NONFINITE = 0x7FF << 52
 """The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
 
 
 class Operand(NamedTuple):
-    """A tensor in its place: device, pinned, pageable or constant. `pitch` spaces a 2-D copy's rows."""
+    """A tensor in its place: device, pinned, pageable or constant. `pitch` spaces a 2-D copy's rows.
+
+    `strides`, in bytes and none negative, are those of a view that is not laid out in order.
+    """
 
     spec: Spec
     space: str
     address: int | None = None
     pitch: int | None = None
+    strides: tuple[int, ...] | None = None
 
     @property
     def size_bytes(self) -> int:
         """From the first byte to the last."""
+        if self.strides and self.spec.elements:
+            steps = zip(self.spec.shape, self.strides, strict=True)
+            return sum((size - 1) * stride for size, stride in steps) + self.spec.item_bytes
         if self.pitch is None:
             return self.spec.size_bytes
         height, width = self.spec.shape
         return (height - 1) * self.pitch + width
 
+    def runs(self) -> list[tuple[int, int, int, int]]:
+        """Its bytes, as (start, width, pitch, rows). A view of too many pieces counts with its gaps."""
+        start, whole = self.address or 0, self.size_bytes
+        if self.pitch is not None and self.pitch != self.spec.shape[1]:
+            return [(start, self.spec.shape[1], self.pitch, self.spec.shape[0])]
+        if not self.strides or not whole:
+            return [(start, whole, 0, 1)]
+        width, axes = self.spec.item_bytes, sorted(zip(self.strides, self.spec.shape, strict=True))
+        axes = [(stride, size) for stride, size in axes if stride and size > 1]
+        while axes and axes[0][0] <= width:
+            stride, size = axes.pop(0)
+            width += stride * (size - 1)
+        if not axes or math.prod(size for _, size in axes) > _MOST_RUNS:
+            return [(start, whole, 0, 1)]
+        (pitch, rows), starts = axes[0], [start]
+        for stride, size in axes[1:]:
+            if stride == pitch * rows and len(starts) == 1:
+                rows *= size
+            else:
+                starts = [first + stride * index for index in range(size) for first in starts]
+        return [(first, width, pitch, rows) for first in starts]
+
     def ranges(self) -> list[tuple[int, int]]:
         """The (start, stop) addresses that it covers."""
-        start = self.address or 0
-        if self.pitch is None or self.pitch == self.spec.shape[1]:
-            return [(start, start + self.size_bytes)]
-        height, width = self.spec.shape
-        return [(start + row * self.pitch, start + row * self.pitch + width) for row in range(height)]
+        return [
+            (start + row * pitch, start + row * pitch + width)
+            for start, width, pitch, rows in self.runs()
+            for row in range(rows)
+        ]
 
     def over(self, buffer: Any, offset: int = 0) -> Array:
         """The tensor as a view of a buffer."""
         dtype = NUMPY_TYPES[self.spec.dtype]
         if self.spec.elements == 0:
             return np.empty(self.spec.shape, dtype)
-        strides = None if self.pitch is None else (self.pitch, 1)
+        strides = self.strides if self.pitch is None else (self.pitch, 1)
         return np.ndarray(self.spec.shape, dtype, buffer, offset, strides)
 
 
@@ -62,11 +92,12 @@ class Recipe(NamedTuple):
     saturates: bool = False
     tiled: TiledKernel | None = None
     """If it runs instruction by instruction."""
+    foreign: Foreign | None = None
 
     @property
     def is_users(self) -> bool:
         """Such a kernel may leave outputs as they were, so what it wrote is recorded as data."""
-        return self.tiled is not None and not self.tiled.program.is_built_in
+        return self.foreign is not None or (self.tiled is not None and not self.tiled.program.is_built_in)
 
 
 class Result(NamedTuple):
@@ -103,7 +134,13 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Ar
             recipe.tiled, arrays, before or [np.zeros(s.shape, NUMPY_TYPES[s.dtype]) for s in recipe.problem.outputs]
         )
     with np.errstate(all="ignore"):
-        outputs = _run_tiled(recipe, run, arrays) if run else registry.compute(recipe.op_type, recipe.problem, arrays)
+        outputs: Sequence[Array]
+        if recipe.foreign:
+            outputs = recipe.foreign.run(recipe.problem, arrays, before)
+        else:
+            outputs = (
+                _run_tiled(recipe, run, arrays) if run else registry.compute(recipe.op_type, recipe.problem, arrays)
+            )
         magnitude = magnitude_of(recipe, outputs)
         overflowed = 0
         if magnitude is not None and not math.isfinite(magnitude):
@@ -144,6 +181,13 @@ def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
     else:
         for output in outputs:
             hasher.update(raw_bytes(output))
+    return hasher.intdigest() >> 1
+
+
+def input_digest(inputs: Sequence[Array | None]) -> int:
+    hasher = xxhash.xxh3_64()
+    for array in inputs:
+        hasher.update(b"" if array is None else raw_bytes(array))
     return hasher.intdigest() >> 1
 
 

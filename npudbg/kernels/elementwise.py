@@ -30,15 +30,18 @@ def _variant(problem: Problem) -> str:
     return "broadcast" if len({spec.shape for spec in problem.inputs if spec}) > 1 else ""
 
 
-def _operator(names: str, arity: int, dtypes: Sequence[str], function: Callable[..., Any], **defaults: Any) -> Operator:
-    """`function` takes the inputs, then the attributes that have defaults."""
+def _operator(
+    names: str, arity: int, dtypes: Sequence[str], function: Callable[..., Any], gives: str | None = None,
+    **defaults: Any,
+) -> Operator:  # fmt: skip
+    """`function` takes the inputs, then the attributes that have defaults. It `gives` their type, unless told."""
 
     def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
         return [function(*map(widened, arrays), **{name: problem.attrs[name] for name in defaults})]
 
     def infer(problem: Problem) -> list[Spec]:
         _check_attrs(problem.attrs, defaults)
-        return _infer(problem)
+        return [spec._replace(dtype=gives or spec.dtype) for spec in _infer(problem)]
 
     return Operator(
         tuple(names.split()), (arity, arity), dtypes, infer, compute, defaults,
@@ -67,9 +70,21 @@ def _exp(x: Array, base: float, scale: float, shift: float) -> Any:
 def _gelu(x: Array, approximate: str) -> Any:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    scaled = np.array(x / math.sqrt(2), order="C").reshape(-1)
-    erf(scaled)
-    return 0.5 * x * (1 + scaled.reshape(x.shape))
+    return 0.5 * x * (1 + _erf(x / math.sqrt(2)))
+
+
+def _erf(x: Array) -> Array:
+    result = np.array(x, order="C")
+    erf(result.reshape(-1))
+    return result
+
+
+def _power(x: Array, exponent: Array) -> Any:
+    return np.power(x, exponent.item() if exponent.size == 1 else exponent)  # A scalar has fast paths.
+
+
+def _hard_sigmoid(x: Array, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+    return np.clip(x * alpha + beta, 0, 1)
 
 
 def _infer_cast(problem: Problem) -> list[Spec]:
@@ -132,6 +147,32 @@ OPERATORS = [
     _operator("Gelu GeluV2", 1, FLOATS, _gelu, approximate="none"),
     _operator("Sigmoid", 1, FLOATS, lambda x: 1 / (1 + np.exp(-x))),
     _operator("Tanh", 1, FLOATS, np.tanh),
+    _operator("Erf", 1, FLOATS, _erf),
+    _operator("Log", 1, FLOATS, np.log),
+    _operator("Sin", 1, FLOATS, np.sin),
+    _operator("Cos", 1, FLOATS, np.cos),
+    _operator("Floor", 1, FLOATS, np.floor),
+    _operator("Ceil", 1, FLOATS, np.ceil),
+    _operator("Reciprocal", 1, FLOATS, np.reciprocal),
+    _operator("Softplus", 1, FLOATS, lambda x: np.logaddexp(x, 0)),
+    _operator("LeakyRelu", 1, FLOATS, lambda x, alpha: np.where(x < 0, x * alpha, x), alpha=0.01),
+    _operator("HardSigmoid", 1, FLOATS, _hard_sigmoid, alpha=1 / 6, beta=0.5),
+    _operator("HardSwish", 1, FLOATS, lambda x: x * _hard_sigmoid(x)),
+    _operator("Abs", 1, NUMBERS, np.abs),
+    _operator("Neg", 1, NUMBERS, np.negative),
+    _operator("Pow", 2, FLOATS, _power),
+    _operator("PRelu", 2, FLOATS, lambda x, slope: np.where(x < 0, x * slope, x)),
+    _operator("Maximum", 2, NUMBERS, np.maximum),
+    _operator("Minimum", 2, NUMBERS, np.minimum),
+    _operator("ClipByValue", 3, NUMBERS, lambda x, low, high: np.minimum(np.maximum(x, low), high)),
+    _operator("Equal", 2, EVERY_TYPE, np.equal, "bool"),
+    _operator("Less", 2, NUMBERS, np.less, "bool"),
+    _operator("LessEqual", 2, NUMBERS, np.less_equal, "bool"),
+    _operator("Greater", 2, NUMBERS, np.greater, "bool"),
+    _operator("GreaterEqual", 2, NUMBERS, np.greater_equal, "bool"),
+    _operator("LogicalAnd", 2, EVERY_TYPE, np.logical_and, "bool"),
+    _operator("LogicalOr", 2, EVERY_TYPE, np.logical_or, "bool"),
+    _operator("LogicalNot", 1, EVERY_TYPE, np.logical_not, "bool"),
     Operator(
         ("Cast",),
         (1, 1),

@@ -80,6 +80,17 @@ Infer = Callable[[Problem], Sequence[Spec]]
 Compute = Callable[[Problem, Sequence[Any]], Sequence[Array]]
 
 
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """A kernel whose code no trace holds, so what it writes is recorded as data.
+
+    `run` takes the problem, the inputs and what the outputs hold, and returns the outputs.
+    """
+
+    run: Callable[[Problem, Sequence[Array | None], Sequence[Array]], Sequence[Array]]
+    on_aicpu: bool = False
+
+
 @dataclass(frozen=True)
 class Operator:
     """`infer` validates a problem and gives its outputs; `compute` gives their values, in any dtype."""
@@ -91,7 +102,7 @@ class Operator:
     """Of the input in `typed_by`."""
     infer: Infer
     compute: Compute | None
-    """None for a user's kernel, which has `tiling` in its place."""
+    """None for a user's kernel, which has `tiling` or `foreign` in its place."""
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
     """Those that it reads, but that have no default."""
@@ -104,6 +115,7 @@ class Operator:
     picks_from: tuple[int, ...] = ()
     """The inputs of which it reads only a part."""
     tiling: Callable[[Chip, Problem], "Tiling"] | None = None
+    foreign: Foreign | None = None
 
 
 def bad_input(message: str) -> NpuError:

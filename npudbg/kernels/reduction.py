@@ -76,6 +76,14 @@ def _softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     return [powers / powers.sum(axes, keepdims=True)]
 
 
+def _log_softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
+    x, axes = widened(arrays[0]), softmax_axes(problem)
+    shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
+    is_largest = shifted == 0  # Its 1 is kept out of the sum, where it would swallow the small ones.
+    rest = np.where(is_largest, 0, np.exp(shifted)).sum(axes, keepdims=True)
+    return [shifted - np.log1p(rest + (is_largest.sum(axes, x.dtype, keepdims=True) - 1))]
+
+
 def _check_scales(problem: Problem) -> None:
     x = problem.input(0)
     for slot, spec in enumerate(problem.inputs[1:], 1):
@@ -122,14 +130,12 @@ OPERATORS = [
     _reduction("ReduceSum", lambda x, axes: x.sum(axes)),
     _reduction("ReduceMean", _mean),
     _reduction("ReduceMax", lambda x, axes: x.max(axes), needs_elements=True),
-    Operator(
-        ("Softmax", "SoftmaxV2"),
-        (1, 1),
-        FLOATS,
-        _infer_softmax,
-        _softmax,
-        {"half_to_float": False},
-        other_attrs=("axes", "axis"),
+    _reduction("ReduceMin", lambda x, axes: x.min(axes), needs_elements=True),
+    *(
+        Operator(
+            (name, name + "V2"), (1, 1), FLOATS, _infer_softmax, compute, {"half_to_float": False}, ("axes", "axis")
+        )
+        for name, compute in (("Softmax", _softmax), ("LogSoftmax", _log_softmax))
     ),
     Operator(
         ("LayerNorm",),

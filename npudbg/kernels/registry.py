@@ -11,7 +11,7 @@ from npudbg.chips.cost import Cost, kernel_cost
 from npudbg.chips.workload import describe
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.kernels import cube, elementwise, movement, reduction
+from npudbg.kernels import cube, elementwise, images, movement, reduction, shaping
 from npudbg.kernels.operator import (
     Attrs,
     KernelFault,
@@ -27,7 +27,7 @@ from npudbg.text import counted, suggestion
 
 OPERATORS: dict[str, Operator] = {
     name: operator
-    for module in (elementwise, cube, movement, reduction)
+    for module in (elementwise, cube, movement, shaping, reduction, images)
     for operator in module.OPERATORS
     for name in operator.names
 }
@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
 def register(operator: Operator) -> None:
     """A user's operator. It replaces an earlier one of its name, but never a built-in."""
     name = operator.names[0]
-    if name in OPERATORS and OPERATORS[name].tiling is None:
+    if name in OPERATORS and OPERATORS[name].compute:
         raise NpuError(Code.INVALID_PARAM, f"{name} is a built-in operator. Give the kernel another name")
     OPERATORS[name] = operator
 
@@ -75,7 +75,7 @@ def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outpu
     if leading and leading.dtype not in operator.dtypes:
         raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
     for name, value in attrs.items():
-        if value and name not in (*operator.defaults, *operator.other_attrs, *_HINTS):
+        if value and not operator.foreign and name not in (*operator.defaults, *operator.other_attrs, *_HINTS):
             known = ", ".join((*operator.defaults, *operator.other_attrs)) or "none"
             raise bad_attr(f"{op_type}: npudbg does not support the attribute {name}. It supports: {known}")
     for name, default in operator.defaults.items():

@@ -13,17 +13,23 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS = FLOATS + INTEGERS
 EVERY_TYPE = (*NUMBERS, "bool")
+_EXTRA_TYPES = (
+    "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu",
+    "float4_e2m1fn", "int4", "uint4", "int2", "uint2",
+)  # fmt: skip
+STORED_TYPES = (*EVERY_TYPE, *_EXTRA_TYPES[1:])
+"""Those that an operand can have. Built-in kernels take only EVERY_TYPE. No element is less than a byte."""
 
 
 class _NumpyTypes(dict[str, np.dtype[Any]]):
-    """Importing ml_dtypes takes most of a second, so it waits until bfloat16 is used."""
+    """Importing ml_dtypes takes most of a second, so it waits until one of its types is used."""
 
     def __missing__(self, name: str) -> np.dtype[Any]:
-        if name != "bfloat16":
+        if name not in _EXTRA_TYPES:
             raise KeyError(name)
         import ml_dtypes
 
-        return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+        return self.setdefault(name, np.dtype(getattr(ml_dtypes, name)))
 
 
 NUMPY_TYPES = _NumpyTypes({name: np.dtype(name) for name in EVERY_TYPE if name != "bfloat16"})
@@ -35,6 +41,7 @@ TYPE_NAMES = {
     27: "bfloat16", 29: "int4", 30: "uint1", 33: "complex32", 34: "hifloat8", 35: "float8_e5m2",
     36: "float8_e4m3fn",
 }  # fmt: skip
+TYPE_NUMBERS = dict.fromkeys(STORED_TYPES, -1) | {name: number for number, name in TYPE_NAMES.items()}
 FORMAT_NAMES = {
     -1: "ND", 0: "NCHW", 1: "NHWC", 2: "ND", 3: "NC1HWC0", 4: "FRACTAL_Z", 12: "NC1HWC0_C04", 16: "HWCN",
     27: "NDHWC", 29: "FRACTAL_NZ", 30: "NCDHW", 32: "NDC1HWC0", 33: "FRACTAL_Z_3D", 35: "NC", 47: "NCL",
@@ -67,8 +74,8 @@ class Spec(NamedTuple):
 
 
 def widened(array: Array) -> Array:
-    """Half-precision values as float32, in which cores compute; others as they are."""
-    return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind not in "iu" else array
+    """Narrow floats as float32, in which cores compute; others as they are."""
+    return array.astype(np.float32) if array.itemsize <= 2 and array.dtype.kind not in "iub" else array
 
 
 def float_limits(dtype: str) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array, Spec
-from npudbg.runtime import faults, pools, streams
+from npudbg.runtime import capture, faults, pools, streams
 from npudbg.runtime.checks import calls, lifetimes
 from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine, operation
@@ -61,16 +61,17 @@ def _check_place(machine: Machine, me: HostThread, place: Place, size_bytes: int
 def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:
     """Queue the task. With no stream, or with pageable memory, the call also waits for it."""
     blocks = stream.number is None or any(place.space == "pageable" for place in places)
+    if blocks and machine.captures:
+        capture.refuse_blocking_copy(machine, me, stream)
     if blocks and stream.number is not None:
         streams.wait_for(machine, me, stream, stream.tail(), -1)
         if stream.aborted_at != stream.submitted:
             faults.report(machine, me, stream)
     pools.bring_to_device(machine, me, stream, (*work.inputs, *work.outputs))
-    task = streams.submit(machine, me, stream, work)
-    task.payload = {position: place for position, place in enumerate(places) if place.space != "device"}
-    if task.payload and not blocks and machine.memory_checks:
-        machine.memory_checks.flights.submitted(task)
+    on_host = {position: place for position, place in enumerate(places) if place.space != "device"}
+    task = streams.submit_with(machine, me, stream, work, {} if blocks else on_host)
     if blocks:
+        task.payload = on_host
         try:
             streams.wait_for(machine, me, stream, task, -1)
         except BaseException:

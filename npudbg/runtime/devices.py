@@ -47,6 +47,8 @@ def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
     if not context.alive:
         return  # Another thread was faster.
     context.alive, context.closed_stack_id = False, me.call.stack_id
+    for release in list(context.on_close.values()):
+        release()
     if machine.before_teardown is None:
         machine.before_teardown = machine.recording.last_id("_memory_event")
         machine.recording.meta("last_event_before_teardown", machine.before_teardown)
@@ -131,6 +133,8 @@ def synchronize(machine: Machine, me: HostThread, timeout_ms: int) -> None:
     """Wait for the current context's streams. Every stream's fault is cleared; the first is raised."""
     deadline_ns = me.deadline(timeout_ms)
     lasts = [(stream, stream.tail()) for stream in machine.context_of(me).streams.values()]
+    for stream, _ in lasts:
+        streams.refuse_if_captured(stream)
     for stream, last in lasts:
         streams.wait_for(machine, me, stream, last, deadline_ns)
     errors = []

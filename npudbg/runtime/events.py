@@ -10,7 +10,7 @@ from npudbg._core.engine import Action, Flag, Status, Task
 from npudbg._core.ids import IdPool
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime import faults, streams
+from npudbg.runtime import capture, faults, streams
 from npudbg.runtime.checks import calls
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, Event, HostThread, Notify, Signal, Stream
@@ -66,6 +66,15 @@ def _destroy(machine: Machine, me: HostThread, signal: Signal) -> None:
     machine.leaks.closed(signal)
 
 
+def _uncaptured(machine: Machine, handle: int) -> Event:
+    event = machine.handles.get(handle, Event)
+    if event.captured_in in machine.captures:
+        raise NpuError(
+            Code.EVENT_CAPTURED, f"the record of the event {event.name} is part of a capture, and does not run"
+        )
+    return event
+
+
 def _submit(
     machine: Machine,
     me: HostThread,
@@ -117,12 +126,20 @@ def create(machine: Machine, me: HostThread, flavour: str, flags: int) -> int:
 
 @operation
 def destroy(machine: Machine, me: HostThread, handle: int) -> None:
-    _destroy(machine, me, machine.handles.get(handle, Event))
+    _destroy(machine, me, _uncaptured(machine, handle))
 
 
 @operation
 def record(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     event, stream = machine.handles.get(handle, Event), streams.find(machine, me, stream_handle)
+    if stream.capture:
+        if event.flavour != "ex":
+            raise NpuError(Code.FEATURE_NOT_SUPPORT, "a capture takes only events from create_event_ex_with_flag")
+        flag = Flag()
+        _submit(machine, me, stream, event, Action.SET, flag)
+        event.flag, event.captured_in, event.last_record = flag, stream.capture, None
+        return
+    event.captured_in = None
     if stream.context.device.after_sync:  # Only stream-ordered pools ask.
         event.after = {**stream.after, stream.id: stream.submitted}
     if event.flavour == "flagged":
@@ -149,6 +166,9 @@ def _waitable(machine: Machine, handle: int) -> Event:
 @operation
 def wait(machine: Machine, me: HostThread, stream_handle: int, handle: int) -> None:
     event, stream = _waitable(machine, handle), streams.find(machine, me, stream_handle)
+    if capture.joins(machine, stream, event):
+        _submit(machine, me, stream, event, Action.WAIT, event.flag, machine.wait_limit_ns)
+        return
     if event.last_record is None and event.flavour != "flagged":
         if event.flavour == "plain":
             raise NpuError(Code.PARAM_INVALID, f"the event {event.name} has not been recorded yet")
@@ -171,7 +191,7 @@ def reset(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> 
 
 @operation
 def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
-    event, deadline_ns = machine.handles.get(handle, Event), me.deadline(timeout_ms)
+    event, deadline_ns = _uncaptured(machine, handle), me.deadline(timeout_ms)
     last = event.last_record
     if last is None:
         return
@@ -192,7 +212,7 @@ def _polled(machine: Machine, me: HostThread, done: bool, *tasks: Task) -> bool:
 
 @operation
 def is_complete(machine: Machine, me: HostThread, handle: int) -> bool:
-    event = machine.handles.get(handle, Event)
+    event = _uncaptured(machine, handle)
     last, cleared = event.last_record, event.last_reset
     if last is None:
         return _polled(machine, me, event.flavour == "ex")
@@ -211,7 +231,7 @@ def waits_are_over(machine: Machine, me: HostThread, handle: int) -> bool:
 
 @operation
 def timestamp_ns(machine: Machine, me: HostThread, handle: int) -> int:
-    event = machine.handles.get(handle, Event)
+    event = _uncaptured(machine, handle)
     if event.last_record is None:
         raise NpuError(Code.INTERNAL_ERROR, f"the event {event.name} has never been recorded")
     if not event.has_time:

@@ -155,6 +155,8 @@ def compute(machine: Machine, task: Task) -> None:
             if operand and array is not None and _is_from_host(work, operand):
                 _record_data(machine, task, False, slot, array)
 
+    if recipe.foreign:
+        machine.recording.row("_task_input", task.id, effects.input_digest(inputs))
     targets = cast("list[Array]", arrays[len(work.inputs) :])
     outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
     if run:

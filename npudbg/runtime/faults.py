@@ -39,13 +39,23 @@ def on_fault(machine: Machine, task: Task) -> None:
         task.code = fault_code(plan.cost.resource, timed_out=True)
         cause = KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
     message = f"{plan.recipe.op_type or plan.name} failed: {cause}"
+    if plan.recipe.foreign:
+        cause.details["cause"] = str(cause)
+    if node := work_of(task).node:
+        message += f", in the node {node!r}" if task.execution else f", in {node}"
+    if task.execution:
+        message += f" of {task.execution.title}" if node else f", in {task.execution.title}"
+    if task.execution and task.code not in FATAL:
+        cause.details["core_code"], task.code = int(task.code), Code.MODEL_EXECUTE
+        stream = task.execution.fail(task, cause)
     if injected := work_of(task).injected:
         message += f" (injected by {injected})"
         cause.details["injected"] = injected
     fault = Fault(machine.recording.new_id("_error"), task, message, cause.details, bool(machine.exception_callback))
     fault.write(machine, None)
+    machine.failed[stream.context.device.number, cast(Stream, task.stream).number, task.hardware_id] = task
     outcomes.fault(machine, fault)
-    machine.unreported.setdefault(stream.id, []).append(fault)
+    machine.unreported.setdefault(task.stream.id, []).append(fault)
     if task.code in FATAL:
         device = stream.context.device
         device.broken_by = task
@@ -85,7 +95,7 @@ def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None 
         return
     fault = next((f for f in reversed(machine.unreported.get(task.stream.id, ())) if f.task is task), None)
     me.collected.append(task)
-    failed, name = cast(Stream, task.stream), work_of(task).plan.name
+    failed, name = cast(Stream, task.stream), work_of(task).node or work_of(task).plan.name
     raise NpuError(
         task.code,
         f"EZ9999: {meaning(task.code)}, device_id={failed.context.device.number}, "

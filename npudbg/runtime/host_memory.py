@@ -16,6 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 from npudbg._core.memory import host_accessible, host_view
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.kernels.tensors import Array
 from npudbg.runtime.objects import Allocation
 from npudbg.trace.recording import is_own_frame
 
@@ -117,6 +118,10 @@ class Place:
         if isinstance(region.owner, mmap.mmap):
             return memoryview(region.owner)[offset : offset + size_bytes]
         return host_view(self.pointer, size_bytes, write)
+
+
+def pageable(array: Array) -> Place:
+    return Place("pageable", None, array.ctypes.data, Region(array.ctypes.data, array.nbytes, array))
 
 
 class HostMemory:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from npudbg.chips.cost import Cost
+from npudbg.chips.cost import Cost, kernel_cost
+from npudbg.chips.workload import describe
+from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
-from npudbg.kernels.operator import Problem
+from npudbg.kernels.operator import Foreign, Problem
 from npudbg.kernels.tensors import Spec
 from npudbg.kernels.tile import builtin, define, timing
 from npudbg.kernels.tile.interpreter import TiledKernel
@@ -29,6 +31,8 @@ class Request(NamedTuple):
     inputs: tuple[Spec | None, ...]
     outputs: tuple[Spec, ...]
     attrs: tuple[tuple[str, Any], ...]
+    foreign: Foreign | None = None
+    """A kernel that is not in the registry."""
 
 
 def _program(machine: Machine, op_type: str, problem: Problem, cost: Cost) -> Program | None:
@@ -43,10 +47,20 @@ def _program(machine: Machine, op_type: str, problem: Problem, cost: Cost) -> Pr
     return builtin.program_for(machine.chip, op_type, problem)
 
 
+def _foreign_plan(machine: Machine, request: Request, saturates: bool) -> tuple[str, Recipe, Cost, int]:
+    op_type, inputs, outputs, attrs, foreign = request
+    work = describe(op_type, [spec for spec in inputs if spec], outputs)
+    work = work._replace(core="aicpu") if foreign and foreign.on_aicpu else work
+    recipe = Recipe("kernel", op_type, Problem(inputs, dict(attrs), outputs), saturates, None, foreign)
+    return f"{op_type}_{work.dtype}" + "_aicpu" * (work.core == "aicpu"), recipe, kernel_cost(machine.chip, work), 0
+
+
 def _new_plan(machine: Machine, request: Request, saturates: bool) -> tuple[str, Recipe, Cost, int]:
     op_type = request.op_type
     problem = registry.problem_for(op_type, request.inputs, dict(request.attrs), request.outputs)
     name, cost, workspace_bytes = registry.pick(machine.chip, op_type, problem)
+    if foreign := registry.find(op_type).foreign:
+        return _foreign_plan(machine, request._replace(foreign=foreign), saturates)
     program = _program(machine, op_type, problem, cost)
     if program is None:
         return name, Recipe("kernel", op_type, problem, saturates), cost, workspace_bytes
@@ -67,7 +81,10 @@ def _stored_plan(machine: Machine, recipe: Recipe, name: str) -> tuple[str, Reci
 def plan(machine: Machine, request: Request, saturates: bool) -> Plan:
     if stored := machine.stored_kernel:
         return plan_for(machine, stored[0].tiled, lambda: _stored_plan(machine, *stored))
-    key = request, saturates, registry.find(request.op_type).tiling  # A user's kernel can be registered anew.
+    if request.foreign:
+        return plan_for(machine, (request, saturates), lambda: _foreign_plan(machine, request, saturates))
+    operator = registry.find(request.op_type)
+    key = request, saturates, operator.tiling, operator.foreign  # A user's kernel can be registered anew.
     return plan_for(machine, key, lambda: _new_plan(machine, request, saturates))
 
 
@@ -78,14 +95,18 @@ def _operand(spec: Spec, place: Place) -> Operand:
 
 
 def launch(
-    machine: Machine, me: HostThread, stream_handle: int, request: Request, places: Sequence[Place]
-) -> tuple[Stream, Work, int] | None:
+    machine: Machine, me: HostThread, stream_handle: int, request: Request, places: Sequence[Place],
+    node: str | None = None,
+) -> tuple[Stream, Work, int] | None:  # fmt: skip
     """Queue the kernel on the places of its inputs, then its outputs.
 
     Returns what a repeat needs to skip all this, or None if a repeat cannot.
     """
     stream = streams.find(machine, me, stream_handle)
     planned = plan(machine, request, stream.saturates)
+    foreign = planned.recipe.foreign
+    if foreign and not request.foreign and request.op_type not in stream.context.kernels:
+        raise NpuError(Code.OP_NOT_FOUND, f"{request.op_type} is from a library that this context has not loaded")
     operands = [
         spec and _operand(spec, at) for spec, at in zip((*request.inputs, *request.outputs), places, strict=True)
     ]
@@ -96,12 +117,11 @@ def launch(
         planned,
         tuple(operands[:count]),
         tuple(filter(None, operands[count:])),
+        node,
     )
-    me.call.operation_id = machine.recording.operation(LAUNCH, (stream_handle, work.id))
+    machine.note_operation(me, LAUNCH, (stream_handle, work.id))
     memory.reserve_workspace(machine, me, stream, planned.workspace_bytes)
     is_managed = pools.bring_to_device(machine, me, stream, operands)
-    task = streams.submit(machine, me, stream, work)
-    task.payload = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
-    if task.payload and machine.memory_checks:
-        machine.memory_checks.flights.submitted(task)
-    return None if task.payload or stream.persistent or is_managed else (stream, work, me.call.operation_id)
+    on_host = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
+    streams.submit_with(machine, me, stream, work, on_host)
+    return None if on_host or stream.persistent or is_managed or foreign else (stream, work, me.call.operation_id)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from functools import reduce, wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 from weakref import WeakSet
 
@@ -24,18 +26,23 @@ from npudbg.runtime.handles import Handles
 from npudbg.runtime.host_memory import HostMemory, Place
 from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
 from npudbg.runtime.options import Options
+from npudbg.text import plain
 from npudbg.trace.recording import Recording
 
 if TYPE_CHECKING:
     from npudbg.kernels.effects import Recipe
     from npudbg.kernels.tile.hazards import Hazard
     from npudbg.kernels.tile.interpreter import TiledKernel
+    from npudbg.runtime.capture import Capture
     from npudbg.runtime.checks.memory import MemoryChecks
     from npudbg.runtime.faults import Fault
+    from npudbg.runtime.libraries import Library
+    from npudbg.runtime.models import Loaded
     from npudbg.runtime.work import Plan, Work
 
 P = ParamSpec("P")
 R = TypeVar("R")
+COMPOUND = "compound"
 _LOCAL_COST_NS = 50
 _LONGEST_ERROR_TEXT = 1 << 16
 
@@ -61,6 +68,8 @@ class Machine:
         self.launches: dict[Hashable, Work] = {}
         self.unreported: dict[int, list[Fault]] = {}
         """By stream."""
+        self.failed: dict[tuple[int, int | None, int], Task] = {}
+        """By device, stream number and hardware id."""
         self.spans: dict[int, list[Any]] = {}
         self.ranges: dict[int, int] = {}
         self.init_count = 0
@@ -94,6 +103,24 @@ class Machine:
         self.blamed_task: Task | None = None
         """The latest task whose addresses a finding objects to."""
         self.first_clamped_at: int | None = None
+        self.captures: list[Capture] = []
+        self.models: dict[int, Loaded] = {}
+        self.libraries: dict[Path, Library] = {}
+        self.on_end: list[Callable[[], object]] = []
+        self._told: set[str] = set()
+
+    def tell(self, text: str) -> None:
+        """Say something to the person, once. The program might keep it to itself."""
+        if text not in self._told:
+            self._told.add(text)
+            print(f"npudbg: {plain(text)}", file=sys.stderr)
+
+    def note_operation(self, me: HostThread, name: str, arguments: tuple[Hashable, ...]) -> None:
+        operation_id = self.recording.operation(name, arguments)
+        if me.steps is None:
+            me.call.operation_id = operation_id
+        else:
+            me.steps.append(operation_id)
 
     def new_thread(self, name: str, clock_ns: int) -> HostThread:
         thread_id = self.recording.new_id("_thread") - 1
@@ -168,10 +195,32 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
 
     @wraps(body)
     def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
-        if me.call.operation_id < 0:
-            portable = tuple([item.portable() if type(item) is Place else item for item in arguments])
-            me.call.operation_id = machine.recording.operation(name, portable)
-        return cast("Callable[..., R]", body)(machine, me, *arguments)
+        steps = me.steps
+        if me.call.operation_id < 0 or steps is not None:
+            machine.note_operation(me, name, tuple([a.portable() if type(a) is Place else a for a in arguments]))
+        me.steps = None
+        try:
+            return cast("Callable[..., R]", body)(machine, me, *arguments)
+        finally:
+            me.steps = steps
 
     OPERATIONS[name] = noted
     return cast("Operation[P, R]", noted)
+
+
+def compound(body: Operation[P, R]) -> Operation[P, R]:
+    """Marks a function that is made of operations. Its call's row lists them, so a replay needs only those."""
+
+    @wraps(body)
+    def listed(machine: Machine, me: HostThread, *arguments: Any) -> R:
+        if me.steps is not None:
+            return cast("Callable[..., R]", body)(machine, me, *arguments)
+        steps = me.steps = []
+        me.call.operation_id = 0
+        try:
+            return cast("Callable[..., R]", body)(machine, me, *arguments)
+        finally:
+            me.steps = None
+            me.call.operation_id = machine.recording.operation(COMPOUND, tuple(steps)) if steps else -1
+
+    return cast("Operation[P, R]", listed)

@@ -80,6 +80,16 @@ def allocate(
 
 
 @operation
+def allocate_for(machine: Machine, me: HostThread, size_bytes: int, purpose: str, name: str) -> int:
+    """A model's weights or workspace."""
+    context = machine.context_of(me)
+    allocation = _take(machine, me, context, context.device.main, size_bytes, purpose=purpose)
+    allocation.name = name
+    ledger.write(machine, allocation)
+    return allocation.address
+
+
+@operation
 def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: int) -> int:
     """From `dvpp` or `managed`, each one contiguous range of its own."""
     context = machine.context_of(me)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 from npudbg._core import engine, host
 from npudbg._core.allocator import Allocator, Budget
@@ -87,6 +88,9 @@ class Context:
     signals: dict[int, Event | Notify] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
     stopped_by: Task | None = None
+    kernels: Counter[str] = field(default_factory=Counter)
+    """Its references to the operators of libraries."""
+    on_close: dict[object, Callable[[], object]] = field(default_factory=dict)
 
 
 class Stream(engine.Stream):
@@ -146,6 +150,8 @@ class Event(Signal):
     """What its latest record is ordered after, as in `Stream.after`."""
     waits: dict[int, Task] = field(default_factory=dict)
     """The latest wait of each stream."""
+    captured_in: Any = None
+    """The capture that holds its latest record."""
 
 
 class Notify(Signal):
@@ -201,6 +207,11 @@ class HostThread(host.Thread):
     lost_context: Context | None = None
     last_error = 0
     error_text: str | None = None
+    steps: list[int] | None = None
+    """The operations of its current call, if that is made of several."""
+    execution: Any = None
+    """The run of a model or graph that its current call queues."""
+    capture_mode: int | None = None
 
     def __init__(self, gate: host.Host, thread_id: int, name: str, clock_ns: int) -> None:
         super().__init__(gate, thread_id, clock_ns)

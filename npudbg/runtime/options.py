@@ -35,6 +35,8 @@ class Options(Struct, frozen=True):
     checks: bool = True
     fidelity: Fidelity = "fast"
     sample_interval_ns: int = 0
+    models: tuple[tuple[str, str], ...] = ()
+    """Each model file that the program loads, with the one that takes its place."""
 
     def __post_init__(self) -> None:
         parse_policy(self.allocator)

@@ -136,6 +136,8 @@ class Simulation:
             self.machine.gate.closed = True
             if self.machine.memory_checks:  # The collector cannot see what the shadow refers to.
                 self.machine.memory_checks.shadow.forget(0, 1 << 63)
+            for release in self.machine.on_end:
+                release()
             activate(None)
             self._undo.close()
 

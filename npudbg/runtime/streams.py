@@ -5,6 +5,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime import faults, memory
 from npudbg.runtime.checks import calls
+from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Context, HostThread, Stream
 
@@ -120,7 +121,24 @@ def submit(
 ) -> Task:
     if stream.persistent and stream.reap() <= 0:
         raise NpuError(Code.STREAM_TASK_FULL, f"the persistent {stream} is full")
-    return machine.gate.submit(me, stream, launch, flag, limit_ns)
+    task = machine.gate.submit(me, stream, launch, flag, limit_ns)
+    if me.execution and not stream.capture:
+        me.execution.add(task)
+    return task
+
+
+def submit_with(machine: Machine, me: HostThread, stream: Stream, launch: Launch, on_host: dict[int, Place]) -> Task:
+    """For a task that runs behind the call's back. `on_host` has its host operands, by position."""
+    task = submit(machine, me, stream, launch)
+    task.payload = on_host
+    if on_host and machine.memory_checks and not stream.capture:
+        machine.memory_checks.flights.submitted(task)
+    return task
+
+
+def refuse_if_captured(stream: Stream) -> None:
+    if stream.capture:
+        raise NpuError(Code.STREAM_CAPTURED, f"{stream} is being captured, so it runs nothing. End the capture first")
 
 
 def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None, deadline_ns: int) -> None:
@@ -147,8 +165,23 @@ def destroy(machine: Machine, me: HostThread, handle: int, force: bool) -> None:
     if handle == 0:
         raise NpuError(Code.INVALID_PARAM, "the default stream cannot be destroyed")
     stream = find(machine, me, handle)
+    refuse_if_captured(stream)
     close_stream(machine, me, stream, wait=not force)
     machine.leaks.closed(stream)
+
+
+@operation
+def retire(machine: Machine, me: HostThread, handle: int) -> None:
+    """Destroy a stream of the runtime's own, whatever the current context."""
+    close_stream(machine, me, machine.handles.get(handle, Stream), wait=True)
+
+
+@operation
+def reach(machine: Machine, me: HostThread, stream_id: int, count: int) -> None:
+    """Wait until the stream's first `count` tasks are over. It reports no fault."""
+    if stream := machine.streams.get(stream_id):
+        waiting = stream.unfinished()[: max(count - stream.finished, 0)]
+        wait_for(machine, me, stream, waiting[-1] if waiting else None, -1)
 
 
 @operation
@@ -162,6 +195,7 @@ def abort(machine: Machine, me: HostThread, handle: int) -> None:
 @operation
 def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
     stream = find(machine, me, handle, any_context=True)
+    refuse_if_captured(stream)
     if machine.memory_checks:
         machine.memory_checks.syncs.append((machine.engine.task_count, stream, me.call.stack_id))
     wait_for(machine, me, stream, stream.tail(), me.deadline(timeout_ms))
@@ -171,6 +205,7 @@ def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) 
 @operation
 def is_idle(machine: Machine, me: HostThread, handle: int) -> bool:
     stream = find(machine, me, handle, any_context=True)
+    refuse_if_captured(stream)
     if stream.head():
         machine.gate.miss(me)
         return False

@@ -44,6 +44,7 @@ class Work(Launch):
     views: list[Array | None] | None = None
     """Its inputs, then its outputs, where they are on the device or constant."""
     signal: Signal | None = None
+    node: str | None = None
 
     def operand_name(self, position: int) -> str:
         return f"in{position}" if position < len(self.inputs) else f"out{position - len(self.inputs)}"
@@ -77,6 +78,8 @@ def plan_for(machine: Machine, key: Hashable, make: Callable[[], tuple[str, Reci
             machine.recording.row("_plan_counter", plan_id, metric, *counter)
         if recipe.tiled:
             _write_program(machine, plan_id, recipe.tiled)
+        if recipe.foreign:
+            machine.recording.row("_foreign", plan_id)
         if any(cost.traffic):
             machine.recording.row("_plan_traffic", plan_id, *cost.traffic)
         if len(machine.plans) >= _MOST_CACHED:
@@ -101,12 +104,18 @@ def work_on(
     plan: Plan,
     inputs: tuple[Operand | None, ...],
     outputs: tuple[Operand, ...],
+    node: str | None = None,
+    forward_stack_id: int | None = None,
+    action: Action = Action.RUN,
 ) -> Work:
     """The launch that reads and writes these operands."""
-    key = plan, device, inputs, outputs
+    key = plan, device, inputs, outputs, node, forward_stack_id
     work = machine.launches.get(key)
     if work is None:
-        work = new_work(machine, device, plan, Action.RUN, None)
+        work = new_work(machine, device, plan, action, None)
+        if node:
+            work.node = node
+            machine.recording.row("_node", work.id, node, forward_stack_id)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
         work.demand = _demand(work)
         if machine.memory_checks:
@@ -138,8 +147,7 @@ def _footprint(work: Work) -> Footprint:
     uses = []
     for position, operand in enumerate((*work.inputs, *work.outputs)):
         if operand and operand.address:
-            rows, width = (1, operand.size_bytes) if operand.pitch is None else operand.spec.shape
-            uses.append((position, position >= len(work.inputs), operand.address, width, operand.pitch or 0, rows))
+            uses += [(position, position >= len(work.inputs), *run) for run in operand.runs()]
     return Footprint(uses)
 
 
@@ -148,7 +156,7 @@ def _write_operand(machine: Machine, launch_id: int, is_output: int, slot: int, 
     blob_id = None if spec.constant is None else machine.recording.blob(spec.constant, budgeted=False)
     machine.recording.row(
         "_operand", launch_id, is_output, slot, spec.dtype, json.dumps(spec.shape), spec.format, operand.space,
-        operand.address, operand.size_bytes, operand.pitch, blob_id,
+        operand.address, operand.size_bytes, operand.pitch, blob_id, operand.strides and json.dumps(operand.strides),
     )  # fmt: skip
 
 

@@ -19,6 +19,7 @@ from npudbg.trace.rows import (
     Allocation,
     Call,
     Error,
+    Execution,
     Finding,
     Frame,
     Launch,
@@ -258,8 +259,21 @@ class Trace:
             "SELECT * FROM _operand WHERE launch_id = ? ORDER BY 2, 3",
             launch_id,
         )
-        shaped = tuple(operand._replace(shape=tuple(self.parse(str(operand.shape)))) for operand in operands)
-        return Launch(launch_id, self.plan(plan_id), signal_id, shaped)
+        shaped = tuple(
+            one._replace(shape=self._sizes(one.shape), strides=one.strides and self._sizes(one.strides))
+            for one in operands
+        )
+        node = self.one(lambda _, *row: row, "SELECT * FROM _node WHERE launch_id = ?", launch_id) or ()
+        return Launch(launch_id, self.plan(plan_id), signal_id, shaped, *node)
+
+    def _sizes(self, text: object) -> tuple[int, ...]:
+        sizes = self.parse(str(text))
+        if not isinstance(sizes, list) or not all(type(size) is int for size in sizes):
+            raise self.damaged("a shape is not a list of whole numbers")
+        return tuple(sizes)
+
+    def execution(self, task: Task) -> Execution | None:
+        return self.one(Execution, "SELECT * FROM _execution WHERE call_id = ?", task.call_id)
 
     def cost(self, plan: Plan) -> Cost:
         sql = "SELECT * FROM _plan_counter WHERE plan_id = ?"

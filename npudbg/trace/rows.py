@@ -6,6 +6,8 @@ from enum import IntEnum
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+REQUESTS_THREAD = "(requests)"
+"""The thread whose spans are a server's requests."""
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
 
 
@@ -86,6 +88,7 @@ class Operand(NamedTuple):
     size_bytes: int
     pitch: int | None
     blob_id: int | None
+    strides: tuple[int, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -97,6 +100,22 @@ class Launch(NamedTuple):
     plan: Plan
     signal_id: int | None
     operands: tuple[Operand, ...]
+    node: str | None = None
+    forward_stack_id: int | None = None
+
+
+class Execution(NamedTuple):
+    call_id: int
+    model: str
+    number: int
+    stream_id: int
+    start_ns: int | None
+    end_ns: int | None
+    failed_task_id: int | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} #{self.number}"
 
 
 class Stream(NamedTuple):

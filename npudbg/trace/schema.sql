@@ -58,16 +58,23 @@ CREATE TABLE _program (plan_id INTEGER PRIMARY KEY, blob_id INTEGER NOT NULL);
 
 CREATE TABLE _program_line (line INTEGER, file TEXT, plan_id INTEGER, PRIMARY KEY (line, file, plan_id)) WITHOUT ROWID;
 
+-- Plans whose outputs are recorded as data, because the code that computes them is not in the trace.
+CREATE TABLE _foreign (plan_id INTEGER PRIMARY KEY);
+
 -- A plan on particular operands, or on an event or notify.
 CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
+
+-- The node or module that a launch belongs to, and for a backward operator the stack of its forward one.
+CREATE TABLE _node (launch_id INTEGER PRIMARY KEY, name TEXT, forward_stack_id INTEGER);
 
 -- `space` is device, pinned, pageable or constant; in imports, dump or unknown.
 -- A pinned address is a logical one, and pageable
 -- memory has none. `pitch` is the distance between the rows of a 2-D copy; `blob_id` holds a constant.
+-- `strides` is a JSON array of bytes, for a view that is not laid out in order.
 CREATE TABLE _operand (
     launch_id INTEGER, is_output INTEGER, slot INTEGER, dtype TEXT NOT NULL, shape TEXT NOT NULL,
     format TEXT NOT NULL, space TEXT NOT NULL, address INTEGER, size_bytes INTEGER NOT NULL, pitch INTEGER,
-    blob_id INTEGER,
+    blob_id INTEGER, strides TEXT,
     PRIMARY KEY (launch_id, is_output, slot)
 ) WITHOUT ROWID;
 
@@ -99,6 +106,22 @@ CREATE TABLE _task_data (
     task_id INTEGER, is_output INTEGER, slot INTEGER, piece INTEGER, blob_id INTEGER NOT NULL,
     PRIMARY KEY (task_id, is_output, slot, piece)
 ) WITHOUT ROWID;
+
+-- A hash of the inputs of a foreign plan's task. It tells a replay whether the recorded outputs still hold.
+CREATE TABLE _task_input (task_id INTEGER PRIMARY KEY, digest INTEGER NOT NULL);
+
+-- A run of a model or a captured graph. Its tasks are those of the call.
+CREATE TABLE _execution (
+    call_id INTEGER PRIMARY KEY, model TEXT NOT NULL, number INTEGER NOT NULL, stream_id INTEGER NOT NULL,
+    start_ns INTEGER, end_ns INTEGER, failed_task_id INTEGER
+);
+CREATE INDEX _execution_by_stream ON _execution (stream_id, end_ns);
+
+CREATE TABLE _request (
+    id INTEGER PRIMARY KEY, model TEXT NOT NULL, priority INTEGER NOT NULL, queued_ns INTEGER NOT NULL,
+    batched_ns INTEGER, run_ns INTEGER, done_ns INTEGER, batch_size INTEGER, call_id INTEGER, error TEXT,
+    stack_id INTEGER
+);
 
 -- Device memory just after a task. A checkpoint has the 64 KiB pages that were written since the one before:
 -- each as a blob, or as the upload or memset that covered it.

@@ -14,7 +14,7 @@ CREATE VIEW tasks AS SELECT
     s.device AS device,               -- device number
     s.number AS stream,               -- stream id; NULL for a synchronous copy or memset, or if unknown
     p.kind AS kind,                   -- kernel, copy, memset, record, wait, callback, collective or control
-    p.name AS name,                   -- the kernel that was picked, or what the task does
+    coalesce(n.name, p.name) AS name, -- its node or module; else the kernel that was picked, or what the task does
     p.op_type AS op_type,             -- the operator; NULL unless a kernel or collective whose type is known
     iif(coalesce(t.call_id, t.span_id), t.submit_ns /*+origin*/, NULL)
         AS submit_ns,                 -- when the host queued it, in ns; NULL if an import does not say
@@ -33,12 +33,50 @@ CREATE VIEW tasks AS SELECT
         AS hardware_id,               -- its 16-bit id within the stream, as logs print it
     t.call_id AS call_id,             -- the `api_calls.id` that submitted it
     t.span_id AS span_id,             -- in an import, the `spans.id` of the operator that launched it
-    t.stack_id AS stack_id            -- that call's stack, in `frames`
+    t.stack_id AS stack_id,           -- that call's stack, in `frames`
+    n.name AS node,                   -- the model's node, or the PyTorch module and operator; else NULL
+    x.model AS model,                 -- the model or captured graph that it ran in; else NULL
+    x.number AS execution,            -- which run of that model, from 1
+    n.forward_stack_id AS forward_stack_id  -- for a backward operator, the stack of its forward one; else NULL
 FROM _task t
+LEFT JOIN _node n ON n.launch_id = t.launch_id
+LEFT JOIN _execution x ON x.call_id = t.call_id
 LEFT JOIN _stream s ON s.id = t.stream_id
 LEFT JOIN _launch l ON l.id = t.launch_id
 LEFT JOIN _plan p ON p.id = l.plan_id
 LEFT JOIN _stack k ON k.id = t.stack_id;
+
+-- Runs of models and of captured graphs.
+CREATE VIEW executions AS SELECT
+    x.model AS model,      -- the model's file, or `graph 1`
+    x.number AS execution, -- which run of it, from 1
+    x.call_id AS call_id,  -- the `api_calls.id` that started it, which is also its tasks' `call_id`
+    s.device AS device,    -- device number
+    s.number AS stream,    -- the stream that it was started on
+    x.start_ns AS start_ns,  -- when its first task started, in ns; NULL until it has ended
+    x.end_ns AS end_ns,    -- when its last task ended, in ns
+    x.failed_task_id AS failed_task_id  -- `tasks.id` of the task that failed; NULL if none did
+FROM _execution x LEFT JOIN _stream s ON s.id = x.stream_id;
+
+-- Requests to a `Server`.
+CREATE VIEW requests AS SELECT
+    r.id AS id,                  -- order of arrival, from 1
+    r.model AS model,            -- the model's file
+    r.priority AS priority,      -- 0 (highest) to 7
+    CASE WHEN r.done_ns IS NULL THEN 'pending' WHEN r.error IS NULL THEN 'ok' ELSE 'failed' END
+        AS status,               -- ok, failed or pending
+    r.queued_ns AS queued_ns,    -- when it arrived, in ns
+    r.batched_ns AS batched_ns,  -- when its batch closed, in ns
+    r.run_ns AS run_ns,          -- when its last execution was submitted, in ns
+    r.done_ns AS done_ns,        -- when it was answered, in ns
+    r.done_ns - r.queued_ns AS latency_ns,  -- from arrival to answer, in ns
+    r.batch_size AS batch_size,  -- samples in the batch that it was merged into
+    r.call_id AS call_id,        -- `executions.call_id` of its last execution
+    r.error AS error,            -- why it failed; NULL if it did not
+    x.failed_task_id AS task_id, -- `tasks.id` of the operator that failed on it; else NULL
+    k.file AS file,              -- file of the call that submitted it
+    k.line AS line               -- line of that call
+FROM _request r LEFT JOIN _execution x ON x.call_id = r.call_id LEFT JOIN _stack k ON k.id = r.stack_id;
 
 -- What each task reads and writes.
 CREATE VIEW operands AS SELECT
@@ -167,7 +205,7 @@ FROM _finding_site s JOIN findings f ON f.id = s.finding_id LEFT JOIN _stack k O
 -- Stretches and moments on host threads.
 CREATE VIEW spans AS SELECT
     s.id AS id,              -- order of starts, from 1
-    s.kind AS kind,          -- range, mark, step, log, context-switch, away (the thread lost its turn), or an import's category
+    s.kind AS kind,          -- range, mark, step, log, request, context-switch, away (the thread lost its turn), or an import's category
     s.name AS name,          -- its message
     s.thread_id AS thread,   -- `threads.id`
     s.start_ns /*+origin*/ AS start_ns,  -- when it began, in ns

@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import simpy
@@ -28,6 +29,7 @@ from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.policies import POLICIES, parse_policy
 from npudbg.trace.reader import Trace
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
 STREAMS, CORES, EVENT_EVERY, LAUNCHES = 8, 4, 50, 400_000
 PROGRAM = str(Path(__file__).with_name("launches.py"))
 
@@ -215,6 +217,25 @@ def kernels(folder):
         print(f"{'; '.join(commands)}: {cpu_of(partial(subprocess.run, words, check=True, capture_output=True)):.2f} s")
 
 
+def models(folder):
+    """It downloads MiniLM, so it runs only when it is named, after `make test-models`."""
+    import onnxruntime
+    from downloads.pretrained import minilm, shapes_option
+    from onnx_models import recorded
+
+    (source, feeds), settings = minilm(folder), onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, os.environ["OPENBLAS_NUM_THREADS"] = 1, "1"
+    session = onnxruntime.InferenceSession(source, settings)
+    peer = median(cpu_of(partial(session.run, None, feeds)) for _ in range(20))
+    usage_of([sys.executable, "-m", "npudbg", "compile", source, "-o", folder / "minilm.om", shapes_option(feeds)])
+    for repeats in (1, 20):
+        _, trace, seconds = recorded(folder, folder / "minilm.om", feeds, repeats=repeats)
+        print(
+            f"MiniLM, {repeats} inferences: {median(seconds) * 1000:.0f} ms each, {median(seconds) / peer:.1f}× "
+            f"onnxruntime's {peer * 1000:.0f} ms; the trace has {trace.stat().st_size >> 20} MiB"
+        )
+
+
 def keys(folder):
     from npudbg.tui.app import NpudbgApp
 
@@ -239,6 +260,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in (launches, checks, reverse_step, live_step, allocators, memory, imports, kernels, keys):
-            if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
-                benchmark(Path(scratch))
+        usual = (launches, checks, reverse_step, live_step, allocators, memory, imports, kernels, keys)
+        for benchmark in [globals()[name] for name in sys.argv[1:]] or usual:
+            benchmark(Path(scratch))

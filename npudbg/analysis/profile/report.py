@@ -9,6 +9,7 @@ from npudbg.analysis.profile.advice import Advice
 from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
 from npudbg.analysis.profile.schedule import KINDS, MEMSET, Numbers, Schedule
+from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
@@ -46,6 +47,7 @@ class Profile(NamedTuple):
     path_ns: dict[str, int]
     """Its time by kind of task."""
     advice: list[Advice]
+    served: Served | None
 
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
@@ -90,7 +92,7 @@ def profile_of(trace: Trace) -> Profile:
         {by: operators.grouped(trace, uses, by) for by in operators.GROUPINGS},
         {name: ns for name, ns in sorted(by_cause.items(), key=lambda item: -item[1]) if ns},
         _longest_gaps(schedule, gaps), schedule.id[path], _path_time(schedule, path),
-        advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
+        advice.advise(advice.Facts(schedule, time, gaps, uses, chip)), served(trace),
     )  # fmt: skip
 
 
@@ -122,13 +124,14 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
     return {
         "source": trace.meta.get("source"),
         "chip": profile.chip.name if profile.chip and not profile.is_inferred else None,
-        "span_ns": profile.span_ns if profile.devices else None,
+        "span_ns": profile.span_ns or None,
         "time": profile.time._asdict() if profile.devices else None,
         "devices": [{"device": device} | time._asdict() for device, time in profile.devices.items()],
         "top_ops": [group._asdict() | {"share": group.total_ns / total_ns} for group in groups[:most]],
         "idle_by_cause": profile.idle_by_cause,
         "gaps": [gap._replace(start_ns=gap.start_ns + trace.origin_ns)._asdict() for gap in profile.gaps[:most]],
         "critical_path": {"task_ids": profile.path.tolist(), "time_ns": profile.path_ns},
+        "serving": profile.served and profile.served._asdict(),
         "advice": [_advice_json(trace, one) for one in profile.advice],
     }
 

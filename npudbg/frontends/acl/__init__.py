@@ -3,11 +3,11 @@
 import sys
 from types import ModuleType
 
-from npudbg.frontends.acl import descriptors, op, prof, rt, top, util
+from npudbg.frontends.acl import descriptors, mdl, op, prof, rt, top, util
 from npudbg.frontends.acl.table import Table
 
-_SUBMODULES = {"rt": rt.RT, "op": op.OP, "util": util.UTIL, "prof": prof.PROF, "media": rt.MEDIA}
-_EMPTY = ("mdl", "blas", "himpi", "fv")
+_SUBMODULES = {"rt": rt.RT, "op": op.OP, "mdl": mdl.MDL, "util": util.UTIL, "prof": prof.PROF, "media": rt.MEDIA}
+_EMPTY = ("blas", "himpi", "fv")
 
 
 def build() -> ModuleType:

@@ -1,6 +1,6 @@
 """`acl.*`: data buffers and tensor descriptions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -45,6 +45,9 @@ class TensorDesc:
     origin_format: int | None = None
     origin_dims: tuple[int, ...] | None = None
     ranges: tuple[tuple[int, ...], ...] = ()
+    address: int = 0
+    array: Sequence[int] = ()
+    """The handles of all descriptions that it came with."""
     launched: bool = False
 
     @property
@@ -97,8 +100,8 @@ def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:
 
 def _by_index(machine: Machine, _: HostThread, handle: int, index: int) -> int:
     """A description that a program created is an array of one."""
-    lookup(machine, handle, TensorDesc)
-    return handle if index == 0 else 0
+    array = lookup(machine, handle, TensorDesc).array or [handle]
+    return array[index] if index < len(array) else 0
 
 
 def _rank(desc: TensorDesc) -> int:
@@ -120,7 +123,7 @@ table.value("get_tensor_desc_element_count", "K", _getter(TensorDesc, lambda des
 table.value("get_tensor_desc_num_dims", "K", _getter(TensorDesc, _rank))
 table.value("get_tensor_desc_type", "K", _getter(TensorDesc, lambda desc: desc.dtype), UNDEFINED)
 table.value("get_tensor_desc_format", "K", _getter(TensorDesc, lambda desc: desc.format), UNDEFINED)
-table.value("get_tensor_desc_address", "K", _getter(TensorDesc, lambda _: 0))
+table.value("get_tensor_desc_address", "K", _getter(TensorDesc, lambda desc: desc.address))
 table.value("get_tensor_desc_dim", "KK", _getter(TensorDesc, _dim), -1)
 table.values("get_tensor_desc_dim_v2", "KK", _getter(TensorDesc, _dim), "local")
 table.value("get_tensor_desc_name", "K", _getter(TensorDesc, lambda desc: desc.name), "")

@@ -23,13 +23,12 @@ from npudbg.frontends.acl.table import (
 )
 from npudbg.kernels import registry
 from npudbg.kernels.operator import UnknownValue, bad_input
-from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NAMES, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Spec
 from npudbg.runtime import launches, memory
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
 
-_TYPE_NUMBERS = {name: number for number, name in TYPE_NAMES.items()}
 Ids = tuple[int, ...]
 Attributes = tuple[tuple[str, Any], ...]
 
@@ -107,7 +106,7 @@ def _infer(
     if len(outputs) > len(produced):
         raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type} gives {len(produced)} outputs, not {len(outputs)}")
     for desc, result in zip(outputs, produced, strict=False):
-        desc.dims, desc.dtype = result.shape, _TYPE_NUMBERS[result.dtype]
+        desc.dims, desc.dtype = result.shape, TYPE_NUMBERS[result.dtype]
     forget_launches()
 
 

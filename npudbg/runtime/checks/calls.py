@@ -49,18 +49,18 @@ def no_context(machine: "Machine", me: HostThread) -> None:
         finding.tell(summary, advice, sites, not (in_finaliser and gone))
 
 
-def wrong_context(machine: "Machine", me: HostThread, stream: Stream, current: Context) -> None:
+def wrong_context(machine: "Machine", me: HostThread, stream: Stream, current: Context, model: str = "") -> None:
+    """With `model`, it is that which belongs to the stream's context."""
     if finding := machine.findings.first("wrong-context", me.call.stack_id):
         here, own = at(me.call.stack_id), stream.context
         finding.tell(
-            f"The call at {here} fails with 107003: {stream.full_name} ({at(stream.stack_id)}) belongs to context "
-            f"{own.id}, but the thread {me.name!r} is in context {current.id} ({at(current.default_stream.stack_id)}).",
-            f"Call acl.rt.set_context with the stream's context before {here}.",
+            f"The call at {here} fails with 107003: {model or stream.full_name} ({at(stream.stack_id)}) belongs to "
+            f"context {own.id}, but the thread {me.name!r} is in context {current.id} "
+            f"({at(current.default_stream.stack_id)}).",
+            f"Call acl.rt.set_context with context {own.id} before {here}.",
             [
                 _call_site(me),
-                Site(
-                    "created", stream.stack_id, f"the stream is created in context {own.id}", time_ns=stream.created_ns
-                ),
+                Site("created", stream.stack_id, f"context {own.id} gets its stream", time_ns=stream.created_ns),
                 _made_site(current),
             ],
         )

@@ -33,6 +33,10 @@ class Leaks:
         work = self._gate.kernel_count + self._frees
         self._held[key] = Held(noun, me.call.stack_id, size_bytes, context, me.clock_ns, work)
 
+    def forget(self, key: Hashable) -> None:
+        """It is part of something else that is tracked."""
+        self._held.pop(key, None)
+
     def closed(self, key: Hashable) -> None:
         self._frees += self._held.pop(key, None) is not None
 

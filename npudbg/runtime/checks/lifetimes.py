@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from npudbg._core.engine import Task
 from npudbg.kernels.registry import OPERATORS
+from npudbg.kernels.tensors import Spec
 from npudbg.runtime.checks.accesses import (
     allocation_site,
     buffer_name,
@@ -21,7 +22,9 @@ from npudbg.text import counted, sentence
 from npudbg.trace.rows import Site
 
 if TYPE_CHECKING:
+    from npudbg.runtime.capture import Step
     from npudbg.runtime.checks.memory import MemoryChecks
+    from npudbg.runtime.machine import Machine
 
 _NEAR_BYTES = 4096
 _READS_REMEMBERED = 100_000
@@ -83,6 +86,34 @@ def _used_late(checks: "MemoryChecks", old: Allocation, use: Site, who: str, wri
         _tell_lifetime(checks, finding, old, use, summary, f"Free it only after {here}, or use a live buffer there.")
 
 
+def captured_late(
+    checks: "MemoryChecks", step: "Step", position: int, old: Allocation, graph: str, stack_id: int
+) -> None:
+    """A graph runs on the addresses that it captured, whoever owns them now."""
+    if finding := checks.findings.first("use-after-free", step.stack_id, old.free_stack_id):
+        plan, writes, free = step.work.plan, position >= len(step.work.inputs), at(old.free_stack_id)
+        summary = (
+            f"{graph} runs at {at(stack_id)}, but its {plan.recipe.op_type or plan.name} (captured at "
+            f"{at(step.stack_id)}) {verb(writes)} {buffer_name(old)}, which was freed before, at {free}."
+        )
+        use = Site("captured", step.stack_id, f"{graph} captures its address")
+        _tell_lifetime(checks, finding, old, use, summary, f"Keep it until {graph} is destroyed, or capture anew.")
+        finding.tell(finding.summary, finding.advice, [*finding.sites, Site("executed", stack_id, f"{graph} runs")])
+
+
+def too_small(machine: "Machine", me: HostThread, what: str, spec: Spec, place: Place, held_bytes: int) -> str:
+    """A model's input or output does not fit into its buffer. Returns the words for it."""
+    checks, here = machine.memory_checks, at(me.call.stack_id)
+    owner = checks.live_in(place.address, place.address + 1) if checks and place.address else None
+    text = f"{what} is {spec}, which needs {counted(spec.size_bytes, 'byte')}, but its buffer holds {held_bytes:,}"
+    text += f" (allocated at {at(owner.alloc_stack_id)})" if owner else ""
+    if finding := machine.findings.first("out-of-bounds", me.call.stack_id, what):
+        sites = [Site("call", me.call.stack_id, "the model is run", None, me.id, me.clock_ns)]
+        advice = "Size the buffer for the largest shape that the model is run with: a dynamic dimension is no size."
+        finding.tell(f"The call at {here} fails: {text}.", advice, sites + ([allocation_site(owner)] if owner else []))
+    return machine.findings.rendered(text)
+
+
 def viewed_late(checks: "MemoryChecks", old: Allocation, me: HostThread, stack_id: int | None, write: bool) -> None:
     use = Site("write" if write else "read", stack_id, f"a view {verb(write)} it", None, me.id, me.clock_ns)
     _used_late(checks, old, use, "a view", write)
@@ -121,6 +152,8 @@ def on_stray(checks: "MemoryChecks", task: Task, position: int, start: int, stop
     """Returns how far the range counts as an ordinary access."""
     work = work_of(task)
     writes, who = position >= len(work.inputs), f"{work.operand_name(position)} of {name_of(task)}"
+    if work.node and (operand := (*work.inputs, *work.outputs)[position]):
+        who += f", which is {operand.spec} and needs {counted(operand.size_bytes, 'byte')},"
     owner, use = checks.owner(start, task.id), site_of(task, writes)
     if owner is None and checks.machine.device_at(start) is None:
         return start  # A null or wild pointer, which the device refuses itself.

@@ -37,6 +37,8 @@ def _split_lines(profile: Profile, width: int) -> list[Line]:
 
 
 def _advice_lines(profile: Profile) -> Iterator[Line]:
+    if profile.served:
+        yield line(str(profile.served), "accent")
     for one in profile.advice:
         target = Go(one.task_id, note=one.evidence) if one.task_id else None
         yield Line([("▲ ", "warn"), (one.kind, "strong")], [(report.saving(one), "warn")], target)

@@ -63,7 +63,7 @@ def _outcome(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
 
 def _operand(operand: Operand, plan: Plan, wide: bool) -> Line:
     what = f"{operand.dtype}{list(operand.shape)}".replace(" ", "")
-    what = what if plan.kind == "kernel" or operand.pitch else size(operand.size_bytes)
+    what = what if plan.op_type or operand.pitch else size(operand.size_bytes)
     where = f"{operand.address:#x}" if operand.space == "device" and wide else operand.space
     where = operand.format if operand.space == "unknown" else where
     return Line(
@@ -92,6 +92,12 @@ def _details(trace: Trace, task: Task, wide: bool) -> Iterator[Line]:
     launch = trace.launch(task.launch_id)
     plan = launch.plan
     yield from _outcome(trace, task, plan)
+    if launch.node:
+        yield line(launch.node, "accent")
+    if execution := trace.execution(task):
+        yield line(f"in {execution.title}", "muted")
+    for frame in trace.stack(launch.forward_stack_id)[trace.telling_depth(launch.forward_stack_id) :][:1]:
+        yield line(f"backward of {frame.site}", "muted", Go(task.id, frame=frame))
     yield from (_operand(operand, plan, wide) for operand in launch.operands)
     gap = [Line()] * wide
     if task.status == "ok" and (counters := list(_counters(trace, task, plan))):

@@ -9,36 +9,45 @@ from npudbg.analysis.timeline import Window
 from npudbg.debugger.conditions import matching
 from npudbg.text import plain, size, time_unit
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import REQUESTS_THREAD, Task
 from npudbg.tui.session import Scene
 from npudbg.tui.widgets.pane import Span, cut, resource_ink
 
 LEVELS = " ▁▂▃▄▅▆▇█"
-_MOST_SPAN_ROWS = 3
+_MOST_SPAN_ROWS, _MOST_REQUEST_ROWS = 3, 16
+_PHASE_INKS = {"batched": "warn", "run": "ok", "failed": "fail"}
 _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
 
 
 class Lane(NamedTuple):
     kind: str
-    """host, spans, stream, collectives or memory."""
+    """host, spans, executions, stream, collectives or memory."""
     key: int
     label: str
     depth: int = 0
 
 
 def lanes_of(trace: Trace) -> list[Lane]:
-    lanes = []
+    lanes, requests = [], []
     for thread in trace.threads.values():
+        depths = timeline.span_depths(trace, thread.id)
+        if thread.name == REQUESTS_THREAD:
+            requests = [
+                Lane("spans", thread.id, "requests" * (n == 0), n) for n in range(min(depths, _MOST_REQUEST_ROWS))
+            ]
+            continue
         lanes.append(Lane("host", thread.id, "host" if thread.id == 0 else thread.name))
-        depths = min(timeline.span_depths(trace, thread.id), _MOST_SPAN_ROWS)
-        lanes += [Lane("spans", thread.id, "  spans", depth) for depth in range(depths)]
-    lanes += [Lane("stream", stream_id, trace.stream_name(stream_id)) for stream_id in trace.streams]
+        lanes += [Lane("spans", thread.id, "  spans", depth) for depth in range(min(depths, _MOST_SPAN_ROWS))]
+    for stream_id in trace.streams:
+        lanes += [Lane("executions", stream_id, "model")] * timeline.has_executions(trace, stream_id)
+        lanes.append(Lane("stream", stream_id, trace.stream_name(stream_id)))
     devices = sorted({stream.device for stream in trace.streams.values()})
     if trace.is_imported:
         sql = "SELECT DISTINCT device FROM _collective WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective')"
         lanes += [Lane("collectives", d, f"d{d} comm" if devices[1:] else "communication") for d in trace.all(int, sql)]
         devices = trace.all(int, "SELECT DISTINCT device FROM _pool") * ("memory_clock" not in trace.meta)
-    return lanes + [Lane("memory", device, f"d{device} HBM" if devices != [0] else "HBM") for device in devices]
+    memory = [Lane("memory", device, f"d{device} HBM" if devices != [0] else "HBM") for device in devices]
+    return lanes + requests + memory
 
 
 class Cells:
@@ -179,12 +188,28 @@ def paint_spans(trace: Trace, lane: Lane, window: Window) -> Cells:
     for span in reversed(timeline.span_lane(trace, lane.key, lane.depth, window)):
         covered = window.cover(span.start_ns, trace.extent[1] if span.end_ns is None else span.end_ns)
         if len(covered) > 1:
-            cells.fill(covered, " ", "host bar" + " second" * (span.id % 2))
+            ink = _PHASE_INKS.get(span.name.rpartition(" ")[2], "host") if span.kind == "request" else "host"
+            cells.fill(covered, " ", f"{ink} bar" + " second" * (span.id % 2))
             cells.label(covered, span.name, cells.inks[covered[0]])
         elif covered:
             cells.put(covered[0], "▾", "host")
             free = next(n for n in range(window.cells) if not cells.is_blank(range(covered.stop, covered.stop + n + 1)))
             cells.write(covered.stop, cut(plain(span.name), free) if free > 3 else "", "host")
+    return cells
+
+
+def paint_executions(trace: Trace, stream_id: int, window: Window) -> Cells:
+    """A bracket over the tasks of each."""
+    cells = Cells(window.cells)
+    for execution in timeline.execution_lane(trace, stream_id, window):
+        covered = window.cover(execution.start_ns or 0, execution.end_ns or 0)
+        ink = "fail" if execution.failed_task_id else "host"
+        cells.fill(covered, "─" if len(covered) > 1 else "╷", ink)
+        if len(covered) > 1:
+            cells.put(covered[0], "╭", ink)
+            cells.put(covered[-1], "╮", ink)
+            fits = len(covered) >= cell_len(execution.title) + 2
+            cells.label(covered, execution.title if fits else f"#{execution.number}", ink, 1)
     return cells
 
 
@@ -207,3 +232,11 @@ def paint_memory(trace: Trace, device: int, window: Window) -> Cells:
         text = f" ≤ {size(peak)}"
         cells.write(window.cells - len(text), text, "muted")
     return cells
+
+
+PAINTERS = {
+    "host": paint_host,
+    "executions": paint_executions,
+    "collectives": paint_collectives,
+    "memory": paint_memory,
+}

@@ -112,5 +112,6 @@ class Queue(ListPane):
             STATE_MARKS[now],
             (f" {task.id:>{len(str(trace.extent[0]))}} ", "muted"),
             (plan.title, "muted" if dim else resource_ink(plan.resource) if plan.resource else ""),
+            (f" {trace.launch(task.launch_id).node or ''}".rstrip(), "muted"),
         ]
         return Line(spans, [(f" {right[0]}", right[1])], Go(task.id), "here" if here else "")

@@ -222,10 +222,7 @@ class Timeline(Pane):
             elif lane.kind == "spans":
                 self._painted[lane] = painting.paint_spans(trace, lane, window), []
             else:
-                paint = {"host": painting.paint_host, "collectives": painting.paint_collectives}.get(
-                    lane.kind, painting.paint_memory
-                )
-                self._painted[lane] = paint(trace, lane.key, window), []
+                self._painted[lane] = painting.PAINTERS[lane.kind](trace, lane.key, window), []
         return self._painted[lane]
 
     def _label(self, scene: Scene, lane: Lane) -> list[Span]:

@@ -1,0 +1,125 @@
+"""`acl.mdl`: what a model's description tells about its inputs, outputs and gears."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.frontends.acl.descriptors import UNDEFINED
+from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup
+from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
+from npudbg.models.graph import GEAR_INPUT, Gear, Graph, Port
+from npudbg.runtime.machine import Machine
+from npudbg.runtime.models import Loaded
+
+_NCHW, _ND = 0, 2
+
+
+class Entry(NamedTuple):
+    """Open sizes are -1 in `dims`. `size_bytes` is for the largest gear, or 0 if there is no bound."""
+
+    name: str
+    dtype: str
+    dims: Shape
+    size_bytes: int
+
+
+def _entry(port: Port, dims: Shape | None, largest: Shape | None) -> Entry:
+    is_bounded = largest is not None and min(largest, default=0) >= 0
+    size_bytes = Spec(port.dtype, largest or ()).size_bytes if is_bounded else 0
+    return Entry(port.name, port.dtype, (-2,) if dims is None else dims, size_bytes)
+
+
+@dataclass
+class ModelDesc:
+    noun = "model description"
+    graph: Graph = field(default_factory=lambda: Graph({}, [], [], []))
+    loaded: Loaded | None = None
+    sides: dict[str, list[Entry]] = field(default_factory=lambda: {"input": [], "output": []})
+
+    def describe(self, graph: Graph, loaded: Loaded | None) -> None:
+        self.graph, self.loaded, gears = graph, loaded, graph.gears
+        self.sides = {"input": [], "output": []}
+        for side, entries in self.sides.items():
+            for at, port in enumerate(getattr(graph, f"{side}s")):
+                shapes = [getattr(gear, f"{side}s")[at] for gear in gears] or [port.shape]
+                shows_gear = side == "output" and graph.gear_kind
+                choices = [_entry(port, shape if shows_gear else port.shape, shape) for shape in shapes]
+                entries.append(max(choices, key=lambda entry: entry.size_bytes))
+        if graph.gear_kind:
+            self.sides["input"].append(Entry(GEAR_INPUT, "int64", (len(gears[0].sizes),), 8 * len(gears[0].sizes)))
+
+    def entry(self, side: str, index: int) -> Entry:
+        if index >= len(self.sides[side]):
+            raise NpuError(Code.INVALID_PARAM, f"a model of {len(self.sides[side])} {side}s has no index {index}")
+        return self.sides[side][index]
+
+
+def all_dims(gear: Gear) -> Shape:
+    return tuple(size for shape in gear.inputs for size in shape)
+
+
+def _dims(name: str, dims: Shape) -> dict[str, Any]:
+    return {"name": name, "dimCount": len(dims), "dims": list(dims)}
+
+
+def _getter(read: Callable[..., object], *first: object) -> Body:
+    return lambda machine, _, handle, *rest: read(lookup(machine, handle, ModelDesc), *first, *rest)
+
+
+def _of_entry(side: str, read: Callable[[Entry], object]) -> Body:
+    return _getter(lambda desc, index: read(desc.entry(side, index)))
+
+
+def _index_by_name(desc: ModelDesc, side: str, name: str) -> int:
+    names = [entry.name for entry in desc.sides[side]]
+    if name not in names:
+        raise NpuError(Code.INVALID_PARAM, f"the model has no {side} {name!r}. It has: {', '.join(names)}")
+    return names.index(name)
+
+
+def _current_dims(desc: ModelDesc, index: int) -> dict[str, Any]:
+    entry = desc.entry("output", index)
+    spec = desc.loaded.current[index] if desc.loaded and desc.loaded.current else None
+    return _dims(entry.name, spec.shape if spec else entry.dims)
+
+
+def _gears(desc: ModelDesc, kind: str) -> list[Gear]:
+    return desc.graph.gears if desc.graph.gear_kind == kind else []
+
+
+def _batches(desc: ModelDesc) -> dict[str, Any]:
+    return {"batchCount": len(_gears(desc, "batch")), "batch": [gear.sizes[0] for gear in _gears(desc, "batch")]}
+
+
+def _images(desc: ModelDesc, _: int) -> dict[str, Any]:
+    return {"hwCount": len(_gears(desc, "image")), "hw": [list(gear.sizes) for gear in _gears(desc, "image")]}
+
+
+def _dynamic_dims(machine: Machine, _: object, handle: int, __: int, count: int) -> list[dict[str, Any]]:
+    gears = _gears(lookup(machine, handle, ModelDesc), "dims")
+    if count < len(gears):
+        raise NpuError(Code.INVALID_PARAM, f"the model has {len(gears)} gears, which is more than {count}")
+    return [_dims("", all_dims(gear)) for gear in gears]
+
+
+def declare(table: Table) -> None:
+    table.value("create_desc", "", creator(ModelDesc))
+    table.code("destroy_desc", "K", destroyer(ModelDesc), "local")
+    for side in ("input", "output"):
+        table.value(f"get_num_{side}s", "K", _getter(lambda desc, side: len(desc.sides[side]), side))
+        table.value(f"get_{side}_size_by_index", "KK", _of_entry(side, lambda entry: entry.size_bytes))
+        table.value(f"get_{side}_name_by_index", "KK", _of_entry(side, lambda entry: entry.name), "")
+        table.value(f"get_{side}_data_type", "KK", _of_entry(side, lambda e: TYPE_NUMBERS[e.dtype]), UNDEFINED)
+        table.value(
+            f"get_{side}_format", "KK", _of_entry(side, lambda e: _NCHW if len(e.dims) == 4 else _ND), UNDEFINED
+        )
+        table.values(f"get_{side}_index_by_name", "Ks", _getter(_index_by_name, side), "local")
+        names = f"get_{side}_dims" + " get_input_dims_v2" * (side == "input")
+        table.values(names, "KK", _of_entry(side, lambda entry: _dims(entry.name, entry.dims)), "local", {})
+    table.values("get_cur_output_dims", "KK", _getter(_current_dims), "local", {})
+    table.values("get_dynamic_batch", "K", _getter(_batches), "local", {})
+    table.values("get_dynamic_hw", "KK", _getter(_images), "local", {})
+    table.values("get_input_dynamic_gear_count", "KK", _getter(lambda desc, _: len(_gears(desc, "dims"))), "local")
+    table.values("get_input_dynamic_dims", "KKK", _dynamic_dims, "local", [])

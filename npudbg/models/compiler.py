@@ -1,0 +1,155 @@
+"""From a file to a compiled model, and from that to the program for particular inputs."""
+
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from npudbg.errors import NpudbgError
+from npudbg.kernels.tensors import NUMPY_TYPES, STORED_TYPES, Array, Spec
+from npudbg.models import graph as container
+from npudbg.models import settings as options
+from npudbg.models.graph import Graph, Node
+from npudbg.models.schedule import Schedule, schedule
+from npudbg.models.settings import Settings
+from npudbg.models.specialise import Kernel, Walk, with_onnx
+
+_MOST_PROGRAMS = 256
+
+
+class Program(NamedTuple):
+    schedule: Schedule
+    outputs: list[tuple[str, Spec | None]]
+    """Each one's tensor. It has no spec if a node before it fails."""
+    constants: dict[str, Array]
+    """What was folded for these shapes."""
+
+
+class Model:
+    def __init__(self, graph: Graph, block: bytes | memoryview) -> None:
+        self.graph, self.block = graph, block
+        self.values: dict[str, Array] = {
+            name: np.ndarray(weight.shape, NUMPY_TYPES[weight.dtype], block, weight.offset)
+            for name, weight in graph.weights.items()
+        }
+        self._programs: dict[tuple[Spec, ...], Program | None] = {}
+        self._references: dict[int, Any] = {}
+
+    def program(self, inputs: Sequence[Spec], values: Sequence[Array] | None = None) -> Program | None:
+        """None if it takes the inputs' values to know the shapes."""
+        key, names = tuple(inputs), [port.tensor for port in self.graph.inputs]
+        if values is None and key in self._programs:
+            return self._programs[key]
+        known = None if values is None else dict(zip(names, values, strict=True))
+        walk = Walk(self.graph, self.values, dict(zip(names, inputs, strict=True)), known, self._references)
+        found = None if walk.open_at else self._scheduled(walk)
+        if values is None:
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.clear()
+            self._programs[key] = found
+        return found
+
+    def _scheduled(self, walk: Walk) -> Program:
+        kernels, outputs = walk.kernels, {}
+        made = {name for kernel in kernels for name, _ in kernel.outputs}
+        for at, port in enumerate(self.graph.outputs):
+            name, spec = port.tensor, None if walk.is_cut_short else walk.specs.get(port.tensor)
+            if spec is None and not walk.is_cut_short:
+                raise NpudbgError(f"no node gives the output {port.name!r}")
+            if spec is None or name not in made or name in outputs:  # Then it takes a copy to fill the buffer.
+                name, flat = f"output {at}", Spec("uint8", (spec.size_bytes if spec else 0,))
+                seen_as = spec if spec and spec.dtype in ("float32", "float16", "int32", "int64") else flat
+                copy = ((port.tensor, seen_as),), ((name, seen_as),), (("shape", seen_as.shape),)
+                kernels += [Kernel(port.name, "Reshape", *copy)] * bool(spec)
+            outputs[name] = spec
+        folded = {name: value for name, value in walk.constants.items() if name not in self.values}
+        return Program(schedule(kernels, outputs), list(outputs.items()), folded)
+
+
+def _needed(nodes: Sequence[Node], graph: Graph) -> list[Node]:
+    wanted, kept = {port.tensor for port in graph.outputs}, []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.outputs)):
+            kept.append(node)
+            wanted.update(node.inputs)
+    return kept[::-1]
+
+
+def _in_order(graph: Graph, constants: dict[str, Array]) -> list[Node]:
+    """As in the file, if that is an order in which they can run."""
+    makers = {name: at for at, node in enumerate(graph.nodes) for name in node.outputs if name}
+    given = {"", *constants, *makers, *(port.tensor for port in graph.inputs)}
+    for node in graph.nodes:
+        for name in set(node.inputs) - given:
+            raise NpudbgError(f"the node {node.name!r} ({node.op}) reads {name!r}, which nothing gives")
+    needs = {at: [makers[name] for name in node.inputs if name in makers] for at, node in enumerate(graph.nodes)}
+    if all(need < at for at in needs for need in needs[at]):
+        return graph.nodes
+    try:
+        return [graph.nodes[at] for at in TopologicalSorter(needs).static_order()]
+    except CycleError as cycle:
+        raise NpudbgError(f"the node {graph.nodes[cycle.args[1][0]].name!r} depends on itself") from None
+
+
+def _folded(graph: Graph, constants: dict[str, Array]) -> Model:
+    graph.nodes = _needed(_in_order(graph, constants), graph)
+    walk = Walk(graph, constants, {port.tensor: port.spec for port in graph.inputs if port.spec})
+    graph.nodes = _needed(walk.left, graph)
+    used = [*(name for node in graph.nodes for name in node.inputs), *(port.tensor for port in graph.outputs)]
+    weights = {name: walk.constants[name] for name in used if name in walk.constants}
+    for name, value in weights.items():
+        if value.dtype.name not in STORED_TYPES:
+            user = next((f"the node {n.name!r} ({n.op})" for n in graph.nodes if name in n.inputs), "an output")
+            raise NpudbgError(
+                f"{user} takes {name!r}, which is {value.dtype.name}, a type that npudbg does not support"
+            )
+    return Model(graph, container.pack(graph, weights))
+
+
+def _measure(model: Model, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...] | None, ...]:
+    """The outputs' shapes for these of the inputs. It makes sure that the workspace is large enough for them."""
+    graph = model.graph
+    program = model.program([Spec(port.dtype, shape) for port, shape in zip(graph.inputs, shapes, strict=True)])
+    if program is None:
+        return tuple(port.shape for port in graph.outputs)
+    graph.workspace_bytes = max(graph.workspace_bytes, program.schedule.workspace_bytes)
+    return tuple(spec and spec.shape for _, spec in program.outputs)
+
+
+def compile_onnx(data: bytes, folder: Path | None, settings: Settings) -> Model:
+    graph, constants = with_onnx("onnx_file").read(data, folder)
+    before = [port.shape for port in graph.inputs]
+    options.apply(graph, settings)
+    model, graph.chip = _folded(graph, constants), settings.soc_version
+    pairs = zip(before, graph.inputs, strict=True)
+    if any(-1 != old != new for shape, port in pairs for old, new in zip(shape or (), port.shape or (), strict=False)):
+        graph.outputs = [structs.replace(port, shape=port.shape and (-1,) * len(port.shape)) for port in graph.outputs]
+    graph.gears = [structs.replace(gear, outputs=_measure(model, gear.inputs)) for gear in graph.gears]
+    if all(port.spec for port in graph.inputs):
+        shapes = _measure(model, [port.shape for port in graph.inputs])
+        graph.outputs = [structs.replace(p, shape=shape) for p, shape in zip(graph.outputs, shapes, strict=True)]
+    elif all(port.spec or (port.bounds and all(high >= 0 for _, high in port.bounds)) for port in graph.inputs):
+        largest = tuple(tuple(high for _, high in port.bounds) or port.shape for port in graph.inputs)
+        graph.gears = graph.gears or [container.Gear((), largest, _measure(model, largest))]
+    return model
+
+
+def model_from(data: bytes, name: str, folder: Path | None, settings: Settings | None = None) -> Model:
+    """From the bytes of a compiled model or of an ONNX one."""
+    if container.is_vendors(data):
+        raise NpudbgError(f"{container.vendor_advice(name)}.")
+    if data.startswith(container.MAGIC):
+        if settings:
+            raise NpudbgError(f"{name} is compiled already. Give the ONNX file.")
+        return Model(*container.decode(data, name))
+    try:
+        if not data.startswith(b"\x08") and b"\x08" not in data[:1024]:
+            raise NpudbgError("it is neither an ONNX model nor one from `npudbg compile`")
+        return compile_onnx(data, folder, settings or Settings())
+    except NpudbgError as error:
+        raise NpudbgError(f"Cannot compile {name}: {str(error).rstrip('.')}.") from None
+    except MemoryError:
+        raise NpudbgError(f"Cannot compile {name}: it needs more memory than this machine has.") from None

@@ -1,0 +1,269 @@
+"""Maps ONNX nodes onto the registry's operators. A rule gives None for a case that it leaves to the reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npudbg.kernels.operator import UnknownValue, axis_of, broadcast
+from npudbg.kernels.tensors import TYPE_NUMBERS, Array, Shape, Spec
+from npudbg.models.graph import Node
+
+ONNX_TYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
+    11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16",
+}  # fmt: skip
+
+
+class Call(NamedTuple):
+    """The operator takes the node's inputs at `slots`. It may see them, and give its output, in other shapes."""
+
+    op_type: str
+    slots: Sequence[int]
+    attrs: dict[str, Any]
+    seen_as: Sequence[Shape] = ()
+    gives: Shape | None = None
+
+
+@dataclass
+class Use:
+    node: Node
+    opset: int
+    specs: Sequence[Spec | None]
+    values: Sequence[Array | None]
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for slot, spec in enumerate(self.specs) if spec]
+
+    def shape(self, slot: int = 0) -> Shape:
+        spec = self.specs[slot]
+        assert spec
+        return spec.shape
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        value = self.node.attrs.get(name, default)
+        return tuple(value) if isinstance(value, list) else value
+
+    def given(self, slot: int, name: str = "") -> tuple[Any, ...] | None:
+        """A parameter that is an input, or in older opsets an attribute."""
+        if slot not in self.slots:
+            return None if name not in self.node.attrs else tuple(np.ravel(self.attr(name)).tolist())
+        value = self.values[slot]
+        if value is None:
+            raise UnknownValue(self.node.inputs[slot])
+        return tuple(np.ravel(value).tolist())
+
+
+Rule = Callable[[Use], Call | None]
+
+
+def _same(op_type: str, *attrs: str, **defaults: Any) -> Rule:
+    def rule(use: Use) -> Call | None:
+        if set(use.node.attrs) - {*attrs, *defaults}:
+            return None
+        return Call(op_type, use.slots, defaults | {name: use.attr(name) for name in use.node.attrs})
+
+    return rule
+
+
+def _reshape(shape: Sequence[int]) -> Call:
+    return Call("Reshape", [0], {"shape": tuple(shape)})
+
+
+def _to_shape(use: Use) -> Call:
+    keeps_zero, old = use.attr("allowzero", 0), use.shape()
+    return _reshape([size if size or keeps_zero else old[at] for at, size in enumerate(use.given(1, "shape") or ())])
+
+
+def _flatten(use: Use) -> Call:
+    shape, axis = use.shape(), use.attr("axis", 1)
+    return _reshape([prod(shape[:axis]), prod(shape[axis:])])
+
+
+def _squeeze(use: Use) -> Call:
+    shape, axes = use.shape(), use.given(1, "axes")
+    gone = [axis_of(axis, len(shape)) for axis in axes] if axes else [at for at, n in enumerate(shape) if n == 1]
+    return _reshape([size for at, size in enumerate(shape) if at not in gone])
+
+
+def _unsqueeze(use: Use) -> Call:
+    shape, axes = list(use.shape()), use.given(1, "axes") or ()
+    for axis in sorted(axis_of(axis, len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return _reshape(shape)
+
+
+def _cast(use: Use) -> Call | None:
+    like = use.specs[1] if use.node.op == "CastLike" else None
+    dtype = like.dtype if like else ONNX_TYPES.get(use.attr("to"))
+    return Call("Cast", [0], {"dst_type": TYPE_NUMBERS[dtype]}) if dtype in TYPE_NUMBERS else None
+
+
+def _matmul(use: Use) -> Call:
+    a, b = use.shape(0), use.shape(1)
+    shape = (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[-1:] * (len(b) > 1))
+    return Call("MatMul", [0, 1], {}, [a if a[1:] else (1, *a), b if b[1:] else (*b, 1)], shape)
+
+
+def _gemm(use: Use) -> Call | None:
+    if use.attr("alpha", 1) != 1 or use.attr("beta", 1) != 1:
+        return None
+    return Call("MatMul", use.slots, {f"transpose_x{n}": bool(use.attr(f"trans{x}")) for n, x in ((1, "A"), (2, "B"))})
+
+
+def _window(use: Use, window: Shape) -> tuple[Shape, Shape, Shape]:
+    """Strides, dilations, and the padding before and after each axis in turn."""
+    rank, mode = len(window), use.attr("auto_pad", "NOTSET")
+    strides, dilations = use.attr("strides", (1,) * rank), use.attr("dilations", (1,) * rank)
+    given, pads = use.attr("pads", (0,) * 2 * rank), []
+    for axis, size in enumerate(use.shape()[2:]):
+        total = max(
+            (-(-size // strides[axis]) - 1) * strides[axis] + (window[axis] - 1) * dilations[axis] + 1 - size, 0
+        )
+        same = [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
+        pads += same if mode.startswith("SAME") else [0, 0] if mode == "VALID" else [given[axis], given[axis + rank]]
+    return strides, dilations, tuple(pads)
+
+
+def _convolution(use: Use) -> Call | None:
+    x, weights = use.shape(0), use.shape(1)
+    if len(x) not in (3, 4):
+        return None
+    (strides, dilations, pads), one = _window(use, weights[2:]), (1,) * (4 - len(x))
+    attrs = {"strides": strides + one, "dilations": dilations + one, "pads": pads + (0, 0) * len(one)}
+    length = (x[2] + pads[0] + pads[1] - dilations[0] * (weights[2] - 1) - 1) // strides[0] + 1
+    gives = (x[0], weights[0], length) if one else None
+    return Call("Conv2D", use.slots, attrs | {"groups": use.attr("group", 1)}, [x + one, weights + one], gives)
+
+
+def _pool(op_type: str) -> Rule:
+    def rule(use: Use) -> Call:
+        window = use.attr("kernel_shape")
+        attrs: dict[str, Any] = dict(zip(("strides", "dilations", "pads"), _window(use, window), strict=True))
+        attrs |= {"exclusive": not use.attr("count_include_pad")} if op_type == "AvgPool" else {}
+        rounds_up = bool(use.attr("ceil_mode")) and use.attr("auto_pad", "NOTSET") == "NOTSET"
+        return Call(op_type, [0], attrs | {"ksize": window, "ceil_mode": rounds_up})
+
+    return rule
+
+
+def _global_pool(op_type: str) -> Rule:
+    return lambda use: Call(op_type, [0], {"axes": tuple(range(2, len(use.shape()))), "keep_dims": True})
+
+
+def _reduce(use: Use) -> Call:
+    attrs = {"keep_dims": bool(use.attr("keepdims", 1)), "noop_with_empty_axes": bool(use.attr("noop_with_empty_axes"))}
+    return Call(use.node.op, [0], attrs | {"axes": use.given(1, "axes") or ()})
+
+
+def _softmax(use: Use) -> Call:
+    rank = len(use.shape())
+    axis = axis_of(use.attr("axis", -1 if use.opset >= 13 else 1), rank)
+    return Call(use.node.op, [0], {"axes": tuple(range(axis, axis + 1 if use.opset >= 13 else rank))})
+
+
+def _layer_norm(use: Use) -> Call:
+    return Call("LayerNorm", use.slots, {"epsilon": use.attr("epsilon", 1e-5), "begin_norm_axis": use.attr("axis", -1)})
+
+
+def _rms_norm(use: Use) -> Call | None:
+    is_last = axis_of(use.attr("axis", -1), len(use.shape())) == len(use.shape()) - 1 and len(use.shape(1)) == 1
+    return Call("RmsNorm", use.slots, {"epsilon": use.attr("epsilon", 1e-5)}) if is_last else None
+
+
+def _batch_norm(use: Use) -> Call | None:
+    return None if use.attr("training_mode") else Call("BNInfer", use.slots, {"epsilon": use.attr("epsilon", 1e-5)})
+
+
+def _clip(use: Use) -> Call | None:
+    op_type = {(0, 1, 2): "ClipByValue", (0, 1): "Maximum", (0, 2): "Minimum"}.get(tuple(use.slots))
+    return Call(op_type, use.slots, {}) if op_type else None
+
+
+def _slice(use: Use) -> Call:
+    shape, starts, ends = use.shape(), use.given(1, "starts") or (), use.given(2, "ends") or ()
+    axes, steps = use.given(3, "axes") or range(len(starts)), use.given(4) or (1,) * len(starts)
+    limits = [[0, size, 1] for size in shape]
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        limits[axis] = [max(start, -shape[axis]), end, step]
+    return Call("StridedSlice", [0], dict(zip(("begin", "end", "strides"), zip(*limits, strict=True), strict=True)))
+
+
+def _split(use: Use) -> Call:
+    axis, count = use.attr("axis", 0), len(use.node.outputs)
+    size = use.shape()[axis]
+    each = -(-size // count)
+    sizes = use.given(1, "split") or tuple(max(min(each, size - each * at), 0) for at in range(count))
+    return Call("SplitV", [0], {"size_splits": sizes, "split_dim": axis})
+
+
+def _pad(use: Use) -> Call | None:
+    rank, pads = len(use.shape()), use.given(1, "pads") or ()
+    if use.attr("mode", "constant") != "constant":
+        return None
+    paddings = [(0, 0)] * rank
+    for at, axis in enumerate(use.given(3) or range(rank)):
+        paddings[axis] = pads[at], pads[at + len(pads) // 2]
+    return Call("Pad", [0], {"paddings": tuple(paddings), "value": (use.given(2, "value") or (0,))[0]})
+
+
+def _resize(use: Use) -> Call | None:
+    rule = use.attr("coordinate_transformation_mode", "half_pixel"), use.attr("nearest_mode", "round_prefer_floor")
+    repeats = rule in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"))
+    if use.opset < 11 or use.attr("mode", "nearest") != "nearest" or not repeats or "axes" in use.node.attrs:
+        return None
+    sizes = use.given(3) if use.attr("keep_aspect_ratio_policy", "stretch") == "stretch" else None
+    scales = [new / old for new, old in zip(sizes, use.shape(), strict=True)] if sizes else use.given(2) or [0]
+    is_whole = all(scale >= 1 and scale == int(scale) for scale in scales)
+    return Call("UpsampleNearest", [0], {"multiples": tuple(map(int, scales))}) if is_whole else None
+
+
+_AS_THEY_ARE = (
+    "Abs Add Ceil Cos Div Equal Erf Exp Floor Greater HardSwish Less Log Mul Neg Pow PRelu Reciprocal Relu Sigmoid "
+    "Sin Softplus Sqrt Sub Tanh"
+)
+_RENAMED = {
+    "And": "LogicalAnd", "Or": "LogicalOr", "Not": "LogicalNot", "Max": "Maximum", "Min": "Minimum", "Sum": "Add",
+    "LessOrEqual": "LessEqual", "GreaterOrEqual": "GreaterEqual", "Where": "SelectV2",
+}  # fmt: skip
+RULES: dict[str, Rule] = {
+    **{name: _same(name) for name in _AS_THEY_ARE.split()},
+    **{name: _same(own) for name, own in _RENAMED.items()},
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"), _reduce),
+    "AveragePool": _pool("AvgPool"),
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
+    "Concat": lambda use: Call("ConcatD", use.slots, {"concat_dim": use.attr("axis")}),
+    "Conv": _convolution,
+    "Dropout": lambda use: None if 2 in use.slots else _reshape(use.shape()),
+    "Expand": lambda use: Call("BroadcastTo", [0], {"shape": broadcast(use.shape(), use.given(1) or ())}),
+    "Flatten": _flatten,
+    "Gather": _same("Gather", axis=0, negative_index_support=True),
+    "Gelu": _same("Gelu", "approximate"),
+    "Gemm": _gemm,
+    "GlobalAveragePool": _global_pool("ReduceMean"),
+    "GlobalMaxPool": _global_pool("ReduceMax"),
+    "HardSigmoid": _same("HardSigmoid", "beta", alpha=0.2),
+    "Identity": lambda use: _reshape(use.shape()),
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": _same("LeakyRelu", "alpha"),
+    "LogSoftmax": _softmax,
+    "MatMul": _matmul,
+    "MaxPool": _pool("MaxPool"),
+    "Pad": _pad,
+    "Reshape": _to_shape,
+    "Resize": _resize,
+    "RMSNormalization": _rms_norm,
+    "Slice": _slice,
+    "Softmax": _softmax,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda use: Call("Tile", [0], {"multiples": use.given(1)}),
+    "Transpose": _same("Transpose", "perm"),
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,110 @@
+"""The long tail of ONNX operators, computed by `onnx.reference` as AI CPU kernels."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from npudbg.errors import NpudbgError
+from npudbg.kernels.operator import Foreign, KernelFault, Problem
+from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
+from npudbg.models.graph import Node
+from npudbg.models.onnx_file import dtype_name, shape_of
+
+_MOST_PARAMETER_VALUES = 1024
+# Their own rule of inference gives a shape that the values may contradict.
+_BY_VALUES = ("If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress")
+
+
+def _cause(error: Exception) -> str:
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+class ReferenceNode:
+    def __init__(self, node: Node, opsets: dict[str, int]) -> None:
+        self.node, self._opsets = node, opsets
+        self.foreign = Foreign(self._run, on_aicpu=True)
+        self._evaluators: dict[tuple[str, ...], ReferenceEvaluator] = {}
+        try:
+            self._proto = onnx.NodeProto.FromString(node.proto)
+            domain = self._proto.domain = "" if self._proto.domain == "ai.onnx" else self._proto.domain
+            self._schema = onnx.defs.get_schema(self._proto.op_type, opsets[domain], domain)
+        except Exception:
+            raise NpudbgError("neither npudbg nor the ONNX standard has this operator") from None
+
+    def _types(self, specs: Sequence[Spec | None]) -> dict[str, onnx.TypeProto]:
+        return {
+            name: helper.make_tensor_type_proto(_number(spec.dtype), spec.shape)
+            for name, spec in zip(self.node.inputs, specs, strict=True)
+            if spec
+        }
+
+    def evaluator(self, specs: Sequence[Spec | None]) -> ReferenceEvaluator:
+        key = tuple(map(str, specs))
+        if key not in self._evaluators:
+            inputs = [helper.make_value_info(name, kind) for name, kind in self._types(specs).items()]
+            outputs = [helper.make_empty_tensor_value_info(name) for name in self.node.outputs if name]
+            try:
+                graph = helper.make_graph([self._proto], "node", inputs, outputs)
+                self._evaluators[key] = ReferenceEvaluator(graph, opsets=self._opsets)
+            except Exception as error:
+                raise NpudbgError(f"onnx.reference cannot run it ({_cause(error)})") from None
+        return self._evaluators[key]
+
+    def infer(self, specs: Sequence[Spec | None], values: Sequence[Array | None]) -> list[Spec] | None:
+        """None if values that are not known decide the shapes."""
+        self.evaluator(specs)
+        if self.node.op in _BY_VALUES:
+            return None
+        data = {
+            name: numpy_helper.from_array(np.asarray(value, order="C"), name)
+            for name, value in zip(self.node.inputs, values, strict=True)
+            if value is not None and value.size <= _MOST_PARAMETER_VALUES
+        }
+        imports = [helper.make_opsetid(*one) for one in self._opsets.items()]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                self._schema, self._proto, self._types(specs), data, opset_imports=imports
+            )
+        except Exception as error:
+            if len(data) == len(self._types(specs)):  # Running it is more lenient, and has the last word.
+                return None
+            raise NpudbgError(_cause(error)) from None
+        specs_found = []
+        for name in filter(None, self.node.outputs):
+            shape = shape_of(found[name]) if name in found else None
+            if shape is None or -1 in shape or not found[name].tensor_type.elem_type:
+                return None
+            specs_found.append(Spec(dtype_name(found[name].tensor_type.elem_type), shape))
+        return specs_found
+
+    def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
+        evaluator = self.evaluator([None if a is None else Spec(a.dtype.name, a.shape) for a in arrays])
+        # Copies, since some of its operators write into their inputs.
+        feeds = {name: a.copy() for name, a in zip(self.node.inputs, arrays, strict=True) if a is not None}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                results: Any = evaluator.run(None, feeds)
+            return [np.asarray(result) for result in results]
+        except Exception as error:
+            raise KernelFault(_cause(error)) from None
+
+    def _run(self, problem: Problem, arrays: Sequence[Array | None], _: Sequence[Array]) -> list[Array]:
+        results = self.compute(arrays)
+        if [result.size for result in results] != [spec.elements for spec in problem.outputs]:
+            planned = ", ".join(map(str, problem.outputs))
+            raise KernelFault(f"it gave the shapes {[list(r.shape) for r in results]}, but {planned} was planned")
+        return [
+            result.astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
+            for result, spec in zip(results, problem.outputs, strict=True)
+        ]
+
+
+def _number(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

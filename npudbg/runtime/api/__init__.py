@@ -1,0 +1,1 @@
+"""The typed API: objects that close themselves, and failures as exceptions."""

@@ -1,0 +1,116 @@
+"""What the typed API stands on: a simulation, calls into it, and contexts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from npudbg._core.calls import Entry, active_gate
+from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.runtime import devices, memory, spans
+from npudbg.runtime.options import Fidelity, Options, chip_with
+from npudbg.runtime.simulation import in_this_process
+
+
+@contextmanager
+def simulate(
+    chip: str = DEFAULT_CHIP,
+    *,
+    devices: int = 1,
+    hbm_bytes: int | None = None,
+    allocator: str = "tiered",
+    external_bytes: int = 0,
+    timing_only: bool = False,
+    seed: int = 0,
+    fidelity: Fidelity = "fast",
+    trace: str | os.PathLike[str] | None = None,
+) -> Iterator[None]:
+    """Simulate a machine inside the block, and record into `trace` if it is given.
+
+    Under `npudbg run` the block joins that run, whose options and trace then hold.
+    """
+    if active_gate() is not None:
+        yield
+        return
+    options = Options(
+        chip_with(chip, hbm_bytes),
+        devices,
+        timing_only=timing_only,
+        seed=seed,
+        allocator=allocator,
+        external_bytes=external_bytes,
+        fidelity=fidelity,
+    )
+    with in_this_process(options, None if trace is None else Path(trace)):
+        yield
+
+
+@cache
+def _entry(name: str, cost: str) -> Entry:
+    return Entry(name if "hccl." in name else f"runtime.{name}", lambda m, me, body, *rest: body(m, me, *rest), cost)
+
+
+def call(name: str, cost: str, body: Callable[..., Any], *arguments: object) -> Any:
+    return _entry(name, cost)(body, *arguments)
+
+
+def milliseconds(seconds: float | None) -> int:
+    return -1 if seconds is None else max(0, round(seconds * 1000))
+
+
+@contextmanager
+def span(name: str) -> Iterator[None]:
+    """Name a stretch of this thread in the trace."""
+    call("span", "local", spans.push, name)
+    try:
+        yield
+    finally:
+        call("span_end", "local", spans.pop)
+
+
+class Closing:
+    _closed = False
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Give it back. Closing twice does nothing."""
+        if not self._closed:
+            self._release()
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Context(Closing):
+    """A context on a device, current on this thread. Closing it releases its streams, events and memory."""
+
+    def __init__(self, device: int = 0) -> None:
+        self.device = device
+        self._handle: int = call("Context", "create", devices.create_context, device)
+
+    def make_current(self) -> None:
+        """Each thread has one current context, and a new thread has none."""
+        call("Context.make_current", "query", devices.set_context, self._handle)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Make it current, and wait for all its streams, for at most `timeout` seconds."""
+        self.make_current()
+        call("Context.synchronize", "query", devices.synchronize, milliseconds(timeout))
+
+    def empty_cache(self) -> None:
+        """Make it current, and give what a caching allocator holds idle back to the device."""
+        self.make_current()
+        call("Context.empty_cache", "create", memory.empty_cache)
+
+    def _release(self) -> None:
+        call("Context.close", "create", devices.destroy_context, self._handle, True)
