@@ -10,6 +10,9 @@ from npudbg._core.host cimport Host, Thread
 from npudbg._core.records cimport CALL, CALL_AGAIN, CALL_FIELDS, NONE, Recorder
 from npudbg._core.stacks cimport Stacks
 
+from importlib import import_module
+from os import environ
+
 from npudbg.errors import NpudbgError, NpuError
 
 
@@ -163,6 +166,13 @@ def active_gate():
     return active
 
 
+def needed_gate():
+    """The active gate. In a process that a recorded program started, the first need of one starts its simulation."""
+    if active is None and "NPUDBG_RUN" in environ:
+        import_module("npudbg.runtime.processes").join_the_run()
+    return active
+
+
 cdef object unsigned(object value):
     return PyLong_AsUnsignedLongLongMask(PyNumber_Index(value))
 
@@ -238,14 +248,13 @@ cdef class Entry:
         return self.body(gate.machine, me, *arguments)
 
     def __call__(self, *arguments, **keywords):
-        cdef Gate gate = active
+        cdef Gate gate = needed_gate() if active is None else active
         if keywords:
             raise TypeError(f"{self.name} takes no keyword arguments")
         if gate is None:
             raise NpudbgError(
                 f"{self.name} needs a simulated device. Start the program with `npudbg run`, "
-                "or put the call inside `with npudbg.runtime.simulate():`. A process that the program "
-                "spawns has none: use threads.")
+                "or put the call inside `with npudbg.runtime.simulate():`.")
         arguments = self._parse(arguments)
         if self.gate is not gate:
             self.name_id, self.cost_ns = gate.describe(self.name, self.cost)

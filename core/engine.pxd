@@ -33,7 +33,7 @@ cdef class Stream
 cdef class Resource:
     cdef readonly int capacity, free
     cdef list waiting
-    cdef int64_t freed_by
+    cdef Task freed_by
     cdef bint dirty
     cdef public object choose
 

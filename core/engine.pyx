@@ -21,13 +21,12 @@ cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
 cdef class Resource:
     """Interchangeable units: the cube cores of a device, say, or its host-to-device copy engines.
 
-    `choose(waiting, id of the task that freed it)`, if set, gives the index of the task that goes next.
+    `choose(waiting, the task that last freed it)`, if set, gives the index of the task that goes next.
     """
 
     def __cinit__(self, int capacity):
         self.capacity = self.free = capacity
         self.waiting = []
-        self.freed_by = NONE
 
 
 @cython.final
@@ -413,7 +412,7 @@ cdef class Engine:
                 task = resource.waiting.pop(0)
                 resource.free -= task.launch.units
                 if task.ready_ns < self.now_ns:
-                    task.cause_id = resource.freed_by
+                    task.cause_id = NONE if resource.freed_by is None else resource.freed_by.id
                 self._start(task)
         return 0
 
@@ -425,7 +424,7 @@ cdef class Engine:
                 resource.waiting.remove(task)
             else:
                 resource.free += task.launch.units
-                resource.freed_by = task.id
+                resource.freed_by = task
             if resource.waiting:
                 self._touch(resource)
         elif task.flag is not None and task in task.flag.waiters:

@@ -68,3 +68,5 @@ class Entry:
 @disjoint_base
 class LaunchEntry(Entry):
     cache: dict[object, object]
+
+def needed_gate() -> Gate | None: ...

@@ -25,7 +25,7 @@ class Status(IntEnum):
 class Resource:
     capacity: int
     free: int
-    choose: Callable[[list[Task], int], int] | None
+    choose: Callable[[list[Task], Task | None], int] | None
     def __new__(cls, capacity: int) -> Resource: ...
 
 @final

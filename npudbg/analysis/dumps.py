@@ -52,7 +52,8 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
     errors = [error for error in errors if error.task_id]
     if len(errors) < 2:
         return {}
-    by_task, found = {error.task_id: error for error in errors}, {}
+    by_task = {error.task_id: error for error in errors}
+    found: dict[int, int] = {}
     spoiled: dict[int, Ranges] = {}
     last_root, last = errors[0].id, _failed_task(trace, errors[-1]).moment
     for task in trace.tasks_from(_failed_task(trace, errors[0]).moment_before, True, limit=_LONGEST_TRAIL):
@@ -65,6 +66,8 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
             by_itself = "injected" in details or "address" in details or error.code in FATAL
             if error.code == Code.WAIT_TIMEOUT and error.id != last_root and _lost_record(trace, task):
                 root = last_root
+            if trace.plan_of(task).kind == "collective" and (first := _first_rank(trace, errors, error)):
+                root, by_itself = found.get(first, first), False
             if root is not None and not by_itself:
                 found[error.id] = root
             root = last_root = found.get(error.id, error.id)
@@ -75,6 +78,13 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
         if root is not None:
             spoiled.setdefault(root, Ranges()).add(work.writes)
     return found
+
+
+def _first_rank(trace: Trace, errors: list[Error], error: Error) -> int | None:
+    """The earlier fault that this rank of a collective only heard of."""
+    follows = trace.parse(error.details).get("follows_task_id")
+    same = (e.id for e in errors if e.id < error.id and (e.task_id == follows or e[1:3] == error[1:3]))
+    return next(same, None)
 
 
 def _lost_record(trace: Trace, wait: Task) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from npudbg.analysis.memory.history import history_of
-from npudbg.text import counted, duration
+from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Moment, Signal, Task
 
@@ -34,7 +34,12 @@ def task_state(trace: Trace, task: Task, moment: Moment) -> str:
         return "future"
     if task.start_ns is not None and task.start_ns <= now:
         plan = trace.plan_of(task)
-        holds = plan.kind == "wait" or plan.name == "blocking callback" or _hangs(trace, task)
+        holds = (
+            plan.kind == "wait"
+            or (plan.kind == "collective" and (task.cause_id or task.end_ns is None))
+            or plan.name == "blocking callback"
+            or _hangs(trace, task)
+        )
         cause = trace.task(task.cause_id) if holds and task.cause_id else None
         return "blocked" if holds and not (cause and cause.moment <= moment) else "running"
     return "blocked" if task.ready_ns is not None and task.ready_ns <= now else "queued"
@@ -74,6 +79,11 @@ def held_by(trace: Trace, task: Task, moment: Moment) -> Reason | None:
             return Reason(f"{name}, of which no record is queued")
         late = ", not yet submitted" if record.submit_ns > moment.time_ns else ""
         return Reason(f"{name}, recorded by {_other(trace, record)}{late}", record.id)
+    if plan.kind == "collective" and not trace.is_imported:
+        last = trace.task(task.cause_id)
+        if last is None:
+            return Reason("the other ranks") if task.end_ns is None else None
+        return Reason(f"the last rank, which ran {_other(trace, last)} first, and for the transfer", last.id)
     if plan.name == "blocking callback":
         return Reason("the host to run its callback")
     if plan.resource and task.ready_ns is not None and task.ready_ns != task.start_ns:
@@ -81,6 +91,25 @@ def held_by(trace: Trace, task: Task, moment: Moment) -> Reason | None:
         holder = trace.task(task.cause_id) if task.cause_id else None
         return Reason(f"{needs}, held by {_other(trace, holder)}", holder.id) if holder else Reason(needs)
     return None
+
+
+def _term(name: str, value: float) -> str:
+    word, _, unit = name.rpartition("_")
+    if unit == "ns":
+        return f"{word} {duration(value)}"
+    return f"{word} {size(value)}" if unit == "bytes" else f"{name.replace('_', ' ')} {value:,.3g}"
+
+
+def _decisions(trace: Trace, task: Task) -> list[Reason]:
+    """Why it ran here and now, if affinity decided that."""
+    reasons = []
+    sql = "SELECT id, subject, chosen, reason FROM _decision WHERE task_id = ?"
+    for decision_id, subject, chosen, reason in trace.all(lambda *row: row, sql, task.id):
+        reasons.append(Reason(f"why here? {chosen}: {reason}" if subject == "placement" else f"{subject}: {reason}"))
+        for name, costs in trace.rows("SELECT name, costs FROM _candidate WHERE decision_id = ?", (decision_id,)):
+            terms = ", ".join(_term(*term) for term in trace.parse(costs).items() if term[1]) or "nothing"
+            reasons.append(Reason(f" {'→' if name == chosen else ' '} {name}: {terms}"))
+    return reasons
 
 
 def history(trace: Trace, task: Task) -> list[Reason]:
@@ -102,6 +131,7 @@ def history(trace: Trace, task: Task) -> list[Reason]:
         until = task.start_ns if trace.plan_of(task).resource else task.end_ns
         spent = "waits" if until is None or task.ready_ns is None else f"waited {duration(until - task.ready_ns)}"
         reasons.append(held._replace(text=f"{spent} for {held.text}"))
+    reasons += _decisions(trace, task)
     cold_ns, shared_ns = trace.delays(task)
     reasons += [Reason(f"lost {duration(cold_ns)} on inputs that were not in L2")] * bool(cold_ns)
     reasons += [Reason(f"lost {duration(shared_ns)} sharing the memory's bandwidth")] * bool(shared_ns)

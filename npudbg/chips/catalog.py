@@ -36,7 +36,7 @@ def load_chip(name_or_path: str) -> Chip:
         return msgspec.convert(fields, Chip)
     except msgspec.ValidationError as error:
         raise NpudbgError(
-            f"{path} is not a valid chip description: {_explain(error)}. "
+            f"{path} is not a valid chip description: {explain(error)}. "
             f'`npudbg chips {DEFAULT_CHIP}` prints a whole one; with `base = "{DEFAULT_CHIP}"` '
             "a file needs only the fields that differ."
         ) from None
@@ -64,37 +64,41 @@ def _unknown(name: str) -> str:
     return f"Unknown chip {name!r}.{suggestion(name, chip_names())} Known chips: {', '.join(chip_names())}."
 
 
-def _explain(error: msgspec.ValidationError) -> str:
+def explain(error: msgspec.ValidationError) -> str:
     text = re.sub(r" - at `\$\.?(.*)`", r" at `\1`", str(error))
     return text.replace("Object contains unknown", "unknown").replace("Object missing", "missing")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, kind: str = "chip") -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise NpudbgError(f"Cannot read the chip file {path}: {error.strerror}. Check the path.") from None
+        raise NpudbgError(f"Cannot read the {kind} file {path}: {error.strerror}. Check the path.") from None
     if len(raw) > _LARGEST_FILE:
-        raise NpudbgError(f"{path} is over 1 MiB, too large for a chip description. Check the path.")
+        raise NpudbgError(f"{path} is over 1 MiB, too large for a {kind} description. Check the path.")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
-        raise NpudbgError(f"{path} is not UTF-8 text. Save the chip file as UTF-8.") from None
+        raise NpudbgError(f"{path} is not UTF-8 text. Save the {kind} file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise NpudbgError(f"{path} is not valid TOML: {error}. Mend the file there.") from None
 
 
-def _fields(path: Path) -> dict[str, Any]:
-    fields = _read(path)
+def check_version(path: Path, fields: dict[str, Any], kind: str = "chip") -> None:
     version = fields.get("version")
     if type(version) is not int or version < 1:
-        raise NpudbgError(f"{path} has no valid `version`. Begin a chip file with `version = {VERSION}`.")
+        raise NpudbgError(f"{path} has no valid `version`. Begin a {kind} file with `version = {VERSION}`.")
     if version > VERSION:
         raise NpudbgError(
-            f"{path} uses chip format version {version}; this npudbg reads up to {VERSION}. Upgrade npudbg to use it."
+            f"{path} uses {kind} format version {version}; this npudbg reads up to {VERSION}. Upgrade npudbg to use it."
         )
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    fields = read_toml(path)
+    check_version(path, fields)
     for section in filter(lambda value: isinstance(value, dict), fields.values()):
         for key, value in section.items():
             if key.endswith("_bytes") and isinstance(value, str):
@@ -109,7 +113,7 @@ def _fields(path: Path) -> dict[str, Any]:
             raise NpudbgError(f"{path}, `base`: {_unknown(base_name)}")
         fields = _merged(_fields(base), fields)
     if path.parent == _FOLDER and "fitted" in fields:
-        fitted = _read(_FOLDER / "fitted" / f"{fields.pop('fitted')}.toml")
+        fitted = read_toml(_FOLDER / "fitted" / f"{fields.pop('fitted')}.toml")
         fields |= fitted
     return fields
 

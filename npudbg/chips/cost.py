@@ -130,9 +130,14 @@ def kernel_cost(chip: Chip, work: Work) -> Cost:
     return Cost(resource_for(chip, work.core == "cube")[0], times.blocks, total_ns, counters, traffic)
 
 
-def copy_cost(chip: Chip, direction: str, size_bytes: int) -> Cost:
+def copy_cost(chip: Chip, direction: str, size_bytes: int, link_share: float = 1) -> Cost:
     """`direction` is to_device, to_host or on_device. Within a device each byte is read and written."""
     on_device = chip.memory.bandwidth_gbps * chip.costs.copy_efficiency / 2
-    rate = on_device if direction == "on_device" else chip.copies.host_link_gbps
+    rate = on_device if direction == "on_device" else chip.copies.host_link_gbps * link_share
     traffic = Traffic(size_bytes * (direction != "to_device"), size_bytes * (direction != "to_host"))
     return Cost(direction, 1, chip.costs.copy_latency_ns + ceil(size_bytes / rate), {}, traffic)
+
+
+def reduce_ns_per_byte(chip: Chip) -> float:
+    """In a collective. Each byte is read twice and written once."""
+    return 3 / (chip.memory.bandwidth_gbps * chip.costs.copy_efficiency)

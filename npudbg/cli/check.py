@@ -96,7 +96,7 @@ def _exploration_lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _print(result: dict[str, Any]) -> None:
     for found in result["findings"]:
-        say(findings.as_text(found) + "\n")
+        say((f"process {found['process']}: " if "process" in found else "") + findings.as_text(found) + "\n")
     if result["exploration"]:
         say("\n".join(_exploration_lines(result["exploration"])))
     suppressed = f"; {result['suppressed']:,} suppressed" if result["suppressed"] else ""
@@ -176,8 +176,14 @@ def _check(
             printed = _record(program, arguments, options, path, force, not (as_json or sarif == "-"), bool(explore))
         trace = stack.enter_context(open_trace(path))
         found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
+        suppressed = len(trace.findings()) - len(found)
+        for number, other in enumerate((stack.enter_context(Trace(one)) for one in trace.process_traces()), 1):
+            theirs = [
+                findings.describe(other, finding) | {"process": number} for finding in findings.shown(other, rules)
+            ]
+            found, suppressed = found + theirs, suppressed + len(other.findings()) - len(theirs)
         status = None if is_trace else int(trace.meta.get("exit_code", 0))
-        result: dict[str, Any] = {"findings": found, "suppressed": len(trace.findings()) - len(found)}
+        result: dict[str, Any] = {"findings": found, "suppressed": suppressed}
         result |= {"source": trace.meta.get("source"), "exit_code": status, "exploration": None}
         if explore:
             trace.require_recorded("--explore")

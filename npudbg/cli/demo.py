@@ -39,7 +39,7 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
     """
     if listing:
         for demo in DEMOS.values():
-            say(f"{demo.name:<21}{demo.summary}")
+            say(f"{demo.name:<24}{demo.summary}")
         return
     from npudbg.debugger.demo import record_demo
 

@@ -26,6 +26,8 @@ def _closing_notes(path: Path, options: Options) -> None:
             note(f"--model {name} matched no model that the program loaded.")
         if "data_budget" in trace.meta:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
+        if others := trace.process_traces():
+            note(f"Each process that it started has a trace of its own: {' '.join(quote(str(one)) for one in others)}")
         severities = [finding.severity for finding in findings.shown(trace)]
         if severities:
             note(f"The checks found {findings.tally(severities)}. Details: npudbg check {quote(str(path))}")

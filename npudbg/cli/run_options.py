@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.chips.topology import load_server
 from npudbg.cli.output import force_option, output_option
 from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, chip_with
@@ -22,6 +23,9 @@ _DECORATORS = [
     force_option,
     click.option("--chip", default=DEFAULT_CHIP, show_default=True, help="A name from `npudbg chips`, or a TOML file."),
     click.option("--devices", type=int, default=1, show_default=True, help="How many devices there are."),
+    click.option(
+        "--topology", metavar="SERVER", help="910a, 910b, a3, pcie or a TOML file. By default it fits the chip."
+    ),
     click.option("--hbm", metavar="SIZE", help="Memory per device, such as 64MiB, in place of the chip's."),
     click.option("--external-memory", metavar="SIZE", default="0", help="Memory per device that other processes hold."),
     click.option(
@@ -99,7 +103,7 @@ def runs_a_program(command: Command) -> Command:
     def with_options(
         chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
         inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, fidelity: Any,
-        sample_interval: str | None, models: tuple[str, ...], **rest: Any,
+        sample_interval: str | None, models: tuple[str, ...], topology: str | None, **rest: Any,
     ) -> Any:  # fmt: skip
         sized = chip_with(chip, None if hbm is None else parse_size(hbm))
         options = Options(
@@ -116,6 +120,7 @@ def runs_a_program(command: Command) -> Command:
             fidelity,
             0 if sample_interval is None else parse_duration(sample_interval) or 1,
             tuple(map(_substitution, models)),
+            None if topology is None else load_server(topology),
         )
         return command(options=options, **rest)
 

@@ -1,18 +1,13 @@
 """The process in which a program runs: its arguments are the job, the program and the program's."""
 
-import atexit
-import gc
 import mmap
 import os
 import signal
 import sys
 import traceback
-from contextlib import suppress
-from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import NoReturn
 
 import msgspec
 
@@ -21,8 +16,7 @@ from npudbg._core.records import Recorder
 from npudbg.debugger.control import Control
 from npudbg.debugger.job import Job
 from npudbg.frontends import standins
-from npudbg.runtime.simulation import Simulation
-from npudbg.text import plain_lines
+from npudbg.runtime.processes import Process
 from npudbg.trace.recording import is_own_frame
 
 
@@ -30,20 +24,19 @@ class Child:
     def __init__(self, job: Job) -> None:
         die_at_end_of(job.lifeline_fd)
         os.set_inheritable(job.lifeline_fd, False)
-        self.recorder = Recorder(mmap.mmap(job.buffer_fd, 0))
+        self.simulation = Process(job.options, Recorder(mmap.mmap(job.buffer_fd, 0))).simulation
         os.close(job.buffer_fd)
-        self.simulation = Simulation(job.options, self.recorder, self._end_deadlock)
         self.recording = self.simulation.machine.recording
-        signal.signal(signal.SIGTERM, self._terminate)
-        os.register_at_fork(after_in_child=self._forked)
         self.control = None if job.control_fd is None else Control(self.simulation, job.control_fd)
-        atexit.register(self._at_exit)  # The first registered, so it runs after all of the program's.
+        if self.control:
+            os.register_at_fork(after_in_child=self.control.detach)
 
     def run(self, program: str, arguments: list[str]) -> None:
         """As `python PROG.py` does."""
         path = os.path.abspath(program)
         sys.argv = [program, *arguments]
         sys.path[:0] = [os.path.dirname(os.path.realpath(path)), str(Path(standins.__file__).parent)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.path[1], os.environ.get("PYTHONPATH"))))
         loader = SourceFileLoader("__main__", path)
         sys.modules["__main__"] = ModuleType("__main__")
         namespace = vars(sys.modules["__main__"])
@@ -62,46 +55,6 @@ class Child:
             error.__traceback__ = _without_own_frames(error.__traceback__)
             sys.excepthook(type(error), error, error.__traceback__)
             sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
-
-    def _at_exit(self) -> None:
-        """Run the program's finalisers while the runtime is whole, then let the device finish."""
-        sys.modules.pop("__main__", None)
-        gc.collect()
-        self._drain()
-
-    def _drain(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):  # Another signal gives up on the rest.
-            signal.signal(number, signal.SIG_DFL)
-        self.simulation.drain()
-
-    def _terminate(self, *_: object) -> None:
-        self.simulation.ended_well = False
-        self._drain()
-        _flush()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    def _end_deadlock(self, message: str) -> NoReturn:
-        _flush()
-        os.write(2, f"npudbg: {plain_lines(message)}\n".encode())
-        os._exit(1)
-
-    def _forked(self) -> None:
-        """A forked process goes on with a copy of the machine, which it must not record."""
-        self.recorder.detach()
-        if self.control:
-            self.control.detach()
-        gate = self.simulation.machine.gate
-        gate.deferred[:] = [partial(os.write, 2, b"npudbg: The calls of a forked process are not recorded.\n")]
-        me = gate.current()
-        for thread in list(gate.threads):
-            if thread is not me:
-                gate.finish(thread)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
 
 
 def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:

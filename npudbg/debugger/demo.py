@@ -16,7 +16,7 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     if name not in DEMOS:
         raise NpudbgError(f"There is no demo {name!r}.{suggestion(name, DEMOS)} `npudbg demo --list` lists them.")
     demo = DEMOS[name]
-    options = Options(chip_with(hbm_bytes=demo.hbm_bytes), inject=demo.inject)
+    options = Options(chip_with(demo.chip, demo.hbm_bytes), demo.devices, inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(
             str(demo.path), demo.arguments, options, output or folder / f"{name}.db",

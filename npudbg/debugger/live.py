@@ -75,7 +75,7 @@ class LiveRun:
                     self.run.child.wait(_POLL_S)
             if self.run.child.poll() is not None:
                 return self._end()
-            writer.pump()
+            self.run.pump()
             if cancel.is_set() and give_up_at is None:
                 self._send(Pause())
                 give_up_at = monotonic() + _PAUSE_PATIENCE_S

@@ -16,7 +16,15 @@ from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task
 
-_SETUP = ("devices.", "streams.create", "streams.destroy", "streams.configure", "streams.set_", "pools.create")
+_SETUP = (
+    "devices.",
+    "streams.create",
+    "streams.destroy",
+    "streams.configure",
+    "streams.set_",
+    "pools.create",
+    "communicators.",
+)
 _SYNCS = ("streams.synchronize", "streams.is_idle", "devices.synchronize")
 _IDLE = ("devices.current_context", "devices.synchronize")
 _BLAME = ("operand", "element", "value", "valid")

@@ -16,7 +16,21 @@ from npudbg.analysis.work import frozen, work_of
 from npudbg.debugger.stand_ins import Addresses, HostData
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
-from npudbg.runtime import callbacks, copies, devices, events, graphs, launches, memory, pools, spans, streams, threads
+from npudbg.runtime import (
+    affinity,
+    callbacks,
+    collectives,
+    copies,
+    devices,
+    events,
+    graphs,
+    launches,
+    memory,
+    pools,
+    spans,
+    streams,
+    threads,
+)
 from npudbg.runtime.host_memory import Place
 from npudbg.runtime.machine import COMPOUND, OPERATIONS, Machine, compound
 from npudbg.runtime.objects import HostThread
@@ -24,7 +38,8 @@ from npudbg.trace import rows
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call
 
-_MODULES = callbacks, copies, devices, events, graphs, memory, pools, spans, streams  # Importing them fills OPERATIONS.
+_MODULES = affinity, callbacks, collectives, copies, devices, events, graphs, memory, pools, spans, streams
+"""Importing them fills OPERATIONS."""
 _POLLS = ("streams.is_idle", "events.is_complete", "events.waits_are_over")
 _COSTS = ("local", "query", "launch", "create")
 _MOST_THREADS = 4096

@@ -15,9 +15,11 @@ from typing import IO, Any
 
 import msgspec
 
+from npudbg.debugger.descendants import Descendants
 from npudbg.debugger.job import Job
 from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, run_meta
+from npudbg.runtime.processes import RUN_FOLDER
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
 _IDLE_S = 0.02
@@ -65,6 +67,8 @@ class Run:
         with _shared_file() as shared:
             shared.truncate(BUFFER_BYTES)
             self.writer = TraceWriter(self.path, mmap.mmap(shared.fileno(), 0), meta, replace)
+            self.descendants = Descendants(self.path, options, meta, replace)
+            streams["env"] = {**streams.get("env", os.environ), RUN_FOLDER: str(self.descendants.folder)}
             watched, self._lifeline = os.pipe()
             job = msgspec.json.encode(Job(options, shared.fileno(), watched, control_fd)).decode()
             self.child = subprocess.Popen(
@@ -78,15 +82,19 @@ class Run:
         self._interrupts = 0
         self._forward_at: float | None = None
 
+    def pump(self) -> None:
+        self.writer.pump()
+        self.descendants.pump()
+
     def wait(self, on_tick: Callable[[], object] = lambda: None) -> int:
         """Record until the program ends, and close the trace. Returns the status as a shell would."""
         try:
             with self._forwarding_signals():
-                while self.child.poll() is None:
-                    self.writer.pump()
+                while self.child.poll() is None or (self.descendants.pump(last_look=True) and not self.was_stopped):
+                    self.pump()
                     self._forward_interrupt()
                     on_tick()
-                    if not self.writer.drain.backlog or self.writer.failure:
+                    if (not self.writer.drain.backlog or self.writer.failure) and not self.descendants.backlog:
                         select.select([], [], [], _IDLE_S)
                 return self.close()
         finally:
@@ -100,9 +108,15 @@ class Run:
             code = self.child.wait()
             os.close(self._lifeline)
             self._lifeline = -1
+            self.descendants.close()
             self.status = 128 - code if code < 0 else code
             self.interrupted = code < 0 or code == 128 + signal.SIGINT
-            self.writer.close({"status": "interrupted" if self.interrupted else "complete", "exit_code": self.status})
+            names = [path.name for path in self.descendants.paths]
+            others: dict[str, object] = {"process_traces": msgspec.json.encode(names).decode()} if names else {}
+            self.writer.close(
+                {"status": "interrupted" if self.interrupted else "complete", "exit_code": self.status, **others}
+            )
+            self.writer.failure = self.writer.failure or self.descendants.failure
         return self.status
 
     @contextmanager

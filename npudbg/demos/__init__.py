@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from npudbg.chips.catalog import DEFAULT_CHIP
+
 
 class Demo(NamedTuple):
     name: str
@@ -12,6 +14,8 @@ class Demo(NamedTuple):
     arguments: tuple[str, ...] = ()
     inject: tuple[str, ...] = ()
     hbm_bytes: int | None = None
+    devices: int = 1
+    chip: str = DEFAULT_CHIP
 
     @property
     def path(self) -> Path:
@@ -81,6 +85,27 @@ DEMOS = {
         Demo(
             "poisoned-request-fixed", "poisoned_request.py", "Its fixed twin.",
             "Each request is a span: queued, batched, run. Press 5 for the latencies.", _FIXED,
+        ),
+        Demo(
+            "data-parallel", "data_parallel.py", "Four ranks sum their gradients only after the backward pass.",
+            "Press 5 for the exposed communication, and 7 for the links.", devices=4,
+        ),
+        Demo(
+            "data-parallel-fixed", "data_parallel.py", "Its twin, which sums each layer's while the next computes.",
+            "Press F to unfold the devices, and 7 for the links.", _FIXED, devices=4,
+        ),
+        Demo(
+            "mismatch", "mismatch.py", "One rank has an empty batch and skips an AllReduce. A card would hang.",
+            "Press 4 for the ranks side by side.", devices=4,
+        ),
+        Demo("mismatch-fixed", "mismatch.py", "Its fixed twin.", "Press 7 for the collectives.", _FIXED, devices=4),
+        Demo(
+            "affinity-off", "affinity.py", "Two chains of kernels go to two dies in turn, far from their data.",
+            "Press 5 for the advice, and 7 for the traffic.", devices=2, chip="Ascend910_9391",
+        ),
+        Demo(
+            "affinity-on", "affinity.py", "The same work, placed by cost.",
+            "Step to a kernel with n: its details say why it ran there.", _FIXED, devices=2, chip="Ascend910_9391",
         ),
         Demo(
             "double-buffer", "double_buffer.py", "One kernel with single and with double buffering.",

@@ -9,6 +9,7 @@ KINDS = {
     "uninitialized-read": "A task reads device memory that nothing has written since its allocation",
     "leak": "Memory, streams or events that the program never gives back",
     "deadlock": "No host thread and no stream can make progress",
+    "collective-mismatch": "Ranks differ in a collective's operation, count, type or order, or one never calls",
     "no-context": "A call from a thread that has no live context",
     "wrong-context": "A call on a stream of another context",
     "resource-exhausted": "A device has no stream, event or notify left",

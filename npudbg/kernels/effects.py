@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from npudbg._core.special import absolute_sum
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
@@ -156,7 +157,7 @@ def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
     floats = [a for spec, a in zip(recipe.problem.outputs, outputs, strict=True) if spec.dtype in FLOATS]
     total = 0.0
     for array in floats:
-        total += float(np.add.reduce(np.abs(widened(array)), None, np.float64))
+        total += absolute_sum(widened(array).ravel())
     if math.isinf(total) and all(np.isfinite(array).all() for array in floats):
         return float(np.finfo(np.float64).max)  # Only the sum overflowed.
     return total if floats else None

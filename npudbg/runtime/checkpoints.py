@@ -8,7 +8,7 @@ from npudbg.trace.recording import Recording
 PAGE_BYTES = 1 << 16
 _FEWEST_TASKS, _MOST_TASKS = 256, 4096
 _CHEAP_BYTES_PER_TASK = 2048
-_REWRITES = 32
+_REWRITES = 128
 
 
 class Checkpoints:

@@ -3,7 +3,7 @@
 from typing import cast
 
 from npudbg._core.engine import Action, Task
-from npudbg.chips.cost import copy_cost
+from npudbg.chips.cost import Cost, copy_cost
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
@@ -14,7 +14,7 @@ from npudbg.runtime.checks import calls, lifetimes
 from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Device, HostThread, Stream
-from npudbg.runtime.work import Work, control_work, plan_for, work_on
+from npudbg.runtime.work import Plan, Work, control_work, plan_for, work_on
 
 ANY_KIND = 4
 OVERFLOW_STATUS_BYTES = 64
@@ -81,6 +81,19 @@ def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: l
         faults.report(machine, me, stream, up_to=task)
 
 
+def copy_plan(machine: Machine, me: HostThread, stream: Stream, name: str, engine: str, spec: Spec) -> Plan:
+    """A thread on a far NUMA node loses some of the host link's bandwidth."""
+    node = me.numa_node if name in ("H2D", "D2H") else None
+    is_far = node is not None and machine.topology.numa_distance(node, stream.context.device.number) > 0
+    share = 1 - machine.topology.server.far_numa_penalty * is_far
+
+    def make() -> tuple[str, Recipe, Cost, int]:
+        recipe = Recipe("copy", None, Problem((spec,), {"far_numa_node": node} if is_far else {}, (spec,)))
+        return name, recipe, copy_cost(machine.chip, engine, spec.size_bytes, share), 0
+
+    return plan_for(machine, (name, engine, spec.shape, node if is_far else None), make)
+
+
 def _transfer(
     machine: Machine, me: HostThread, stream_handle: int | None, dst: Place, src: Place, shape: tuple[int, ...],
     pitches: tuple[int | None, int | None] = (None, None),
@@ -107,12 +120,7 @@ def _transfer(
                     f"a copy from device {giver.number} to {taker.number} needs device_enable_peer_access",
                 )
             name, engine = "P2P", "to_device" if taker is here else "to_host"
-    recipe = Recipe("copy", None, Problem((spec,), {}, (spec,)))
-    plan = plan_for(
-        machine,
-        (name, engine, shape),
-        lambda: (name, recipe, copy_cost(machine.chip, engine, spec.size_bytes), 0),
-    )
+    plan = copy_plan(machine, me, stream, name, engine, spec)
     _run(machine, me, stream, work_on(machine, stream.context.device, plan, (source,), (target,)), [src, dst])
 
 

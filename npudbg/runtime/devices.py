@@ -162,3 +162,10 @@ def set_peer_access(machine: Machine, me: HostThread, peer: int, enabled: bool) 
         raise NpuError(Code.INVALID_PARAM, f"device {peer} cannot be its own peer")
     (device.peers.add if enabled else device.peers.discard)(peer)
     machine.engine.epoch += 1
+
+
+@operation
+def bind_numa(machine: Machine, me: HostThread, node: int | None) -> None:
+    if node is not None and not 0 <= node < machine.topology.numa_nodes:
+        raise NpuError(Code.INVALID_PARAM, f"there is no NUMA node {node}: this run has {machine.topology.numa_nodes}")
+    me.numa_node = node

@@ -23,9 +23,11 @@ from npudbg.text import size
 def take_effect(machine: Machine, task: Task) -> None:
     """`task.payload` holds the places of host operands, by their position among inputs and outputs."""
     work = work_of(task)
+    if task.code:
+        return
     try:
         if work.checked_at != machine.engine.epoch:
-            _check_addresses(machine, work)
+            check_addresses(machine, work)
             work.checked_at = machine.engine.epoch
         if task.payload and machine.memory_checks:
             machine.memory_checks.flights.arrived(task)
@@ -44,7 +46,7 @@ def take_effect(machine: Machine, task: Task) -> None:
         task.code = fault_code(None, timed_out=False)
 
 
-def _check_addresses(machine: Machine, work: Work) -> None:
+def check_addresses(machine: Machine, work: Work) -> None:
     for position, operand in enumerate((*work.inputs, *work.outputs)):
         if operand is None or operand.space == "constant" or operand.size_bytes == 0:
             continue
@@ -169,9 +171,10 @@ def compute(machine: Machine, task: Task) -> None:
         for slot, output in enumerate(outputs):
             _record_data(machine, task, True, slot, output)
     if magnitude is not None and not math.isfinite(magnitude):
-        inherited = machine.seen_nonfinite and not all(a is None or np.isfinite(a).all() for a in inputs)
+        is_own = recipe.kind == "kernel" and all(a is None or np.isfinite(a).all() for a in inputs)
+        inherited = machine.seen_nonfinite and not is_own
         magnitude, machine.seen_nonfinite = math.nan if inherited else math.inf, True
-    if overflowed:
+    if overflowed and recipe.kind == "kernel":
         outcomes.overflow(machine, task, inputs, overflowed)
         stream = cast(Stream, task.stream)
         stream.overflowed |= stream.overflow_switch

@@ -14,9 +14,15 @@ KINDS = {
     "ecc": "the task meets an uncorrectable HBM error (507054), which stops the device",
     "heartbeat": "the device loses its heartbeat (507010) at the end of the task, and stops",
     "oom": "the allocation fails with 207001",
+    "link": "a transfer between devices breaks its link (507056); `device` and `peer` are the link's ends",
+    "slow": "the kernels of `device` take `factor` (4) times as long; with `peer`, the transfers between the two do",
 }
 _TASK_KEYS = ("task", "op", "stream", "device", "nth")
-_ALLOCATION_KEYS = ("alloc", "device")
+_OTHER_KEYS = {
+    "oom": ("alloc", "device"),
+    "link": ("device", "peer", "task", "nth"),
+    "slow": ("device", "peer", "factor"),
+}
 _EXAMPLE = "Write it like ecc@task=40, oom@alloc=7 or nan@op=Add,nth=3."
 
 
@@ -37,12 +43,12 @@ def parse_spec(text: str) -> FaultSpec:
         )
     if not at or not selectors:
         raise NpudbgError(f"--inject {text}: it does not say where. {_EXAMPLE}")
-    keys, op, numbers = _ALLOCATION_KEYS if kind == "oom" else _TASK_KEYS, None, {}
+    keys, op, numbers = _OTHER_KEYS.get(kind, _TASK_KEYS), None, {}
     for selector in selectors.split(","):
         key, _, value = (part.strip() for part in selector.partition("="))
         if key not in keys:
             raise NpudbgError(f"--inject {text}: {kind} selects by {', '.join(keys)}, not by {key!r}. {_EXAMPLE}")
-        lowest = 0 if key in ("stream", "device") else 1
+        lowest = 0 if key in ("stream", "device", "peer") else 1
         if key == "op" and value:
             op = value
         elif value.isdecimal() and len(value) < 19 and int(value) >= lowest:
@@ -50,6 +56,10 @@ def parse_spec(text: str) -> FaultSpec:
         else:
             wanted = "an operator" if key == "op" else f"a whole number from {lowest} up"
             raise NpudbgError(f"--inject {text}: {key} must be {wanted}, not {value!r}.")
+    if kind == "slow" and ("device" not in numbers or numbers.get("factor", 1) > 10**6):
+        raise NpudbgError(
+            f"--inject {text}: it needs a device, and a factor up to a million, like slow@device=1,factor=3."
+        )
     return FaultSpec(text, kind, op, numbers)
 
 

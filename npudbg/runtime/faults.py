@@ -35,7 +35,9 @@ class Fault:
 def on_fault(machine: Machine, task: Task) -> None:
     plan, stream = work_of(task).plan, cast(Stream, task.stream)
     cause = task.payload
-    if not isinstance(cause, KernelFault):
+    if isinstance(cause, KernelFault):
+        cause = KernelFault(str(cause), **cause.details)  # The ranks of a collective share one.
+    else:
         task.code = fault_code(plan.cost.resource, timed_out=True)
         cause = KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
     message = f"{plan.recipe.op_type or plan.name} failed: {cause}"

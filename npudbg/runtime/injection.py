@@ -37,6 +37,15 @@ class Injector:
         self._fired: dict[str, int | None] = {}
         machine.gate.on_submit = self._on_submit
         machine.refuses_allocation = self._on_allocation
+        machine.breaks_link = self._on_transfer
+        for spec in [spec for spec in self._waiting if spec.kind == "slow"]:
+            self._fires(spec, "nth", None)
+            device, peer, factor = spec.numbers["device"], spec.numbers.get("peer"), spec.numbers.get("factor", 4)
+            if peer is None:
+                machine.devices[device].slowness *= factor
+            else:
+                for ends in ((device, peer), (peer, device)):
+                    machine.fabric.path(*ends).gbps /= factor
 
     def _fires(self, spec: FaultSpec, ordinal: str, task_id: int | None, **facts: int | None) -> bool:
         if any(spec.numbers.get(key, value) != value for key, value in facts.items()):
@@ -53,14 +62,22 @@ class Injector:
         specs = [spec for spec in self._waiting if spec.kind == "oom"]
         return any([self._fires(spec, "alloc", None, device=device) for spec in specs])  # noqa: C419 - all count
 
+    def _on_transfer(self, source: int, target: int, task: Task) -> str | None:
+        for spec in [spec for spec in self._waiting if spec.kind == "link"]:
+            ends = {spec.numbers[key] for key in ("device", "peer") if key in spec.numbers}
+            if ends <= {source, target} and self._fires(spec, "nth", task.id, task=task.id):
+                return spec.text
+        return None
+
     def _on_submit(self, stream: Stream, work: Work, flag: Flag | None) -> tuple[Work, Flag | None]:
         task_id, plan = self._machine.engine.task_count + 1, work.plan
         for spec in list(self._waiting):
-            fits = spec.kind != "oom" and (spec.kind not in _VALUES or _float_slot(work) is not None)
+            fits = spec.kind not in ("oom", "link") and (spec.kind not in _VALUES or _float_slot(work) is not None)
             fits = fits and (spec.op is None or (plan.recipe.op_type or plan.name).lower() in operator_names(spec.op))
             device = stream.context.device.number
             if fits and self._fires(spec, "nth", task_id, task=task_id, stream=stream.number, device=device):
-                work, flag = self._spoiled(spec, work), Flag() if spec.kind == "hang" else None
+                work = self._spoiled(spec, work)
+                flag = Flag() if spec.kind == "hang" else flag if spec.kind in _VALUES else None
         return work, flag
 
     def _spoiled(self, spec: FaultSpec, work: Work) -> Work:
@@ -69,7 +86,9 @@ class Injector:
             twin = Work(Action.WAIT, 1)
         else:
             duration_ns = _LONGER_THAN_ANY_LIMIT_NS if spec.kind == "timeout" else work.duration_ns
-            twin = Work(Action.RUN, duration_ns, work.resource, work.units)
+            twin = Work(work.action if spec.kind in _VALUES else Action.RUN, duration_ns, work.resource, work.units)
+            if spec.kind in _VALUES:
+                twin.on_start, twin.footprint, twin.pace = work.on_start, work.footprint, work.pace
             twin.demand = None if spec.kind == "timeout" else work.demand
             twin.is_kernel = work.is_kernel or spec.kind == "timeout"
             twin.on_end = partial(self._poison if spec.kind in _VALUES else self._fail, spec, work)

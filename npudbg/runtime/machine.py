@@ -22,10 +22,11 @@ from npudbg.runtime.checkpoints import Checkpoints
 from npudbg.runtime.checks import calls
 from npudbg.runtime.checks.findings import Findings
 from npudbg.runtime.checks.leaks import Leaks
+from npudbg.runtime.fabric import Fabric
 from npudbg.runtime.handles import Handles
 from npudbg.runtime.host_memory import HostMemory, Place
 from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
-from npudbg.runtime.options import Options
+from npudbg.runtime.options import Options, topology_of
 from npudbg.text import plain
 from npudbg.trace.recording import Recording
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from npudbg.kernels.tile.interpreter import TiledKernel
     from npudbg.runtime.capture import Capture
     from npudbg.runtime.checks.memory import MemoryChecks
+    from npudbg.runtime.communicators import Group, Meeting
     from npudbg.runtime.faults import Fault
     from npudbg.runtime.libraries import Library
     from npudbg.runtime.models import Loaded
@@ -59,6 +61,13 @@ class Machine:
         self.gate.on_adopt = self.adopt_thread
         self.gate.kernel_limit_ns = self.chip.limits.kernel_timeout_s * 10**9
         self.devices = [Device(number, options) for number in range(options.devices)]
+        self.topology = topology_of(options)
+        self.fabric = Fabric(self.topology, self.recording)
+        self.breaks_link: Callable[[int, int, Task], str | None] = lambda source, target, task: None
+        """Gives the `--inject` spec that fails this transfer."""
+        self.meetings: dict[Task, Meeting] = {}
+        self.has_timed_out = False
+        self.groups: dict[int, Group] = {}
         self.handles = Handles(0x7A00_0000)
         self.host_memory = HostMemory()
         self.threads: dict[int, HostThread] = {}
@@ -96,7 +105,7 @@ class Machine:
         self.stored_kernel: tuple[Recipe, str] | None = None
         """Set by a replay: the recipe and name that the next launch had in the trace, if it was tiled."""
         self.hazards: dict[TiledKernel, list[Hazard]] = {}
-        self.front_ends: dict[str, Any] = {}
+        self.front_ends: dict[Hashable, Any] = {}
         self.findings = Findings(self.recording, self.engine, options.checks)
         self.leaks = Leaks(self.findings, self.gate)
         self.memory_checks: MemoryChecks | None = None

@@ -1,6 +1,7 @@
 """Models on a device: loading, running and unloading them, all out of the runtime's ordinary operations."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -154,6 +155,9 @@ def load(
     except NpuError:
         _release(machine, me, loaded)
         raise
+    if all(port.spec for port in model.graph.inputs):
+        with suppress(NpudbgError):  # The first run will say what is wrong.
+            model.program([port.spec for port in model.graph.inputs if port.spec])
     loaded.id = machine.recording.new_id("model")
     machine.models[loaded.id] = loaded
     machine.leaks.opened(loaded, me, "model", context, size_bytes + model.graph.workspace_bytes)

@@ -69,6 +69,7 @@ class Device:
         self.peers: set[int] = set()
         self.broken_by: Task | None = None
         """The fatal fault that stopped the whole device."""
+        self.slowness = 1.0
         self.saturates = not chip.features.inf_nan
 
 
@@ -88,6 +89,7 @@ class Context:
     signals: dict[int, Event | Notify] = field(default_factory=dict)
     allocations: dict[int, Allocation] = field(default_factory=dict)
     stopped_by: Task | None = None
+    prefers_dependents: bool = False
     kernels: Counter[str] = field(default_factory=Counter)
     """Its references to the operators of libraries."""
     on_close: dict[object, Callable[[], object]] = field(default_factory=dict)
@@ -211,6 +213,7 @@ class HostThread(host.Thread):
     """The operations of its current call, if that is made of several."""
     execution: Any = None
     """The run of a model or graph that its current call queues."""
+    numa_node: int | None = None
     capture_mode: int | None = None
 
     def __init__(self, gate: host.Host, thread_id: int, name: str, clock_ns: int) -> None:

@@ -7,6 +7,7 @@ from msgspec import DecodeError, Struct, json, structs
 
 from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
 from npudbg.chips.chip import MAX_MEMORY_BYTES, Chip
+from npudbg.chips.topology import Server, Topology, server_for
 from npudbg.errors import NpudbgError
 from npudbg.runtime.fault_specs import parse_spec
 from npudbg.runtime.policies import parse_policy
@@ -37,6 +38,8 @@ class Options(Struct, frozen=True):
     sample_interval_ns: int = 0
     models: tuple[tuple[str, str], ...] = ()
     """Each model file that the program loads, with the one that takes its place."""
+    server: Server | None = None
+    """None stands for the chip's usual one."""
 
     def __post_init__(self) -> None:
         parse_policy(self.allocator)
@@ -44,6 +47,8 @@ class Options(Struct, frozen=True):
             total = size(self.chip.memory.size_bytes)
             raise NpudbgError(f"Others cannot hold {size(self.external_bytes)} of a {total} device. Give less.")
         for spec in map(parse_spec, self.inject):
+            if max(spec.numbers.get("device", 0), spec.numbers.get("peer", 0)) >= self.devices > 0:
+                raise NpudbgError(f"--inject {spec.text} names a device that this run lacks. Pass more --devices.")
             if self.timing_only and spec.kind in ("nan", "inf"):
                 raise NpudbgError(f"--inject {spec.text} changes a value, so it cannot go with --timing-only.")
         if self.fidelity not in get_args(Fidelity):
@@ -65,8 +70,13 @@ def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) ->
     return structs.replace(chip, memory=structs.replace(chip.memory, size_bytes=hbm_bytes))
 
 
+def topology_of(options: Options) -> Topology:
+    return Topology(options.server or server_for(options.chip), options.devices)
+
+
 def run_meta(options: Options) -> dict[str, object]:
     """What a trace says about a run before it starts."""
+    options = structs.replace(options, server=topology_of(options).server)
     return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}
 
 

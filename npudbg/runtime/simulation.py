@@ -13,7 +13,7 @@ from npudbg._core.records import Recorder
 from npudbg.errors import DeadlockError, NpudbgError
 from npudbg.kernels.effects import arithmetic
 from npudbg.runtime import execution, faults, spans, threads
-from npudbg.runtime.checks import deadlock, outcomes
+from npudbg.runtime.checks import deadlock, mismatches, outcomes
 from npudbg.runtime.checks.memory import MemoryChecks
 from npudbg.runtime.injection import Injector
 from npudbg.runtime.machine import Machine
@@ -100,6 +100,8 @@ class Simulation:
         machine, judged, self._judged = self.machine, self._judged, True
         if machine.findings.enabled and not judged:
             outcomes.unseen_faults(machine)
+            if self.ended_well or machine.has_timed_out:
+                mismatches.on_standstill(machine)
             if self.ended_well:
                 deadlock.stranded(machine)
             if machine.memory_checks:

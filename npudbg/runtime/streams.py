@@ -122,8 +122,11 @@ def submit(
     if stream.persistent and stream.reap() <= 0:
         raise NpuError(Code.STREAM_TASK_FULL, f"the persistent {stream} is full")
     task = machine.gate.submit(me, stream, launch, flag, limit_ns)
-    if me.execution and not stream.capture:
-        me.execution.add(task)
+    if stream.capture is None:
+        if me.execution:
+            me.execution.add(task)
+        if on_submit := getattr(task.launch, "on_submit", None):
+            on_submit(task)
     return task
 
 
@@ -143,6 +146,7 @@ def refuse_if_captured(stream: Stream) -> None:
 
 def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None, deadline_ns: int) -> None:
     if last and not stream.persistent and not machine.gate.wait_task(me, last, deadline_ns):
+        machine.has_timed_out = True
         raise NpuError(Code.STREAM_SYNC_TIMEOUT, f"{stream} had not finished when the timeout ran out")
     me.learn((stream if last is None or stream.persistent else last).stamp())
     for hook in list(stream.context.device.after_sync.values()):

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from npudbg._core.engine import Action, Launch, Task
 from npudbg._core.shadow import Footprint
 from npudbg._core.traffic import Demand
 from npudbg.chips.cost import Cost
+from npudbg.diagnosis.codes import Code
 from npudbg.kernels.effects import Operand, Recipe
-from npudbg.kernels.operator import Problem
+from npudbg.kernels.operator import KernelFault, Problem
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.runtime.machine import Machine
@@ -45,6 +47,7 @@ class Work(Launch):
     """Its inputs, then its outputs, where they are on the device or constant."""
     signal: Signal | None = None
     node: str | None = None
+    on_submit: Callable[[Task], None] | None = None
 
     def operand_name(self, position: int) -> str:
         return f"in{position}" if position < len(self.inputs) else f"out{position - len(self.inputs)}"
@@ -118,6 +121,9 @@ def work_on(
             machine.recording.row("_node", work.id, node, forward_stack_id)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
         work.demand = _demand(work)
+        crossings = _crossings(machine, work) if len(machine.devices) > 1 and action == Action.RUN else []
+        if crossings or (work.is_kernel and device.slowness != 1):
+            work.pace = partial(_pace, machine, crossings)
         if machine.memory_checks:
             work.footprint = _footprint(work)
         for is_output, operands in enumerate((inputs, outputs)):
@@ -128,6 +134,35 @@ def work_on(
             machine.launches.clear()
         machine.launches[key] = work
     return work
+
+
+def _crossings(machine: Machine, work: Work) -> list[tuple[int, int, int]]:
+    """The (source, target, bytes) that it moves between devices."""
+    inputs, outputs = (
+        [(there.number, one.spec.size_bytes) for one in side if one and (there := machine.device_at(one.address or 0))]
+        for side in (work.inputs, work.outputs)
+    )
+    here = work.device.number
+    found = [(there, here, size) for there, size in inputs] + [(here, there, size) for there, size in outputs]
+    if work.plan.recipe.kind == "copy":
+        found = [(source, target, size) for source, size in inputs for target, _ in outputs]
+    return [one for one in found if one[0] != one[1]]
+
+
+def _pace(machine: Machine, crossings: list[tuple[int, int, int]], task: Task, duration_ns: int) -> int:
+    """A kernel streams its remote operands while it computes. A copy's time comes on top of its start-up."""
+    work, now_ns = work_of(task), machine.engine.now_ns
+    arrived_ns = max((machine.fabric.carry(*one, now_ns, task.id) for one in crossings), default=now_ns) - now_ns
+    for source, target, _ in crossings:
+        if spec := machine.breaks_link(source, target, task):
+            task.code, task.payload = Code.LINK_ERROR, link_fault(source, target, spec)
+    if work.is_kernel:
+        return max(round(duration_ns * work.device.slowness), arrived_ns)
+    return machine.chip.costs.copy_latency_ns + arrived_ns
+
+
+def link_fault(source: int, target: int, spec: str) -> KernelFault:
+    return KernelFault(f"the link from device {source} to device {target} broke (injected by {spec})", injected=spec)
 
 
 def _demand(work: Work) -> Demand:

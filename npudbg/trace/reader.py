@@ -38,7 +38,7 @@ from npudbg.trace.rows import (
 
 R = TypeVar("R")
 _LARGEST_BLOB = 1 << 30
-_CHANGING = ("meta", "streams", "threads", "extent")
+_CHANGING = ("meta", "streams", "threads", "extent", "devices")
 
 
 class Trace:
@@ -137,6 +137,11 @@ class Trace:
                 f"{what} needs a recorded run, and {self.name_shown} is an import. Record one with `npudbg run`."
             )
 
+    def process_traces(self) -> list[Path]:
+        """Those of the processes that the program started, as far as they still lie beside this one."""
+        paths = [self.path.parent / Path(str(name)).name for name in self.parse(self.meta.get("process_traces", "[]"))]
+        return [path for path in paths if path.is_file()]
+
     def import_notes(self) -> list[str]:
         """What was skipped, repaired or is in doubt."""
         sql = "SELECT file, level, text, count FROM _import_note WHERE level NOT IN ('read', 'left out')"
@@ -150,6 +155,11 @@ class Trace:
         sql = """SELECT * FROM _stream s WHERE EXISTS (SELECT 1 FROM _task WHERE stream_id = s.id)
                  ORDER BY device, number IS NULL, number, id"""
         return {stream.id: stream for stream in self.all(Stream, sql)}
+
+    @cached_property
+    def devices(self) -> list[int]:
+        """Those that have tasks."""
+        return sorted({stream.device for stream in self.streams.values()})
 
     @cached_property
     def threads(self) -> dict[int, Thread]:
@@ -172,7 +182,7 @@ class Trace:
 
     def stream_name(self, stream_id: int) -> str:
         stream = self.stream(stream_id)
-        several = stream.device != 0 or any(s.device for s in list(self.streams.values())[-1:])
+        several = stream.device != 0 or any(self.devices)
         prefix = f"d{stream.device} " if several else ""
         if stream.number is not None:
             return f"{prefix}stream {stream.number}"

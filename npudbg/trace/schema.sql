@@ -198,7 +198,23 @@ CREATE TABLE _series (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL
 CREATE TABLE _sample (series_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, value);
 CREATE INDEX _sample_by_series ON _sample (series_id, time_ns);
 
--- The rest is filled by imports.
+-- Bytes between two devices. They hold the links of their route from the start to the end.
+CREATE TABLE _transfer (
+    id INTEGER PRIMARY KEY, task_id INTEGER NOT NULL, source INTEGER NOT NULL, target INTEGER NOT NULL,
+    start_ns INTEGER NOT NULL, end_ns INTEGER NOT NULL, size_bytes INTEGER NOT NULL
+);
+
+-- A choice by affinity, and its candidates. `costs` is a JSON object with the terms of one's cost.
+CREATE TABLE _decision (
+    id INTEGER PRIMARY KEY, time_ns INTEGER NOT NULL, task_id INTEGER, subject TEXT NOT NULL, chosen TEXT NOT NULL,
+    reason TEXT NOT NULL
+);
+CREATE TABLE _candidate (
+    decision_id INTEGER, position INTEGER, name TEXT NOT NULL, costs TEXT NOT NULL, PRIMARY KEY (decision_id, position)
+) WITHOUT ROWID;
+CREATE INDEX _decision_by_task ON _decision (task_id);
+
+-- The rest is filled by imports, and _collective by runs too.
 
 CREATE TABLE _logged (error_id INTEGER PRIMARY KEY, stream INTEGER, kernel TEXT);
 

@@ -260,20 +260,42 @@ CREATE VIEW counters AS SELECT
     m.value AS value       -- in the unit that the series names
 FROM _sample m JOIN _series s ON s.id = m.series_id;
 
--- Communication operators of an import, whole. Where `tasks` has their pieces, it does not also have these.
+-- Bytes that went from one device to another: in a copy, in a step of a collective, or as a kernel's remote operand.
+CREATE VIEW transfers AS SELECT
+    task_id,     -- `tasks.id`; for a collective, the sender's
+    source,      -- the device that they left
+    target,      -- the device that they reached
+    start_ns,    -- when they got the links of their route, in ns
+    end_ns,      -- when they left them, in ns
+    size_bytes   -- how many
+FROM _transfer;
+
+-- Choices by affinity, one row per candidate.
+CREATE VIEW decisions AS SELECT
+    d.id AS id,            -- order of decisions, from 1
+    d.time_ns AS time_ns,  -- when, in ns
+    d.task_id AS task_id,  -- the `tasks.id` that it is about; NULL for a rank
+    d.subject AS subject,  -- placement, order, feedback, or a rank
+    c.name AS candidate,   -- such as `device 1`; for feedback, before and after
+    c.name = d.chosen AS chosen,  -- 1 for the one that won, else 0
+    c.costs AS costs,      -- a JSON object with the terms of its cost
+    d.reason AS reason     -- why the winner won
+FROM _decision d JOIN _candidate c ON c.decision_id = d.id;
+
+-- Collectives, one row per rank. Where an import's `tasks` has their pieces, it does not also have these.
 CREATE VIEW collectives AS SELECT
     device,       -- device number
     name,         -- such as `hcom_allReduce__586_0_1`
     op_type,      -- such as `hcom_allReduce_`; NULL if unknown
     start_ns /*+origin*/ AS start_ns,  -- when it started, in ns
     dur_ns,       -- how long it took, waiting for peers included, in ns
-    step,         -- the step; this and the rest are NULL without communication.json
+    step,         -- the step; in an import, this and the rest are NULL without communication.json
     kind,         -- collective or p2p
     "group" AS group_id,  -- the communicator
     transit_ns,   -- time spent moving data, in ns
     wait_ns,      -- time spent waiting for peers, in ns
     idle_ns,      -- time spent on neither, in ns
-    size_bytes    -- bytes moved over the links
+    size_bytes    -- bytes moved over the links; over `transit_ns` it gives the bus bandwidth
 FROM _collective;
 
 -- The rows of an imported op_statistic table.

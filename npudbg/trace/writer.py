@@ -192,6 +192,11 @@ class TraceWriter:
             insert_flat(self._db, table, self._columns[table], again, "REPLACE")
         self.task_count += len(batch.tasks) // len(self._columns["_task"])
 
+    @property
+    def is_drained(self) -> bool:
+        """Whether the simulation has said that it is over."""
+        return not self.failure and bool(self._db.execute("SELECT 1 FROM _meta WHERE key = 'drained'").fetchall())
+
     def close(self, meta: dict[str, object]) -> None:
         """Write the rest and these last facts, and leave one self-contained file."""
         self.pump(everything=True)

@@ -236,6 +236,15 @@ def models(folder):
         )
 
 
+def ranks(folder):
+    for steps in (100, 200, 400):
+        options = ["--timing-only", "--devices=64", Path(PROGRAM).with_name("ranks.py"), str(steps)]
+        seconds, megabytes = usage_of(
+            [sys.executable, "-m", "npudbg", "run", "--force", "-o", folder / "r.db", *options]
+        )
+        print(f"64 devices, {steps} steps of MatMul and AllReduce: {seconds:.1f} s, {megabytes} MB")
+
+
 def keys(folder):
     from npudbg.tui.app import NpudbgApp
 
@@ -260,6 +269,6 @@ def keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        usual = (launches, checks, reverse_step, live_step, allocators, memory, imports, kernels, keys)
+        usual = (launches, checks, reverse_step, live_step, allocators, memory, imports, kernels, ranks, keys)
         for benchmark in [globals()[name] for name in sys.argv[1:]] or usual:
             benchmark(Path(scratch))

@@ -137,12 +137,6 @@ def test_a_deadlock_ends_the_run_with_its_chain(tmp_path):
     assert sql(trace, "SELECT end_ns, result FROM api_calls WHERE name LIKE '%synchronize%'") == [(None, None)]
 
 
-def test_a_forked_process_does_not_corrupt_the_trace(tmp_path):
-    source = FIVE_TASKS + "import os\nif os.fork() == 0:\n    launch('Mul', [x, x], x, s1); sys.exit()\nos.wait()"
-    trace, _ = record(tmp_path, source)
-    assert sql(trace, "SELECT DISTINCT op_type FROM tasks WHERE kind = 'kernel'") == [("Add",)]
-
-
 def test_a_huge_card_costs_only_what_is_touched(tmp_path):
     source = """
         import resource

@@ -180,7 +180,7 @@ def test_a_server_batches_and_a_bad_sample_fails_alone(card, tmp_path, settings)
         misshapen = server.submit(model, samples)
         for sample, request in zip(samples, requests, strict=True):
             if 99 in sample:
-                with pytest.raises(NpuError, match="= 99.*'embed'"):
+                with pytest.raises(NpuError, match=r"= 99.*'embed'"):
                     request.result()
             else:
                 np.testing.assert_allclose(request.result()[0], truth(source, ids=sample[None])[0][0], atol=1e-5)

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npudbg.analysis.links import collectives_of
 from npudbg.analysis.predict import shapes_text
 from npudbg.analysis.profile import split
 from npudbg.analysis.profile.operators import Use
-from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, Mask, Schedule
+from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, Mask, Schedule, table
 from npudbg.analysis.profile.split import Gaps, Split
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import peak_cycles
 from npudbg.chips.families import kind_of
 from npudbg.chips.workload import item_bytes
-from npudbg.text import counted, duration
+from npudbg.runtime.options import options_of, topology_of
+from npudbg.text import counted, duration, size
 
 _WORTH = 0.05  # Advice that could save less than this share of the run is not given.
 _MANY = 8
@@ -77,7 +79,7 @@ def _amid_kernels(schedule: Schedule, mask: Mask) -> Mask:
     """Uploads before all computing and downloads after it have nothing to hide behind."""
     kernels = schedule.kind == KERNEL
     if not kernels.any():
-        return mask
+        return kernels
     return np.asarray(
         mask & (schedule.end > schedule.start[kernels].min()) & (schedule.start < schedule.end[kernels].max())
     )
@@ -117,7 +119,7 @@ def no_overlap(facts: Facts) -> Iterator[Advice]:
 
 def exposed_communication(facts: Facts) -> Iterator[Advice]:
     schedule, exposed_ns = facts.schedule, facts.time.exposed_communication_ns
-    if exposed_ns > sum(facts.time) / 5:
+    if facts.time.compute_ns and exposed_ns > sum(facts.time) / 5:
         mask = schedule.kind == COLLECTIVE
         mask = mask if mask.any() else np.ones_like(mask)
         evidence = f"No kernel runs during {duration(exposed_ns)} of communication, waiting for other ranks included."
@@ -125,6 +127,52 @@ def exposed_communication(facts: Facts) -> Iterator[Advice]:
         yield Advice(
             "exposed-communication", evidence, remedy, schedule.longest(mask) if mask.any() else None, exposed_ns
         )
+
+
+def slow_rank(facts: Facts) -> Iterator[Advice]:
+    """Like all savings, its own is summed over the devices."""
+    schedule, found = facts.schedule, [one for one in collectives_of(facts.schedule.trace) if one.parts[1:]]
+    waits = Counter[int]()
+    for one in found:
+        if one.straggler is not None:
+            waits[one.straggler] += sum(part.wait_ns for part in one.parts)
+    for device, wait_ns in waits.most_common(1):
+        if 3 * wait_ns >= 2 * waits.total():
+            own = [one for one in found if one.straggler == device]
+            compute = {d: schedule.of_kind(d, KERNEL).total for d in schedule.devices}
+            ratio = compute.pop(device, 0) / max(float(np.median(list(compute.values()) or [0])), 1)
+            why = f"Its kernels take {ratio:.1f} times as long as theirs." if 1.1 < ratio < 1e6 else "Its host is late."
+            evidence = f"Device {device} comes last to {len(own):,} of {counted(len(found), 'collective')}. {why}"
+            mask = (schedule.device == device) & (schedule.kind == KERNEL)
+            remedy = "Even out the ranks' work, or check that card and its host thread."
+            yield Advice("slow-rank", evidence, remedy, schedule.longest(mask) if mask.any() else None, wait_ns)
+
+
+def far_numa(facts: Facts) -> Iterator[Advice]:
+    if far := [
+        use for use in facts.uses if "far_numa_node" in use.launch.plan.attrs and use.launch.plan.kind == "copy"
+    ]:
+        trace, worst = facts.schedule.trace, _costliest(far)
+        topology, task = topology_of(options_of(trace)), trace.task(worst.task_id)
+        device, penalty = trace.stream(task.stream_id).device if task else 0, topology.server.far_numa_penalty
+        evidence = (
+            f"{sum(use.runs for use in far):,} copies come from threads on a far NUMA node, such as node "
+            f"{worst.launch.plan.attrs['far_numa_node']} for device {device}. That is assumed to cost {penalty:.0%} "
+            "of their bandwidth."
+        )
+        remedy = f"Bind each thread to its device's node, here {topology.numa_of(device)}."
+        yield Advice("far-numa", evidence, remedy, worst.task_id, round(sum(use.total_ns for use in far) * penalty))
+
+
+def remote_die(facts: Facts) -> Iterator[Advice]:
+    sql = """SELECT t.id, t.end_ns - t.start_ns - p.base_ns, sum(size_bytes) FROM _transfer x
+             JOIN _task t ON t.id = x.task_id JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
+             WHERE p.kind = 'kernel' AND t.status = 0 GROUP BY t.id"""
+    ids, lost_ns, size_bytes = table(facts.schedule.trace, sql, 3)
+    if len(ids):
+        evidence = f"{counted(len(ids), 'kernel')} reach {size(int(size_bytes.sum()))} in the memory of other dies."
+        remedy = "Run each where its data is, or copy the data there ahead of time: an AffinityContext does both."
+        yield Advice("remote-die", evidence, remedy, int(ids[lost_ns.argmax()]), int(np.maximum(lost_ns, 0).sum()))
 
 
 def _costliest(uses: Sequence[Use]) -> Use:
@@ -209,8 +257,17 @@ def cast_layout_churn(facts: Facts) -> Iterator[Advice]:
         yield Advice("cast-layout-churn", evidence, remedy, _costliest(churn).task_id, total_ns)
 
 
-_SCHEDULE_RULES = (host_bound, sync_per_operator, pageable_copies, no_overlap, exposed_communication)
+_SCHEDULE_RULES = (
+    host_bound,
+    sync_per_operator,
+    pageable_copies,
+    no_overlap,
+    exposed_communication,
+    slow_rank,
+    far_numa,
+)
 _KERNEL_RULES: tuple[Callable[[Facts], Iterator[Advice]], ...] = (
+    remote_die,
     idle_cores,
     unaligned_shapes,
     aicpu_operators,

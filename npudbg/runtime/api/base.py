@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from npudbg._core.calls import Entry, active_gate
+from npudbg._core.calls import Entry, needed_gate
 from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.chips.topology import load_server
 from npudbg.runtime import devices, memory, spans
 from npudbg.runtime.options import Fidelity, Options, chip_with
 from npudbg.runtime.simulation import in_this_process
@@ -21,6 +22,7 @@ def simulate(
     chip: str = DEFAULT_CHIP,
     *,
     devices: int = 1,
+    topology: str | os.PathLike[str] | None = None,
     hbm_bytes: int | None = None,
     allocator: str = "tiered",
     external_bytes: int = 0,
@@ -33,7 +35,7 @@ def simulate(
 
     Under `npudbg run` the block joins that run, whose options and trace then hold.
     """
-    if active_gate() is not None:
+    if needed_gate() is not None:
         yield
         return
     options = Options(
@@ -44,6 +46,7 @@ def simulate(
         allocator=allocator,
         external_bytes=external_bytes,
         fidelity=fidelity,
+        server=None if topology is None else load_server(os.fspath(topology)),
     )
     with in_this_process(options, None if trace is None else Path(trace)):
         yield

@@ -52,9 +52,9 @@ class Notify(Closing):
         call("Notify.close", "query", events.destroy_notify, self._handle)
 
 
-def spec_of(operand: Tensor | ArrayLike | None) -> Spec | None:
-    if operand is None:
-        return None
+def spec_of(operand: Tensor | Spec | ArrayLike | None) -> Spec | None:
+    if operand is None or isinstance(operand, Spec):
+        return operand
     if isinstance(operand, Tensor):
         return Spec(operand.dtype.name, operand.shape)
     array = np.asarray(operand)
@@ -63,6 +63,18 @@ def spec_of(operand: Tensor | ArrayLike | None) -> Spec | None:
 
 def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def request_for(
+    op_type: str, inputs: Sequence[Any], outputs: Sequence[Spec], attrs: dict[str, Any]
+) -> launches.Request:
+    """With no outputs, it has the first that the operator gives."""
+    specs, attrs = tuple(map(spec_of, inputs)), {name: frozen(value) for name, value in attrs.items()}
+    try:
+        outputs = outputs or registry.infer(op_type, registry.problem_for(op_type, specs, attrs))[:1]
+    except UnknownValue as name:
+        raise NpuError(Code.OP_INPUT_NOT_MATCH, f"{op_type}: {name} decides the shape, so pass `out`") from None
+    return launches.Request(op_type, specs, tuple(Spec(*spec[:2]) for spec in outputs), tuple(sorted(attrs.items())))
 
 
 class Stream(Closing):
@@ -84,17 +96,9 @@ class Stream(Closing):
 
         An input that is no Tensor is a constant, such as the axes of a reduction.
         """
-        specs = tuple(map(spec_of, inputs))
-        attrs = {name: frozen(value) for name, value in attrs.items()}
-        if out is None:
-            try:
-                first = registry.infer(op_type, registry.problem_for(op_type, specs, attrs))[0]
-            except UnknownValue as name:
-                raise NpuError(Code.OP_INPUT_NOT_MATCH, f"{op_type}: {name} decides the shape, so pass `out`") from None
-            out = Tensor.empty(first.shape, NUMPY_TYPES[first.dtype])
-        outputs = [out] if isinstance(out, Tensor) else list(out)
-        declared = tuple(Spec(tensor.dtype.name, tensor.shape) for tensor in outputs)
-        request = launches.Request(op_type, specs, declared, tuple(sorted(attrs.items())))
+        outputs = [] if out is None else [out] if isinstance(out, Tensor) else list(out)
+        request = request_for(op_type, inputs, [Spec(t.dtype.name, t.shape) for t in outputs], attrs)
+        outputs = outputs or [Tensor.empty(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in request.outputs]
         places = [x.buffer._place if isinstance(x, Tensor) else Place("pageable", None) for x in (*inputs, *outputs)]
         call("Stream.launch", "launch", launches.launch, self._handle, request, places)
         return outputs[0]

@@ -9,6 +9,7 @@ from typing import cast
 from npudbg._core.engine import Action, Status, Task
 from npudbg._core.locks import Lock
 from npudbg.runtime.callbacks import WAITS_FOR_REPORT
+from npudbg.runtime.checks import mismatches
 from npudbg.runtime.checks.findings import Finding, at
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread, Stream
@@ -92,6 +93,11 @@ class _Chain:
             stands(f"it hangs (injected by {work.injected})" if work.injected else "the stream is held")
             self.advice.append("Synchronise with a timeout, to survive a task that never ends.")
             return None
+        if work.plan.recipe.kind == "collective":
+            why, late = mismatches.waits_for(self.machine, head)
+            stands(why)
+            self.advice.append("Make all ranks take part, with the same call. `npudbg check` shows them side by side.")
+            return late
         if work.signal is None:
             stands("its report thread has not run it to the end")
             self.advice.append("Keep the report thread in process_report, and let no callback wait for its own stream.")
@@ -156,13 +162,16 @@ def find(machine: Machine) -> str | None:
         or _something_outside_may_act(threads[0])
     ):
         return None
+    mismatches.on_standstill(machine)
     chain = _Chain(machine)
     nodes: list[Node] = [*stuck, *threads, *machine.streams.values()]
-    for node in nodes:
+    causes = [one for one in machine.findings.known.values() if one.kind == "collective-mismatch"]
+    for node in nodes[:1] if causes else nodes:
         chain.follow(node)
     heading = "Deadlock: nothing can make progress."
     finding = chain.tell(heading, is_error=True)
-    return machine.findings.rendered(f"{finding.summary}\n{finding.advice}") if finding else heading
+    lines = [f"{one.summary}\n{one.advice}" for one in causes or filter(None, [finding])]
+    return machine.findings.rendered("\n".join([heading] * bool(causes) + lines)) or heading
 
 
 def stranded(machine: Machine) -> None:

@@ -31,6 +31,7 @@ from npudbg.tui.views.profile import ProfileView
 from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
+from npudbg.tui.views.topology import TopologyView
 from npudbg.tui.widgets.bars import KeyBar, Prompt, TitleBar
 from npudbg.tui.widgets.pane import Span, line
 from npudbg.tui.widgets.timeline import Timeline
@@ -42,6 +43,7 @@ _TABS = {
     "findings": ("4", "Findings"),
     "profile": ("5", "Profile"),
     "sql": ("6", "SQL"),
+    "topology": ("7", "Topology"),
 }
 _VIEWS: dict[str, Callable[[Session], View]] = {
     "memory": MemoryView,
@@ -49,6 +51,7 @@ _VIEWS: dict[str, Callable[[Session], View]] = {
     "findings": FindingsView,
     "profile": ProfileView,
     "sql": SqlView,
+    "topology": TopologyView,
     "tensor": TensorView,
     "kernel": KernelView,
 }
@@ -90,6 +93,7 @@ class TraceScreen(Screen[None]):
         key("4", "tab('findings')", "Show the findings"),
         key("5", "tab('profile')", "Show the profile"),
         key("6", "tab('sql')", "Run SQL"),
+        key("7", "tab('topology')", "Show the devices, their links and the collectives"),
         key("z", "zoom_pane", "Fill the screen with the focused pane, or undo that"),
         key("y", "copy", "Copy what the pane shows"),
         key("escape", "back", "Cancel what is running, or go back"),
@@ -169,6 +173,7 @@ class TraceScreen(Screen[None]):
         tabs = [
             (number, title, f"•{counts[name]}" if counts.get(name) else "", name == self.view.id)
             for name, (number, title) in _TABS.items()
+            if name != "topology" or name == self.view.id or len(scene.trace.devices) > 1
         ]
         tabs += [("", str(self.view.id).title(), "", True)] * (self.view.id not in _TABS)
         self.title_bar.show(scene.trace.name_shown, meta.get("chip", "").replace("unknown", ""), notes, tabs)
@@ -229,7 +234,7 @@ class TraceScreen(Screen[None]):
         self._run(
             lambda debugger: commands.execute(debugger, text),
             text,
-            text.partition(" ")[0] in _JUMPS and self.view.id != "memory",
+            text.partition(" ")[0] in _JUMPS and self.view.id not in ("memory", "topology"),
         )
 
     def action_along(self, forward: bool) -> None:

@@ -27,6 +27,7 @@ class StreamsView(View):
         key("a", "pan(-1)", "Pan the timeline left"),
         key("d", "pan(1)", "Pan the timeline right"),
         key("f", "fit", "Fit the whole run into the timeline"),
+        key("F", "fold", "Fold the other devices into one lane each, or unfold them", "fold"),
         key("h", "hold", "Hold or release the picked stream of a live run", "hold"),
         key("left_square_bracket", "frame(1)", "Show the caller of the source line"),
         key("right_square_bracket", "frame(-1)", "Show the line that it calls"),
@@ -90,6 +91,8 @@ class StreamsView(View):
             self.show(self.scene)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "fold":
+            return len(self.session.trace.devices) > 1
         return action != "hold" or self.session.live is not None
 
     def action_zoom(self, inwards: bool) -> None:
@@ -100,6 +103,10 @@ class StreamsView(View):
 
     def action_fit(self) -> None:
         self.timeline.fit()
+
+    def action_fold(self) -> None:
+        self.timeline.fold()
+        self.on_resize()
 
     def action_frame(self, outwards: int) -> None:
         self.source.change_frame(outwards)

@@ -19,8 +19,8 @@ from npudbg.tui.keys import key, key_names
 from npudbg.tui.messages import Tell
 from npudbg.tui.widgets.pane import Line, Pane, Span, cut
 
-_ROOMY = 100
-_SHORT_NAMES = {"Memory": "Mem", "Crashes": "Crash", "Findings": "Find", "Profile": "Prof"}
+_ROOMY = 110
+_SHORT_NAMES = {"Memory": "Mem", "Crashes": "Crash", "Findings": "Find", "Profile": "Prof", "Topology": "Topo"}
 
 
 class Bar(Pane, can_focus=False):

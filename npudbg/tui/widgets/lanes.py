@@ -11,7 +11,7 @@ from npudbg.text import plain, size, time_unit
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import REQUESTS_THREAD, Task
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.pane import Span, cut, resource_ink
+from npudbg.tui.widgets.pane import Span, cut, plan_ink
 
 LEVELS = " ▁▂▃▄▅▆▇█"
 _MOST_SPAN_ROWS, _MOST_REQUEST_ROWS = 3, 16
@@ -21,10 +21,25 @@ _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
 
 class Lane(NamedTuple):
     kind: str
-    """host, spans, executions, stream, collectives or memory."""
+    """host, spans, executions, stream, device (folded), collectives or memory."""
     key: int
     label: str
     depth: int = 0
+
+
+def folded(trace: Trace, lanes: list[Lane], open_device: int | None, thread_id: int | None) -> list[Lane]:
+    """One lane for each device but the open one, and of the hosts only the first and this one."""
+    found: dict[Lane, None] = {}
+    threads = {next(iter(trace.threads), 0), thread_id}
+    for lane in lanes:
+        device = trace.stream(lane.key).device if lane.kind in ("stream", "executions") else lane.key
+        if lane.kind in ("host", "spans"):
+            found |= {lane: None} if lane.key in threads or trace.threads[lane.key].name == REQUESTS_THREAD else {}
+        elif device == open_device:
+            found[lane] = None
+        elif lane.kind != "memory":
+            found[Lane("device", device, f"▸ device {device}")] = None
+    return list(found)
 
 
 def lanes_of(trace: Trace) -> list[Lane]:
@@ -127,10 +142,10 @@ def paint_task(cells: Cells, trace: Trace, window: Window, task: Task, ink: str 
         cells.fill(covered, "·", ink or "warn")
         name = plan.name if len(covered) > len(plan.name) + 3 else plan.name.rpartition(" ")[2]
         cells.label(covered, f" {name} " if len(covered) > len(name) + 3 else "", ink or "warn", 1)
-    elif plan.resource is None:
+    elif plan.resource is None and plan.kind != "collective":
         cells.put(covered[-1], "◆" if plan.kind == "record" else "◇", ink or "strong")
     else:
-        bar = f"{ink} bar" if ink else f"{resource_ink(plan.resource)} bar{second}"
+        bar = f"{ink} bar" if ink else f"{plan_ink(plan)} bar{second}"
         cells.fill(covered, " " if task.status != "dropped" else "╱", bar)
         cells.label(covered, plan.title, bar)
     cells.tasks[covered.start : covered.stop] = [task] * len(covered)
@@ -157,7 +172,7 @@ def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, l
         here = cells.tasks[cell]
         latest = here or latest
         if load > 0 and (here is None or len(task_cells(window, here, 0)) < 3):
-            ink = resource_ink(trace.plan_of(latest).resource) if latest and latest.id in kept else "muted"
+            ink = plan_ink(trace.plan_of(latest)) if latest and latest.id in kept else "muted"
             cells.put(cell, LEVELS[max(round(load * 8), 1)], ink)
     for task in lane.tasks:
         covered = task_cells(window, task, trace.extent[1])
@@ -165,6 +180,20 @@ def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, l
             cells.put(covered[0], "●", "fail")
     waits = [t for t in lane.tasks if t.cause_id and trace.plan_of(t).kind == "wait"] if lane.load is None else []
     return cells, waits
+
+
+def paint_device(scene: Scene, device: int, window: Window) -> Cells:
+    """All its streams in one row: kernels over copies and collectives, and those over waits."""
+    trace, cells, depths = scene.trace, Cells(window.cells), [0] * window.cells
+    for stream in (stream for stream in trace.streams.values() if stream.device == device):
+        own = paint_stream(scene, stream.id, window)[0]
+        for cell, (glyph, ink, task) in enumerate(zip(own.glyphs, own.inks, own.tasks, strict=True)):
+            kind = trace.plan_of(task).kind if task else "copy"
+            depth = {"kernel": 3, "wait": 1, "record": 1}.get(kind, 2) * bool(ink)
+            if depth > depths[cell]:
+                cells.put(cell, glyph if cell_len(glyph) == 1 else " ", ink)
+                cells.tasks[cell], depths[cell] = task, depth
+    return cells
 
 
 def paint_host(trace: Trace, thread_id: int, window: Window) -> Cells:

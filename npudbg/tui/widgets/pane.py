@@ -17,6 +17,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from npudbg.text import plain
+from npudbg.trace.rows import Plan
 from npudbg.tui.keys import key
 
 Span = tuple[str, str]
@@ -54,6 +55,10 @@ def line(text: str, ink: str = "", target: Message | None = None) -> Line:
 
 def resource_ink(resource: str | None) -> str:
     return "muted" if resource is None else resource if resource in ("cube", "vector", "aicpu") else "copy"
+
+
+def plan_ink(plan: Plan) -> str:
+    return "warn" if plan.kind == "collective" and plan.resource is None else resource_ink(plan.resource)
 
 
 def meter(share: float, ink: str, cells: int) -> list[Span]:

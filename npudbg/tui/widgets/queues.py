@@ -6,7 +6,7 @@ from npudbg.text import duration
 from npudbg.trace.rows import Task
 from npudbg.tui.messages import Go, PickStream
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.pane import STATE_MARKS, Line, ListPane, Span, line, resource_ink
+from npudbg.tui.widgets.pane import STATE_MARKS, Line, ListPane, Span, line, plan_ink
 
 _PAGE = 64
 
@@ -111,7 +111,7 @@ class Queue(ListPane):
             ("●" if task.id in marked else " ", "fail"),
             STATE_MARKS[now],
             (f" {task.id:>{len(str(trace.extent[0]))}} ", "muted"),
-            (plan.title, "muted" if dim else resource_ink(plan.resource) if plan.resource else ""),
+            (plan.title, "muted" if dim else plan_ink(plan) if plan.resource or plan.op_type else ""),
             (f" {trace.launch(task.launch_id).node or ''}".rstrip(), "muted"),
         ]
         return Line(spans, [(f" {right[0]}", right[1])], Go(task.id), "here" if here else "")

@@ -46,6 +46,8 @@ class Timeline(Pane):
         self.scene: Scene | None = None
         self.stream_id: int | None = None
         self.lanes: list[Lane] = []
+        self._all_lanes: list[Lane] = []
+        self._folds: bool | None = None
         self.fitted = True
         self._view = 0, 1000
         self._painted: dict[Lane, tuple[Cells, list[Task]]] = {}
@@ -58,7 +60,12 @@ class Timeline(Pane):
     def show(self, scene: Scene, stream_id: int | None) -> None:
         old, self.scene = self.scene, scene
         if old is None or scene.state or old.state or old.trace is not scene.trace:
-            self.lanes = painting.lanes_of(scene.trace)
+            self._all_lanes = painting.lanes_of(scene.trace)
+        self.lanes = self._all_lanes
+        if self.is_folded:
+            call = scene.trace.call(scene.task.call_id) if scene.task else None
+            device = scene.trace.stream(stream_id).device if stream_id else None
+            self.lanes = painting.folded(scene.trace, self._all_lanes, device, call and call.thread_id)
         start, span = self._view
         now = scene.moment.time_ns
         if self.fitted:
@@ -69,6 +76,17 @@ class Timeline(Pane):
             self.stream_id = stream_id
             self._reveal()
         self._changed()
+
+    @property
+    def is_folded(self) -> bool:
+        """Unless the user has chosen, it is from three devices on."""
+        return bool(self.scene and len(self.scene.trace.devices) > 2) if self._folds is None else self._folds
+
+    def fold(self) -> None:
+        self._folds = not self.is_folded
+        if self.scene:
+            self.show(self.scene, self.stream_id)
+            self._reveal()
 
     def _fit(self) -> tuple[int, int]:
         assert self.scene
@@ -159,7 +177,7 @@ class Timeline(Pane):
             self.scroll_to(y=top, animate=False, immediate=True, force=True)
 
     def action_lane(self, change: int) -> None:
-        ids = [lane.key for lane in self.lanes if lane.kind == "stream"]
+        ids = [lane.key for lane in self._all_lanes if lane.kind == "stream"]
         if ids:
             at = ids.index(self.stream_id) + change if self.stream_id in ids else 0
             self.post_message(PickStream(ids[min(max(at, 0), len(ids) - 1)]))
@@ -179,12 +197,13 @@ class Timeline(Pane):
 
     def on_click(self, event: events.Click) -> None:
         lane, cell = self._under(event)
-        if lane is None or lane.kind != "stream" or self._dragged:
+        if lane is None or lane.kind not in ("stream", "device") or self._dragged:
             return
         tasks = self._paint(lane)[0].tasks
         near = [tasks[at] for at in (cell, cell - 1, cell + 1) if cell >= 0 and 0 <= at < len(tasks)]
         task = next(filter(None, near), None)
-        self.post_message(Go(task.id) if task else PickStream(lane.key))
+        if task or lane.kind == "stream":
+            self.post_message(Go(task.id) if task else PickStream(lane.key))
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         self._dragged_from, self._dragged = event.screen_x, False
@@ -219,6 +238,8 @@ class Timeline(Pane):
         if lane not in self._painted:
             if lane.kind == "stream":
                 self._painted[lane] = painting.paint_stream(scene, lane.key, window)
+            elif lane.kind == "device":
+                self._painted[lane] = painting.paint_device(scene, lane.key, window), []
             elif lane.kind == "spans":
                 self._painted[lane] = painting.paint_spans(trace, lane, window), []
             else:
@@ -277,8 +298,8 @@ class Timeline(Pane):
                 for cell in covered[:1]:
                     row.write(cell, str(number) if self._numbers_marks else "!", "fail bar strong")
         for task in timeline.failures(scene.trace, window):
-            if task.stream_id in row_of:
-                rows[row_of[task.stream_id]].put(window.cell_before(task.moment.time_ns), "✖", "fail bar strong")
+            if at := row_of.get(task.stream_id) or lane_rows.get(("device", scene.trace.stream(task.stream_id).device)):
+                rows[at].put(window.cell_before(task.moment.time_ns), "✖", "fail bar strong")
         cursor = window.cell_before(scene.moment.time_ns)
         if scene.moment.time_ns >= 0 and 0 <= cursor < window.cells:
             rows[0].put(cursor, "▼", "accent")

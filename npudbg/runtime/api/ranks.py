@@ -1,0 +1,134 @@
+"""Communicators, and ranks as threads."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from npudbg.chips.algorithms import Algorithm
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.runtime import affinity, collectives, communicators, devices
+from npudbg.runtime.api.base import Closing, Context, call
+from npudbg.runtime.api.topology import bind_numa
+from npudbg.runtime.machine import Machine, compound
+from npudbg.runtime.objects import HostThread
+
+R = TypeVar("R")
+
+
+class Comm(Closing):
+    """One rank's side of a communicator."""
+
+    def __init__(self, group: int, size: int, rank: int, device: int) -> None:
+        self.size, self.rank, self.device, self._group = size, rank, device, group
+        self._splits: Counter[tuple[int, ...]] = Counter()
+
+    def __repr__(self) -> str:
+        return f"<rank {self.rank} of {self.size} in communicator {self._group}, on device {self.device}>"
+
+    def _release(self) -> None:
+        call("hccl.CommDestroy", "create", collectives.destroy, self._group, self.rank)
+
+
+@compound
+def _join(machine: Machine, me: HostThread, group: int, size: int, rank: int, device: int | None) -> Comm:
+    device = devices.current_context(machine, me).device.number if device is None else device
+    if group not in machine.groups:
+        raise NpuError(Code.INVALID_PARAM, f"{group!r} is nothing that get_root_info has returned in this process")
+    communicators.join(machine, me, group, size, rank, device)
+    return Comm(group, size, rank, device)
+
+
+@compound
+def _init_all(
+    machine: Machine, me: HostThread, numbers: Sequence[int] | None, algorithm: Algorithm | None
+) -> list[Comm]:
+    numbers, group = (
+        range(len(machine.devices)) if numbers is None else numbers,
+        communicators.create(machine, me, algorithm),
+    )
+    return [_join(machine, me, group, len(numbers), rank, int(device)) for rank, device in enumerate(numbers)]
+
+
+@compound
+def _split(machine: Machine, me: HostThread, comm: Comm, ranks: tuple[int, ...]) -> Comm | None:
+    parent = communicators.member(machine, comm._group, comm.rank)
+    if len(set(ranks)) != len(ranks) or not all(0 <= rank < comm.size for rank in ranks):
+        raise NpuError(Code.INVALID_PARAM, f"{list(ranks)} must be ranks from 0 to {comm.size - 1}, each once")
+    if comm.rank not in ranks:
+        return None
+    comm._splits[ranks] += 1
+    key = parent, ranks, comm._splits[ranks]
+    if key not in machine.front_ends:
+        machine.front_ends[key] = communicators.create(machine, me, parent.algorithm)
+    return _join(machine, me, machine.front_ends[key], len(ranks), ranks.index(comm.rank), comm.device)
+
+
+def comm_init_all(devices: Sequence[int] | None = None, *, algorithm: Algorithm | None = None) -> list[Comm]:
+    """One for each of these devices, or of all. With no algorithm, the topology decides."""
+    return list(call("hccl.CommInitAll", "create", _init_all, devices, algorithm))
+
+
+def get_root_info(*, algorithm: Algorithm | None = None) -> int:
+    """What the ranks of one communicator pass to `comm_init_root_info`."""
+    return int(call("hccl.GetRootInfo", "create", communicators.create, algorithm))
+
+
+def comm_init_root_info(size: int, root_info: int, rank: int) -> Comm:
+    """Join on the current device."""
+    comm: Comm = call("hccl.CommInitRootInfo", "create", _join, root_info, int(size), int(rank), None)
+    return comm
+
+
+def create_sub_comm(comm: Comm, ranks: Sequence[int]) -> Comm | None:
+    """A communicator of these ranks, numbered in this order. Each of them makes the call; any other gets None."""
+    sub: Comm | None = call("hccl.CreateSubComm", "create", _split, comm, tuple(map(int, ranks)))
+    return sub
+
+
+def comm_destroy(comm: Comm) -> None:
+    """The rank makes no more calls. Those that it has queued still run."""
+    comm.close()
+
+
+def launch(
+    function: Callable[[Comm], R], devices: Sequence[int] | None = None, *, numa_nodes: Sequence[int] | None = None,
+    algorithm: Algorithm | None = None,
+) -> list[R]:  # fmt: skip
+    """Run `function(comm)` as one thread for each rank, each in a context on its device, and return the results.
+
+    With `numa_nodes`, each rank is bound to its node, and without `devices` it gets the nearest free device.
+    If a rank raises, the others' collectives fail, and the first exception is raised here.
+    """
+    if numa_nodes is not None and devices is None:
+        devices = call("hccl.launch", "query", affinity.devices_for, list(numa_nodes))
+    if numa_nodes is not None and devices is not None and len(numa_nodes) != len(devices):
+        raise NpuError(Code.INVALID_PARAM, f"{len(devices)} devices need as many NUMA nodes, not {len(numa_nodes)}")
+    comms, failures = comm_init_all(devices, algorithm=algorithm), []
+    results: dict[int, R] = {}
+
+    def rank(comm: Comm) -> None:
+        context = None
+        try:
+            context = Context(comm.device)
+            if numa_nodes is not None:
+                bind_numa(numa_nodes[comm.rank])
+            results[comm.rank] = function(comm)
+            comm.close()
+            context.synchronize()
+        except Exception as error:
+            failures.append(error)
+            why = f"rank {comm.rank} raised {type(error).__name__}"
+            call("hccl.CommAbort", "query", collectives.abort, comm._group, why)
+        if context:
+            context.close()
+
+    threads = [threading.Thread(target=rank, args=(comm,), name=f"rank {comm.rank}", daemon=True) for comm in comms]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [results[comm.rank] for comm in comms]
