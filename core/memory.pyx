@@ -46,10 +46,10 @@ cdef class SparseMemory:
         if self.data != NULL:
             munmap(self.data, self.size)
 
-    cdef int _reserve(self) except -1:
+    cdef int _reserve(self, uintptr_t wish=0) except -1:
         cdef void *data
         if self.data == NULL:
-            data = mmap(NULL, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
+            data = mmap(<void *>wish, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
             if data == MAP_FAILED:  # Earlier simulations may still hold the address space.
                 gc.collect()
                 data = mmap(NULL, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
@@ -64,6 +64,11 @@ cdef class SparseMemory:
     def pointer(self):
         """Where its first byte lies in this process."""
         self._reserve()
+        return <uintptr_t>self.data
+
+    def expose(self):
+        """As `pointer`, for one that the program sees. It is `base` itself if nothing lies there yet."""
+        self._reserve(self.base)
         return <uintptr_t>self.data
 
     def __getbuffer__(self, Py_buffer *view, int flags):

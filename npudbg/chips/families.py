@@ -10,7 +10,7 @@ CUBE_FAMILIES = ("matmul", "convolution", "attention")
 _RULES = [
     ("attention", "attention|flashattn|mlaprolog", 0),
     ("convolution", r"conv[123]d|^conv$|convolution|^deconv", 0),
-    ("matmul", "matmul|gemm|^linear|^fullyconn|^[ab]?(dd)?b?mm$|^ffn$", 0),
+    ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add)?b?mm$|^(add)?mv$|^ffn$", 0),
     ("optimiser", "^apply(?!rotary|topk)|adam|^lamb|sgd|rmsprop|adagrad|momentum", 16),
     ("reduce", "lpnorm|^norm$|vectornorm", 2),
     ("norm", "norm.*(grad|back)|^bn.*grad", 20),
@@ -20,16 +20,20 @@ _RULES = [
     ("pool", "pool.*argmax", 45),
     ("pool", "pool|resize|upsample|gridsampl|roialign", 9),
     ("gather", "gather|embedding(?<!positionembedding)|scatter|^index|maskedselect|onehot|segment|moe", 1),
-    ("reduce", "sort|topk|unique", 24),
-    ("reduce", "reduce|^arg(max|min)|^cum|nonzero|loss|^(sum|mean|all|any)$|biasaddgrad", 2),
+    ("reduce", "sort|topk|unique|median|kthvalue", 24),
+    ("reduce", "reduce|^arg(max|min)|^cum|nonzero|loss|^(sum|mean|all|any|a?max|a?min|var|std|prod)$|biasaddgrad", 2),
     ("layout", "^transdata|formatcast", 2),
     ("transpose", "permute|transpose|spaceto|tospace|im2col|col2im|reverse|^roll|^flip", 2),
-    ("slice", "slice|concat|split|^(un)?pack|^pad|pad(v\\d|d)?$|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache", 1),
-    ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zeros|^ones", 1),
+    (
+        "slice",
+        "slice|concat|^cat$|^stack$|constantpad|selectback|split|^(un)?pack|^pad|pad(v\\d|d)?$|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache",
+        1,
+    ),
+    ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zero|^ones|^full|^arange", 1),
     ("copy", "tensormove|identity|^assign$|copy|memcpy", 1),
     ("cast", "cast|quant", 1),
     ("elementwise", "(glu|gelu|silu|swish).*(grad|back)", 14),
-    ("elementwise", "gelu|^sin|^cos|^tan|^erf|^pow|^a(sin|cos|tan)|mish|random|uniform|normal|bitmask", 12),
+    ("elementwise", "gelu|^sin|^cos|^tan|^erf|^pow|^a(sin|cos|tan)|mish|rand|uniform|normal|bernoulli|bitmask", 12),
     ("elementwise", "glu|silu|swish|sigmoid|softplus|elu(?<!relu)", 6),
     ("elementwise", "rotary|rope|dropout", 5),
     ("elementwise", "div|^exp|^log(?!ical)|sqrt|recipro|select|where|maskedfill|addcmul|lerp|clip|clamp|grad", 2),
@@ -46,5 +50,12 @@ FAMILIES = tuple(dict.fromkeys(family for family, _, _ in _RULES))
 
 @cache
 def kind_of(op_type: str) -> Kind:
-    name = op_type.lower().replace("_", "").removeprefix("aclnn").removeprefix("foreach").removeprefix("inplace")
+    name = (
+        op_type.lower()
+        .rpartition("::")[2]
+        .replace("_", "")
+        .removeprefix("aclnn")
+        .removeprefix("foreach")
+        .removeprefix("inplace")
+    )
     return next((Kind(family, n) for family, pattern, n in _RULES if re.search(pattern, name)), Kind("elementwise", 1))

@@ -80,6 +80,9 @@ def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped])
     if len(data) < 2:
         return 0
     result = outputs[0] if outputs else data[0]
+    if "convolution_backward" in name and len(data) > 2:  # One pass for each gradient that it gives.
+        passes = sum(len(tensor.shape) >= 3 for tensor in outputs)
+        return passes * _convolution("", data[1:], data[:1])
     if "filter" in name or "weight" in name:
         weights, image = result, data[1]
     elif "backprop" in name:
@@ -111,7 +114,7 @@ def _attention(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -
     if length == 1 or "incre" in name:
         keys = max(key[1:-1], default=1)
     masked = length > 1 and any(t.dtype in ("bool", "uint8") and len(t.shape) >= 2 for t in inputs[3:])
-    return (5 if "grad" in name else 2) * _elements(inputs[0]) * abs(keys) // (2 if masked else 1)
+    return (5 if re.search("grad|backward", name) else 2) * _elements(inputs[0]) * abs(keys) // (2 if masked else 1)
 
 
 def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> tuple[int, int]:
@@ -119,12 +122,12 @@ def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence
     largest = max((_bytes([tensor]) for tensor in inputs), default=0)
     if not outputs:  # It works in place, on all but the last of its large inputs.
         written = max(read - largest, largest)
-    if re.search("like$|^fill", name):
+    if re.search("like$|(^|::)fill", name):
         return 0, written
-    if re.search("scatter|indexput|indexadd|densegrad|cache|viewcopy", name):
+    if re.search("scatter|index_?put|index_?add|densegrad|cache|viewcopy", name):
         updates = read - largest if largest >= written else read
         return updates, updates
-    if family in ("gather", "slice") and "grad" not in name:
+    if family in ("gather", "slice") and not re.search("grad|backward", name):
         return min(read, written + read - largest), written
     return read, written
 
@@ -148,7 +151,7 @@ def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) 
         core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
         return Work(family, core, read, written, int(elements * steps), elements, dtype)
     if family == "matmul":
-        operations = _product(inputs, outputs)
+        operations = _product(inputs[-2:] if name.startswith("aten::") else inputs, outputs)  # There a bias is first.
     else:
         operations = (_convolution if family == "convolution" else _attention)(name, inputs, outputs)
     return Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, operations, elements, dtype)

@@ -16,6 +16,8 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     if name not in DEMOS:
         raise NpudbgError(f"There is no demo {name!r}.{suggestion(name, DEMOS)} `npudbg demo --list` lists them.")
     demo = DEMOS[name]
+    if not demo.can_run:
+        raise NpudbgError(f"The demo {name} needs {demo.needs}. Install it with: pip install 'npudbg[{demo.needs}]'")
     options = Options(chip_with(demo.chip, demo.hbm_bytes), demo.devices, inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(

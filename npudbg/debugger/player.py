@@ -286,7 +286,9 @@ class Player:
         ]
         keeps, launch = work.recipe.tiled and (work.recipe.is_users or not self.recost), self.trace.launch(launch_id)
         self.machine.stored_kernel = (work.recipe, launch.plan.name) if keeps else None
-        launches.launch(self.machine, me, stream_handle, request, places, launch.node)
+        forward = launch.forward_stack_id and self._stack(launch.forward_stack_id)
+        strides = [operand and operand.strides for operand in operands]
+        launches.launch(self.machine, me, stream_handle, request, places, launch.node, forward, strides)
 
 
 class _Abandoned(Exception):

@@ -97,10 +97,11 @@ class HostData:
     def _recall(self, task: Task, recorded: rows.Task) -> bool:
         """What a foreign kernel did in the recording holds only for the same inputs."""
         trace, work = self._trace, work_of(task)
-        digest = effects.input_digest(execution.arrays_of(self._machine, task)[: len(work.inputs)])
-        if trace.value("SELECT digest FROM _task_input WHERE task_id = ?", recorded.id) != digest:
-            return False
-        if error := trace.error_of(recorded):
+        if not work.device.has_framework:  # There the order of launches alone decides the inputs.
+            digest = effects.input_digest(execution.arrays_of(self._machine, task)[: len(work.inputs)])
+            if trace.value("SELECT digest FROM _task_input WHERE task_id = ?", recorded.id) != digest:
+                return False
+        if (error := trace.error_of(recorded)) and "injected" not in trace.parse(error.details):
             details = trace.parse(error.details)
             self._outputs = KernelFault(details.pop("cause", error.message), **details)
             return True

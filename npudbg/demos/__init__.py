@@ -1,5 +1,6 @@
-"""Small pyACL programs. Each plants a bug, and is its own fixed twin when it gets `--fixed`."""
+"""Small programs. Each plants a bug, and is its own fixed twin when it gets `--fixed`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,12 @@ class Demo(NamedTuple):
     hbm_bytes: int | None = None
     devices: int = 1
     chip: str = DEFAULT_CHIP
+    needs: str | None = None
+    """The extra, and the module of that name, without which it cannot run."""
+
+    @property
+    def can_run(self) -> bool:
+        return self.needs is None or find_spec(self.needs) is not None
 
     @property
     def path(self) -> Path:
@@ -25,9 +32,9 @@ class Demo(NamedTuple):
 _FIXED = ("--fixed",)
 
 
-def _twins(name: str, file: str, summary: str, shown: str) -> tuple[Demo, Demo]:
-    fixed = Demo(f"{name}-fixed", file, "Its fixed twin.", "Press 4: the checks find nothing.", _FIXED)
-    return Demo(name, file, summary, f"Press 4 for {shown}."), fixed
+def _twins(name: str, file: str, summary: str, shown: str, needs: str | None = None) -> tuple[Demo, Demo]:
+    fixed = Demo(f"{name}-fixed", file, "Its fixed twin.", "Press 4: the checks find nothing.", _FIXED, needs=needs)
+    return Demo(name, file, summary, f"Press 4 for {shown}.", needs=needs), fixed
 
 
 DEFAULT_DEMO = "serve"
@@ -78,6 +85,10 @@ DEMOS = {
         *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
         *_twins("missing-flag", "missing_flag.py", "A kernel that computes before its load has arrived.", "the hazard"),
+        *_twins(
+            "record-stream", "record_stream.py", "PyTorch reuses a batch's memory while another stream still reads it.",
+            "the free and the reuse", "torch",
+        ),
         Demo(
             "poisoned-request", "poisoned_request.py", "A batching server gets one bad request, which fails alone.",
             "Press c for the fault and its node, x for the input, and 5 for the latencies.",

@@ -69,16 +69,18 @@ def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: l
             faults.report(machine, me, stream)
     pools.bring_to_device(machine, me, stream, (*work.inputs, *work.outputs))
     on_host = {position: place for position, place in enumerate(places) if place.space != "device"}
-    task = streams.submit_with(machine, me, stream, work, {} if blocks else on_host)
-    if blocks:
-        task.payload = on_host
-        try:
-            streams.wait_for(machine, me, stream, task, -1)
-        except BaseException:
-            if stream.number is None:  # The program has left the call, and may drop its buffer.
-                machine.engine.drop(stream)
-            raise
-        faults.report(machine, me, stream, up_to=task)
+    if not blocks:
+        streams.submit_with(machine, me, stream, work, on_host)
+        return
+    task = streams.submit(machine, me, stream, work)
+    task.payload = on_host
+    try:
+        streams.wait_for(machine, me, stream, task, -1)
+    except BaseException:
+        if stream.number is None:  # The program has left the call, and may drop its buffer.
+            machine.engine.drop(stream)
+        raise
+    faults.report(machine, me, stream, up_to=task)
 
 
 def copy_plan(machine: Machine, me: HostThread, stream: Stream, name: str, engine: str, spec: Spec) -> Plan:

@@ -85,6 +85,16 @@ def set_device(machine: Machine, me: HostThread, number: int) -> None:
 
 
 @operation
+def attach_framework(machine: Machine, me: HostThread, allocator: str) -> None:
+    """A framework takes over the current device. It brings its allocator, unless one is in use or caches already."""
+    device = machine.context_of(me).device
+    device.has_framework, machine.checkpoints.active = True, False
+    if not (device.main.caches or device.main.allocator.reserved_bytes):
+        device.use_allocator(allocator)
+        machine.recording.meta("framework_allocator", allocator)
+
+
+@operation
 def reset_device(machine: Machine, me: HostThread, number: int, force: bool) -> None:
     device = machine.device(number)
     context = device.default_context

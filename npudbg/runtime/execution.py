@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
-
 from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import MTE_BAD_ADDRESS, fault_code
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
+from npudbg.runtime import nonfinite
 from npudbg.runtime.checks import outcomes, pipes
 from npudbg.runtime.host_memory import BadPointer, Place
 from npudbg.runtime.machine import Machine
@@ -22,28 +21,41 @@ from npudbg.text import size
 
 def take_effect(machine: Machine, task: Task) -> None:
     """`task.payload` holds the places of host operands, by their position among inputs and outputs."""
-    work = work_of(task)
     if task.code:
         return
+    if task.payload and machine.memory_checks:
+        machine.memory_checks.flights.arrived(task)
+    fault = machine.computed.pop(task.id) if task.id in machine.computed else _effect(machine, task)
+    if fault:
+        resource = None if "on_host" in fault.details else work_of(task).plan.cost.resource
+        task.code, task.payload = fault_code(resource, timed_out="hangs" in fault.details), fault
+
+
+def compute_at_launch(machine: Machine, task: Task) -> None:
+    """Its time, its fault and its accesses still come when the device gets to it."""
+    machine.computed[task.id] = _effect(machine, task)
+    work_of(task).idle_at = -1
+
+
+def _effect(machine: Machine, task: Task) -> KernelFault | None:
+    work = work_of(task)
     try:
         if work.checked_at != machine.engine.epoch:
             check_addresses(machine, work)
             work.checked_at = machine.engine.epoch
-        if task.payload and machine.memory_checks:
-            machine.memory_checks.flights.arrived(task)
         if not machine.options.timing_only:
             machine.compute(task)
         elif tiled := work.plan.recipe.tiled:
             pipes.check(machine, task, tiled, None)
             if certain := tiled.certain_fault:
-                raise KernelFault(str(certain), **certain.details)
+                return KernelFault(str(certain), **certain.details)
         elif not task.payload:
             work.idle_at = work.checked_at
     except KernelFault as fault:
-        task.code, task.payload = fault_code(work.plan.cost.resource, timed_out="hangs" in fault.details), fault
+        return fault.with_traceback(None)
     except MemoryError:
-        task.payload = KernelFault("this machine has too little memory to compute it; try --timing-only")
-        task.code = fault_code(None, timed_out=False)
+        return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
+    return None
 
 
 def check_addresses(machine: Machine, work: Work) -> None:
@@ -157,7 +169,7 @@ def compute(machine: Machine, task: Task) -> None:
             if operand and array is not None and _is_from_host(work, operand):
                 _record_data(machine, task, False, slot, array)
 
-    if recipe.foreign:
+    if recipe.foreign and not work.device.has_framework:
         machine.recording.row("_task_input", task.id, effects.input_digest(inputs))
     targets = cast("list[Array]", arrays[len(work.inputs) :])
     outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
@@ -171,9 +183,9 @@ def compute(machine: Machine, task: Task) -> None:
         for slot, output in enumerate(outputs):
             _record_data(machine, task, True, slot, output)
     if magnitude is not None and not math.isfinite(magnitude):
-        is_own = recipe.kind == "kernel" and all(a is None or np.isfinite(a).all() for a in inputs)
-        inherited = machine.seen_nonfinite and not is_own
-        magnitude, machine.seen_nonfinite = math.nan if inherited else math.inf, True
+        is_first = nonfinite.is_first(machine, work, inputs, outputs)
+        magnitude = math.inf if is_first else math.nan
+        overflowed *= is_first or not work.device.has_framework
     if overflowed and recipe.kind == "kernel":
         outcomes.overflow(machine, task, inputs, overflowed)
         stream = cast(Stream, task.stream)

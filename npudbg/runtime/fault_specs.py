@@ -67,4 +67,4 @@ def operator_names(word: str) -> list[str]:
     """The operators, in lower case, that a user's word stands for: `MatMul` also means MatMulV2, and `mm` aten::mm."""
     word = word.lower()
     names = [word + suffix for suffix in ("", "v2", "v3", "v2d", "2d", *["d"] * (len(word) > 2))]
-    return [*names, f"onnx.{word}", f"aten::{word}", f"aten::{word}_"]
+    return [*names, f"onnx.{word}", f"aten::{word}", f"aten::{word}_", f"npu::{word}"]

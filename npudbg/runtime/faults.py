@@ -97,7 +97,7 @@ def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None 
         return
     fault = next((f for f in reversed(machine.unreported.get(task.stream.id, ())) if f.task is task), None)
     me.collected.append(task)
-    failed, name = cast(Stream, task.stream), work_of(task).node or work_of(task).plan.name
+    failed, name = cast(Stream, task.stream), (task.execution and work_of(task).node) or work_of(task).plan.name
     raise NpuError(
         task.code,
         f"EZ9999: {meaning(task.code)}, device_id={failed.context.device.number}, "

@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from functools import partial
-from typing import cast
 
 from npudbg._core.engine import Action, Flag, Task
 from npudbg.diagnosis.codes import Code, fault_code
@@ -91,9 +90,11 @@ class Injector:
                 twin.on_start, twin.footprint, twin.pace = work.on_start, work.footprint, work.pace
             twin.demand = None if spec.kind == "timeout" else work.demand
             twin.is_kernel = work.is_kernel or spec.kind == "timeout"
-            twin.on_end = partial(self._poison if spec.kind in _VALUES else self._fail, spec, work)
+            twin.on_end = work.on_end if spec.kind in _VALUES else partial(self._fail, spec, work)
         vars(twin).update(vars(work))
         twin.id, twin.injected = work.id, spec.text
+        if spec.kind in _VALUES:
+            twin.change_outputs = partial(_poison, _VALUES[spec.kind], _float_slot(work))
         return twin
 
     def _fail(self, spec: FaultSpec, work: Work, task: Task) -> None:
@@ -101,9 +102,6 @@ class Injector:
         task.code, message = _FATAL.get(spec.kind, ordinary)
         task.payload = KernelFault(message)
 
-    def _poison(self, spec: FaultSpec, original: Work, task: Task) -> None:
-        def change(_: Task, outputs: list[Array]) -> None:
-            outputs[cast(int, _float_slot(original))].flat[0] = _VALUES[spec.kind]
 
-        cast(Work, task.launch).change_outputs = change
-        original.on_end(task)
+def _poison(value: float, slot: int | None, _: Task, outputs: list[Array]) -> None:
+    outputs[slot or 0].flat[0] = value

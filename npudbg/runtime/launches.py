@@ -88,15 +88,15 @@ def plan(machine: Machine, request: Request, saturates: bool) -> Plan:
     return plan_for(machine, key, lambda: _new_plan(machine, request, saturates))
 
 
-def _operand(spec: Spec, place: Place) -> Operand:
+def _operand(spec: Spec, place: Place, strides: tuple[int, ...] | None) -> Operand:
     if spec.constant is not None:
         return Operand(spec, "constant")
-    return Operand(spec, "device", 0) if place.is_null else Operand(spec, place.space, place.address)
+    return Operand(spec, "device", 0) if place.is_null else Operand(spec, place.space, place.address, None, strides)
 
 
 def launch(
     machine: Machine, me: HostThread, stream_handle: int, request: Request, places: Sequence[Place],
-    node: str | None = None,
+    node: str | None = None, forward_stack_id: int | None = None, strides: Sequence[tuple[int, ...] | None] = (),
 ) -> tuple[Stream, Work, int] | None:  # fmt: skip
     """Queue the kernel on the places of its inputs, then its outputs.
 
@@ -107,21 +107,15 @@ def launch(
     foreign = planned.recipe.foreign
     if foreign and not request.foreign and request.op_type not in stream.context.kernels:
         raise NpuError(Code.OP_NOT_FOUND, f"{request.op_type} is from a library that this context has not loaded")
-    operands = [
-        spec and _operand(spec, at) for spec, at in zip((*request.inputs, *request.outputs), places, strict=True)
-    ]
-    count = len(request.inputs)
-    work = work_on(
-        machine,
-        stream.context.device,
-        planned,
-        tuple(operands[:count]),
-        tuple(filter(None, operands[count:])),
-        node,
-    )
+    specs, count = (*request.inputs, *request.outputs), len(request.inputs)
+    given = zip(specs, places, strides or [None] * len(specs), strict=True)
+    operands = [spec and _operand(spec, place, steps) for spec, place, steps in given]
+    inputs, outputs = tuple(operands[:count]), tuple(filter(None, operands[count:]))
+    work = work_on(machine, stream.context.device, planned, inputs, outputs, node, forward_stack_id)
     machine.note_operation(me, LAUNCH, (stream_handle, work.id))
     memory.reserve_workspace(machine, me, stream, planned.workspace_bytes)
     is_managed = pools.bring_to_device(machine, me, stream, operands)
     on_host = {i: places[i] for i, op in enumerate(operands) if op and op.space in ("pinned", "pageable")}
     streams.submit_with(machine, me, stream, work, on_host)
-    return None if on_host or stream.persistent or is_managed or foreign else (stream, work, me.call.operation_id)
+    is_special = on_host or stream.persistent or is_managed or foreign or work.device.has_framework
+    return None if is_special else (stream, work, me.call.operation_id)

@@ -20,10 +20,13 @@ def note(
     total = device.allocated_bytes if device else machine.host_memory.pinned_bytes
     if (number, pool) not in machine.pool_ids:
         machine.pool_ids[number, pool] = machine.recording.add("_pool", number, pool)
+    key = allocation.stream_key if allocation else stream or 0
+    if device and device.on_memory_event:
+        device.on_memory_event(action, pool, address, size_bytes, key, me.call.stack_id)
     return machine.recording.add(
         "_memory_event", me.clock_ns, number, machine.pool_ids[number, pool], action.value, address, size_bytes,
         allocation and allocation.id, me.call.stack_id, total,
-        allocation.actual_bytes if allocation else size_bytes, allocation.stream_key if allocation else stream or 0,
+        allocation.actual_bytes if allocation else size_bytes, key,
     )  # fmt: skip
 
 

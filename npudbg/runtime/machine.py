@@ -32,6 +32,7 @@ from npudbg.trace.recording import Recording
 
 if TYPE_CHECKING:
     from npudbg.kernels.effects import Recipe
+    from npudbg.kernels.operator import KernelFault
     from npudbg.kernels.tile.hazards import Hazard
     from npudbg.kernels.tile.interpreter import TiledKernel
     from npudbg.runtime.capture import Capture
@@ -89,6 +90,7 @@ class Machine:
         self.exception_callback: Callable[[Task], object] | None = None
         self.take_effect: Callable[[Task], None]
         self.compute: Callable[[Task], None]
+        self.compute_at_launch: Callable[[Task], None]
         self.checkpoints = Checkpoints(self.recording, [device.memory for device in self.devices])
         self.pool_ids: dict[tuple[int | None, str], int] = {}
         self.before_teardown: int | None = None
@@ -96,7 +98,11 @@ class Machine:
         self.debugged = False
         self.held: set[tuple[int, int]] = set()
         """The device and number of each stream that the user holds, even before it exists."""
-        self.seen_nonfinite = False
+        self.seen_nonfinite = self.seen_nan = False
+        self.scales_loss = False
+        """Then a backward pass is meant to overflow now and then."""
+        self.computed: dict[int, KernelFault | None] = {}
+        """The unfinished tasks that were computed at launch, each with the fault that its end brings."""
         self.refuses_allocation: Callable[[int], bool] = lambda device: False
         self.on_pause_point: Callable[[str], object] = lambda reason: None
         """Hears of `oom`, a failed allocation, and `stall`, when only held streams could go on."""
@@ -115,6 +121,8 @@ class Machine:
         self.captures: list[Capture] = []
         self.models: dict[int, Loaded] = {}
         self.libraries: dict[Path, Library] = {}
+        self.before_end: list[Callable[[], object]] = []
+        """These may still call the runtime; `on_end` may not."""
         self.on_end: list[Callable[[], object]] = []
         self._told: set[str] = set()
 

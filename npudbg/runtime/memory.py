@@ -79,6 +79,36 @@ def allocate(
     return _take(machine, me, context, context.device.main, size_bytes, pages, stream=stream).address
 
 
+def _hand_to_framework(machine: Machine, allocation: Allocation) -> None:
+    """It frees with no sync, and what it holds at the end is no leak."""
+    allocation.is_frameworks = True
+    machine.leaks.forget(allocation)
+
+
+@operation
+def allocate_cached(machine: Machine, me: HostThread, size_bytes: int, stream_handle: int) -> int:
+    """For a framework. Its allocator waits for the device whenever it gives a segment back."""
+    context, epoch = machine.context_of(me), machine.engine.epoch
+    stream = machine.handles.get(stream_handle, Stream) if stream_handle else context.default_stream
+    try:
+        allocation = _take(machine, me, context, context.device.main, size_bytes, stream=stream)
+    finally:
+        for other in list(context.streams.values()) if machine.engine.epoch != epoch else ():
+            if last := other.tail():
+                machine.gate.wait_task(me, last)
+            me.learn((last or other).stamp())
+    _hand_to_framework(machine, allocation)
+    return allocation.address
+
+
+@operation
+def allocate_pinned_cached(machine: Machine, me: HostThread, size_bytes: int) -> Place:
+    place = allocate_pinned(machine, me, size_bytes)
+    assert place.region and place.region.allocation
+    _hand_to_framework(machine, place.region.allocation)
+    return place
+
+
 @operation
 def allocate_for(machine: Machine, me: HostThread, size_bytes: int, purpose: str, name: str) -> int:
     """A model's weights or workspace."""
@@ -128,11 +158,13 @@ def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None =
 
 @operation
 def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle: int) -> None:
-    stream, device = machine.handles.get(stream_handle, Stream), machine.device_at(place.address or 0)
+    stream = machine.handles.get(stream_handle, Stream) if stream_handle else machine.context_of(me).default_stream
+    device = machine.device_at(place.address or 0)
     allocation = device and device.allocations.get(place.address or 0)
     if not allocation or allocation.source is not cast(Device, device).main:
         raise NpuError(Code.PARAM_INVALID, "the pointer is not the start of a live allocation of the main pool")
-    if stream.id != allocation.stream_key and stream not in allocation.users:
+    is_own = allocation.context is stream.context and allocation.stream_key == (stream.id if stream.handle else 0)
+    if not is_own and stream not in allocation.users:
         allocation.users.append(stream)
 
 

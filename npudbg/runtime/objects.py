@@ -19,6 +19,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime.options import Options
 from npudbg.runtime.policies import parse_policy
+from npudbg.trace.rows import MemoryAction
 
 # Far from where any system puts host memory. Each device has a window of its own.
 DEVICE_BASE = 0x12C0_0000_0000
@@ -40,10 +41,10 @@ class Pool:
 class Device:
     def __init__(self, number: int, options: Options) -> None:
         self.number = number
-        base, chip, policy = DEVICE_BASE + number * DEVICE_WINDOW, options.chip, parse_policy(options.allocator)
+        base, chip = DEVICE_BASE + number * DEVICE_WINDOW, options.chip
         self.memory = SparseMemory(base, DEVICE_WINDOW)
         self.budget = Budget(chip.memory.size_bytes - options.external_bytes, base, DEVICE_WINDOW)
-        self.main = Pool(self, policy.name, policy.build(self.budget), policy.caches)
+        self.use_allocator(options.allocator)
         self.side_pools: dict[str, Pool] = {}
         self.allocated_bytes = 0
         self.deferred: list[tuple[Allocation, list[Task]]] = []
@@ -69,8 +70,16 @@ class Device:
         self.peers: set[int] = set()
         self.broken_by: Task | None = None
         """The fatal fault that stopped the whole device."""
+        self.has_framework = False
+        """A framework needs each result's shape at once, so there values are computed at launch."""
+        self.on_memory_event: Callable[[MemoryAction, str, int | None, int, int, int], object] | None = None
+        """Hears the action, pool, address, size, stream key and stack of each."""
         self.slowness = 1.0
         self.saturates = not chip.features.inf_nan
+
+    def use_allocator(self, text: str) -> None:
+        policy = parse_policy(text)
+        self.main = Pool(self, policy.name, policy.build(self.budget), policy.caches)
 
 
 @dataclass(eq=False)
@@ -183,6 +192,7 @@ class Allocation:
     """Tells streams apart for the caching allocators; 0 is the default stream."""
     name: str | None = None
     is_runtimes: bool = False
+    is_frameworks: bool = False
     on_host: bool = False
     users: list[Stream] = field(default_factory=list)
     parts: dict[int, Allocation] = field(default_factory=dict)
@@ -197,7 +207,8 @@ class Allocation:
     @property
     def frees_in_stream_order(self) -> bool:
         """Whether its allocator lets the program free it while a stream still has work on it."""
-        return bool(self.users) or (self.stream is not None and self.source is not None and self.source.caches)
+        is_cached = self.stream is not None and self.source is not None and self.source.caches
+        return self.is_frameworks or is_cached or bool(self.users)
 
 
 class HostThread(host.Thread):

@@ -40,6 +40,7 @@ class Simulation:
         self._on_deadlock = on_deadlock
         machine.take_effect = partial(execution.take_effect, machine)
         machine.compute = partial(execution.compute, machine)
+        machine.compute_at_launch = partial(execution.compute_at_launch, machine)
         machine.recording.meta("arithmetic", arithmetic())
         if options.checks and not is_replay:
             machine.memory_checks = MemoryChecks(machine)
@@ -111,6 +112,8 @@ class Simulation:
         """Let the device finish all that it can, and stop the other threads for good."""
         gate = self.machine.gate
         me = gate.current()
+        while self.machine.before_end:
+            self.machine.before_end.pop()()
         gate.enter(me, 0)
         try:
             for stream_id in self._held():

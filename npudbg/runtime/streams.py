@@ -134,6 +134,8 @@ def submit_with(machine: Machine, me: HostThread, stream: Stream, launch: Launch
     """For a task that runs behind the call's back. `on_host` has its host operands, by position."""
     task = submit(machine, me, stream, launch)
     task.payload = on_host
+    if stream.context.device.has_framework and not stream.capture:
+        machine.compute_at_launch(task)
     if on_host and machine.memory_checks and not stream.capture:
         machine.memory_checks.flights.submitted(task)
     return task

@@ -47,6 +47,7 @@ class Work(Launch):
     """Its inputs, then its outputs, where they are on the device or constant."""
     signal: Signal | None = None
     node: str | None = None
+    forward_stack_id: int | None = None
     on_submit: Callable[[Task], None] | None = None
 
     def operand_name(self, position: int) -> str:
@@ -116,8 +117,8 @@ def work_on(
     work = machine.launches.get(key)
     if work is None:
         work = new_work(machine, device, plan, action, None)
-        if node:
-            work.node = node
+        if node or forward_stack_id:
+            work.node, work.forward_stack_id = node, forward_stack_id
             machine.recording.row("_node", work.id, node, forward_stack_id)
         work.inputs, work.outputs, work.on_end = inputs, outputs, machine.take_effect
         work.demand = _demand(work)

@@ -18,6 +18,7 @@ from npudbg.trace.rows import Frame, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
+_GLANCE_BYTES, _MOST_VALUES_WORTH_TRYING = 128, 64
 _LONGEST_SOURCE = 4 << 20
 _MOST_REMEMBERED = 200_000
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
@@ -53,6 +54,8 @@ class Recording:
         """The one caller of each line, or None if it has several."""
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
+        self.hidden: tuple[str, ...] = ()
+        """The folders of a framework, whose frames say nothing about the program."""
 
     @property
     def keeps_data(self) -> bool:
@@ -100,7 +103,7 @@ class Recording:
 
     def stack(self, frames: Sequence[FrameRow]) -> int:
         below_runner = takewhile(lambda frame: _TEST_RUNNER not in frame[0], frames)
-        own = tuple(frame for frame in below_runner if not is_own_frame(frame[0]))
+        own = tuple(frame for frame in below_runner if not (is_own_frame(frame[0]) or frame[0].startswith(self.hidden)))
         if own not in self._stacks:
             stack_id = self._stacks[own] = self.add("_stack", *(own[0][:2] if own else (None, None)))
             self._sites[stack_id] = own
@@ -171,5 +174,7 @@ def _compressed(data: bytes | memoryview) -> bytes | memoryview:
         middle = len(data) // 2
         if len(zlib.compress(data[middle : middle + _SAMPLE_BYTES], 1)) > 0.85 * _SAMPLE_BYTES:
             return data
+    elif len(data) < _GLANCE_BYTES or len(set(data[-_GLANCE_BYTES:])) > _MOST_VALUES_WORTH_TRYING:
+        return data
     packed = zlib.compress(data, 1)
     return packed if len(packed) < len(data) else data

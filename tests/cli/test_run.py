@@ -174,3 +174,8 @@ def test_bad_usage_gets_one_message_and_touches_nothing(tmp_path):
     assert "no kind of fault" in refused("run", "--inject", "eec@task=1", program)
     assert "--help" in refused("run", "--nope", program)
     assert sorted(os.listdir()) == ["old.db", "prog.py"] and (tmp_path / "old.db").read_text() == "precious"
+
+
+def test_torch_npu_without_pytorch_says_what_to_install(tmp_path):
+    _, done = record(tmp_path, "sys.modules['torch'] = None\nimport torch_npu", status=1)
+    assert "pip install 'torch==2.13.*'" in done.stderr

@@ -68,9 +68,9 @@ def failure(trace: Trace, history: History, index: int, saved_by: list[str] | No
         ]
         sites = history.by_stack(np.concatenate(wide)) if wide else []
     if saved_by is not None and verdict.verdict != "leak":  # Any allocator only puts a leak's end off.
-        options = " or ".join(
-            (_as_setting if trace.is_imported else "--allocator {}".format)(policy) for policy in saved_by
-        )
+        in_framework = trace.is_imported or "framework_allocator" in trace.meta
+        saved_by = [policy for policy in saved_by if parse_policy(policy).caches or not in_framework]
+        options = " or ".join(map(_as_setting if in_framework else "--allocator {}".format, saved_by))
         advice = (
             f"Every recorded request fits with {options}. Or: {advice}"
             if saved_by

@@ -64,7 +64,7 @@ def report(trace: Trace, policy: str | None = None, capacity: int | None = None)
 
 def own_allocator(trace: Trace) -> str:
     if not trace.is_imported:
-        return options_of(trace).allocator
+        return trace.meta.get("framework_allocator") or options_of(trace).allocator
     return "expandable" if any(pool.name == "expandable" for pool in history_of(trace).pools) else "caching"
 
 

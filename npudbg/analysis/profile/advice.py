@@ -79,7 +79,7 @@ def _amid_kernels(schedule: Schedule, mask: Mask) -> Mask:
     """Uploads before all computing and downloads after it have nothing to hide behind."""
     kernels = schedule.kind == KERNEL
     if not kernels.any():
-        return kernels
+        return np.asarray(kernels)
     return np.asarray(
         mask & (schedule.end > schedule.start[kernels].min()) & (schedule.start < schedule.end[kernels].max())
     )

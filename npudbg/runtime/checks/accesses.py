@@ -59,8 +59,9 @@ def name_of(access: Access) -> str:
         return "the host" if access.thread.id == 0 else f"the thread {access.thread.name!r}"
     plan, stream = work_of(access).plan, stream_of(access)
     title = plan.recipe.op_type or (f"{plan.name} copy" if plan.recipe.kind == "copy" else plan.name)
-    if node := work_of(access).node:
-        title += f" ({node})"
+    forward = work_of(access).forward_stack_id
+    if notes := ", ".join(filter(None, (work_of(access).node, f"backward of {at(forward)}" if forward else None))):
+        title += f" ({notes})"
     if stream is None:
         return f"a synchronous {title}"
     return f"{'the ' * (plan.recipe.op_type is None)}{title} on {stream.full_name}"

@@ -215,5 +215,6 @@ def on_unwritten(checks: "MemoryChecks", task: Task, position: int, address: int
                 sentence(f"{who} ({here}) reads {part}{buffer_name(owner)}, which nothing has written."),
                 f"Upload or memset it before {here}, or read only what was written. Fresh memory need not be zero.",
                 [site_of(task, False), allocation_site(owner)],
-                whole or op_type is not None,  # Programs copy a whole buffer to get at a part of it.
+                # Programs copy a whole buffer to get at a part of it, and frameworks move what is yet to be filled.
+                (whole or op_type is not None) and not owner.is_frameworks,
             )

@@ -27,6 +27,13 @@ def overflow(machine: Machine, task: Task, inputs: Sequence[Array | None], count
         return
     if any(isinstance(value, float) and not math.isfinite(value) for value in recipe.problem.attrs.values()):
         return
+    if work_of(task).device.has_framework:
+        if any(machine.computed.values()):
+            return  # It may have read what a failed task never wrote.
+        if machine.scales_loss and work_of(task).forward_stack_id:
+            return
+        in_place = {operand.address for operand in work_of(task).outputs}
+        inputs = [a for one, a in zip(work_of(task).inputs, inputs, strict=True) if one and one.address not in in_place]
     if not all(array is None or np.isfinite(array).all() for array in inputs):
         return
     if recipe.saturates:

@@ -50,7 +50,7 @@ class Flights:
         self._stale: set[Region] = set()
         self._thread: HostThread | None = None
         self._seen: Clock | None = None
-        self._digests: dict[tuple[int, int], int] = {}
+        self._digests: dict[tuple[int, int], tuple[int, Region]] = {}
 
     def submitted(self, task: Task) -> None:
         """`task.payload` holds the places of its host operands."""
@@ -64,7 +64,9 @@ class Flights:
                 continue
             write = position >= len(work.inputs)
             if not (write or (self._machine.options.timing_only and stop - start > _LARGEST_HASHED_WITHOUT_VALUES)):
-                self._digests[task.id, position] = _digest(operand, place)
+                self._digests[task.id, position] = _digest(operand, place), region
+            if write and work.device.has_framework:  # Its bytes are there already, ahead of earlier readers.
+                self._digests = {key: known for key, known in self._digests.items() if known[1] is not region}
             self._fly(region, start, stop, write, task.stream.slot, task.id)
 
     def _fly(self, region: Region, start: int, stop: int, write: bool, slot: int, task_id: int) -> None:
@@ -78,7 +80,7 @@ class Flights:
     def arrived(self, task: Task) -> None:
         """Just before the task's effect."""
         for position, place in task.payload.items():
-            digest = self._digests.pop((task.id, position), None)
+            digest, _ = self._digests.pop((task.id, position), (None, None))
             if digest is None or place.region.freed:
                 continue
             operand = cast(Operand, work_of(task).inputs[position])

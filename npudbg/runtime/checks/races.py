@@ -24,6 +24,8 @@ def _advice(checks: "MemoryChecks", first: Access, second: Access, on_host: bool
         spare = ", or use another buffer meanwhile" * on_host
         return f"Synchronise {one.full_name}, or an event recorded on it after {after}, before {before}{spare}.{why}"
     advice = f"Record an event on {one.full_name} after {after}, and wait for it on {other.full_name} before {before}."
+    if one.context.device.has_framework:
+        advice = f"Make {other.full_name} wait for {one.full_name} with wait_stream, after {after} and before {before}."
     for submitted, stream, stack_id in reversed(checks.syncs):
         if first.id <= submitted < second.id and stream is not one:
             return f"{advice} The sync at {at(stack_id)} covers only {stream.full_name}."

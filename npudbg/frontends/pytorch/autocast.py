@@ -1,0 +1,51 @@
+"""Which operators `torch.autocast("npu")` runs in which type. The lists are those that PyTorch documents for GPUs."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NARROW = re.compile(
+    r"_?conv.*|prelu|addmm|addmv|addr|matmul|einsum|mm|mv|linalg_vecdot|linear|addbmm|baddbmm|bmm|chain_matmul|"
+    r"linalg_multi_dot|.*_cell|.*scaled_dot_product.*"
+)
+_WIDEST = re.compile(r"addcdiv|addcmul|atan2|bilinear|cross|v?dot|grid_sampler|index_put|tensordot|scatter_add")
+_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+
+
+def _is_cast(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return bool(value.is_floating_point() and value.dtype != torch.float64 and value.device.type == "npu")
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    return value.to(dtype) if _is_cast(value) else value
+
+
+def _run_in(dtype: torch.dtype, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        return op(*_cast(list(arguments), dtype), **keywords)
+
+
+def _narrow(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return _run_in(torch.get_autocast_dtype("npu"), op, arguments, keywords)
+
+
+def _wide(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return _run_in(torch.float32, op, arguments, keywords)
+
+
+def _widest(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    found = {value.dtype for value in arguments if _is_cast(value)}
+    return _run_in(found.pop() if len(found) == 1 else torch.float32, op, arguments, keywords)
+
+
+def policy(name: str) -> Callable[..., Any] | None:
+    """For an operator that autocast has a rule for."""
+    if name.startswith("cudnn"):
+        return None
+    return _narrow if _NARROW.fullmatch(name) else _widest if _WIDEST.fullmatch(name) else _wide

@@ -1,0 +1,55 @@
+"""Tells the errors that a card raises at once from those that only its kernel would meet."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from npudbg.kernels.operator import KernelFault
+
+_ABOUT_VALUES = re.compile(r"out of (range|bounds)|[Ii]nvalid index|between 0 and 1|probability|ZeroDivision|[Aa]ssert")
+
+
+def is_about_values(error: Exception) -> bool:
+    return bool(_ABOUT_VALUES.search(str(error)))
+
+
+def _indices(name: str, given: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each tensor of indices, with its lowest and highest valid value."""
+    data, listed = given.get("self"), given.get("indices")
+    if "embedding" in name and listed is not None:
+        yield listed, 0, (given.get("num_weights") or len(given["weight"])) - 1
+    elif data is None:
+        return
+    elif "nll_loss" in name:
+        yield given["target"], 0, data.shape[min(data.dim() - 1, 1)] - 1
+    elif isinstance(listed, list):
+        axis = 0
+        for index in listed:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask:
+                yield index, -data.shape[axis], data.shape[axis] - 1
+            axis += index.dim() if is_mask else 1
+    elif isinstance(given.get("index"), torch.Tensor):
+        rows = data.size(given["dim"]) if "dim" in given and data.dim() else data.numel()
+        yield given["index"], -rows if re.search("take|put|fill", name) else 0, rows - 1
+
+
+def fault_of(name: str, given: Mapping[str, Any], inputs: Sequence[torch.Tensor], error: Exception) -> KernelFault:
+    """`inputs` are the task's, as CPU tensors."""
+    for indices, lowest, highest in _indices(name, given):
+        is_bad = (indices < lowest) | (indices > highest)
+        if "ignore_index" in given:
+            is_bad &= indices != given["ignore_index"]
+        slot = next((at for at, one in enumerate(inputs) if one is indices), None)
+        if slot is not None and is_bad.any():
+            count, position = int(is_bad.sum()), int(is_bad.flatten().nonzero()[0])
+            element = is_bad.nonzero()[0].tolist()
+            value, where = int(indices[tuple(element)]), f"[{', '.join(map(str, element))}]" * bool(element)
+            others = f" ({count - 1:,} more are out of range)" * (count > 1)
+            return KernelFault(
+                f"index in{slot}{where} = {value} is outside the valid range {lowest}..{highest}{others}",
+                operand=f"in{slot}", element=element, value=value, valid=[lowest, highest], position=position,
+            )  # fmt: skip
+    return KernelFault(str(error).partition("\n")[0])

@@ -1,0 +1,171 @@
+"""The places where PyTorch goes past its dispatcher, to parts that a device written in Python cannot supply."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed
+import torch.jit._builtins
+import torch.utils._device
+
+from npudbg._core.calls import active_gate
+from npudbg.frontends.pytorch import Unsupported, devices, lineage, memory, randomness, streams, transfers
+from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
+
+_FACTORIES = (
+    "empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "arange", "linspace",
+    "eye", "tensor", "as_tensor", "asarray", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like",
+    "randn_like",
+)  # fmt: skip
+_ACCELERATOR = {
+    "device_count": devices.device_count, "current_device_index": devices.current_device,
+    "set_device_index": devices.set_device, "device_index": devices.device, "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream, "synchronize": streams.synchronize, "get_memory_info": memory.mem_get_info,
+}  # fmt: skip
+
+
+def _numbered(device: Any) -> Any:
+    """PyTorch takes a bare "npu" for number 0, whichever is current."""
+    if isinstance(device, str | torch.device) and str(device).partition(":")[0] in DEVICE_TYPES:
+        return torch.device("npu", current().index(device))
+    return device
+
+
+def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def factory(*arguments: Any, **keywords: Any) -> Any:
+        if "device" in keywords:
+            keywords["device"] = _numbered(keywords["device"])
+        if not keywords.get("pin_memory"):
+            return original(*arguments, **keywords)
+        needs_grad = keywords.pop("requires_grad", False)
+        return original(*arguments, **keywords | {"pin_memory": False}).pin_memory().requires_grad_(needs_grad)
+
+    return factory
+
+
+def _patch_factories() -> None:
+    torch.utils._device._device_constructors()  # `with torch.device(...)` must know the originals.
+    torch.jit._builtins._get_builtin_table()
+    for name in _FACTORIES:
+        setattr(torch, name, _factory(getattr(torch, name)))
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    for name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
+        setattr(torch.Tensor, name, _factory(getattr(torch.Tensor, name)))
+    to = torch.Tensor.to
+
+    @wraps(to)
+    def moved(self: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if "device" in keywords:
+            keywords["device"] = _numbered(keywords["device"])
+        return to(self, *map(_numbered, arguments), **keywords)
+
+    torch.Tensor.to = moved
+
+
+def _patch_storage() -> None:
+    """These would call the device's allocator, which is null."""
+    kind, base = torch.UntypedStorage, torch._C.StorageBase
+
+    def create(cls: Any, *arguments: Any, device: Any = None, **keywords: Any) -> Any:
+        if device is None or torch.device(device).type != "npu":
+            return base.__new__(cls, *arguments, **keywords, **({} if device is None else {"device": device}))
+        if arguments and not isinstance(arguments[0], int):
+            return kind(arguments[0]).to(device=_numbered(device))
+        return transfers.new_storage(device, arguments[0] if arguments else 0)
+
+    def resize(self: Any, size: int) -> Any:
+        if self.device.type != "npu":
+            return base.resize_(self, size)
+        transfers.resize_storage(self, size)
+        return self
+
+    kind.__new__, kind.resize_ = staticmethod(create), resize
+    kind.new = lambda self: kind(device=self.device) if self.device.type == "npu" else base.new(self)
+
+
+def _patch_ranges() -> None:
+    kind = torch.autograd.profiler.record_function
+    enter, leave = kind.__enter__, kind.__exit__
+
+    def __enter__(self: Any) -> Any:
+        if active_gate() is not None:
+            vars(self).setdefault("spans", []).append((current(), devices.start_range(current(), "range", self.name)))
+        return enter(self)
+
+    def __exit__(self: Any, *error: Any) -> Any:
+        if spans := vars(self).get("spans"):
+            session, number = spans.pop()
+            if session.gate is active_gate():
+                devices.stop_range(session, number)
+        return leave(self, *error)
+
+    kind.__enter__, kind.__exit__ = __enter__, __exit__
+
+
+def _patch_printing() -> None:
+    """One download, where PyTorch would launch kernels for each element."""
+    text_of = torch._tensor_str._tensor_str
+
+    def downloaded(tensor: torch.Tensor, indent: int) -> Any:
+        return text_of(tensor.cpu() if tensor.device.type == "npu" else tensor, indent)
+
+    torch._tensor_str._tensor_str = downloaded
+
+
+def _patch_scaler() -> None:
+    """A scaler overflows the backward pass on purpose, to find its scale."""
+    scale = torch.amp.GradScaler.scale
+
+    @wraps(scale)
+    def scaled(self: Any, outputs: Any) -> Any:
+        if self.is_enabled() and active_gate() is not None:
+            current().machine.scales_loss = True
+        return scale(self, outputs)
+
+    torch.amp.GradScaler.scale = scaled
+
+
+def refusal(name: str, instead: str = "") -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(name, instead)
+
+    return refuse
+
+
+def apply() -> None:
+    _patch_factories()
+    _patch_storage()
+    _patch_ranges()
+    _patch_printing()
+    _patch_scaler()
+    lineage.follow_modules()
+    torch.Tensor.record_stream, torch.Generator = streams.record_stream, randomness.Generator
+    for name in torch.accelerator.__all__:
+        if function := _ACCELERATOR.get(name) or (name in memory.__all__ and getattr(memory, name)):
+            setattr(torch.accelerator, name, function)
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.compile = refusal("torch.compile", "Run the model as it is.")
+    instead = "Run one rank, or write the collectives with npudbg.hccl."
+    torch.distributed.init_process_group = refusal("torch.distributed", instead)
+
+
+def stand_in_for_cuda() -> None:
+    """From now on "cuda" means the npu."""
+    DEVICE_TYPES.add("cuda")
+    for name in torch.npu.__all__:
+        if hasattr(torch.cuda, name) and not name.startswith("_is") and name not in ("manual_seed_all", "memory"):
+            setattr(torch.cuda, name, getattr(torch.npu, name))
+    torch.Tensor.cuda = lambda self, device=None, **options: self.to(f"npu:{current().index(device)}", **options)
+    torch.Tensor.is_cuda = torch.Tensor.is_npu
+    start = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
+        start(self, "npu" if device_type == "cuda" else device_type, *arguments, **keywords)
+
+    torch.autocast.__init__ = autocast
+    scaler = torch.amp.GradScaler.__init__
+    torch.amp.GradScaler.__init__ = lambda self, device="npu", *arguments, **keywords: scaler(
+        self, "npu" if device == "cuda" else device, *arguments, **keywords
+    )

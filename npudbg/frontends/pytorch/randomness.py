@@ -1,0 +1,78 @@
+"""Until it is seeded alone, the npu draws from the CPU's generator. So a seeded run equals the CPU's."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from npudbg.frontends.pytorch.session import current
+
+_Generator = torch.Generator
+_states: dict[int, torch.Tensor] = {}
+_seeds: dict[int, int] = {}
+
+
+def is_apart(number: int) -> bool:
+    return number in _states
+
+
+@contextmanager
+def of_device(number: int) -> Iterator[None]:
+    hosts = torch.get_rng_state()
+    torch.set_rng_state(_states[number])
+    try:
+        yield
+    finally:
+        _states[number] = torch.get_rng_state()
+        torch.set_rng_state(hosts)
+
+
+def _seed(numbers: range, seed: int) -> None:
+    state = _Generator().manual_seed(int(seed)).get_state()
+    for number in numbers:
+        _states[number], _seeds[number] = state, seed
+        if state.equal(torch.get_rng_state()):
+            del _states[number]
+
+
+def manual_seed(seed: int) -> None:
+    number = current().thread.device
+    _seed(range(number, number + 1), seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # It seeds the CPU next.
+        _states.clear()
+    else:
+        _seed(range(len(current().machine.devices)), seed)
+
+
+def initial_seed() -> int:
+    number = current().thread.device
+    return _seeds[number] if is_apart(number) and number in _seeds else int(torch.initial_seed())
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    number = current().index(device)
+    return _states[number].clone() if is_apart(number) else torch.get_rng_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    number = current().index(device)
+    _states[number] = new_state.clone()
+    if new_state.equal(torch.get_rng_state()):
+        del _states[number]
+
+
+class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _Generator)
+
+
+class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
+    """One for the npu is a CPU generator."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return _Generator("cpu" if torch.device(device).type == "npu" else device)

@@ -1,0 +1,145 @@
+"""What the front end knows about one machine, and the gate through which its calls reach the runtime."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from npudbg._core.calls import Entry, active_gate, needed_gate
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpudbgError, NpuError
+from npudbg.frontends.pytorch.accounts import Account, allocator_setting
+from npudbg.runtime import devices, memory
+from npudbg.runtime.host_memory import Place
+from npudbg.runtime.machine import Machine, compound
+from npudbg.runtime.objects import HostThread
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+class OutOfMemory(NpuError):
+    """The runtime records the failed call, and the program gets `shown`."""
+
+    def __init__(self, message: str, shown: str) -> None:
+        super().__init__(Code.MEMORY_ALLOCATION, message)
+        self.shown = shown
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        torch._C._set_multithreading_enabled(False)  # So that a backward pass runs on the thread that asked for it.
+        self.device = 0
+        self.streams: dict[int, Any] = {}
+        self.sequence = -1
+        self.forwards: dict[int, tuple[str | None, int, dict[int, Any]]] = {}
+        """The module path, the stack and the current streams that each autograd node was made under."""
+        self.resumes: dict[int, Any] | None = None
+        """The streams to return to, while a backward pass runs on others."""
+        self.followed = -1
+
+
+class Session:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.gate, self.thread = machine, machine.gate, _PerThread()
+        self.timing_only = machine.options.timing_only
+        self.accounts: dict[int, Account] = {}
+        """Of the devices in use."""
+        self.dropped: list[tuple[Place, int]] = []
+        """Memory whose last tensor has died, with the stack. That can happen anywhere, so the next call frees it."""
+        self.views: dict[Hashable, Any] = {}
+        self.stream_handles: dict[tuple[int, int], int] = {}
+        self.spent_events: list[int] = []
+        self.history_length: int | None = None
+        machine.recording.hidden = (_TORCH_FOLDER,)
+        machine.before_end.append(self.settle)
+
+    def settle(self) -> None:
+        if self.dropped:
+            _nothing(self)
+
+    def index(self, device: Any = None) -> int:
+        """The number of a device, in any of the forms that PyTorch takes."""
+        if device is not None and not isinstance(device, int):
+            device = torch.device(device)
+            if device.type not in DEVICE_TYPES:
+                raise ValueError(f"Expected an npu device, but got: {device}")
+            device = device.index
+        number: int = self.thread.device if device is None or device < 0 else device
+        if number >= len(self.machine.devices):
+            raise RuntimeError(
+                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.machine.devices)}. "
+                "Pass --devices for more (error code is 107001)"
+            )
+        return number
+
+    def use(self, number: int) -> Account:
+        """Make the device's context the thread's."""
+        account = self.accounts.get(number)
+        if account is None or self.gate.current().context is not account.device.default_context:
+            _set_device(number)
+        if account is None:
+            _attach(allocator_setting())
+            account = self.accounts[number] = Account(self.machine, self.machine.devices[number])
+            account.keep_history(self.history_length)
+        return account
+
+
+DEVICE_TYPES = {"npu"}
+_set_device = Entry("torch.npu.set_device", devices.set_device, "query")
+_attach = Entry("torch.npu.init", devices.attach_framework, "query")
+_latest: Session | None = None
+
+
+def current() -> Session:
+    global _latest
+    if _latest is None or _latest.gate is not active_gate():
+        gate = needed_gate()
+        if gate is None:
+            raise NpudbgError("The npu device needs a simulation. Start the program with `npudbg run`.")
+        _latest = Session(gate.machine)
+    return _latest
+
+
+def _free_dropped(session: Session, me: HostThread) -> None:
+    call = me.call
+    own_stack_id = call.stack_id
+    try:
+        while session.dropped:
+            place, call.stack_id = session.dropped.pop(0)
+            (memory.free if place.space == "device" else memory.free_pinned)(session.machine, me, place)
+    finally:
+        call.stack_id = own_stack_id
+
+
+def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
+    """A recorded call. It takes the session and more; `body` gets the host thread after the session."""
+
+    def whole(machine: Machine, me: HostThread, session: Session, *arguments: Any) -> Any:
+        if session.dropped:
+            _free_dropped(session, me)
+        return body(session, me, *arguments)
+
+    recorded = Entry(name, compound(whole), cost)
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return recorded(*arguments)
+        except OutOfMemory as error:
+            kind, text = torch.OutOfMemoryError, error.shown
+        except NpuError as error:
+            kind, text = RuntimeError, f"NPU function error: {name}, error code is {error.code}\n{error.message}"
+        raise kind(text)  # Out here, it does not keep the failed call's tensors alive.
+
+    return call
+
+
+def plain_entry(name: str, operation: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
+    """A call that is one operation of the runtime."""
+    return entry(name, lambda session, me, *arguments: operation(session.machine, me, *arguments), cost)
+
+
+_nothing = entry("torch.npu.free", lambda session, me: None, "local")

@@ -1,0 +1,233 @@
+"""`torch.npu`'s streams and events, and which stream is current."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from npudbg.frontends.pytorch import storage
+from npudbg.frontends.pytorch.session import Session, current, entry, plain_entry
+from npudbg.runtime import devices, events, memory, objects, streams
+from npudbg.runtime.objects import HostThread
+
+_POOLED = 32
+"""PyTorch hands out this many streams of a priority in turn, and then the first again."""
+_turns: defaultdict[tuple[int, bool], Iterator[int]] = defaultdict(lambda: itertools.cycle(range(1, _POOLED + 1)))
+_autograd_node = torch._C._current_autograd_node
+
+
+def _create_stream(session: Session, me: HostThread, is_urgent: bool) -> int:
+    handle = streams.create(session.machine, me, 0 if is_urgent else 1, 0)
+    session.machine.leaks.forget(session.machine.handles.get(handle, objects.Stream))
+    return handle
+
+
+def _create_event(session: Session, me: HostThread) -> int:
+    while session.spent_events:
+        events.destroy(session.machine, me, session.spent_events.pop())
+    handle = events.create(session.machine, me, "ex", events.SYNC | events.TIME_LINE)
+    session.machine.leaks.forget(session.machine.handles.get(handle, objects.Event))
+    return handle
+
+
+_new_stream = entry("torch.npu.Stream", _create_stream, "local")
+_new_event = entry("torch.npu.Event", _create_event, "local")
+_record = plain_entry("torch.npu.Event.record", events.record, "launch")
+_wait = plain_entry("torch.npu.Stream.wait_event", events.wait, "launch")
+_is_complete = plain_entry("torch.npu.Event.query", events.is_complete)
+_await_event = plain_entry("torch.npu.Event.synchronize", events.synchronize)
+_elapsed = plain_entry("torch.npu.Event.elapsed_time", events.elapsed_ms)
+_is_idle = plain_entry("torch.npu.Stream.query", streams.is_idle)
+_await_stream = plain_entry("torch.npu.Stream.synchronize", streams.synchronize)
+_await_device = plain_entry("torch.npu.synchronize", devices.synchronize)
+_record_stream = plain_entry("torch.Tensor.record_stream", memory.record_stream, "local")
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any) -> None:
+        session = current()
+        self.device_index, self.priority = session.index(device), -1 if priority < 0 else 0
+        if stream_id is None:
+            stream_id = next(_turns[self.device_index, priority < 0]) + _POOLED * (priority < 0)
+        self.stream_id, self.device = stream_id, storage.npu(self.device_index)
+        if stream_id:
+            self.handle(session)
+
+    def handle(self, session: Session) -> int:
+        """Its device becomes the thread's, too."""
+        session.use(self.device_index)
+        key = self.device_index, self.stream_id
+        if self.stream_id and key not in session.stream_handles:
+            session.stream_handles[key] = _new_stream(session, self.priority < 0)
+        return session.stream_handles.get(key, 0)
+
+    @property
+    def npu_stream(self) -> int:
+        return self.handle(current())
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        session = _followed()
+        return bool(_is_idle(session, self.handle(session)))
+
+    def synchronize(self) -> None:
+        session = _followed()
+        _await_stream(session, self.handle(session), -1)
+
+    def __enter__(self) -> Stream:
+        self._scopes = [*getattr(self, "_scopes", ()), stream(self)]
+        self._scopes[-1].__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scopes.pop().__exit__(None, None, None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
+
+    def __hash__(self) -> int:
+        return hash((self.device, self.stream_id))
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.Stream device={self.device} stream_id={self.stream_id}>"
+
+
+class Event:
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
+        self.enable_timing, self.device = enable_timing, None
+        self._session: Session | None = None
+        self._handle = 0
+
+    def _is_recorded(self) -> bool:
+        return self._session is _followed()
+
+    def record(self, stream: Stream | None = None) -> None:
+        session, stream = _followed(), stream or current_stream()
+        handle = stream.handle(session)
+        if self._session is not session:
+            self._session, self._handle, self.device = session, _new_event(session), stream.device
+            weakref.finalize(self, session.spent_events.append, self._handle).atexit = False
+        _record(session, self._handle, handle)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        if self._is_recorded():
+            _wait(self._session, (stream or current_stream()).handle(current()), self._handle)
+
+    def query(self) -> bool:
+        return not self._is_recorded() or bool(_is_complete(self._session, self._handle))
+
+    def synchronize(self) -> None:
+        if self._is_recorded():
+            _await_event(self._session, self._handle, -1)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if not (self.enable_timing and end_event.enable_timing):
+            raise RuntimeError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self._is_recorded() and end_event._is_recorded()):
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        for event in (self, end_event):  # torch_npu waits here, where CUDA refuses.
+            event.synchronize()
+        return float(_elapsed(self._session, self._handle, end_event._handle))
+
+
+def _switch(session: Session, wanted: dict[int, Stream]) -> None:
+    """Make these streams current, each after all that the one before it has queued."""
+    thread = session.thread
+    before, thread.streams = thread.streams, wanted
+    for number in before.keys() | wanted.keys():
+        old, new = (streams_.get(number) or default_stream(number) for streams_ in (before, wanted))
+        if old != new:
+            handle, event = old.handle(session), _new_event(session)
+            _record(session, event, handle)
+            _wait(session, new.handle(session), event)
+            session.spent_events.append(event)
+
+
+def follow_backward(session: Session) -> None:
+    """A backward operator runs on the stream of its forward one, and the caller's stream waits for them all."""
+    thread, node = session.thread, _autograd_node()
+    if node is None:
+        if thread.resumes is not None:
+            wanted, thread.resumes, thread.followed = thread.resumes, None, -1
+            _switch(session, wanted)
+    elif (sequence := node._sequence_nr()) != thread.followed and sequence in thread.forwards:
+        thread.followed, wanted = sequence, thread.forwards[sequence][2]
+        if wanted != thread.streams:
+            thread.resumes = thread.streams if thread.resumes is None else thread.resumes
+            _switch(session, wanted)
+
+
+def _followed() -> Session:
+    session = current()
+    follow_backward(session)
+    return session
+
+
+def current_handle(session: Session, number: int) -> int:
+    """The handle of the device's current stream. The device becomes the thread's."""
+    if session.stream_handles:
+        follow_backward(session)
+    if chosen := session.thread.streams.get(number):
+        return int(chosen.handle(session))
+    session.use(number)
+    return 0
+
+
+def default_stream(device: Any = None) -> Stream:
+    return Stream(device, stream_id=0)
+
+
+def current_stream(device: Any = None) -> Stream:
+    session = _followed()
+    return session.thread.streams.get(session.index(device)) or default_stream(device)
+
+
+def set_stream(stream: Stream | None) -> None:
+    if stream is not None:
+        thread = _followed().thread
+        others = {number: one for number, one in thread.streams.items() if number != stream.device_index}
+        thread.streams = others | ({stream.device_index: stream} if stream.stream_id else {})
+        thread.device = stream.device_index
+
+
+@contextmanager
+def stream(stream: Stream | None) -> Iterator[None]:
+    thread = current().thread
+    device, before = thread.device, stream and current_stream(stream.device)
+    set_stream(stream)
+    try:
+        yield
+    finally:
+        set_stream(before)
+        thread.device = device
+
+
+def synchronize(device: Any = None) -> None:
+    session = _followed()
+    session.use(session.index(device))
+    _await_device(session, -1)
+
+
+def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    if tensor.device.type != "npu":
+        raise NotImplementedError(f"record_stream needs a tensor on the npu, but this one is on {tensor.device}")
+    session = current()
+    if place := storage.adopt(session, tensor.untyped_storage()).place:
+        stream.handle(session)
+        _record_stream(session, place, session.stream_handles.get((stream.device_index, stream.stream_id), 0))

@@ -1,0 +1,1 @@
+"""The one part of `torch_npu.contrib` that most scripts use."""
