@@ -34,7 +34,7 @@ CREATE VIEW tasks AS SELECT
     t.call_id AS call_id,             -- the `api_calls.id` that submitted it
     t.span_id AS span_id,             -- in an import, the `spans.id` of the operator that launched it
     t.stack_id AS stack_id,           -- that call's stack, in `frames`
-    n.name AS node,                   -- the model's node, or the PyTorch module and operator; else NULL
+    n.name AS node,                   -- the model's node, or the path of its PyTorch module; else NULL
     x.model AS model,                 -- the model or captured graph that it ran in; else NULL
     x.number AS execution,            -- which run of that model, from 1
     n.forward_stack_id AS forward_stack_id  -- for a backward operator, the stack of its forward one; else NULL

@@ -151,10 +151,16 @@ def _neighbour(checks: "MemoryChecks", start: int, stop: int) -> Allocation | No
 def on_stray(checks: "MemoryChecks", task: Task, position: int, start: int, stop: int) -> int:
     """Returns how far the range counts as an ordinary access."""
     work = work_of(task)
+    if work.device.has_framework and work.plan.recipe.foreign:
+        return stop  # Its tensors were alive at its launch, and have been freed in stream order.
+    owner = checks.owner(start, task.id)
+    is_in_time = owner and (owner.free_ns is None or (task.id <= owner.died and owner.frees_in_stream_order))
+    if owner and is_in_time and stop <= owner.address + owner.size_bytes:
+        return stop
     writes, who = position >= len(work.inputs), f"{work.operand_name(position)} of {name_of(task)}"
     if work.node and (operand := (*work.inputs, *work.outputs)[position]):
         who += f", which is {operand.spec} and needs {counted(operand.size_bytes, 'byte')},"
-    owner, use = checks.owner(start, task.id), site_of(task, writes)
+    use = site_of(task, writes)
     if owner is None and checks.machine.device_at(start) is None:
         return start  # A null or wild pointer, which the device refuses itself.
     if owner is None or start + 1 > owner.address + owner.size_bytes:
@@ -167,8 +173,6 @@ def on_stray(checks: "MemoryChecks", task: Task, position: int, start: int, stop
         _used_late(checks, owner, use, name_of(task), writes)
     elif owner.free_ns is not None and not owner.frees_in_stream_order:
         freed_early(checks, owner, task, writes)
-    elif stop <= owner.address + owner.size_bytes:
-        return stop
     else:
         _overran(checks, owner, use, who, start, stop)
         start = owner.address + owner.size_bytes
