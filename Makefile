@@ -9,7 +9,6 @@ demo: $(READY)
 	$(BIN)/npudbg demo
 
 test: $(READY)
-	$(BIN)/python -m compileall -q npudbg
 	$(BIN)/pytest -n auto
 
 # These fetch public models by name.
@@ -42,6 +41,7 @@ $(BIN)/python:
 
 $(READY): pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m compileall -q npudbg
 	touch $@
 
 clean:

@@ -1,9 +1,9 @@
 """The gate between a program and the runtime: every call passes through here and leaves a row."""
 
 cimport cython
-from cpython.long cimport PyLong_AsUnsignedLongLongMask
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.number cimport PyNumber_Index
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from npudbg._core.engine cimport Engine, Flag, Launch, Stream, Task
 from npudbg._core.host cimport Host, Thread
@@ -154,6 +154,8 @@ cdef class Gate(Host):
 
 
 cdef Gate active = None
+cdef int overflow
+cdef Py_ssize_t MOST_REPEATS = 20_000
 
 
 def activate(Gate gate):
@@ -174,6 +176,8 @@ def needed_gate():
 
 
 cdef object unsigned(object value):
+    if type(value) is int and 0 <= PyLong_AsLongLongAndOverflow(value, &overflow):
+        return value
     return PyLong_AsUnsignedLongLongMask(PyNumber_Index(value))
 
 
@@ -244,7 +248,10 @@ cdef class Entry:
                 pass
         raise TypeError(f"{self.name} args parse failed")
 
-    cdef object _run(self, Gate gate, Thread me, tuple arguments):
+    cdef object _prepare(self, tuple arguments):
+        return self._parse(arguments)
+
+    cdef object _run(self, Gate gate, Thread me, object arguments):
         return self.body(gate.machine, me, *arguments)
 
     def __call__(self, *arguments, **keywords):
@@ -255,7 +262,7 @@ cdef class Entry:
             raise NpudbgError(
                 f"{self.name} needs a simulated device. Start the program with `npudbg run`, "
                 "or put the call inside `with npudbg.runtime.simulate():`.")
-        arguments = self._parse(arguments)
+        cdef object prepared = self._prepare(arguments)
         if self.gate is not gate:
             self.name_id, self.cost_ns = gate.describe(self.name, self.cost)
             self.gate = gate
@@ -264,7 +271,7 @@ cdef class Entry:
         cdef int64_t code = NONE
         try:
             call.stack_id = gate.stacks.capture()
-            value = self._run(gate, me, arguments)
+            value = self._run(gate, me, prepared)
             code = 0
         except NpuError as error:
             code, value = error.code, self.fallback
@@ -282,11 +289,54 @@ cdef class Entry:
         return (value.copy() if code and isinstance(value, dict) else value), code
 
 
+@cython.final
+cdef class _Repeat:
+    cdef object context
+    cdef tuple arguments
+    cdef Stream stream
+    cdef Launch launch
+    cdef int64_t operation_id
+
+
+cdef uint64_t fingerprint(tuple arguments) noexcept:
+    """Of the objects' addresses, for arguments and for the items of lists or tuples."""
+    cdef uint64_t found = 0
+    for argument in arguments:
+        if type(argument) is list:
+            for item in <list>argument:
+                found = (found ^ <uint64_t><void *>item) * 0x9E3779B97F4A7C15ULL
+        elif type(argument) is tuple:
+            for item in <tuple>argument:
+                found = (found ^ <uint64_t><void *>item) * 0x9E3779B97F4A7C15ULL
+        else:
+            found = (found ^ <uint64_t><void *>argument) * 0x9E3779B97F4A7C15ULL
+    return found >> 4
+
+
+cdef bint is_same(tuple given, tuple parsed) except -1:
+    """Whether they are the very objects that were parsed."""
+    cdef Py_ssize_t i, j
+    if len(given) != len(parsed):
+        return False
+    for i in range(len(given)):
+        one, other = given[i], parsed[i]
+        if type(other) is not tuple:
+            if one is not other:
+                return False
+        elif type(one) is not list or len(<list>one) != len(<tuple>other):
+            return False
+        else:
+            for j in range(len(<list>one)):
+                if (<list>one)[j] is not (<tuple>other)[j]:
+                    return False
+    return True
+
+
 cdef class LaunchEntry(Entry):
     """An entry that queues one kernel. When it has seen the arguments before, no Python code runs.
 
     The body fills `cache`, from (context, arguments) to (stream, launch, operation id). Whoever changes
-    what a handle means empties it.
+    what a handle means empties it. Arguments that are the same objects again are not even parsed.
     """
 
     cdef readonly dict cache
@@ -294,10 +344,23 @@ cdef class LaunchEntry(Entry):
     def __cinit__(self):
         self.cache = {}
 
-    cdef object _run(self, Gate gate, Thread me, tuple arguments):
-        cdef tuple known = self.cache.get((me.context, arguments))
-        if known is None:
-            return self.body(gate.machine, me, *arguments)
-        (<Call>me.call).operation_id = known[2]
-        gate.submit(me, known[0], known[1])
+    cdef object _prepare(self, tuple arguments):
+        cdef _Repeat repeat = self.cache.get(fingerprint(arguments))
+        return repeat if repeat is not None and is_same(arguments, repeat.arguments) else self._parse(arguments)
+
+    cdef object _run(self, Gate gate, Thread me, object prepared):
+        cdef _Repeat repeat = <_Repeat>prepared if type(prepared) is _Repeat else None
+        # Other threads may have run since, and emptied the cache.
+        if repeat is None or repeat.context is not me.context or len(gate.threads) > 1:
+            arguments = prepared if repeat is None else repeat.arguments
+            known = self.cache.get((me.context, arguments))
+            if known is None:
+                return self.body(gate.machine, me, *arguments)
+            repeat = _Repeat.__new__(_Repeat)
+            repeat.context, repeat.arguments = me.context, arguments
+            repeat.stream, repeat.launch, repeat.operation_id = known
+            if len(self.cache) < MOST_REPEATS:
+                self.cache[fingerprint(arguments)] = repeat
+        (<Call>me.call).operation_id = repeat.operation_id
+        gate.submit(me, repeat.stream, repeat.launch)
         return None

@@ -14,6 +14,24 @@ from libc.stdlib cimport free, realloc
 
 from npudbg._core.records cimport NONE, SUBMIT, SUBMIT_FIELDS, TASK, TASK_FIELDS
 
+cdef extern from *:
+    """
+    static inline PyObject *take_at(PyObject *list, Py_ssize_t at) {
+        PyObject **items = ((PyListObject *)list)->ob_item, *item = items[at];
+        memmove(items + at, items + at + 1, (Py_SIZE(list) - at - 1) * sizeof(PyObject *));
+        Py_SET_SIZE(list, Py_SIZE(list) - 1);
+        return item;
+    }
+    static inline void rotate_to(PyObject *list, Py_ssize_t at) {
+        PyObject **items = ((PyListObject *)list)->ob_item, *item = items[Py_SIZE(list) - 1];
+        memmove(items + at + 1, items + at, (Py_SIZE(list) - at - 1) * sizeof(PyObject *));
+        items[at] = item;
+    }
+    """
+    # As `pop` and `insert` after `append`. Those give memory back and take it again for every task.
+    object take_at(list items, Py_ssize_t at)
+    void rotate_to(list items, Py_ssize_t at)
+
 cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
 
 
@@ -340,7 +358,8 @@ cdef class Engine:
             at = len(waiting)
             while at and outranks(task, <Task>waiting[at - 1]):
                 at -= 1
-            waiting.insert(at, task)
+            waiting.append(task)
+            rotate_to(waiting, at)
             return self._touch(launch.resource)
         if launch.action != WAIT and launch.action != TAKE:
             return self._start(task)
@@ -404,12 +423,12 @@ cdef class Engine:
         cdef Resource resource
         cdef Task task
         while self.dirty:
-            resource = self.dirty.pop()
+            resource = take_at(self.dirty, len(self.dirty) - 1)
             resource.dirty = False
             if resource.choose is not None and len(resource.waiting) > 1:
                 resource.waiting.insert(0, resource.waiting.pop(resource.choose(resource.waiting, resource.freed_by)))
             while resource.waiting and (<Task>resource.waiting[0]).launch.units <= resource.free:
-                task = resource.waiting.pop(0)
+                task = take_at(resource.waiting, 0)
                 resource.free -= task.launch.units
                 if task.ready_ns < self.now_ns:
                     task.cause_id = NONE if resource.freed_by is None else resource.freed_by.id

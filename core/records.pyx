@@ -19,6 +19,7 @@ cdef extern from *:
 
 cdef enum:
     HEADER_BYTES = 128
+    FEWEST_FOR_OWN_STATEMENT = 1000
 
 
 cdef class Ring:
@@ -91,20 +92,69 @@ ctypedef struct Submitted:
     bint reported
 
 
-cdef class Batch:
-    """Rows to insert. Fixed-size rows lie flat, as multi-row statements bind them."""
+cdef class Rows:
+    """Fixed-size rows of one table."""
 
-    cdef readonly list tasks, tasks_again, calls, calls_again, packed
+    cdef int64_t *values
+    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t width, room
+
+    def __cinit__(self, Py_ssize_t width):
+        self.width = width
+
+    def __dealloc__(self):
+        free(self.values)
+
+    cdef int add(self, const int64_t *fields, Py_ssize_t given) except -1:
+        """The fields that are not given are NULL."""
+        cdef int64_t *row
+        cdef Py_ssize_t i
+        if self.count == self.room:
+            row = <int64_t *>realloc(self.values, (2 * self.room + 256) * self.width * sizeof(int64_t))
+            if row == NULL:
+                raise MemoryError
+            self.values, self.room = row, 2 * self.room + 256
+        row = self.values + self.count * self.width
+        memcpy(row, fields, given * sizeof(int64_t))
+        for i in range(given, self.width):
+            row[i] = NONE
+        self.count += 1
+        return 0
+
+    def flat(self, tuple names):
+        """The columns and the values for `insert_flat`. A column of one value is not bound, to save time."""
+        cdef Py_ssize_t row, column, width = 0
+        cdef Py_ssize_t[TASK_FIELDS] bound
+        cdef bint varies, has_null
+        cdef int64_t first, value
+        cdef list columns = []
+        for column in range(self.width):
+            varies = has_null = self.count < FEWEST_FOR_OWN_STATEMENT
+            first = self.values[column] if self.count else NONE
+            for row in range(self.count):
+                value = self.values[row * self.width + column]
+                varies |= value != first
+                has_null |= value == NONE
+            if varies:
+                bound[width] = column
+                width += 1
+            columns.append(names[column] + ("?" * has_null if varies else "=NULL" if has_null else f"={first}"))
+        cdef list values = [None] * (self.count * width)
+        for row in range(self.count):
+            for column in range(width):
+                values[row * width + column] = self.values[row * self.width + bound[column]]
+        return tuple(columns), values
+
+
+cdef class Batch:
+    """Rows to insert. Those `again` replace earlier ones."""
+
+    cdef readonly Rows tasks, tasks_again, calls, calls_again
+    cdef readonly list packed
 
     def __cinit__(self):
-        self.tasks, self.tasks_again, self.calls, self.calls_again, self.packed = [], [], [], [], []
-
-
-cdef int extend(list flat, const int64_t *fields, int count) except -1:
-    cdef int i
-    for i in range(count):
-        flat.append(fields[i])
-    return 0
+        self.tasks, self.tasks_again, self.packed = Rows(TASK_FIELDS), Rows(TASK_FIELDS), []
+        self.calls, self.calls_again = Rows(CALL_FIELDS), Rows(CALL_FIELDS)
 
 
 cdef class Drain(Ring):
@@ -167,9 +217,9 @@ cdef class Drain(Ring):
             index = fields[0] - self.first_id
             if 0 <= index < self.held and not self.window[index].reported:
                 self.window[index].reported = True
-                return extend(batch.tasks, fields, TASK_FIELDS)
-            return extend(batch.tasks_again, fields, TASK_FIELDS)
-        return extend(batch.calls if kind == CALL else batch.calls_again, fields, CALL_FIELDS)
+                return batch.tasks.add(fields, TASK_FIELDS)
+            return batch.tasks_again.add(fields, TASK_FIELDS)
+        return (batch.calls if kind == CALL else batch.calls_again).add(fields, CALL_FIELDS)
 
     cdef int _hold(self, const int64_t *fields) except -1:
         cdef Submitted *grown
@@ -191,8 +241,7 @@ cdef class Drain(Ring):
         cdef int64_t i, count = self.held if everything else self.aged
         for i in range(count):
             if not self.window[i].reported:
-                extend(batch.tasks, self.window[i].fields, SUBMIT_FIELDS)
-                batch.tasks.extend([NONE] * (TASK_FIELDS - SUBMIT_FIELDS))
+                batch.tasks.add(self.window[i].fields, SUBMIT_FIELDS)
         if count:
             memmove(self.window, self.window + count, (self.held - count) * sizeof(Submitted))
         self.first_id += count

@@ -2,6 +2,7 @@
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject, Py_XDECREF, Py_XINCREF
+from libc.string cimport memcmp
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
@@ -59,7 +60,10 @@ cdef class Stacks:
     cpdef int64_t capture(self) except? -1:
         cdef Site sites[MAX_DEPTH]
         cdef int i, depth = walk(sites)
-        key = PyBytes_FromStringAndSize(<char *>sites, depth * sizeof(Site))
+        cdef Py_ssize_t size = depth * sizeof(Site)
+        if self.latest is not None and len(self.latest) == size and memcmp(<char *>self.latest, sites, size) == 0:
+            return self.latest_id
+        key = PyBytes_FromStringAndSize(<char *>sites, size)
         found = self.known.get(key)
         if found is None:
             if len(self.known) >= MAX_KNOWN:
@@ -67,4 +71,5 @@ cdef class Stacks:
             for i in range(depth):
                 self.codes.append(<object><PyObject *>sites[i].code)  # So that no other code takes this address.
             found = self.known[key] = self.resolve(frames_here())
+        self.latest, self.latest_id = key, found
         return found

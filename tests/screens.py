@@ -4,7 +4,7 @@ import asyncio
 
 from textual.events import Key
 
-from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.language import Debugger
 from npudbg.debugger.live import LiveRun
 from npudbg.runtime.options import Options, chip_with
 from npudbg.trace.reader import Trace

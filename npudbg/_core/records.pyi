@@ -16,11 +16,16 @@ class Recorder(Ring):
     def detach(self) -> None: ...
 
 @disjoint_base
+class Rows:
+    count: int
+    def flat(self, names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]: ...
+
+@disjoint_base
 class Batch:
-    tasks: list[int]
-    tasks_again: list[int]
-    calls: list[int]
-    calls_again: list[int]
+    tasks: Rows
+    tasks_again: Rows
+    calls: Rows
+    calls_again: Rows
     packed: list[bytes]
 
 @disjoint_base

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.profile.schedule import Numbers, table
 from npudbg.chips.topology import Link, Topology
 from npudbg.runtime.options import options_of, topology_of
+from npudbg.trace.columns import Numbers, table
 from npudbg.trace.reader import Trace
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from npudbg.analysis.memory.history import history_of
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Moment, Signal, Task
@@ -222,5 +221,7 @@ def _note_use(trace: Trace, entry: dict[str, Any], task: Task, moment: Moment) -
 
 
 def pools_at(trace: Trace, moment: Moment) -> list[dict[str, Any]]:
+    from npudbg.analysis.memory.history import history_of  # It needs NumPy, which the first screen does without.
+
     history = history_of(trace)
     return history.pools_at(history.count_at(moment.time_ns))

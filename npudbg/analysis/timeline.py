@@ -1,6 +1,7 @@
 """What each lane of a timeline holds, cell by cell. The work depends on the cells, not on the trace."""
 
 import json
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,13 +29,20 @@ class Window(NamedTuple):
         return self.start_ns - (-cell * self.span_ns // self.cells)
 
     def edges(self) -> str:
-        return json.dumps([self.time_of(cell) for cell in range(self.cells + 1)])
+        return _edges(self)
 
     def cover(self, start_ns: int, end_ns: int) -> range:
         """The cells of an interval. It has at least one, if it is in view."""
-        last = self.cell_before(end_ns)
-        first = min(self.cell_before(start_ns) + 1, last)
-        return range(max(first, 0), min(last + 1, self.cells))
+        origin, span, cells = self  # As `cell_before`, which is too slow to call for every task of every frame.
+        last = ((end_ns - origin) * 2 * cells // span - 1) // 2
+        first = ((start_ns - origin) * 2 * cells // span + 1) // 2
+        first = first if first < last else last
+        return range(first if first > 0 else 0, last + 1 if last < cells else cells)
+
+
+@lru_cache(4)
+def _edges(window: Window) -> str:
+    return json.dumps([window.time_of(cell) for cell in range(window.cells + 1)])
 
 
 class StreamLane(NamedTuple):
@@ -45,8 +53,11 @@ class StreamLane(NamedTuple):
 
 
 def stream_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
-    tasks = trace.following(stream_id, Moment(window.start_ns, 0), window.cells + 1)
-    if len(tasks) <= window.cells or tasks[-1].moment.time_ns > window.end_ns:
+    sql = """SELECT count(*) FROM (SELECT 1 FROM _task INDEXED BY _task_by_stream
+             WHERE stream_id = ? AND end_ns BETWEEN ? AND ? LIMIT ?)"""
+    count = trace.value(sql, stream_id, window.start_ns, window.end_ns, window.cells + 1)
+    if count <= window.cells:
+        tasks = trace.following(stream_id, Moment(window.start_ns, 0), count + 1)
         return StreamLane([t for t in tasks if t.start_ns is not None and t.start_ns <= window.end_ns], None)
     sql = """SELECT e.value, t.* FROM json_each(?) e LEFT JOIN _task t ON t.id = (
                SELECT id FROM _task INDEXED BY _task_by_stream WHERE stream_id = ? AND end_ns > e.value
@@ -54,8 +65,8 @@ def stream_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
     final = trace.first_from(Moment(window.end_ns, 1 << 62), False, stream_id=stream_id)
     sampled: list[Task] = []
     worked = []
-    for edge, *row in trace.rows(sql, (window.edges(), stream_id)):
-        task = Task(*row)
+    for row in trace.rows(sql, (window.edges(), stream_id)):
+        edge, task = row[0], Task._make(row[1:])
         if task.end_ns is None:
             worked.append(final.busy_ns or 0 if final else 0)
             continue

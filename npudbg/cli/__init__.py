@@ -1,5 +1,6 @@
 """The command line. A command's module loads only when it is used, so that `query` starts at once."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -73,6 +74,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(50_000, 20, 100)  # By default it walks every imported module again and again, also between frames.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")  # Else NumPy's idle threads spin for a tenth of a second.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

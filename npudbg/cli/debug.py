@@ -26,7 +26,7 @@ def command(
     """
     check_program(program)
     check_mode(batch, lines, as_json)
-    from npudbg.debugger.commands.base import Debugger
+    from npudbg.debugger.language import Debugger
 
     live = LiveRun(program, arguments, options, output, force, sys.stderr.fileno() if batch else None)
     drive(Debugger(Trace(live.path), live, interactive=not batch), batch, lines, as_json)

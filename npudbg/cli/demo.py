@@ -52,6 +52,6 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
                 _report(trace)
             return
         from npudbg.cli.session import drive
-        from npudbg.debugger.commands.base import Debugger
+        from npudbg.debugger.language import Debugger
 
         drive(Debugger(Trace(path), interactive=True), False, (), False)

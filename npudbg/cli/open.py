@@ -4,6 +4,7 @@ import click
 
 from npudbg.cli.inputs import open_trace
 from npudbg.cli.session import batch_options, check_mode, drive
+from npudbg.debugger.language import Debugger
 
 
 @click.command("open")
@@ -13,6 +14,4 @@ def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_jso
     """Step through a trace, or files from a card, in the interface, or with commands."""
     trace = open_trace(*paths)
     check_mode(batch, lines, as_json)
-    from npudbg.debugger.commands.base import Debugger
-
     drive(Debugger(trace, interactive=not batch), batch, lines, as_json)

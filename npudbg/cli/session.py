@@ -9,7 +9,7 @@ import click
 from npudbg.cli.output import json_option, require_terminal, say, say_json
 
 if TYPE_CHECKING:
-    from npudbg.debugger.commands.base import Debugger
+    from npudbg.debugger.language import Debugger
 
 
 def batch_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,14 +35,14 @@ def check_mode(batch: bool, lines: Sequence[str], as_json: bool) -> None:
 
 
 def drive(debugger: "Debugger", batch: bool, lines: Sequence[str], as_json: bool) -> None:
-    from npudbg.debugger.commands import execute
-
     with closing(debugger):
         if not batch:
             from npudbg.tui.app import NpudbgApp
 
             NpudbgApp(debugger, lines).run_to_end()
             return
+        from npudbg.debugger.commands import execute
+
         for line in lines:
             reply = execute(debugger, line)
             if as_json:

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from npudbg.analysis.origin import writes_range
 from npudbg.errors import NpudbgError
-from npudbg.kernels.effects import FIRST_NONFINITE
 from npudbg.runtime.fault_specs import operator_names
 from npudbg.text import size
 from npudbg.trace import query
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Frame
+from npudbg.trace.rows import FIRST_NONFINITE, Frame
 
 BREAK_USAGE = "break op TYPE | stream N | FILE:LINE | error | nonfinite | oom [if SQL_EXPRESSION]"
 _STATUSES = {"ok": "= 0", "failed": "= 1", "dropped": "= 2", "pending": "IS NULL"}

@@ -1,10 +1,11 @@
 """The cursor, and how it moves through the past and into a live run's future."""
 
+from __future__ import annotations
+
 import sqlite3
 import threading
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from npudbg.analysis.kernel import Inside
 from npudbg.debugger.conditions import (
     ALWAYS,
     FIRST_FAULT,
@@ -15,12 +16,15 @@ from npudbg.debugger.conditions import (
     any_of,
     matching,
 )
-from npudbg.debugger.job import Resume
-from npudbg.debugger.live import LiveRun
+from npudbg.debugger.orders import Resume
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.trace import query
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, LAST_ID, START, Moment, Task
+
+if TYPE_CHECKING:
+    from npudbg.analysis.kernel import Inside
+    from npudbg.debugger.live import LiveRun
 
 
 class Position(NamedTuple):

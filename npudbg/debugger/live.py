@@ -14,7 +14,7 @@ from time import monotonic
 
 import msgspec
 
-from npudbg.debugger.job import Hold, Order, Pause, Paused, Resume
+from npudbg.debugger.orders import Hold, Order, Pause, Paused, Resume
 from npudbg.debugger.process import Run
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.runtime.options import Options

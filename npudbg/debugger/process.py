@@ -19,7 +19,7 @@ from npudbg.debugger.descendants import Descendants
 from npudbg.debugger.job import Job
 from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, run_meta
-from npudbg.runtime.processes import RUN_FOLDER
+from npudbg.runtime.run_folder import RUN_FOLDER
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
 _IDLE_S = 0.02

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+import sqlite_utils
+
 from npudbg.formats.files import Source
 from npudbg.formats.runs import Run
 from npudbg.text import storable
@@ -29,10 +31,10 @@ class Builder(Recording):
         self.db = sqlite3.connect(path, isolation_level=None)
         self.db.execute("PRAGMA journal_mode = OFF")
         create_tables(self.db)
-        sql = "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND sql NOT NULL"
-        self._indexes = dict(self.db.execute(sql).fetchall())
-        for name in self._indexes:  # Building them last is faster.
-            self.db.execute(f"DROP INDEX {name}")
+        tables = sqlite_utils.Database(self.db, execute_plugins=False, recursive_triggers=False).tables
+        self._indexes = [(t, index) for t in tables for index in t.indexes if index.origin == "c" and not index.partial]
+        for _, index in self._indexes:  # Building them last is faster.
+            self.db.execute(f"DROP INDEX {index.name}")
         self.facts: dict[str, object] = {"source": "measured"}
         self.memory_has_times = True
         self.several_runs = several_runs
@@ -101,8 +103,8 @@ class Builder(Recording):
         for (file, level, text), count in self._notes.items():
             self.add("_import_note", file, level, text, count or None)
         self.flush()
-        for statement in self._indexes.values():
-            self.db.execute(statement)
+        for table, index in self._indexes:
+            table.create_index(index.columns, index.name)
         ends = {"_span": "end_ns", "_call": "end_ns", "_sample": "time_ns", "_memory_event": "time_ns"}
         self.facts["end_ns"] = max(self._one(f"SELECT coalesce(max({name}), 0) FROM {t}") for t, name in ends.items())
         if not self.memory_has_times:

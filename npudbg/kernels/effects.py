@@ -18,8 +18,6 @@ from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limit
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
 _MOST_RUNS = 1 << 14
-FIRST_NONFINITE = 0x7FF << 52
-"""The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
 
 
 class Operand(NamedTuple):

@@ -23,13 +23,11 @@ from npudbg._core.calls import activate
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
 from npudbg.runtime.options import Options
+from npudbg.runtime.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, RUN_FOLDER
 from npudbg.runtime.simulation import Simulation
 from npudbg.text import plain_lines
 from npudbg.trace.writer import BUFFER_BYTES
 
-RUN_FOLDER = "NPUDBG_RUN"
-"""The environment variable that names it."""
-OPTIONS, LIFELINE, BUFFER_SUFFIX = "options.json", "lifeline", ".records"
 _plain_exit = os._exit
 
 

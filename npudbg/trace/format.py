@@ -9,6 +9,7 @@ from npudbg.errors import NpudbgError
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x4E505544  # "NPUD"
+PAGE_BYTES = 8192
 SCHEMA = Path(__file__).with_name("schema.sql")
 VIEWS = Path(__file__).with_name("views.sql")
 _HOW_TO_RECORD = "Record one with `npudbg run PROG.py`."

@@ -18,6 +18,8 @@ class Moment(NamedTuple):
     task_id: int
 
 
+FIRST_NONFINITE = 0x7FF << 52
+"""The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
 LAST_ID = (1 << 62) - 1
 START = Moment(-1, 0)
 END = Moment(LAST_ID, LAST_ID)

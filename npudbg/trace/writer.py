@@ -6,7 +6,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -17,7 +17,7 @@ from npudbg import __version__
 from npudbg._core.records import Batch, Drain
 from npudbg.errors import NpudbgError
 from npudbg.text import storable
-from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, SCHEMA, VIEWS, uri
+from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, uri
 
 BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
@@ -53,7 +53,7 @@ def seal(path: Path) -> None:
         db.execute("PRAGMA journal_mode = DELETE")
 
 
-@cache
+@lru_cache(256)
 def _insert(verb: str, table: str, columns: tuple[str, ...], rows: int) -> str:
     row = ",".join("nullif(?,-1)" if name.endswith("?") else name.partition("=")[2] or "?" for name in columns)
     names = ",".join(name.partition("=")[0].rstrip("?") for name in columns)
@@ -75,7 +75,7 @@ def insert_flat(
 def create_tables(db: sqlite3.Connection) -> None:
     """It leaves a transaction open. The views come apart, since an import knows its clock only later."""
     db.executescript(
-        "PRAGMA page_size = 8192; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
+        f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
         f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};" + SCHEMA.read_text()
     )
     set_meta(db, {"format_version": FORMAT_VERSION, "npudbg_version": __version__, "status": "interrupted"})
@@ -139,12 +139,11 @@ class TraceWriter:
 
     def _create(self, meta: dict[str, object]) -> None:
         self._db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
-        import sqlite_utils  # It imports NumPy, which opening a trace does not need.
-
         create_tables(self._db)
-        database = sqlite_utils.Database(self._db, execute_plugins=False, recursive_triggers=False)
-        self._columns = {table.name: tuple(f"{c.name}?" for c in table.columns) for table in database.tables}
-        self._columns["_task"] = self._columns["_task"][:-2]  # Only imports fill the last two.
+        self._columns = {
+            table: tuple(row[1] for row in self._db.execute(f"PRAGMA table_info({table})"))
+            for table in ("_task", "_call")
+        }
         set_meta(self._db, meta)
         self._db.executescript(
             f"BEGIN; {VIEWS.read_text()} COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096"
@@ -176,7 +175,9 @@ class TraceWriter:
             self._db.rollback()
 
     def _write(self, batch: Batch) -> None:
-        if not (batch.packed or batch.tasks or batch.tasks_again or batch.calls or batch.calls_again):
+        if not (
+            batch.packed or batch.tasks.count or batch.tasks_again.count or batch.calls.count or batch.calls_again.count
+        ):
             return
         if not self._db.in_transaction:
             self._db.execute("BEGIN")
@@ -185,12 +186,12 @@ class TraceWriter:
             table, row = msgspec.msgpack.decode(packed)
             tables[table].append(row)
         for table, rows in tables.items():
-            marks = ",".join("?" * len(self._columns[table]))
+            marks = ",".join("?" * len(rows[0]))
             self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
         for table, new, again in (("_task", batch.tasks, batch.tasks_again), ("_call", batch.calls, batch.calls_again)):
-            insert_flat(self._db, table, self._columns[table], new)
-            insert_flat(self._db, table, self._columns[table], again, "REPLACE")
-        self.task_count += len(batch.tasks) // len(self._columns["_task"])
+            insert_flat(self._db, table, *new.flat(self._columns[table]))
+            insert_flat(self._db, table, *again.flat(self._columns[table]), "REPLACE")
+        self.task_count += batch.tasks.count
 
     @property
     def is_drained(self) -> bool:

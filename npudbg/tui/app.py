@@ -13,8 +13,7 @@ from textual.markup import escape
 from textual.screen import Screen
 from textual.theme import Theme
 
-from npudbg.debugger.commands import COMMANDS
-from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.language import Debugger
 from npudbg.errors import NpudbgError
 from npudbg.tui.keys import key_names
 from npudbg.tui.screens.trace import TraceScreen
@@ -82,6 +81,8 @@ class NpudbgApp(App[None]):
                 run = partial(self.run_action, binding.action, node)
                 yield SystemCommand(binding.tooltip, escape(f"Key: {key_names(binding)}"), run)
         if isinstance(screen, TraceScreen):
+            from npudbg.debugger.commands import COMMANDS
+
             for name, command in COMMANDS.items():
                 yield SystemCommand(f":{name}", command.meaning, partial(screen.action_ask, f"{name} "))
         yield SystemCommand("Switch between light and dark", "Or set TEXTUAL_THEME=npudbg-light", self._toggle_theme)

@@ -1,21 +1,25 @@
 """An open trace as the interface sees it: frozen scenes, and slow work on other threads."""
 
+from __future__ import annotations
+
 import asyncio
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from npudbg.analysis import findings
-from npudbg.analysis.kernel import Inside
-from npudbg.debugger.commands.base import Debugger, Reply
 from npudbg.debugger.conditions import Breakpoint, Condition, any_of
+from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Moment, Site, Task
 from npudbg.trace.writer import is_being_written
+
+if TYPE_CHECKING:
+    from npudbg.analysis.kernel import Inside
 
 R = TypeVar("R")
 _MOST_MARKED, _MARKED_ROLES = 20, ("read", "write", "submitted")
@@ -49,7 +53,7 @@ class Scene:
 class Background:
     """A thread with its own connection, for one purpose. A new job interrupts the one before."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._pool = ThreadPoolExecutor(1)
         self._trace: Trace | None = None
@@ -153,6 +157,10 @@ class Session:
             return await asyncio.wrap_future(self._pool.submit(work))
         finally:
             self.queued -= 1
+
+    def prepare(self, load: Callable[[], object]) -> None:
+        """Have the commands' thread load something before it is needed."""
+        self._pool.submit(load)
 
     def interrupt(self) -> None:
         """Stop the running command, and drop those that wait behind it."""

@@ -22,7 +22,7 @@ from npudbg._core.engine import Action, Engine, Flag, Launch, Resource, Stream
 from npudbg.analysis.memory import picture
 from npudbg.analysis.memory.history import history_of
 from npudbg.debugger.commands import execute
-from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.language import Debugger
 from npudbg.debugger.live import LiveRun
 from npudbg.runtime import Context, Tensor, simulate
 from npudbg.runtime.options import Options, chip_with

@@ -16,17 +16,20 @@ def test_records_of_any_size_pass_through_a_small_ring_in_order():
 
 
 def test_a_task_is_written_as_pending_only_once_it_has_lingered():
+    def ids(rows):
+        return rows.flat(("column",) * 15)[1][::15]
+
     memory = bytearray(1 << 16)
     drain, engine, stream = Drain(memory), Engine(Recorder(memory)), Stream(1, 0, 8, 1)
     for duration in (1, 100):
         engine.submit(stream, Launch(Action.RUN, duration))
     engine.run_until(50)
-    assert drain.take(1 << 16).tasks[::15] == [1]
-    assert drain.take_pending(False).tasks == []
-    assert drain.take_pending(False).tasks[::15] == [2]
+    assert ids(drain.take(1 << 16).tasks) == [1]
+    assert ids(drain.take_pending(False).tasks) == []
+    assert ids(drain.take_pending(False).tasks) == [2]
     engine.run()
     last = drain.take(1 << 16)
-    assert (last.tasks, last.tasks_again[::15]) == ([], [2])
+    assert (ids(last.tasks), ids(last.tasks_again)) == ([], [2])
 
 
 def test_a_stack_is_resolved_once_and_has_every_frame():

@@ -5,7 +5,7 @@ import pytest
 from support import line_of, npudbg, sql
 
 from npudbg.debugger.commands import execute
-from npudbg.debugger.commands.base import Debugger
+from npudbg.debugger.language import Debugger
 from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
 from npudbg.trace.reader import Trace

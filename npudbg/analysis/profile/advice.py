@@ -10,7 +10,7 @@ from npudbg.analysis.links import collectives_of
 from npudbg.analysis.predict import shapes_text
 from npudbg.analysis.profile import split
 from npudbg.analysis.profile.operators import Use
-from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, Mask, Schedule, table
+from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, Mask, Schedule
 from npudbg.analysis.profile.split import Gaps, Split
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import peak_cycles
@@ -18,6 +18,7 @@ from npudbg.chips.families import kind_of
 from npudbg.chips.workload import item_bytes
 from npudbg.runtime.options import options_of, topology_of
 from npudbg.text import counted, duration, size
+from npudbg.trace.columns import table
 
 _WORTH = 0.05  # Advice that could save less than this share of the run is not given.
 _MANY = 8
@@ -45,8 +46,10 @@ def _gaps_before_kernels(facts: Facts, cause: int) -> tuple[Mask, int, int]:
     """The gaps, their total, and the task after the longest."""
     gaps = facts.gaps
     mask = (gaps.cause == cause) & (facts.schedule.kind[gaps.following] == KERNEL)
+    if not mask.any():
+        return mask, 0, 0
     lengths = (gaps.end - gaps.start) * mask
-    return mask, int(lengths.sum()), int(facts.schedule.id[gaps.following[np.argmax(lengths)]]) if mask.any() else 0
+    return mask, int(lengths.sum()), int(facts.schedule.id[gaps.following[np.argmax(lengths)]])
 
 
 def host_bound(facts: Facts) -> Iterator[Advice]:
@@ -108,7 +111,7 @@ def no_overlap(facts: Facts) -> Iterator[Advice]:
     schedule = facts.schedule
     within = [use.launch.id for use in facts.uses if use.launch.plan.resource == "on_device"]
     mask = _amid_kernels(schedule, (schedule.kind == COPY) & ~np.isin(schedule.launch, within))
-    exposed_ns, total_ns = _exposed(schedule, mask), int((schedule.end - schedule.start)[mask].sum())
+    exposed_ns, total_ns = _exposed(schedule, mask), int((schedule.end[mask] - schedule.start[mask]).sum())
     hidden_ns = schedule.covered(mask).total - exposed_ns
     is_plain = not schedule.collectives.size  # Else many of the copies are pieces of communication.
     if is_plain and mask.sum() >= 3 and hidden_ns < min(total_ns, facts.time.compute_ns) / 10:
@@ -247,7 +250,7 @@ def aicpu_operators(facts: Facts) -> Iterator[Advice]:
 
 def cast_layout_churn(facts: Facts) -> Iterator[Advice]:
     def converts(op_type: str | None) -> bool:
-        return op_type == "Cast" or kind_of(op_type or "").family in ("layout", "transpose")
+        return op_type in ("Cast", "aten::_to_copy") or kind_of(op_type or "").family in ("layout", "transpose")
 
     churn = [use for use in facts.uses if converts(use.launch.plan.op_type)]
     runs, total_ns = sum(use.runs for use in churn), sum(use.total_ns for use in churn)

@@ -4,7 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from npudbg.analysis.predict import shapes_text, work_in
+from npudbg.analysis.profile.schedule import Schedule
 from npudbg.chips.counters import PIPE_RATIO
 from npudbg.chips.workload import Work
 from npudbg.trace.reader import Trace
@@ -13,6 +16,7 @@ from npudbg.trace.rows import Launch
 GROUPINGS = ("type", "shape", "line")
 _PIECES = ("SDMA", "RDMA")
 _BOUNDS = {"mac": "cube", "vec": "vector", "scalar": "scalar", "mte1": "L1 to L0"}
+_MOST_STACKS = 1 << 30
 _BUSY, _CUBE_BOUND = 0.4, 0.7
 
 
@@ -58,14 +62,35 @@ def _pipes(trace: Trace) -> dict[int, dict[str, float]]:
     return found
 
 
-def uses_of(trace: Trace) -> list[Use]:
-    sql = """SELECT launch_id, stack_id, count(*), sum(end_ns - start_ns), max(end_ns - start_ns), id FROM _task
-             WHERE status IN (0, 1) AND end_ns >= start_ns GROUP BY 1, 2"""
-    pipes, found = _pipes(trace), []
-    for launch_id, stack_id, runs, total_ns, longest_ns, task_id in list(trace.rows(sql)):
+def _totals(schedule: Schedule) -> list[list[int]]:
+    """For each launch and stack: their ids, the runs, the total and the longest time, and that task's id."""
+    times, stacks = schedule.end - schedule.start, np.maximum(schedule.stack, 0)
+    width = int(stacks.max(initial=0)) + 1
+    if width > len(times) + _MOST_STACKS:
+        raise schedule.trace.damaged("a task has no stack")
+    keys = schedule.launch * width + stacks
+    keys[(schedule.status < 0) | (schedule.status > 1) | (times < 0)] = 0  # No launch has the id 0.
+    used = np.arange(keys.max(initial=0) + 1) if keys.max(initial=0) <= len(keys) else np.unique(keys)
+    groups = keys if len(used) and used[-1] == len(used) - 1 else np.searchsorted(used, keys)
+    runs, (totals, longest, task_ids) = np.bincount(groups, minlength=len(used)), np.zeros((3, len(used)), np.int64)
+    np.add.at(totals, groups, times)
+    np.maximum.at(longest, groups, times)
+    best = times == longest[groups]
+    task_ids[groups[best][::-1]] = schedule.id[best][::-1]
+    rows: list[list[int]] = np.c_[used // width, used % width, runs, totals, longest, task_ids][
+        (runs > 0) & (used > 0)
+    ].tolist()
+    return rows
+
+
+def uses_of(schedule: Schedule) -> list[Use]:
+    trace, pipes, found = schedule.trace, _pipes(schedule.trace), []
+    for launch_id, stack_id, runs, total_ns, longest_ns, task_id in _totals(schedule):
         launch = trace.launch(launch_id)
         if launch.plan.kind in ("kernel", "copy", "memset", "collective"):
-            found.append(Use(launch, stack_id, runs, total_ns, longest_ns, task_id, work_in(launch), pipes[launch_id]))
+            found.append(
+                Use(launch, stack_id or None, runs, total_ns, longest_ns, task_id, work_in(launch), pipes[launch_id])
+            )
     return found
 
 

@@ -8,12 +8,13 @@ from npudbg.analysis.profile import advice, operators, split
 from npudbg.analysis.profile.advice import Advice
 from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
-from npudbg.analysis.profile.schedule import KINDS, MEMSET, Numbers, Schedule
+from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
 from npudbg.text import duration
+from npudbg.trace.columns import Numbers
 from npudbg.trace.reader import Trace
 
 MOST_GAPS = 1000
@@ -52,7 +53,10 @@ class Profile(NamedTuple):
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
     found, trace = [], schedule.trace
-    for at in np.argsort(gaps.start - gaps.end, kind="stable")[:MOST_GAPS]:
+    lengths = gaps.end - gaps.start
+    least = np.sort(lengths)[-MOST_GAPS] if len(lengths) > MOST_GAPS else 0
+    longest = np.r_[np.flatnonzero(lengths > least), np.flatnonzero(lengths == least)[:MOST_GAPS]]
+    for at in longest[np.argsort(-lengths[longest], kind="stable")[:MOST_GAPS]]:
         start, end, cause, index, _ = (int(column[at]) for column in gaps)
         title = trace.launch(int(schedule.launch[index])).plan.title
         cause_name = list(split.CAUSES)[cause]
@@ -74,13 +78,15 @@ def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
 
 
 def profile_of(trace: Trace) -> Profile:
-    schedule, uses, chip = Schedule(trace), operators.uses_of(trace), chip_of(trace)
+    schedule, chip = Schedule(trace), chip_of(trace)
+    uses = operators.uses_of(schedule)
     chip, is_inferred = chip or likely_chip(trace), chip is None
     stated = split.stated_splits(trace)
     devices = {device: split.split_of(schedule, device) for device in schedule.devices}
     devices = devices if len(schedule.id) else stated or devices
     time, gaps = Split(*map(sum, zip(*devices.values(), strict=True))), split.gaps_of(schedule)
-    by_cause = {name: int((gaps.end - gaps.start)[gaps.cause == n].sum()) for n, name in enumerate(split.CAUSES)}
+    lengths = gaps.end - gaps.start
+    by_cause = {name: int(lengths.sum(where=gaps.cause == n)) for n, name in enumerate(split.CAUSES)}
     span_ns = (
         int(schedule.end.max() - schedule.start.min())
         if len(schedule.id)

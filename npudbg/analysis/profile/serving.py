@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.profile.schedule import table
 from npudbg.text import counted, duration
+from npudbg.trace.columns import table
 from npudbg.trace.reader import Trace
 
 

@@ -11,10 +11,10 @@ from npudbg.analysis.profile.schedule import (
     MEMSET,
     UNKNOWN,
     WAIT,
-    Numbers,
     Schedule,
-    table,
+    is_sorted,
 )
+from npudbg.trace.columns import Numbers, whole
 from npudbg.trace.reader import Trace
 
 CAUSES = {
@@ -42,7 +42,7 @@ def window(schedule: Schedule, device: int) -> tuple[int, int]:
     step_trace_time does: copies at the two ends do not count."""
     main = schedule.of_kind(device, KERNEL, COLLECTIVE)
     as_profiler = schedule.collectives.size or schedule.trace.value("SELECT 1 FROM _step")
-    work = main if as_profiler and len(main.starts) else main.union(schedule.of_kind(device, COPY, MEMSET))
+    work = main if as_profiler and len(main.starts) else schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
     return int(work.starts[0]), int(work.ends[-1])
 
 
@@ -72,11 +72,15 @@ class Gaps(NamedTuple):
 
 def _waiting_calls(trace: Trace) -> Numbers:
     """The end, id and cause of each call that waits for the device, by end."""
-    sql = f"""SELECT c.end_ns, c.id, iif(n.text LIKE '%synchronize%', {SYNC}, {BLOCKING_COPY}) FROM _call c
-              JOIN (SELECT id, text FROM _name WHERE text LIKE '%synchronize%' OR (text NOT LIKE '%async%' AND (
-                  text LIKE '%memcpy%' OR text LIKE 'runtime.Tensor.%'))) n ON n.id = c.name_id
-              WHERE c.end_ns NOT NULL ORDER BY 1"""
-    return np.asarray(np.c_[[UNKNOWN, 0, HOST], table(trace, sql, 3)])
+    syncs = "SELECT id FROM _name WHERE text LIKE '%synchronize%'"
+    copies = """SELECT id FROM _name WHERE text NOT LIKE '%async%' AND (
+                  text LIKE '%memcpy%' OR text LIKE 'runtime.Tensor.%' OR text IN ('aten::copy_', 'aten::item'))"""
+    names = {row[0]: cause for sql, cause in ((copies, BLOCKING_COPY), (syncs, SYNC)) for row in trace.rows(sql)}
+    ids, name_ids, ends = whole(trace, "_call", ("id", "name_id", "end_ns"))
+    at = np.flatnonzero(np.isin(name_ids, list(names)) & (ends != UNKNOWN))
+    at = at[np.argsort(ends[at], kind="stable")]
+    causes = np.where(np.isin(name_ids[at], [key for key in names if names[key] == SYNC]), SYNC, BLOCKING_COPY)
+    return np.asarray(np.c_[[UNKNOWN, 0, HOST], np.stack([ends[at], ids[at], causes])])
 
 
 def _gaps_on(schedule: Schedule, device: int, calls: Numbers) -> Gaps:
@@ -85,20 +89,24 @@ def _gaps_on(schedule: Schedule, device: int, calls: Numbers) -> Gaps:
     own = np.flatnonzero(schedule.device == device)
     if not len(own):
         return Gaps(*np.empty((5, 0), np.int64))
-    own = own[np.lexsort((schedule.kind[own], schedule.start[own]))]
-    following = own[np.minimum(np.searchsorted(schedule.start[own], end), len(own) - 1)]
+    ranks = (schedule.start[own] << 4) + schedule.kind[own]  # Of tasks that start together, work comes first.
+    if not is_sorted(ranks):
+        order = np.argsort(ranks, kind="stable")
+        own, ranks = own[order], ranks[order]
+    following = own[np.minimum(np.searchsorted(ranks, end << 4), len(own) - 1)]
     submit, before = schedule.submit[following], schedule.previous[following]
-    waited = (before >= 0) & (schedule.kind[before] >= WAIT) & (2 * schedule.end[before] >= start + end)
-    waited &= schedule.start[before] <= start
-    cause = np.where(waited, EVENT, np.where(submit == UNKNOWN, NO_CAUSE, DISPATCH))
-    call_end, call, call_cause = calls[:, np.maximum(np.searchsorted(calls[0], submit, "right") - 1, 0)]
+    cause, call = np.where(submit == UNKNOWN, NO_CAUSE, DISPATCH), np.zeros(len(start), np.int64)
+    at = np.flatnonzero((before >= 0) & (schedule.kind[before] >= WAIT))
+    cause[at[(2 * schedule.end[before[at]] >= start[at] + end[at]) & (schedule.start[before[at]] <= start[at])]] = EVENT
     late = (submit != UNKNOWN) & (submit + schedule.launch_lag_ns > start)
-    after_call = late & (call_end >= start)
-    cause = np.where(after_call, call_cause, np.where(late, HOST, cause))
-    return Gaps(start, end, cause, following, call * after_call)
+    cause[late] = HOST
+    latest = np.searchsorted(calls[0, 1:], submit, "right")
+    at = np.flatnonzero(late & (calls[0][latest] >= start))
+    call[at], cause[at] = calls[1:, latest[at]]
+    return Gaps(start, end, cause, following, call)
 
 
 def gaps_of(schedule: Schedule) -> Gaps:
     calls = _waiting_calls(schedule.trace)
-    found = [np.array(_gaps_on(schedule, device, calls)) for device in schedule.devices]
-    return Gaps(*np.concatenate([np.empty((5, 0), np.int64), *found], axis=1))
+    found = [_gaps_on(schedule, device, calls) for device in schedule.devices] or [Gaps(*np.empty((5, 0), np.int64))]
+    return Gaps(*map(np.concatenate, zip(*found, strict=True))) if found[1:] else found[0]

@@ -1,7 +1,7 @@
 """The command language. The interface, `--batch` and a live run all go through `execute`."""
 
 from npudbg.debugger.commands import asking, breaking, inside, moving, values
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.runtime.policies import POLICIES
 from npudbg.text import suggestion

@@ -8,7 +8,7 @@ from npudbg.analysis.memory import report
 from npudbg.chips.chip import MAX_MEMORY_BYTES
 from npudbg.debugger import expressions
 from npudbg.debugger.commands import inside
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 
 

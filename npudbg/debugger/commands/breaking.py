@@ -1,8 +1,8 @@
 """Commands that set and remove breakpoints."""
 
 from npudbg.debugger import conditions, expressions
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.debugger.conditions import Breakpoint
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 

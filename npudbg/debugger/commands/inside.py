@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from npudbg.analysis.kernel import Inside, OpenKernel
 from npudbg.debugger import conditions, expressions
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.debugger.conditions import Breakpoint
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.kernels.tile.program import PIPES
 from npudbg.text import counted, duration, size

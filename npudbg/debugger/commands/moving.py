@@ -4,8 +4,8 @@ from functools import partial
 
 from npudbg.debugger import conditions, expressions
 from npudbg.debugger.commands import inside
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.debugger.cursor import Position, Stop
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.debugger.live import LiveRun
 from npudbg.errors import NpudbgError
 from npudbg.text import duration, size

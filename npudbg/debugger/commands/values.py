@@ -7,9 +7,9 @@ import numpy as np
 from npudbg.analysis import dumps, origin, statistics
 from npudbg.analysis.values import Values
 from npudbg.debugger import expressions
-from npudbg.debugger.commands.base import Command, Debugger, Reply, Usage
 from npudbg.debugger.commands.moving import describe_task
 from npudbg.debugger.expressions import Tensor
+from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.kernels.tensors import widened
 from npudbg.trace.rows import Moment

@@ -14,8 +14,8 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Static
 
-from npudbg.debugger.commands.base import Debugger
 from npudbg.debugger.demo import record_demo
+from npudbg.debugger.language import Debugger
 from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, plain_lines, size

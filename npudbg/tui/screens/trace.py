@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
@@ -11,30 +12,22 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Input, Label, Static
 
-from npudbg.debugger import commands
-from npudbg.debugger.commands import moving
-from npudbg.debugger.commands.base import Debugger, Reply
 from npudbg.debugger.cursor import Position
+from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import plain_lines
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Execute, Go, Light, Tell
 from npudbg.tui.screens.dialogs import Dialog
-from npudbg.tui.screens.help import help_lines
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
-from npudbg.tui.views.crashes import CrashesView
-from npudbg.tui.views.findings import FindingsView
-from npudbg.tui.views.kernel import KernelView
-from npudbg.tui.views.memory import MemoryView
-from npudbg.tui.views.profile import ProfileView
-from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
-from npudbg.tui.views.tensor import TensorView
-from npudbg.tui.views.topology import TopologyView
 from npudbg.tui.widgets.bars import KeyBar, Prompt, TitleBar
 from npudbg.tui.widgets.pane import Span, line
 from npudbg.tui.widgets.timeline import Timeline
+
+if TYPE_CHECKING:
+    from npudbg.tui.views.tensor import TensorView
 
 _TABS = {
     "streams": ("1", "Streams"),
@@ -45,19 +38,20 @@ _TABS = {
     "sql": ("6", "SQL"),
     "topology": ("7", "Topology"),
 }
-_VIEWS: dict[str, Callable[[Session], View]] = {
-    "memory": MemoryView,
-    "crashes": CrashesView,
-    "findings": FindingsView,
-    "profile": ProfileView,
-    "sql": SqlView,
-    "topology": TopologyView,
-    "tensor": TensorView,
-    "kernel": KernelView,
-}
 _TICK_S = 0.25
 _LINES_IN_A_NOTE = 3
 _JUMPS = ("goto", "origin", "o")
+
+
+def _commands() -> Any:
+    """They need NumPy, so they load after the first frame."""
+    return import_module("npudbg.debugger.commands")
+
+
+def _view_class(name: str) -> Callable[[Session], View]:
+    """Views load on first use, so that the first screen comes sooner."""
+    found: Callable[[Session], View] = getattr(import_module(f"npudbg.tui.views.{name}"), f"{name.title()}View")
+    return found
 
 
 class TraceScreen(Screen[None]):
@@ -114,7 +108,7 @@ class TraceScreen(Screen[None]):
         self.views: dict[str, View] = {"streams": self.streams}
         self.view: View = self.streams
         self.title_bar, self.key_bar, self.note = TitleBar(), KeyBar(), Static(id="note")
-        self.prompt = Prompt(lambda text: commands.completions(self.scene.trace, self.scene.task, text))
+        self.prompt = Prompt(lambda text: _commands().completions(self.scene.trace, self.scene.task, text))
         self._trail: list[tuple[str, Position | None]] = []
         self._filtering = False
         self._first_lines, self._can_leave = first_lines, can_leave
@@ -130,6 +124,7 @@ class TraceScreen(Screen[None]):
     async def on_mount(self) -> None:
         self._redraw()
         await self._open_where_the_data_is()
+        self.set_timer(_TICK_S, partial(self.session.prepare, _commands))
         self.set_interval(_TICK_S, self._tick)
         for text in self._first_lines:
             self.action_execute(text)
@@ -190,7 +185,7 @@ class TraceScreen(Screen[None]):
             self.view.last_focus = self.focused if self.focused and self.view in self.focused.ancestors else None
             self.view.display = False
             if name not in self.views:
-                self.views[name] = _VIEWS[name](self.session)
+                self.views[name] = _view_class(name)(self.session)
                 await self.query_one("#views").mount(self.views[name])
             self.view = self.views[name]
             self.view.display = True
@@ -219,8 +214,8 @@ class TraceScreen(Screen[None]):
             if self.view.id != "tensor":
                 self._trail.append((str(self.view.id), None))
             await self.switch("tensor")
-            assert isinstance(self.view, TensorView)
-            self.view.tensor, self.view.pane.element = reply.tensor, 0
+            view = cast("TensorView", self.view)
+            view.tensor, view.pane.element = reply.tensor, 0
         elif "instruction" in reply.data:
             await self.switch("tensor" if self.view.id == "tensor" else "kernel")
         elif jumped_from:
@@ -232,13 +227,14 @@ class TraceScreen(Screen[None]):
 
     def action_execute(self, text: str) -> None:
         self._run(
-            lambda debugger: commands.execute(debugger, text),
+            lambda debugger: _commands().execute(debugger, text),
             text,
             text.partition(" ")[0] in _JUMPS and self.view.id not in ("memory", "topology"),
         )
 
     def action_along(self, forward: bool) -> None:
-        self._run(partial(moving.step, forward=forward, stream_id=self.streams.stream_id))
+        stream_id = self.streams.stream_id
+        self._run(lambda debugger: _commands().moving.step(debugger, forward=forward, stream_id=stream_id))
 
     def on_timeline_step(self, message: Timeline.Step) -> None:
         self.action_along(message.forward)
@@ -268,9 +264,9 @@ class TraceScreen(Screen[None]):
             if task:  # A pending task is only looked at: a live run does not run on to it.
                 debugger.cursor.go_to(task)
             elif message.task_id is not None:
-                commands.execute(debugger, f"goto {message.task_id or 'start'}")
+                _commands().execute(debugger, f"goto {message.task_id or 'start'}")
             elif message.time_ns is not None:
-                commands.execute(debugger, f"goto time {message.time_ns}")
+                _commands().execute(debugger, f"goto time {message.time_ns}")
             self.streams.wanted_frame = message.frame
             return Reply({}, message.note)
 
@@ -365,4 +361,6 @@ class TraceScreen(Screen[None]):
             self.tell(f"Copied {copied[1]}, if the terminal allows it (OSC 52).")
 
     def action_help(self) -> None:
+        from npudbg.tui.screens.help import help_lines
+
         self.app.push_screen(Dialog("Help", help_lines(TraceScreen, str(self.view.id))))

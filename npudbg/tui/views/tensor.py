@@ -12,10 +12,9 @@ from npudbg.analysis import dumps, values
 from npudbg.debugger import expressions
 from npudbg.debugger.expressions import Tensor
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.kernels.effects import FIRST_NONFINITE
 from npudbg.kernels.tensors import Array
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import FIRST_NONFINITE, Task
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Execute, Tell
 from npudbg.tui.session import Scene, Session

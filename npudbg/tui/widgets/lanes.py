@@ -16,6 +16,8 @@ from npudbg.tui.widgets.pane import Span, cut, plan_ink
 LEVELS = " ▁▂▃▄▅▆▇█"
 _MOST_SPAN_ROWS, _MOST_REQUEST_ROWS = 3, 16
 _PHASE_INKS = {"batched": "warn", "run": "ok", "failed": "fail"}
+# Waits go under the work that shares a cell with them, and records over it only if it is wide.
+_LAYERS = {"wait": 0, "callback": 0, "record": 1, "control": 1}
 _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
 
 
@@ -151,6 +153,26 @@ def paint_task(cells: Cells, trace: Trace, window: Window, task: Task, ink: str 
     cells.tasks[covered.start : covered.stop] = [task] * len(covered)
 
 
+def _paint_load(cells: Cells, trace: Trace, window: Window, lane: timeline.StreamLane, kept: set[int]) -> None:
+    """Where tasks outnumber cells, only the wide ones are drawn. Other cells show how busy the stream was."""
+    inks, wide = {}, []
+    for task in lane.tasks:
+        covered, plan = task_cells(window, task, 0), trace.plan_of(task)
+        if len(covered) >= 3:
+            wide.append(task)
+        elif covered:
+            cells.tasks[covered.start : covered.stop] = [task] * len(covered)
+        if covered and plan.kind not in _LAYERS:
+            inks[covered.start] = plan_ink(plan) if task.id in kept else "muted"
+    ink = next(iter(inks.values()), "muted")
+    for cell, load in enumerate(lane.load or ()):
+        ink = inks.get(cell, ink)
+        if load > 0:
+            cells.glyphs[cell], cells.inks[cell] = LEVELS[round(load * 8) or 1], ink
+    for task in wide:
+        paint_task(cells, trace, window, task, None if task.id in kept else "muted")
+
+
 def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, list[Task]]:
     """Also returns the waits in view, for their arrows."""
     trace, cells = scene.trace, Cells(window.cells)
@@ -158,26 +180,19 @@ def paint_stream(scene: Scene, stream_id: int, window: Window) -> tuple[Cells, l
     ids = [task.id for task in lane.tasks]
     kept, marked = matching(trace, scene.filter, ids), matching(trace, scene.stops, ids)
     kept = {task_id for task_id in kept if not scene.lit or task_id in scene.lit}
-    # Waits go under the work that shares a cell with them, and records over it only if it is wide.
-    layers = {"wait": 0, "callback": 0, "record": 1, "control": 1}
-    for task in sorted(lane.tasks, key=lambda task: layers.get(trace.plan_of(task).kind, 2)):
-        paint_task(cells, trace, window, task, None if task.id in kept else "muted")
-    for task in lane.tasks if lane.load is None else ():
-        cell = window.cell_before(task.moment.time_ns)
-        under = cells.tasks[cell] if 0 <= cell < window.cells else None
-        if trace.plan_of(task).kind == "record" and under and len(task_cells(window, under, 0)) > 3:
+    if lane.load is None:
+        for task in sorted(lane.tasks, key=lambda task: _LAYERS.get(trace.plan_of(task).kind, 2)):
             paint_task(cells, trace, window, task, None if task.id in kept else "muted")
-    latest = None
-    for cell, load in enumerate(lane.load or ()):
-        here = cells.tasks[cell]
-        latest = here or latest
-        if load > 0 and (here is None or len(task_cells(window, here, 0)) < 3):
-            ink = plan_ink(trace.plan_of(latest)) if latest and latest.id in kept else "muted"
-            cells.put(cell, LEVELS[max(round(load * 8), 1)], ink)
-    for task in lane.tasks:
-        covered = task_cells(window, task, trace.extent[1])
-        if task.id in marked and covered:
-            cells.put(covered[0], "●", "fail")
+        for task in (task for task in lane.tasks if trace.plan_of(task).kind == "record"):
+            cell = window.cell_before(task.moment.time_ns)
+            under = cells.tasks[cell] if 0 <= cell < window.cells else None
+            if under and len(task_cells(window, under, 0)) > 3:
+                paint_task(cells, trace, window, task, None if task.id in kept else "muted")
+    else:
+        _paint_load(cells, trace, window, lane, kept)
+    for task in (task for task in lane.tasks if task.id in marked):
+        for cell in task_cells(window, task, trace.extent[1])[:1]:
+            cells.put(cell, "●", "fail")
     waits = [t for t in lane.tasks if t.cause_id and trace.plan_of(t).kind == "wait"] if lane.load is None else []
     return cells, waits
 

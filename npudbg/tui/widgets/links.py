@@ -7,9 +7,9 @@ from textual.strip import Strip
 
 from npudbg.analysis import state
 from npudbg.analysis.links import Aligned, Traffic
-from npudbg.analysis.profile.schedule import Numbers
 from npudbg.chips.topology import Link, Topology
 from npudbg.text import duration, size
+from npudbg.trace.columns import Numbers
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene
 from npudbg.tui.widgets.pane import STATE_MARKS, Line, ListPane, PickList, Span, line, meter, plan_ink

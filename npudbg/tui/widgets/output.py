@@ -1,11 +1,16 @@
 """What a live program has printed."""
 
+from __future__ import annotations
+
 import codecs
 import re
 from collections import deque
+from typing import TYPE_CHECKING
 
-from npudbg.debugger.live import LiveRun
 from npudbg.tui.widgets.pane import TextPane, line
+
+if TYPE_CHECKING:
+    from npudbg.debugger.live import LiveRun
 
 _MOST_LINES, _LONGEST_LINE = 2000, 2000
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")

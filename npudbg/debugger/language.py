@@ -1,15 +1,19 @@
 """What commands work on, and what they give back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npudbg.analysis import origin
 from npudbg.debugger.cursor import Cursor
-from npudbg.debugger.expressions import Tensor
-from npudbg.debugger.live import LiveRun
 from npudbg.errors import NpudbgError
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Task
+
+if TYPE_CHECKING:
+    from npudbg.debugger.expressions import Tensor
+    from npudbg.debugger.live import LiveRun
 
 
 class Usage(Exception):
@@ -25,7 +29,7 @@ class Reply(NamedTuple):
 
 
 class Command(NamedTuple):
-    run: Callable[["Debugger", str], Reply]
+    run: Callable[[Debugger, str], Reply]
     usage: str
     meaning: str
     alias: str | None = None

@@ -1,0 +1,113 @@
+"""Reads the integer columns of a whole table straight from the pages of an SQLite file.
+
+A cursor makes an object of every value, which for ten million rows takes ten times as long.
+"""
+
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from posix.unistd cimport pread
+
+cdef enum:
+    LARGEST_PAGE = 8192
+    MOST_COLUMNS = 32
+    DEEPEST = 12
+    LONGEST_ROW = 400
+    INTERIOR = 5
+    LEAF = 13
+
+cdef int[10] WIDTHS = [0, 1, 2, 3, 4, 6, 8, -1, 0, 0]
+
+
+cdef inline uint64_t varint(const uint8_t **at) noexcept nogil:
+    cdef uint64_t value = 0
+    cdef const uint8_t *start = at[0]
+    cdef int i
+    for i in range(8):
+        value = value << 7 | start[i] & 127
+        if start[i] < 128:
+            at[0] += i + 1
+            return value
+    at[0] += 9
+    return value << 8 | start[8]
+
+
+cdef inline int64_t number(const uint8_t *at, int width) noexcept nogil:
+    cdef uint64_t value = <uint64_t><int64_t><signed char>at[0]
+    cdef int i
+    for i in range(1, width):
+        value = value << 8 | at[i]
+    return <int64_t>value
+
+
+cdef class _Reader:
+    cdef int descriptor, page_bytes, last_column
+    cdef int64_t null, count, pages_left
+    cdef int[MOST_COLUMNS] slots
+    cdef int64_t[:, ::1] out
+
+    cdef bint row(self, const uint8_t *at) noexcept nogil:
+        cdef uint64_t size = varint(&at)
+        cdef int64_t key = <int64_t>varint(&at)
+        cdef int column, kind, slot
+        if size > LONGEST_ROW or not self.last_column + 1 < at[0] < 128 or self.count == self.out.shape[1]:
+            return False
+        cdef const uint8_t *value = at + at[0]
+        for column in range(self.last_column + 1):
+            kind, slot = at[1 + column], self.slots[column]
+            if kind > 9 or WIDTHS[kind] < 0:
+                return False
+            if slot >= 0:
+                if kind == 0:
+                    self.out[slot, self.count] = self.null if column else key
+                else:
+                    self.out[slot, self.count] = kind - 8 if kind >= 8 else number(value, WIDTHS[kind])
+            value += WIDTHS[kind]
+        self.count += 1
+        return True
+
+    cdef bint tree(self, int64_t page, int depth) noexcept nogil:
+        cdef uint8_t[LARGEST_PAGE + 2 * LONGEST_ROW] data  # With room for a damaged row to run over the end.
+        cdef int i, offset
+        self.pages_left -= 1
+        if depth > DEEPEST or page < 2 or self.pages_left < 0:
+            return False
+        if pread(self.descriptor, data, self.page_bytes, (page - 1) * self.page_bytes) != self.page_bytes:
+            return False
+        cdef int cells = data[3] << 8 | data[4], header = 8 if data[0] == LEAF else 12
+        if data[0] not in (LEAF, INTERIOR) or header + 2 * cells > self.page_bytes:
+            return False
+        for i in range(cells):
+            offset = data[header + 2 * i] << 8 | data[header + 2 * i + 1]
+            if offset >= self.page_bytes:
+                return False
+            if not (self.row(&data[offset]) if data[0] == LEAF else self.tree(number(&data[offset], 4), depth + 1)):
+                return False
+        return data[0] == LEAF or self.tree(number(&data[8], 4), depth + 1)
+
+
+def read(int descriptor, int page_bytes, int64_t pages, int64_t root, columns, int64_t[:, ::1] out, int64_t null):
+    """Fill a row of `out` for each of these column numbers. Column 0 is the key, and `null` stands for NULL.
+
+    Returns how many of the table's rows there were, or None if it holds anything unexpected.
+    """
+    if not 512 <= page_bytes <= LARGEST_PAGE or len(columns) != out.shape[0]:
+        raise ValueError("the page size or the number of columns is impossible")
+    if not 0 <= min(columns) <= max(columns) < MOST_COLUMNS:
+        raise ValueError("a column is out of range")
+    cdef _Reader reader = _Reader()
+    cdef bint is_sound
+    reader.descriptor, reader.page_bytes, reader.pages_left = descriptor, page_bytes, pages
+    reader.out, reader.null, reader.last_column = out, null, max(columns)
+    reader.slots[:] = [columns.index(column) if column in columns else -1 for column in range(MOST_COLUMNS)]
+    with nogil:
+        is_sound = reader.tree(root, 0)
+    return reader.count if is_sound else None
+
+
+def follow(int64_t[::1] before, Py_ssize_t at, int64_t[::1] path):
+    """Walk from an index to the one before it, until -1 or a loop. It uses `before` up, and returns the length."""
+    cdef Py_ssize_t length = 0
+    while 0 <= at < before.shape[0] and before[at] != -2 and length < path.shape[0]:
+        path[length] = at
+        length += 1
+        before[path[length - 1]], at = -2, before[at]
+    return length

@@ -1,0 +1,8 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def read(
+    descriptor: int, page_bytes: int, pages: int, root: int, columns: list[int], out: NDArray[Any], null: int
+) -> int | None: ...
+def follow(before: NDArray[Any], at: int, path: NDArray[Any]) -> int: ...
