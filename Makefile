@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-models lint bench screenshots docs setup clean
+.PHONY: demo test test-models test-sanitized lint bench screenshots docs setup clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -15,6 +15,16 @@ test: $(READY)
 test-models: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[models]'
 	$(BIN)/pytest -s tests/downloads
+
+# The fuzzers, on a second build of the core with AddressSanitizer and UBSan. It needs Linux and GCC.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=undefined
+FUZZERS := tests/faults/test_fuzz.py tests/faults/test_damage.py tests/formats/test_untidy.py tests/core
+test-sanitized: $(READY)
+	CFLAGS="-O1 -g $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build \
+		--build-base build/sanitized --build-lib build/sanitized/lib
+	LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH="$(abspath build/sanitized/lib)" \
+		$(BIN)/pytest -n auto $(FUZZERS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +39,7 @@ bench: $(READY)
 
 screenshots: $(READY)
 	$(BIN)/python scripts/screenshots.py
+	$(BIN)/python scripts/samples.py
 
 docs: $(READY)
 	$(BIN)/python scripts/reference.py

@@ -1,13 +1,15 @@
-"""Builds core/*.pyx as npudbg._core.*. NPUDBG_CHECKED=1 turns bounds checks on."""
+"""Builds core/*.pyx as npudbg._core.*. NPUDBG_CHECKED=1 turns bounds checks on, and CFLAGS can change the -O2."""
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 checked = os.environ.get("NPUDBG_CHECKED") == "1"
+flags = ["-O2", "-g0", *os.environ.get("CFLAGS", "").split()]
 
 # Cython finds a .pxd by package path alone, so they are copied into a folder of that shape.
 include = Path("build/pxd")
@@ -20,7 +22,7 @@ for header in Path("core").glob("*.pxd"):
     shutil.copy2(header, package)
 
 extensions = [
-    Extension(f"npudbg._core.{source.stem}", [str(source)], extra_compile_args=["-O2", "-g0"])
+    Extension(f"npudbg._core.{source.stem}", [str(source)], extra_compile_args=flags)
     for source in sorted(Path("core").glob("*.pyx"))
 ]
 setup(
@@ -28,6 +30,7 @@ setup(
         extensions,
         include_path=[str(include)],
         build_dir="build/checked" if checked else "build/release",
+        nthreads=os.cpu_count() if sys.platform == "linux" else 0,
         compiler_directives={
             "language_level": 3,
             "boundscheck": checked,

@@ -17,6 +17,7 @@ from npudbg.kernels.tile import language
 from npudbg.kernels.tile.builtin import LIMITS
 from npudbg.runtime.fault_specs import KINDS
 from npudbg.trace.query import views
+from npudbg.trace.recipes import RECIPES
 from npudbg.tui.screens.help import key_groups
 from npudbg.tui.screens.trace import TraceScreen
 
@@ -103,10 +104,14 @@ def tiled_operators() -> str:
     return table(("Operator", "For its tiled form"), LIMITS.items())
 
 
+def recipes() -> str:
+    return "```sql\n" + "\n\n".join(f"-- {title}{sql};" for title, sql in RECIPES.items()) + "\n```"
+
+
 PARTS = {
     part.__name__: part
     for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults, finding_kinds)
-} | {part.__name__: part for part in (tile_calls, tiled_operators)}
+} | {part.__name__: part for part in (tile_calls, tiled_operators, recipes)}
 
 
 def regenerated(text: str) -> str:

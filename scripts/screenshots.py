@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 from npudbg.debugger.demo import record_demo
+from npudbg.demos import DEMOS
 from npudbg.tui.app import NpudbgApp
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
-from screens import Driver, app_for  # noqa: E402
+from screens import Driver, app_for, live_app_for  # noqa: E402
 
 # A step is a key, or a debugger command after a colon.
 SHOTS = {
@@ -26,6 +27,11 @@ SHOTS = {
     "profile": ("serve", (150, 44), ["5"]),
     "kernel": ("double-buffer", (140, 38), [":goto 3", ":into 20"]),
     "sql": ("serve", (120, 30), ["6", "escape", "j", "enter"]),
+    "topology": ("data-parallel", (140, 38), [":break op AllReduce", "c", "7"]),
+    "models": ("poisoned-request", (140, 38), ["c"]),
+    "pytorch": ("record-stream", (130, 36), ["4"]),
+    "help": ("bad-index", (100, 30), ["question_mark"]),
+    "live": ("live", (150, 40), [":break op Softmax", "c"]),
     "start": (None, (100, 20), []),
 }
 
@@ -46,7 +52,13 @@ def main() -> None:
         os.environ["XDG_STATE_HOME"] = folder
         os.chdir(folder)
         for name, (demo, size, steps) in SHOTS.items():
-            app = app_for(record_demo(demo, Path(folder))[0]) if demo else NpudbgApp()
+            if demo == "live":
+                app = live_app_for(DEMOS["serve"].path)
+            elif demo is None or DEMOS[demo].can_run:
+                app = app_for(record_demo(demo, Path(folder))[0]) if demo else NpudbgApp()
+            else:
+                print(f"Kept {name}.svg, since its demo needs {DEMOS[demo].needs}.")
+                continue
             asyncio.run(take(name, app, size, steps))
 
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Card, npudbg, ok
 
+from npudbg.demos import DEMOS
 from npudbg.frontends.acl import build
 from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.simulation import in_this_process
@@ -51,6 +52,8 @@ def demo(tmp_path_factory):
 
     def trace_of(name):
         path = folder / f"{name}.db"
+        if not DEMOS[name].can_run:
+            pytest.skip(f"the demo needs {DEMOS[name].needs}, which is not installed")
         if not path.exists():
             path.with_suffix(".txt").write_text(npudbg("demo", name, "-o", path).stdout)
         return path

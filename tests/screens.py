@@ -34,8 +34,14 @@ class Driver:
 
     async def press(self, *keys):
         for key in keys:
+            await self.press_quickly(key)
+
+    async def press_quickly(self, *keys):
+        """Each comes before the one before has had its answer."""
+        for key in keys:
             self.app.post_message(Key("space", " ") if key == " " else Key(key, key if len(key) == 1 else None))
-            await self.settle()
+            await asyncio.sleep(0.005 * (len(keys) > 1))
+        await self.settle()
 
     async def command(self, text):
         await self.press("colon")

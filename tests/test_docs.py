@@ -3,13 +3,15 @@ import re
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from screens import app_for, drive
-from support import NPUDBG, ROOT
+from support import NPUDBG, ROOT, npudbg
 
 from npudbg.chips.catalog import load_chip
+from npudbg.chips.topology import load_server
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -38,10 +40,18 @@ def test_shell_examples_run(page):
 
 
 def test_the_python_and_chip_examples_work(tmp_path):
-    for page in ("acl.md", "memory.md", "kernels.md"):
+    for page in ("acl.md", "memory.md", "kernels.md", "models.md", "devices.md"):
         subprocess.run([sys.executable, "-c", *blocks(page, "python")], check=True)
     (tmp_path / "small.toml").write_text(*blocks("chips.md", "toml"))
     assert load_chip("small.toml").limits.streams == 16 and (tmp_path / "api.db").exists()
+    (tmp_path / "pairs.toml").write_text(*blocks("devices.md", "toml"))
+    assert load_server("pairs.toml").devices == 4
+
+
+@pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
+def test_the_pytorch_example_is_clean(tmp_path):
+    (tmp_path / "example.py").write_text(*blocks("pytorch.md", "python"))
+    assert int(npudbg("check", "--strict", "example.py").stdout.split()[0]) > 64 * 64 * 4
 
 
 def test_the_tutorials_keys_show_what_it_says(demo):

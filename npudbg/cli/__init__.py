@@ -30,6 +30,7 @@ COMMANDS = (
     "diff",
     "compile",
     "chips",
+    "completion",
 )
 
 
@@ -84,7 +85,7 @@ def main() -> None:
         sys.stdout.flush()
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "npudbg"
-        _fail(f"{error.format_message()} See `{where} --help`.", 2)
+        _fail(f"{' '.join(error.format_message().split()).rstrip('.')}. See `{where} --help`.", 2)
     except NpudbgError as error:
         _fail(str(error), 2)
     except (click.Abort, KeyboardInterrupt):

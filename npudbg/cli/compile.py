@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npudbg.cli.output import force_option, json_option, note, say, say_json
+from npudbg.cli.output import PATH, force_option, json_option, note, say, say_json
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, size
 
@@ -68,9 +68,9 @@ def _with_settings(command: Any) -> Any:
 
 
 @click.command("compile")
-@click.argument("source", metavar="MODEL.onnx", type=Path)
+@click.argument("source", metavar="MODEL.onnx", type=PATH)
 @click.option(
-    "-o", "--output", type=Path, metavar="MODEL.om", help="The model to write. By default, beside the source."
+    "-o", "--output", type=PATH, metavar="MODEL.om", help="The model to write. By default, beside the source."
 )
 @force_option
 @_with_settings

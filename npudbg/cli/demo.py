@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from npudbg.cli.output import Table, force_option, has_terminal, output_option, say
+from npudbg.cli.output import Table, among, force_option, has_terminal, output_option, say
 from npudbg.demos import DEFAULT_DEMO, DEMOS
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
@@ -28,7 +28,7 @@ def _report(trace: Trace) -> None:
 
 
 @click.command("demo")
-@click.argument("name", default=DEFAULT_DEMO)
+@click.argument("name", default=DEFAULT_DEMO, shell_complete=among(lambda: DEMOS))
 @click.option("--list", "listing", is_flag=True, help="List the demos.")
 @output_option
 @force_option

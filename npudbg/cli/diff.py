@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import Table, json_option, say, say_json
+from npudbg.cli.output import PATH, Table, json_option, say, say_json
 from npudbg.text import counted, duration, size
 
 
@@ -37,8 +37,8 @@ def _print(result: dict[str, Any], a: Path, b: Path) -> None:
 
 
 @click.command("diff")
-@click.argument("a", type=Path)
-@click.argument("b", type=Path)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),

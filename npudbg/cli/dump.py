@@ -3,12 +3,12 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import json_option, note, say, say_json
+from npudbg.cli.output import PATH, json_option, note, say, say_json
 from npudbg.text import counted
 
 
 @click.command("dump")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--limit", type=click.IntRange(1, 1 << 31), default=20, show_default=True, help="The most faults to show."
 )

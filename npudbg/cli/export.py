@@ -5,14 +5,14 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import force_option, note
+from npudbg.cli.output import PATH, force_option, note
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.writer import check_output
 
 
 @click.command("export")
-@click.argument("path", type=Path)
+@click.argument("path", type=PATH)
 @click.option(
     "--format",
     "kind",
@@ -20,7 +20,7 @@ from npudbg.trace.writer import check_output
     required=True,
     help="For Perfetto, or as msprof's CSV.",
 )
-@click.option("-o", "--output", type=Path, metavar="FILE", required=True, help="The file to write; - is stdout.")
+@click.option("-o", "--output", type=PATH, metavar="FILE", required=True, help="The file to write; - is stdout.")
 @force_option
 def command(path: Path, kind: str, output: Path, force: bool) -> None:
     """Write a trace for other viewers."""

@@ -4,7 +4,7 @@ from shlex import quote
 import click
 
 from npudbg.cli.inputs import importing, tell_notes
-from npudbg.cli.output import force_option, note, output_option
+from npudbg.cli.output import PATH, force_option, note, output_option
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
@@ -12,7 +12,7 @@ from npudbg.trace.writer import check_output, free_name
 
 
 @click.command("import")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @output_option
 @force_option
 def command(paths: tuple[Path, ...], output: Path | None, force: bool) -> None:

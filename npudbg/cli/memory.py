@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import Table, json_option, note, say, say_json
+from npudbg.cli.output import PATH, Table, json_option, note, say, say_json
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, parse_size, size
 
@@ -41,7 +41,7 @@ def _print(result: dict[str, Any]) -> None:
 
 
 @click.command("memory")
-@click.argument("path", type=Path)
+@click.argument("path", type=PATH)
 @click.option(
     "--what-if", "policy", metavar="POLICY[,option=value]", help="Replay the requests under this allocator, or `all`."
 )

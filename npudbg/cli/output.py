@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Self
@@ -16,9 +16,16 @@ from npudbg.text import plain, plain_lines
 
 _FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 0.4, 0.1
 
+PATH = click.Path(path_type=Path, readable=False)
+"""It checks nothing, but shells complete it."""
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-output_option = click.option("-o", "--output", type=Path, metavar="TRACE", help="The trace to write.")
+output_option = click.option("-o", "--output", type=PATH, metavar="TRACE", help="The trace to write.")
 force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+
+
+def among(words: Callable[[], Iterable[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes a parameter from these words."""
+    return lambda context, parameter, start: [word for word in words() if word.startswith(start)]
 
 
 def has_terminal() -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import trace_path
-from npudbg.cli.output import Table, json_option
+from npudbg.cli.output import PATH, Table, json_option
 from npudbg.text import csv_cell
 from npudbg.trace import format, query
 
@@ -49,7 +49,7 @@ def _print_table(names: list[str], first: list[tuple[object, ...]], cursor: sqli
 
 
 @click.command("query", context_settings={"ignore_unknown_options": True})  # SQL may begin with a comment.
-@click.argument("path", type=Path)
+@click.argument("path", type=PATH)
 @click.argument("sql")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option

@@ -5,7 +5,7 @@ import click
 
 from npudbg.chips.catalog import load_chip
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import ProgressLine, force_option, json_option, output_option, say, say_json
+from npudbg.cli.output import PATH, ProgressLine, force_option, json_option, output_option, say, say_json
 from npudbg.text import counted, duration
 
 
@@ -35,7 +35,7 @@ def _verdict(result: dict[str, Any], output: Path | None) -> str:
 
 
 @click.command("replay")
-@click.argument("path", metavar="TRACE", type=Path)
+@click.argument("path", metavar="TRACE", type=PATH)
 @click.option("--seed", type=int, help="Replay under another legal schedule.")
 @click.option("--chip", help="Replay on another chip, costed anew.")
 @click.option("--until", type=int, metavar="TASK_ID", help="Replay and compare only what came before that task ended.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import Table, json_option, say, say_json
+from npudbg.cli.output import PATH, Table, json_option, say, say_json
 from npudbg.text import counted, duration
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
 
 
 @click.command("report")
-@click.argument("paths", metavar="PATH...", type=Path, nargs=-1, required=True)
+@click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 @click.option("--by", type=click.Choice(["type", "shape", "line"]), default="type", help="How to group operators.")
 @click.option("--sort", type=click.Choice(["total", "runs", "mean", "name"]), default="total", help="Their order.")
 @click.option("--top", type=click.IntRange(1), default=15, show_default=True, help="How many operators and gaps.")

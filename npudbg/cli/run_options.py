@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from npudbg.chips.catalog import DEFAULT_CHIP
+from npudbg.chips.catalog import DEFAULT_CHIP, chip_names
 from npudbg.chips.topology import load_server
-from npudbg.cli.output import force_option, output_option
+from npudbg.cli.output import among, force_option, output_option
 from npudbg.errors import NpudbgError
 from npudbg.runtime.options import Options, chip_with
 from npudbg.text import parse_duration, parse_size
@@ -21,7 +21,13 @@ Command = Callable[..., Any]
 _DECORATORS = [
     output_option,
     force_option,
-    click.option("--chip", default=DEFAULT_CHIP, show_default=True, help="A name from `npudbg chips`, or a TOML file."),
+    click.option(
+        "--chip",
+        shell_complete=among(chip_names),
+        default=DEFAULT_CHIP,
+        show_default=True,
+        help="A name from `npudbg chips`, or a TOML file.",
+    ),
     click.option("--devices", type=int, default=1, show_default=True, help="How many devices there are."),
     click.option(
         "--topology", metavar="SERVER", help="910a, 910b, a3, pcie or a TOML file. By default it fits the chip."
@@ -70,7 +76,7 @@ _DECORATORS = [
         multiple=True,
         help="Load the second file where the program loads the first. May be repeated.",
     ),
-    click.argument("program", metavar="PROG.py"),
+    click.argument("program", metavar="PROG.py", type=click.Path(readable=False)),
     click.argument("arguments", nargs=-1, type=click.UNPROCESSED),
 ]
 

@@ -15,6 +15,7 @@ from npudbg.runtime.options import options_of
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task
+from npudbg.trace.writer import seal
 
 _SETUP = (
     "devices.",
@@ -119,6 +120,7 @@ def minimize(trace: Trace, output: Path, replace: bool, progress: Progress | Non
                     continue
                 # The file that the user gets is a replay of the attempt: the proof that it stands alone.
                 play(attempt, Script.of(attempt), options, output, replace, origin=trace.path.name)
+            seal(output, shrink=True)
             with Trace(output) as small:
                 same = _signature(small) == wanted
                 return {

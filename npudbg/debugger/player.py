@@ -82,6 +82,10 @@ class Player:
         for task in trace.all(rows.Task, "SELECT * FROM _task ORDER BY id"):
             self._tasks[task.call_id].append(task)
         self._addresses, self._data = Addresses(trace), HostData(trace, machine)
+        sql = """SELECT c.id, address, free_stack_id FROM _allocation JOIN _call c ON c.id = free_call_id
+                 WHERE free_stack_id != c.stack_id"""
+        self._late_frees = {row[:2]: row[2] for row in trace.rows(sql)}
+        """A framework frees a tensor in the call after the line that dropped it."""
         self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self._names: dict[int, tuple[int, int]] = {}
         self._stacks: dict[int | None, int] = {}
@@ -264,7 +268,13 @@ class Player:
         if name not in OPERATIONS:
             raise self.trace.damaged(f"{name!r} is no operation")
         given = [self._addresses.place(a[0], a[1], at) if _is_place(a) else a for at, a in enumerate(arguments)]
-        value = OPERATIONS[name](machine, me, *given)
+        own_stack_id = me.call.stack_id
+        if name.startswith("memory.free") and (freed_at := self._late_frees.get((call.id, arguments[0][1]))):
+            me.call.stack_id = self._stack(freed_at)
+        try:
+            value = OPERATIONS[name](machine, me, *given)
+        finally:
+            me.call.stack_id = own_stack_id
         while name in _POLLS and not value:  # The program went on only when it was true.
             machine.gate.spend(me, machine.chip.costs.query_ns)
             value = OPERATIONS[name](machine, me, *given)

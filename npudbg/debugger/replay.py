@@ -34,13 +34,18 @@ def codes(trace: Trace) -> list[int]:
 
 def _carry_findings(trace: Trace, machine: Machine) -> None:
     """Those about the program's order and its memory, which hold under any schedule and which no replay can find."""
+    # The main thread's wait for the others is no call, so there a replay ends where the run hung.
+    hangs_at_a_join = any(t.call for t in machine.threads.values()) and not any(
+        one.kind == "deadlock" for one in machine.findings.known.values()
+    )
     for old in trace.findings():
         sites = [
             s._replace(stack_id=s.stack_id and machine.recording.stack(trace.stack(s.stack_id)))
             for s in trace.sites(old)
         ]
         is_fault = any(site.role == "fault" for site in sites)
-        if old.kind in _CARRIED and not is_fault and (new := machine.findings.first(old.kind, "recorded", old.id)):
+        is_carried = old.kind in _CARRIED or (old.kind == "deadlock" and hangs_at_a_join)
+        if is_carried and not is_fault and (new := machine.findings.first(old.kind, "recorded", old.id)):
             new.count, new.time_ns = old.repeats, old.time_ns
             new.tell(old.summary, old.advice, sites, old.severity == "error")
 

@@ -12,7 +12,7 @@ from npudbg.formats.runs import Run
 from npudbg.text import storable
 from npudbg.trace.format import VIEWS
 from npudbg.trace.recording import Recording
-from npudbg.trace.writer import create_tables, set_meta
+from npudbg.trace.writer import create_tables, seal, set_meta
 
 _ROWS_HELD = 20_000
 _TIMES = {
@@ -28,7 +28,7 @@ _MEMORY_TABLES = ("_memory_event", "_allocation", "_error")
 class Builder(Recording):
     def __init__(self, path: Path, several_runs: bool) -> None:
         super().__init__(None, 1 << 62)
-        self.db = sqlite3.connect(path, isolation_level=None)
+        self._path, self.db = path, sqlite3.connect(path, isolation_level=None)
         self.db.execute("PRAGMA journal_mode = OFF")
         create_tables(self.db)
         tables = sqlite_utils.Database(self.db, execute_plugins=False, recursive_triggers=False).tables
@@ -114,3 +114,4 @@ class Builder(Recording):
         views = VIEWS.read_text().replace("/*+origin*/", f"+ {origin}")
         self.db.executescript(views.replace("/*+memory origin*/", f"+ {origin if self.memory_has_times else 'NULL'}"))
         self.db.close()
+        seal(self._path)

@@ -2,10 +2,12 @@
 
 import os
 import sqlite3
+import textwrap
 from pathlib import Path
 from urllib.parse import quote
 
 from npudbg.errors import NpudbgError
+from npudbg.trace import checksum
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x4E505544  # "NPUD"
@@ -47,8 +49,10 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
         if version <= FORMAT_VERSION:
             stated = db.execute("SELECT CAST(value AS INTEGER) FROM meta WHERE key = 'format_version'")
             version = max([version, *(row[0] or 0 for row in stated)])
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+        if version <= FORMAT_VERSION and checksum.holds(db, path) is False:
+            raise damaged(path, "its checksum is wrong")
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             hint = f"To record it, use `npudbg run {path}`." if path.suffix == ".py" else _HOW_TO_RECORD
             raise NpudbgError(f"{path} is not an npudbg trace. {hint}") from None
         raise damaged(path, error) from None
@@ -64,4 +68,5 @@ def is_trace(head: bytes) -> bool:
 
 
 def damaged(path: Path, cause: object) -> NpudbgError:
+    cause = textwrap.shorten(str(cause), 300, placeholder="…")  # SQLite may quote the whole schema.
     return NpudbgError(f"{path} is a damaged trace ({cause}). Copy it again, or record the run anew.")

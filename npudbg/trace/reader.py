@@ -4,6 +4,7 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,7 +13,7 @@ from npudbg.chips.cost import Cost
 from npudbg.chips.counters import Counter, Traffic
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import duration
-from npudbg.trace import format
+from npudbg.trace import checksum, format
 from npudbg.trace.query import forbid_changes
 from npudbg.trace.rows import (
     LAST_ID,
@@ -38,6 +39,7 @@ from npudbg.trace.rows import (
 
 R = TypeVar("R")
 _LARGEST_BLOB = 1 << 30
+_FROM_ODD_VALUES = TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError, MemoryError
 _CHANGING = ("meta", "streams", "threads", "extent", "devices")
 
 
@@ -59,8 +61,18 @@ class Trace:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        blamed = error and self.blame(error)
         self.close()
+        if blamed:
+            raise blamed from None
+
+    def blame(self, error: BaseException) -> NpudbgError | None:
+        """A file that no checksum vouches for may hold values of any kind, where the code expects its own."""
+        with suppress(sqlite3.Error, OSError):
+            if isinstance(error, _FROM_ODD_VALUES) and not checksum.holds(self.db, self.path):
+                return self.damaged(f"it holds a value that cannot be used: {type(error).__name__}: {error}")
+        return None
 
     def close(self) -> None:
         self.db.close()

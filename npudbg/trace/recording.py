@@ -54,8 +54,8 @@ class Recording:
         """The one caller of each line, or None if it has several."""
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
-        self.hidden: tuple[str, ...] = ()
-        """The folders of a framework, whose frames say nothing about the program."""
+        self.hidden: tuple[str, ...] = (_STANDARD_LIBRARY + "contextlib.py",)
+        """Files and folders, such as a framework's, whose frames say nothing about the program."""
 
     @property
     def keeps_data(self) -> bool:

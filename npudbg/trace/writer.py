@@ -17,6 +17,7 @@ from npudbg import __version__
 from npudbg._core.records import Batch, Drain
 from npudbg.errors import NpudbgError
 from npudbg.text import storable
+from npudbg.trace import checksum
 from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, uri
 
 BUFFER_BYTES = 16 << 20
@@ -47,10 +48,18 @@ def is_being_written(path: Path) -> bool:
     return False
 
 
-def seal(path: Path) -> None:
-    """Fold the write-ahead log into the file. While a reader has it open this fails, and the trace is whole anyway."""
-    with suppress(sqlite3.Error), closing(sqlite3.connect(uri(path, "rw"), timeout=0.2, uri=True)) as db:
-        db.execute("PRAGMA journal_mode = DELETE")
+def seal(path: Path, shrink: bool = False) -> None:
+    """Fold the write-ahead log into the file, and add the checksum.
+
+    While a reader has it open this fails, and the trace is whole anyway. Most of a small trace is the first page of
+    each table, so `shrink` gives it small pages.
+    """
+    with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(uri(path, "rw"), timeout=0.2, uri=True)) as db:
+        db.execute("PRAGMA synchronous = OFF")
+        if db.execute("PRAGMA journal_mode = DELETE").fetchone()[0] == "delete":
+            if shrink:
+                db.executescript("PRAGMA page_size = 1024; VACUUM")
+            checksum.write(db, path)
 
 
 @lru_cache(256)

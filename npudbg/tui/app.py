@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from textual.app import App, SystemCommand
 from textual.markup import escape
@@ -17,6 +17,7 @@ from npudbg.debugger.language import Debugger
 from npudbg.errors import NpudbgError
 from npudbg.tui.keys import key_names
 from npudbg.tui.screens.trace import TraceScreen
+from npudbg.tui.widgets.pane import INKS
 
 THEMES = (
     Theme(
@@ -33,6 +34,8 @@ THEMES = (
 class NpudbgApp(App[None]):
     TITLE = "npudbg"
     CSS_PATH = "npudbg.tcss"
+    # Not each pane's own, since Textual matches them all again at every change of focus.
+    COMPONENT_CLASSES: ClassVar[set[str]] = {f"ink--{name}" for name in INKS}
 
     def __init__(self, debugger: Debugger | None = None, first_lines: Sequence[str] = ()) -> None:
         super().__init__()
@@ -64,6 +67,7 @@ class NpudbgApp(App[None]):
 
     def _handle_exception(self, error: Exception) -> None:
         cause = getattr(error, "error", error)  # A worker wraps what it raised.
+        cause = (self._debugger and self._debugger.trace.blame(cause)) or cause
         if isinstance(cause, NpudbgError):
             self._failure = cause
             self.exit()

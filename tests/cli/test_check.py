@@ -11,7 +11,8 @@ RACE = DEMOS["race"].path
 ERRORS = {
     "stale-read": "host-race", "bad-index": "out-of-bounds", "fragmentation": "out-of-memory", "leak": "out-of-memory",
     "race": "stream-race", "refill": "host-race", "early-free": "use-after-free", "hang": "deadlock",
-    "missing-flag": "pipe-hazard",
+    "missing-flag": "pipe-hazard", "poisoned-request": "out-of-bounds", "mismatch": "collective-mismatch deadlock",
+    "record-stream": "use-after-free",
 }  # fmt: skip
 
 
@@ -22,7 +23,7 @@ def checked(*arguments, status=1):
 @pytest.mark.parametrize("name", DEMOS)
 def test_each_demo_has_its_one_error_and_no_twin_has_any(demo, name):
     found = sql(demo(name), "SELECT kind FROM findings WHERE severity = 'error'")
-    assert found == ([(ERRORS[name],)] if name in ERRORS else [])
+    assert [kind for (kind,) in found] == ERRORS.get(name, "").split()
 
 
 def test_json_sarif_and_text_tell_the_same_race(tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import closing
 import pytest
 from support import npudbg, refused, sql
 
+from npudbg import __version__
 from npudbg.demos import DEMOS
 from npudbg.trace.query import views
 from npudbg.trace.recipes import RECIPES
@@ -114,7 +116,7 @@ def test_quick_commands_import_nothing_heavy(demo, arguments):
         row.rpartition("|")[2].strip()
         for row in subprocess.run(command, capture_output=True, text=True).stderr.split("\n")
     }
-    assert "click" in imported and not imported & {"numpy", "textual"}
+    assert "click" in imported and not imported & {"numpy", "textual", "torch"}
 
 
 def test_without_a_terminal(demo):
@@ -140,3 +142,19 @@ def test_without_a_terminal(demo):
 def test_each_demo_shows_its_bug_and_its_twin_does_not(demo, name, symptom, twin):
     buggy, fixed = (demo(which).with_suffix(".txt").read_text() for which in (name, twin))
     assert symptom in buggy and symptom not in fixed and "simulated" in fixed
+
+
+def test_the_version_and_completion():
+    assert npudbg("--version").stdout.split()[-1] == __version__
+    assert "_NPUDBG_COMPLETE" in npudbg("completion", "bash").stdout
+    for words, offered in (
+        ("demo refi", "plain,refill"),
+        ("run --chip Ascend310P", "plain,Ascend310P3"),
+        ("open a", "file,a"),
+    ):
+        typed = {
+            "_NPUDBG_COMPLETE": "bash_complete",
+            "COMP_WORDS": f"npudbg {words}",
+            "COMP_CWORD": str(len(words.split())),
+        }
+        assert npudbg(env=os.environ | typed).stdout.splitlines()[0] == offered

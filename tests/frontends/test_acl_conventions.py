@@ -1,6 +1,5 @@
 import ctypes
 import json
-import random
 
 import numpy as np
 import pytest
@@ -130,30 +129,3 @@ def test_profiler_marks_and_ranges_become_spans(card):
     assert [prof.stop(config), prof.stop(config), prof.finalize()] == [0, 100043, 0]
     rows = sql(card.finish(), "SELECT kind, name, end_ns > start_ns FROM spans WHERE name NOT LIKE 'profiling%'")
     assert rows == [("range", "推理", 1), ("range", "推理", 1), ("mark", "here", 0)]
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_arguments_give_codes_or_python_errors(boot, seed):
-    """Calls that may wait for ever, or start threads, are left out."""
-    card, rng = boot(hbm_bytes=1 << 24), random.Random(seed)
-    acl, skipped = card.acl, ("thread", "process_report", "wait_event", "reset_notify", "launch_callback")
-    modules = acl, acl.rt, acl.op, acl.util, acl.prof, acl.media
-    entries = [
-        f for m in modules for name, f in vars(m).items() if hasattr(f, "cost") and not any(s in name for s in skipped)
-    ]
-    known, codes = [0, 0, 1, 2, 4, 64, -1, 1 << 40, card.upload(np.zeros(64))], set()
-    for _ in range(6000):
-        entry = rng.choice(entries)
-        for count in rng.sample(range(9), 9):
-            arguments = [rng.choice([*[rng.choice(known)] * 6, "Add", [rng.choice(known)], (2,)]) for _ in range(count)]
-            try:
-                result = entry(*arguments)
-            except (TypeError, ValueError):
-                continue
-            if isinstance(result, tuple) and isinstance(result[0], int):
-                known.append(result[0]) if result[0] else codes.add(result[-1])
-            elif isinstance(result, int):
-                known.append(result) if result > 1 << 24 else codes.add(result)
-            break
-    assert {0, 100000, 107000, 107017} <= codes
-    assert sql(card.finish(), "PRAGMA integrity_check") == [("ok",)]

@@ -1,9 +1,7 @@
 import os
-import random
 import shutil
 
 import numpy as np
-import pytest
 from screens import app_for, drive, live_app_for
 from support import is_running, record, sql, write_program
 
@@ -231,42 +229,6 @@ def test_a_live_run_steps_pauses_restarts_and_ends_with_the_interface(tmp_path):
     drive(app, script, WIDE)
     assert not is_running(app.child) and sql("prog.db", "SELECT name FROM tasks WHERE status = 'ok'") == [("H2D",)]
     assert sorted(os.listdir()) == ["prog.db", "prog.py"]
-
-
-ODD_TEXT = r"""
-stamp = acl.prof.create_stamp()
-acl.prof.set_stamp_trace_message(stamp, "[red]推理\x1b[2J", 99); acl.prof.push(stamp)
-x = upload(np.float32(1))
-launch("Add", [x, x], x, s1)  # [/nope] 中文
-acl.rt.stream_wait_event(s2, check(acl.rt.create_event_with_flag(1)))
-launch("Add", [x, x], x, s2)
-"""
-
-
-@pytest.mark.parametrize("name", ["fatal-fault", "leak", "odd", "empty"])
-def test_random_keys_and_sizes_raise_nothing(demo, tmp_path, name):
-    trace = demo(name) if name in ("fatal-fault", "leak") else record(tmp_path, ODD_TEXT * (name == "odd"))[0]
-    keys = [
-        *"nnnNcCxxomMW12236zbwasdfjkgGvtyPi",
-        "tab",
-        "enter",
-        "escape",
-        "escape",
-        "left",
-        "right",
-        "right_square_bracket",
-    ]
-
-    async def script(ui):
-        rng = random.Random(name)
-        assert name != "odd" or (r"[red]推理\x1b[2J" in ui.text and "[/nope] 中文" in ui.text), ui.text
-        for step in range(80):
-            await ui.press(rng.choice(keys))
-            if step % 20 == 19:
-                await ui.pilot.resize_terminal(*rng.choice([(80, 24), (30, 8), (121, 35)]))
-            assert "\x1b" not in ui.text
-
-    drive(app_for(trace), script, WIDE)
 
 
 def test_the_memory_tab(demo):

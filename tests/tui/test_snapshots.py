@@ -18,6 +18,9 @@ SCENES = {
     "profile": ("serve", (160, 45), ["5", "j"]),
     "profile-small": ("serve", (80, 24), ["5", "b", "v"]),
     "kernel": ("missing-flag-fixed", (80, 24), ["n", "n", "i", *"nnnnn"]),
+    "topology": ("data-parallel", (80, 24), ["G", "7"]),
+    "folded": ("data-parallel", (160, 45), ["G"]),
+    "model": ("poisoned-request", (160, 45), ["c"]),
     "sql": ("bad-index", (80, 24), ["6", "enter"]),
     "help": ("bad-index", (80, 24), ["question_mark"]),
 }

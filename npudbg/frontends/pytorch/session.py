@@ -54,7 +54,7 @@ class Session:
         self.stream_handles: dict[tuple[int, int], int] = {}
         self.spent_events: list[int] = []
         self.history_length: int | None = None
-        machine.recording.hidden = (_TORCH_FOLDER,)
+        machine.recording.hidden += (_TORCH_FOLDER,)
         machine.before_end.append(self.settle)
 
     def settle(self) -> None:

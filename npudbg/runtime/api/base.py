@@ -12,7 +12,9 @@ from typing import Any, Self
 from npudbg._core.calls import Entry, needed_gate
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.chips.topology import load_server
-from npudbg.runtime import devices, memory, spans
+from npudbg.runtime import devices, memory, objects, spans
+from npudbg.runtime.machine import Machine, compound
+from npudbg.runtime.objects import HostThread
 from npudbg.runtime.options import Fidelity, Options, chip_with
 from npudbg.runtime.simulation import in_this_process
 
@@ -94,12 +96,26 @@ class Closing:
         self.close()
 
 
+def _open(machine: Machine, me: HostThread, device: int) -> tuple[objects.Context | None, int]:
+    return me.context, devices.create_context(machine, me, device)
+
+
+@compound
+def _close(machine: Machine, me: HostThread, handle: int, outer: objects.Context | None) -> None:
+    devices.destroy_context(machine, me, handle, True)
+    if me.context is None and outer and outer.alive:
+        devices.set_context(machine, me, outer.handle)
+
+
 class Context(Closing):
-    """A context on a device, current on this thread. Closing it releases its streams, events and memory."""
+    """A context on a device, current on this thread.
+
+    Closing it releases its streams, events and memory, and the one that was current before it is so again.
+    """
 
     def __init__(self, device: int = 0) -> None:
         self.device = device
-        self._handle: int = call("Context", "create", devices.create_context, device)
+        self._outer, self._handle = call("Context", "create", _open, device)
 
     def make_current(self) -> None:
         """Each thread has one current context, and a new thread has none."""
@@ -116,4 +132,4 @@ class Context(Closing):
         call("Context.empty_cache", "create", memory.empty_cache)
 
     def _release(self) -> None:
-        call("Context.close", "create", devices.destroy_context, self._handle, True)
+        call("Context.close", "create", _close, self._handle, self._outer)

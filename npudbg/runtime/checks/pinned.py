@@ -126,12 +126,18 @@ class Flights:
 
     def take_faults(self) -> None:
         machine = self._machine
-        for pointer, size_bytes, write, ident, frames in guard.take_faults():
+        faults = guard.take_faults()
+        for pointer, size_bytes, write, ident, frames in faults:
             thread = next((t for t in machine.threads.values() if t.ident == ident), self._thread)
             place = machine.host_memory.locate(pointer)
             owner = place.region.allocation if place.region else None
             if thread is None or owner is None or place.address is None:
                 continue
+            if frames is None:  # A library's worker thread has no line, but the one that started it took a part too.
+                same = (
+                    one[4] for one in faults if one[4] and machine.host_memory.locate(one[0]).region is place.region
+                )
+                frames = next(same, None)
             stack_id = None if frames is None else machine.recording.stack(frames)
             if owner.free_ns is not None:
                 lifetimes.viewed_late(self._checks, owner, thread, stack_id, write)

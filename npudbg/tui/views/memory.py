@@ -230,7 +230,7 @@ class MemoryView(View):
             texts = [report.pool_cell(pool, key) for key in columns.values()]
             lines.append(Line([(report.pool_name(pool), "")], cells(texts, "" if pool["reserved_bytes"] else "muted")))
         self.pools.set_lines(lines)
-        self.pools.index = max(self.pools.index, 1)
+        self.pools.highlight(max(self.pools.index, 1))
         self.pools.styles.max_height = min(len(lines), max(self.size.height // 4, 3)) + 2
         self.pools.set_titles(f"Pools at {scene.trace.when(max(scene.moment.time_ns, 0))}", hint)
 

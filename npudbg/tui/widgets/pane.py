@@ -27,6 +27,7 @@ INKS = (
     *("muted", "strong", "accent", "ok", "warn", "fail", "cube", "vector", "aicpu", "copy", "host", "bar"),
     *("selected", "selected-blurred", "here", "keyword", "string", "number", "comment", "function"),
 )
+_COLOURS = "color", "background"
 STATE_MARKS: dict[str, Span] = {
     "ok": ("✓", "ok"),
     "failed": ("✖", "fail"),
@@ -90,7 +91,6 @@ def wrapped(source: Line, width: int) -> list[Line]:
 
 
 class Pane(ScrollView, can_focus=True):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"ink--{name}" for name in INKS}
     ALLOW_SELECT = False
 
     def __init__(self, title: str = "", id: str | None = None) -> None:
@@ -122,12 +122,11 @@ class Pane(ScrollView, can_focus=True):
                     ground, colour = (Color.from_rich_color(c) for c in (self.rich_style.bgcolor, style.color))
                     style += Style.from_color(colour.blend(ground, 0.25).rich_color)
                     continue
-                rules, full = (
-                    self.get_component_styles(f"ink--{name}"),
-                    self.get_component_rich_style(f"ink--{name}"),
-                )
-                color = full.color if rules.has_rule("color") else None
-                style += Style.from_color(color, full.bgcolor if rules.has_rule("background") else None)
+                rules, ground = self.app.get_component_styles(f"ink--{name}"), self.background_colors[1]
+                colours = {
+                    rule: (ground + getattr(rules, rule)).rich_color for rule in _COLOURS if rules.has_rule(rule)
+                }
+                style += Style.from_color(*map(colours.get, _COLOURS))
                 style += rules.text_style
             self._inks[names] = style
         return style
@@ -142,11 +141,14 @@ class Pane(ScrollView, can_focus=True):
     def draw(self, shown: Line, ink: str = "", skip: int = 0) -> Strip:
         """One line, cut with an ellipsis to the pane's width, after `skip` cells of sideways scrolling."""
         ink = f"{shown.ink} {ink}".strip()
-        right, left = Strip(self.segments(shown.right, ink)), Strip(self.segments(shown.spans, ink))
-        left, room = left.crop(skip) if skip else left, max(self.width - right.cell_length, 0)
-        if left.cell_length > room > 0:
-            left = Strip.join([left.crop(0, room - 1), Strip(self.segments([("…", "muted")], ink))])
-        return Strip.join([left.adjust_cell_length(room, self.ink(ink)), right]).crop(0, self.width)
+        right, left, width = self.segments(shown.right, ink), self.segments(shown.spans, ink), self.width
+        if skip:
+            left = list(Strip(left).crop(skip))
+        room = max(width - Segment.get_line_length(right), 0)
+        if Segment.get_line_length(left) > room > 0:
+            left = Segment.adjust_line_length(left, room - 1) + self.segments([("…", "muted")], ink)
+        whole = Segment.adjust_line_length(left, room, self.ink(ink)) + right if room else right
+        return Strip([part for part in Segment.adjust_line_length(whole, width) if part.text], width)
 
 
 class ListPane(Pane):
@@ -204,7 +206,7 @@ class ListPane(Pane):
         self.action_move(self.count if last else -self.count)
 
     def action_follow(self) -> None:
-        target = self.row(self.index).target if self.count else None
+        target = self.row(self.index).target if self.index < self.count else None
         if target:
             self.post_message(replace(target))  # type: ignore[type-var]
 

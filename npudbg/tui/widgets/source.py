@@ -1,13 +1,14 @@
 """The source line that submitted the task, from the copy in the trace."""
 
+import asyncio
 import os
 import shlex
 import subprocess
+import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
-from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 from textual.app import SuspendNotSupported
 from textual.binding import BindingType
@@ -28,14 +29,17 @@ _INKS = {
     Token.Name.Class: "function",
     Token.Name.Builtin: "function",
 }
+_COLOUR_AFTER_S = 0.2
 _LONGEST_HIGHLIGHTED = 200_000
 
 
 @lru_cache(16)
-def highlighted(text: str) -> list[list[Span]]:
+def highlighted(text: str, in_colour: bool) -> list[list[Span]]:
     text = text.expandtabs(4).removesuffix("\n")
-    if len(text) > _LONGEST_HIGHLIGHTED:
+    if len(text) > _LONGEST_HIGHLIGHTED or not in_colour:
         return [[(row, "")] for row in text.split("\n")]
+    from pygments.lexers.python import PythonLexer
+
     rows: list[list[Span]] = [[]]
     for _, token, value in PythonLexer().get_tokens_unprocessed(text):
         ink = next((ink for kind, ink in _INKS.items() if is_token_subtype(token, kind)), "")
@@ -59,6 +63,19 @@ class Source(ListPane):
         self._rows: list[list[Span]] = []
         self._skip = 0
         self._label = ""
+        self._in_colour = False
+
+    def on_show(self) -> None:
+        """The lexer takes longer to load than the first frame to draw, so colour comes with the next."""
+        if not self._in_colour:
+            self.run_worker(self._colour())
+
+    async def _colour(self) -> None:
+        await asyncio.sleep(_COLOUR_AFTER_S * ("pygments.lexers.python" not in sys.modules))
+        self._in_colour = True
+        if text := self.frame and self.text_of(self.frame.file):
+            self._rows = highlighted(text, True)
+            self.refresh()
 
     @property
     def frame(self) -> Frame | None:
@@ -99,7 +116,7 @@ class Source(ListPane):
         assert self.scene
         frame, self._skip = self.frame, 0
         text = frame and self.text_of(frame.file)
-        self._rows = highlighted(text) if text else []
+        self._rows = highlighted(text, self._in_colour) if text else []
         self.set_count(max(len(self._rows) or len(self.frames), 1))
         if frame is None:
             return self.set_titles("Source")

@@ -1,0 +1,28 @@
+"""Rebuilds the sample traces in traces/. Those named after a format are frozen, and it leaves them alone."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from npudbg.debugger.demo import record_demo
+from npudbg.demos import DEMOS
+from npudbg.trace.writer import seal
+
+FOLDER = Path(__file__).parent.parent / "traces"
+SAMPLES = "bad-index", "race", "fragmentation"
+_PATHS = {"_stack": "file", "_frame": "file", "_source": "file", "_meta": "value"}
+
+
+def record(name: str, path: Path) -> None:
+    """With the names of source files in place of their paths."""
+    record_demo(name, FOLDER, path, replace=True)
+    with closing(sqlite3.connect(path)) as db, db:
+        for table, column in _PATHS.items():
+            sql = f"UPDATE {table} SET {column} = replace({column}, ?, '')"
+            db.execute(sql, (f"{DEMOS[name].path.parent}/",))
+    seal(path, shrink=True)
+
+
+if __name__ == "__main__":
+    for sample in SAMPLES:
+        record(sample, FOLDER / f"{sample}.db")

@@ -1,0 +1,57 @@
+import random
+from pathlib import Path
+
+import pytest
+from formats import samples
+from screens import app_for, drive
+from support import DEPTH, npudbg, record
+
+from npudbg.cli.inputs import trace_path
+from npudbg.demos import DEMOS
+
+ODD_TEXT = r"""
+stamp = acl.prof.create_stamp()
+acl.prof.set_stamp_trace_message(stamp, "[red]推理\x1b[2J'\"", 99); acl.prof.push(stamp)
+x = upload(np.float32(1))
+launch("Add", [x, x], x, s1)  # [/nope] 中文
+acl.rt.stream_wait_event(s2, check(acl.rt.create_event_with_flag(1)))
+launch("Add", [x, x], x, s2)
+"""
+IMPORTS = {
+    "op_summary.csv": samples.SUMMARY.encode(),
+    "trace_view.json": samples.timeline(),
+    "snapshot.pickle": samples.snapshot(),
+    "plog.log": samples.LOG.replace("Gather/a-b", "[/b]核\x1b[2J").encode(),
+    "tensor.dump": samples.dump(),
+}
+KEYS = [*"nnnNcCxxomMWzbwasdfFjjkgGvtyPir,.", "tab", "tab", "enter", "enter", "left", "right", "right_square_bracket"]
+SIZES = (80, 24), (30, 8), (121, 35), (160, 45), (60, 15), (5, 2)
+
+
+def trace_of(name, demo, folder):
+    if name in DEMOS:
+        return demo(name)
+    if name in IMPORTS:
+        Path(name).write_bytes(IMPORTS[name])
+        return trace_path(Path(name))
+    if name == "empty":
+        Path("none.py").touch()
+        npudbg("run", "none.py")
+        return Path("none.db")
+    return record(folder, ODD_TEXT, name="[b]名\x1b[2J '\"")[0]
+
+
+@pytest.mark.parametrize("seed", range(DEPTH))
+@pytest.mark.parametrize("name", [*DEMOS, *IMPORTS, "odd", "empty"])
+def test_random_keys_on_every_screen_at_any_size_raise_nothing(demo, tmp_path, name, seed):
+    rng = random.Random(f"{name}{seed}")
+
+    async def script(ui):
+        assert name != "odd" or (r"[red]推理\x1b[2J" in ui.text and "[/nope] 中文" in ui.text), ui.text
+        for step, tab in enumerate(rng.sample("1234567", 7)):
+            if step in (3, 5):
+                await ui.pilot.resize_terminal(*rng.choice(SIZES))
+            await ui.press_quickly("escape", tab, *rng.choices(KEYS, k=3 if DEPTH == 1 else 12))
+            assert "\x1b" not in ui.text
+
+    drive(app_for(trace_of(name, demo, tmp_path)), script, (160, 45) if name == "odd" else (80, 24))
