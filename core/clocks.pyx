@@ -28,7 +28,8 @@ cdef class Clock:
         if copy.ticks == NULL:
             raise MemoryError
         copy.size = size
-        memcpy(copy.ticks, self.ticks, min(size, self.size) * sizeof(int64_t))
+        if self.size and size:
+            memcpy(copy.ticks, self.ticks, min(size, self.size) * sizeof(int64_t))
         return copy
 
     cpdef Clock advanced(self, int slot, int64_t tick):

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -91,7 +92,7 @@ class Trace:
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Any]:
         try:
-            yield from self.db.execute(sql, parameters)
+            yield from chain(self.db.execute(sql, parameters))  # Else a dropped reader would close a cursor late.
         except sqlite3.DatabaseError as error:
             raise self._failure(error) from None
 

@@ -149,7 +149,7 @@ def paint_task(cells: Cells, trace: Trace, window: Window, task: Task, ink: str 
     else:
         bar = f"{ink} bar" if ink else f"{plan_ink(plan)} bar{second}"
         cells.fill(covered, " " if task.status != "dropped" else "╱", bar)
-        cells.label(covered, plan.title, bar)
+        cells.label(covered, plan.title.rpartition("::")[2], bar)
     cells.tasks[covered.start : covered.stop] = [task] * len(covered)
 
 
@@ -215,7 +215,7 @@ def paint_host(trace: Trace, thread_id: int, window: Window) -> Cells:
     cells = Cells(window.cells)
     for call in timeline.host_lane(trace, thread_id, window):
         covered = window.cover(call.start_ns, trace.extent[1] if call.end_ns is None else call.end_ns)
-        name = trace.name(call.name_id).rpartition(".")[2].rpartition("@")[2]
+        name = trace.name(call.name_id).rpartition(".")[2].rpartition("@")[2].rpartition("::")[2]
         waits = any(word in name.lower() for word in _WAITING_CALLS)
         ink = "fail" if call.result and not (waits and "report" in name) else "host"
         if waits and len(covered) > 1:
