@@ -125,6 +125,8 @@ def npu_fusion_attention(
     }
     if input_layout.upper() not in _LAYOUTS or sparse_mode not in bands:
         raise Unsupported(f"npu_fusion_attention with input_layout={input_layout!r} and sparse_mode={sparse_mode}")
+    if any(one is not None for one in (padding_mask, prefix, actual_seq_qlen, actual_seq_kvlen)):
+        raise Unsupported("npu_fusion_attention with padding_mask, prefix or actual_seq_qlen")
     band = None if atten_mask is None else bands[sparse_mode]
     seed = int(torch.randint(1 << 62, (), device="cpu")) if keep_prob < 1 else 0
     settings = head_num, input_layout.upper(), scale, keep_prob, band, seed

@@ -1,6 +1,5 @@
 """An open trace: the tabs, and the one cursor that they share."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -10,7 +9,6 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container, Horizontal
 from textual.content import Content
-from textual.screen import Screen
 from textual.widgets import Input, Label, Static
 
 from npudbg.debugger.cursor import Position
@@ -20,6 +18,7 @@ from npudbg.text import plain_lines
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Execute, Go, Light, Tell
 from npudbg.tui.screens.dialogs import Dialog
+from npudbg.tui.screens.settling import SettlingScreen
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
 from npudbg.tui.views.streams import StreamsView
@@ -40,7 +39,6 @@ _TABS = {
     "topology": ("7", "Topology"),
 }
 _TICK_S = 0.25
-_MOST_ROUNDS, _TURNS_IN_A_ROUND = 4, 12
 _LINES_IN_A_NOTE = 3
 _JUMPS = ("goto", "origin", "o")
 
@@ -56,7 +54,7 @@ def _view_class(name: str) -> Callable[[Session], View]:
     return found
 
 
-class TraceScreen(Screen[None]):
+class TraceScreen(SettlingScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("n", "execute('step')", "Step to the next task, on any stream", "step", "n/N"),
         key("N", "execute('reverse-step')", "Step back, on any stream"),
@@ -112,7 +110,7 @@ class TraceScreen(Screen[None]):
         self.title_bar, self.key_bar, self.note = TitleBar(), KeyBar(), Static(id="note")
         self.prompt = Prompt(lambda text: _commands().completions(self.scene.trace, self.scene.task, text))
         self._trail: list[tuple[str, Position | None]] = []
-        self._filtering, self._holds_frames = False, False
+        self._filtering = False
         self._first_lines, self._can_leave = first_lines, can_leave
 
     def compose(self) -> ComposeResult:
@@ -124,7 +122,7 @@ class TraceScreen(Screen[None]):
             yield self.key_bar
 
     async def on_mount(self) -> None:
-        self._hold_frames()
+        self.settle()
         self._redraw()
         await self._open_where_the_data_is()
         self.set_timer(_TICK_S, partial(self.session.prepare, _commands))
@@ -145,27 +143,6 @@ class TraceScreen(Screen[None]):
 
     def on_unmount(self) -> None:
         self.session.close()
-
-    def _hold_frames(self) -> None:
-        """A new layout settles in several rounds, as panes learn their sizes. Only the last is worth drawing."""
-
-        async def release() -> None:
-            for _ in range(_MOST_ROUNDS):
-                for _ in range(_TURNS_IN_A_ROUND):
-                    await asyncio.sleep(0)
-                if not self._layout_required:
-                    break
-                self._layout_required = False
-                self._refresh_layout()
-            self._holds_frames = False
-            self.refresh()
-
-        self._holds_frames = True
-        self.run_worker(release(), group="frames", exclusive=True)
-
-    def _compositor_refresh(self) -> None:
-        if not self._holds_frames:
-            super()._compositor_refresh()
 
     def _tick(self) -> None:
         """A growing trace changes without a key, and a slow command should show that it runs."""
@@ -213,8 +190,7 @@ class TraceScreen(Screen[None]):
                 await self.query_one("#views").mount(self.views[name])
             self.view = self.views[name]
             self.view.display = True
-            self._hold_frames()
-            self._refresh_layout()  # So that its panes have their sizes when they are given the scene.
+            self.settle()
             self._focus_view()
 
     def _focus_view(self) -> None:

@@ -99,8 +99,8 @@ class TensorPane(ListPane):
         self.lay_out()
 
     def lay_out(self) -> None:
-        loaded, width = self.loaded, self.size.width - 1
-        if loaded is None or width < 1:
+        loaded, width = self.loaded, max(self.size.width - 1, 1)
+        if loaded is None:
             return
         count, item = loaded.raw.size, loaded.raw.itemsize
         self._label = len(self._row_name(count - 1)) + 1 if self.mode == 0 else 16
@@ -111,7 +111,7 @@ class TensorPane(ListPane):
         self._columns = loaded.shape[-1] if len(loaded.shape) > 1 and self.mode != 1 else min(fitting, count)
         self.header_rows = int(self.mode != 2)
         if self.mode == 2:
-            self._heat = _heat_map(loaded, width + 1, self.size.height, self.app.no_color)
+            self._heat = _heat_map(loaded, width + 1, max(self.size.height, 1), self.app.no_color)
         self.set_count(len(self._heat) if self.mode == 2 else -(-count // self._columns))
         self.select(self.element)
 
