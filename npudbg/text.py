@@ -75,8 +75,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def sentence(text: str) -> str:
-    """With a capital, unless it starts with a name such as in0."""
-    return text if re.match(r"(in|out)\d", text) else text[:1].upper() + text[1:]
+    """With a capital, unless it starts with a name such as in0 or aten::mm."""
+    return text if re.match(r"(in|out)\d|\w+::", text) else text[:1].upper() + text[1:]
 
 
 def csv_cell(text: str) -> str:

@@ -106,7 +106,7 @@ def _decisions(trace: Trace, task: Task) -> list[Reason]:
     for decision_id, subject, chosen, reason in trace.all(lambda *row: row, sql, task.id):
         reasons.append(Reason(f"why here? {chosen}: {reason}" if subject == "placement" else f"{subject}: {reason}"))
         for name, costs in trace.rows("SELECT name, costs FROM _candidate WHERE decision_id = ?", (decision_id,)):
-            terms = ", ".join(_term(*term) for term in trace.parse(costs).items() if term[1]) or "nothing"
+            terms = ", ".join(_term(*term) for term in trace.parse(costs).items() if term[1]) or "no cost"
             reasons.append(Reason(f" {'→' if name == chosen else ' '} {name}: {terms}"))
     return reasons
 

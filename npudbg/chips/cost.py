@@ -11,6 +11,7 @@ from npudbg.chips.workload import Work, item_bytes
 VECTOR_BYTES_PER_CYCLE = 256
 CUBE_MACS_PER_CYCLE = 4096
 L0_BYTES_PER_CYCLE = {"l0a": 512, "l0b": 256}
+_SCALAR_SHARE = 0.38  # Of the fixed time: the mean scalar ratio of kernels under 4 µs in a Qwen3 profile.
 _L0_TILE = 128  # each element brought to L0 serves this many multiply-adds
 _BYTES_PER_VECTOR_BLOCK = 4096
 _MACS_PER_CUBE_BLOCK = 64 * 64 * 64
@@ -95,7 +96,7 @@ def _counts(chip: Chip, work: Work, times: Estimate) -> Counts:
     cube, cycles_per_ns = work.core == "cube", times.blocks * chip.cores.clock_mhz / 1000
     counts = Counts(cube, times.blocks, (times.total_ns - times.fixed_ns * DISPATCH_SHARE) * cycles_per_ns)
     steps, size = ceil(peak_cycles(work)), item_bytes(work.dtype)
-    busy = {"scalar": times.fixed_ns * (1 - DISPATCH_SHARE), "mte2": times.load_ns}
+    busy = {"scalar": times.fixed_ns * (1 - DISPATCH_SHARE) * _SCALAR_SHARE, "mte2": times.load_ns}
     busy["mac" if cube else "vec"] = times.compute_ns if not cube else steps / cycles_per_ns
     busy["fixpipe" if cube and chip.features.fixpipe else "mte3"] = times.store_ns
     counts.busy.update({pipe: int(ns * cycles_per_ns) for pipe, ns in busy.items()})

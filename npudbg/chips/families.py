@@ -10,7 +10,7 @@ CUBE_FAMILIES = ("matmul", "convolution", "attention")
 _RULES = [
     ("attention", "attention|flashattn|mlaprolog", 0),
     ("convolution", r"conv[123]d|^conv$|convolution|^deconv", 0),
-    ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add)?b?mm$|^(add)?mv$|^ffn$", 0),
+    ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add|int|scaled|grouped)?b?mm$|^(add)?mv$|^ffn$", 0),
     ("optimiser", "^apply(?!rotary|topk)|adam|^lamb|sgd|rmsprop|adagrad|momentum", 16),
     ("reduce", "lpnorm|^norm$|vectornorm", 2),
     ("norm", "norm.*(grad|back)|^bn.*grad", 20),

@@ -124,7 +124,7 @@ def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence
         written = max(read - largest, largest)
     if re.search("like$|(^|::)fill", name):
         return 0, written
-    if re.search("scatter|index_?put|index_?add|densegrad|cache|viewcopy", name):
+    if re.search("scatter|index_?(put|add|copy|fill)|densegrad|cache|viewcopy", name):
         updates = read - largest if largest >= written else read
         return updates, updates
     if family in ("gather", "slice") and not re.search("grad|backward", name):
@@ -151,7 +151,9 @@ def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) 
         core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
         return Work(family, core, read, written, int(elements * steps), elements, dtype)
     if family == "matmul":
-        operations = _product(inputs[-2:] if name.startswith("aten::") else inputs, outputs)  # There a bias is first.
+        operations = _product(
+            inputs[-2:] if re.match("aten::b?add", name) else inputs, outputs
+        )  # There a bias is first.
     else:
         operations = (_convolution if family == "convolution" else _attention)(name, inputs, outputs)
     return Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, operations, elements, dtype)

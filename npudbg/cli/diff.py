@@ -19,7 +19,11 @@ def _print(result: dict[str, Any], a: Path, b: Path) -> None:
             site = f"{Path(finding['file'] or '?').name}:{finding['line']}"
             say(f"{word}: {finding['kind']} at {site}: {finding['message']}")
     first, skipped = result["first_difference"], result["outputs_not_compared"]
-    say(f"First difference: {first['message']}" if first else "No task differs.")
+    say(
+        f"First difference: {first['message']}"
+        if first
+        else "No kernel or copy differs in its shapes, outcome or values."
+    )
     if skipped:
         say(f"The outputs of {counted(skipped, 'task')} were not compared, since one trace has no values for them.")
     rows = [

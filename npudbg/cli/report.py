@@ -23,6 +23,8 @@ def _print_time(profile: "Profile") -> None:
     ]
     say("")
     Table(["device", *(name.replace("comm", "exposed comm") for name in SPLIT_NAMES)], rows, [True] * 5)
+    if any(sum(time) < 0.99 * profile.span_ns for time in profile.devices.values()):
+        say("Each row leaves out the time before its device's first kernel or collective, and after its last.")
 
 
 def _print_operators(groups: list[dict[str, Any]]) -> None:

@@ -15,6 +15,8 @@ from npudbg.trace.reader import Trace
 def _closing_notes(path: Path, options: Options) -> None:
     with Trace(path) as trace:
         count, end_ns = trace.extent
+        if kernel := trace.meta.get("in_kernel"):
+            note(f"That was inside {kernel}.")
         faults = trace.error_count()
         for error in trace.errors(1):
             unseen = "" if error.report_call_id else " No call returned it to the program."

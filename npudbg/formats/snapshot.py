@@ -240,6 +240,8 @@ class SnapshotReader:
         self.builder, self.source = builder, source
         self._stacks: dict[int, int | None] = {}
         self._streams: dict[object, int] = {None: 0}
+        if snapshot.get("source") == "simulated":
+            builder.facts["source"] = "simulated"
         segments, traces = snapshot["segments"], snapshot.get("device_traces") or []
         if sum(map(len, traces)) + len(traces) + sum(len(segment["blocks"]) + 1 for segment in segments) > file_bytes:
             raise ValueError("it lists more events and blocks than it has bytes")

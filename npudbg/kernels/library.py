@@ -24,6 +24,8 @@ from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Array, Spec
 
 ABI = 1
 _MOST_OPERANDS = 64
+_MARGIN_BYTES, _UNTOUCHED = 1 << 16, 0xA5
+"""Around each output of native code, so that an overrun is seen and harms nothing."""
 
 
 class _Tensor(Structure):
@@ -144,9 +146,18 @@ def _run_native(function: Any, inputs: Sequence[Array], outputs: Sequence[Array]
         for name, value in attrs.items()
         for item in np.ravel(value).tolist()
     ]
-    call = _Call(_tensors(inputs), _tensors(outputs), (_Attr * len(items))(*items), len(items))
+    rooms = [np.full(array.nbytes + 2 * _MARGIN_BYTES, _UNTOUCHED, np.uint8) for array in outputs]
+    targets = [np.ndarray(a.shape, a.dtype, room, _MARGIN_BYTES) for a, room in zip(outputs, rooms, strict=True)]
+    for target, output in zip(targets, outputs, strict=True):
+        target[...] = output
+    call = _Call(_tensors(inputs), _tensors(targets), (_Attr * len(items))(*items), len(items))
     if status := function(ctypes.byref(call)):
         raise KernelFault(call.message.decode("utf-8", "replace") or f"it returned {status}")
+    for slot, (output, target, room) in enumerate(zip(outputs, targets, rooms, strict=True)):
+        for where, margin in (("past the end of", room[-_MARGIN_BYTES:]), ("before", room[_MARGIN_BYTES - 1 :: -1])):
+            for reach in np.flatnonzero(margin != _UNTOUCHED)[-1:].tolist():
+                raise KernelFault(f"it wrote {reach + 1:,} bytes {where} out{slot}", operand=f"out{slot}", overrun=True)
+        output[...] = target
 
 
 def _native(path: Path) -> LibraryCode:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npudbg.errors import NpudbgError
 from npudbg.kernels.operator import UnknownValue, axis_of, broadcast
 from npudbg.kernels.tensors import TYPE_NUMBERS, Array, Shape, Spec
 from npudbg.models.graph import Node
@@ -130,6 +131,8 @@ def _window(use: Use, window: Shape) -> tuple[Shape, Shape, Shape]:
 
 def _convolution(use: Use) -> Call | None:
     x, weights = use.shape(0), use.shape(1)
+    if x[1] != weights[1] * use.attr("group", 1):
+        raise NpudbgError(f"its input has {x[1]} channels, but its weights take {weights[1] * use.attr('group', 1)}")
     if len(x) not in (3, 4):
         return None
     (strides, dilations, pads), one = _window(use, weights[2:]), (1,) * (4 - len(x))

@@ -12,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from npudbg.errors import NpudbgError
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
+from npudbg.models.corrections import restated
 from npudbg.models.graph import Node
 from npudbg.models.onnx_file import dtype_name, shape_of
 
@@ -35,6 +36,7 @@ class ReferenceNode:
             self._proto = onnx.NodeProto.FromString(node.proto)
             domain = self._proto.domain = "" if self._proto.domain == "ai.onnx" else self._proto.domain
             self._schema = onnx.defs.get_schema(self._proto.op_type, opsets[domain], domain)
+            self._restated = restated(self._proto, opsets.get("", 0))
         except Exception:
             raise NpudbgError("neither npudbg nor the ONNX standard has this operator") from None
 
@@ -51,8 +53,8 @@ class ReferenceNode:
             inputs = [helper.make_value_info(name, kind) for name, kind in self._types(specs).items()]
             outputs = [helper.make_empty_tensor_value_info(name) for name in self.node.outputs if name]
             try:
-                graph = helper.make_graph([self._proto], "node", inputs, outputs)
-                self._evaluators[key] = ReferenceEvaluator(graph, opsets=self._opsets)
+                graph = helper.make_graph([self._restated.proto], "node", inputs, outputs)
+                self._evaluators[key] = ReferenceEvaluator(graph, opsets=self._opsets | {"": self._restated.opset})
             except Exception as error:
                 raise NpudbgError(f"onnx.reference cannot run it ({_cause(error)})") from None
         return self._evaluators[key]
@@ -86,12 +88,16 @@ class ReferenceNode:
 
     def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
         evaluator = self.evaluator([None if a is None else Spec(a.dtype.name, a.shape) for a in arrays])
-        # Copies, since some of its operators write into their inputs.
-        feeds = {name: a.copy() for name, a in zip(self.node.inputs, arrays, strict=True) if a is not None}
+
+        def run(given: Sequence[Array | None]) -> list[Array]:
+            # Copies, since some of its operators write into their inputs.
+            feeds = {name: a.copy() for name, a in zip(self.node.inputs, given, strict=True) if a is not None}
+            results: Any = evaluator.run(None, feeds)
+            return [np.asarray(result) for result in results]
+
         try:
             with warnings.catch_warnings(action="ignore"):
-                results: Any = evaluator.run(None, feeds)
-            return [np.asarray(result) for result in results]
+                return self._restated.around(run, arrays)
         except Exception as error:
             raise KernelFault(_cause(error)) from None
 

@@ -37,6 +37,10 @@ def compute_at_launch(machine: Machine, task: Task) -> None:
     work_of(task).idle_at = -1
 
 
+def too_large() -> KernelFault:
+    return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
+
+
 def _effect(machine: Machine, task: Task) -> KernelFault | None:
     work = work_of(task)
     try:
@@ -54,7 +58,7 @@ def _effect(machine: Machine, task: Task) -> KernelFault | None:
     except KernelFault as fault:
         return fault.with_traceback(None)
     except MemoryError:
-        return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
+        return too_large()
     return None
 
 
@@ -172,7 +176,15 @@ def compute(machine: Machine, task: Task) -> None:
     if recipe.foreign and not work.device.has_framework:
         machine.recording.row("_task_input", task.id, effects.input_digest(inputs))
     targets = cast("list[Array]", arrays[len(work.inputs) :])
-    outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
+    may_crash = recipe.foreign and not (recipe.foreign.on_aicpu or work.device.has_framework)
+    if may_crash:
+        where = machine.recording.site(task.stack_id)
+        machine.recording.meta("in_kernel", f"the kernel {recipe.op_type} of task {task.id}, launched at {where}")
+    try:
+        outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
+    finally:
+        if may_crash:
+            machine.recording.meta("in_kernel", "")
     if run:
         pipes.check(machine, task, run.kernel, run.offset_of)
     if work.change_outputs:
@@ -185,7 +197,8 @@ def compute(machine: Machine, task: Task) -> None:
     if magnitude is not None and not math.isfinite(magnitude):
         is_first = nonfinite.is_first(machine, work, inputs, outputs)
         magnitude = math.inf if is_first else math.nan
-        overflowed *= is_first or not work.device.has_framework
+        if work.device.has_framework and not (is_first and nonfinite.is_suspect(work, outputs)):
+            overflowed = 0
     if overflowed and recipe.kind == "kernel":
         outcomes.overflow(machine, task, inputs, overflowed)
         stream = cast(Stream, task.stream)

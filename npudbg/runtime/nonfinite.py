@@ -1,5 +1,6 @@
 """Whether a task that wrote NaN or Inf is where they come from, and so stops `break nonfinite`."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +11,16 @@ from npudbg.runtime.work import Work
 
 _MASK_SUMS = ("aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::_to_copy", "aten::copy_")
 """Masks of the lowest finite value are summed and cast, and are meant to come out as -Inf."""
+_HAS_POLES = re.compile(r"(::|_)(log|div|reciprocal|rsqrt|ctc_loss)")
 
 
 def _has(test: np.ufunc, arrays: Sequence[Array | None]) -> bool:
     return any(array is not None and array.dtype.kind not in "iub" and test(array).any() for array in arrays)
+
+
+def is_suspect(work: Work, outputs: Sequence[Array]) -> bool:
+    """Frameworks take the logarithm of 0 and divide by it on purpose, and then select. Only a NaN from that is news."""
+    return not _HAS_POLES.search(work.plan.recipe.op_type or "") or _has(np.isnan, outputs)
 
 
 def is_first(machine: Machine, work: Work, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> bool:

@@ -54,7 +54,7 @@ class Recording:
         """The one caller of each line, or None if it has several."""
         self._sources: set[str] = set()
         self.reads_sources = recorder is not None
-        self.hidden: tuple[str, ...] = (_STANDARD_LIBRARY + "contextlib.py",)
+        self.hidden: tuple[str, ...] = (_STANDARD_LIBRARY + "contextlib.py", _STANDARD_LIBRARY + "threading.py")
         """Files and folders, such as a framework's, whose frames say nothing about the program."""
 
     @property

@@ -128,3 +128,20 @@ def test_a_schedule_keeps_every_order_with_no_spare_event_and_no_shared_live_byt
         for old, (low, length) in spans.items():
             if old < new and low < start + size and start < low + length:
                 assert {old, *(user for user, made in needs if made == old and user in spans)} <= before[new]
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (10, lambda net: net.Resize("x", np.float32([1, 1, 2, 1.5]), mode="linear")),
+        (9, lambda net: net.Upsample("x", np.float32([1, 1, 2, 3]))),
+        (11, lambda net: net.Hardmax("x")),
+        (13, lambda net: net.DequantizeLinear(net.QuantizeLinear("x", np.float32(0.1)), np.float32(0.1))),
+        (17, lambda net: net.ConvTranspose("x", net.random(4, 3, 2, 2), net.random(6), group=2, strides=[2, 2])),
+    ],
+)
+def test_nodes_that_the_reference_lacks_or_gets_wrong_match_onnxruntime(card, tmp_path, opset, node):
+    net = Net(opset, x=("float32", (1, 4, 4, 6)))
+    path, x = net.save(tmp_path / "node.onnx", node(net)), net.random(1, 4, 4, 6) * 5
+    with Model(path) as model:
+        np.testing.assert_allclose(model.run(x)[0], truth(path, x=x)[0], atol=1e-5)

@@ -301,3 +301,45 @@ def test_fused_operators_equal_their_formulas():
 def test_what_is_not_supported_fails_by_name(name, call):
     with pytest.raises(NotImplementedError, match=name):
         call()
+
+
+def test_moving_a_model_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5), nn.LazyLinear(2))
+    weight = model[1].weight = model[0].weight
+    model.npu().to("npu:1")(torch.tensor([1], device="npu:1")).sum().backward()
+    assert model[0].weight is model[1].weight is weight and weight.grad.device == weight.new_tensor(1).device
+    assert model.cpu()[1].weight is weight and weight.is_cpu and weight.grad.is_cpu
+
+
+def test_an_exception_in_a_backward_hook_can_be_caught():
+    x = torch.ones(2, device="npu", requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        y.sum().backward()
+    (x * 3).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("Dimension out of range", lambda x: x.softmax(2)),
+        ("single memory location", lambda x: x[1:].add_(x[:-1])),
+        ("out of memory", lambda x: x.view(-1, 1).expand(6, 1 << 37) + 1),
+        ("507035", lambda x: F.embedding(x.long(), x.view(3, 2), max_norm=1.0).sum().item()),
+    ],
+)
+@pytest.mark.npudbg(suppress=["out-of-memory", "out-of-bounds", "uninitialized-read"])
+def test_mistakes_raise_as_on_a_card(message, call):
+    with pytest.raises((RuntimeError, IndexError), match=message):
+        call(torch.arange(6.0).npu())
+
+
+def test_attention_with_dropout_keeps_no_square_matrix_and_autocast_one_copy_of_a_weight():
+    x, layer = torch.randn(1, 1, 512, 4, device="npu", requires_grad=True), nn.Linear(256, 256).npu()
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    with torch.autocast("npu", torch.bfloat16):
+        kept = [F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), *(layer(layer.bias) for _ in range(8))]
+    assert kept and torch.npu.max_memory_allocated() - before < 256 * 256 * 4

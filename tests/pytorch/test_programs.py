@@ -130,6 +130,7 @@ def test_out_of_memory_and_the_snapshot_agree_with_the_trace(tmp_path, setting):
         "NPU out of memory. Tried to allocate 202.00 MiB (NPU 0; 128.00 MiB total capacity; 31.00"
     )
     own, dumped = (json.loads(npudbg("memory", "--json", x, status=None).stdout) for x in (trace, "snapshot.pickle"))
+    assert dumped["source"] == "simulated"
     for key in ("peak_allocated_bytes", "peak_reserved_bytes"):
         assert own[key] == dumped[key] > 60 << 20
     assert sql(trace, "SELECT DISTINCT pool LIKE 'expandable%' FROM allocations") == [("True" in setting,)]
@@ -147,6 +148,8 @@ def test_a_script_for_cuda_runs_after_transfer_to_npu(tmp_path):
     _, _, done = run(tmp_path, """
         from torch_npu.contrib import transfer_to_npu
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        print(nn.Linear(2, 1).cuda()(torch.ones(2, device=device) + torch.ones(2).to("cuda:0")).device)
+        layer = nn.Linear(2, 1).cuda()
+        torch.optim.SGD(layer.parameters()).step()
+        print(layer(torch.ones(2, device=device) + torch.ones(2).to("cuda:0")).device)
     """)  # fmt: skip
     assert done.stdout == "npu:0\n"

@@ -14,8 +14,9 @@ C_SOURCE = """
 #include "npudbg_kernel.h"
 static int32_t scale(npudbg_call *call) {
     if (call->attr_count != 1) { strcpy(call->message, "no factor"); return 1; }
-    for (int64_t i = 0; i < call->inputs[0].elements; i++)
-        ((float *)call->outputs[0].data)[i] = ((float *)call->inputs[0].data)[i] * call->attrs[0].number + SHIFT;
+    for (int64_t i = 0; i < call->inputs[0].elements + EXTRA; i++)
+        ((float *)call->outputs[0].data)[i] =
+            ((float *)call->inputs[0].data)[i % call->inputs[0].elements] * call->attrs[0].number + SHIFT;
     return 0;
 }
 static const npudbg_kernel all[] = {{"Scale", 1, 1, scale}, {NAME, 1, 1, scale}, {0}};
@@ -34,7 +35,10 @@ NPUDBG_ABI, KERNELS = {VERSION}, {{"Scale": scale, {NAME}: scale}}
 @pytest.fixture(params=["so", "py"])
 def build(request):
     def built(**changes):
-        values, path = {"SHIFT": 0, "VERSION": 1, "NAME": '"Twin"'} | changes, Path(f"kernels.{request.param}")
+        values, path = (
+            {"SHIFT": 0, "EXTRA": 0, "VERSION": 1, "NAME": '"Twin"'} | changes,
+            Path(f"kernels.{request.param}"),
+        )
         if request.param == "py":
             path.write_text(PYTHON_SOURCE.format(**values))
         else:
@@ -94,3 +98,9 @@ def test_a_file_that_is_no_library_is_refused(card, build):
     subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", "empty.so"], check=True)
     with pytest.raises(NpuError, match="lacks the entry point npudbg_abi"):
         Library("empty.so")
+
+
+@pytest.mark.parametrize("build", ["so"], indirect=True)
+def test_a_native_kernel_that_overruns_its_output_is_a_fault(card, build):
+    with Library(build(EXTRA=16)), pytest.raises(NpuError, match="64 bytes past the end of out0"), Stream() as stream:
+        stream.launch("Scale", Tensor.from_numpy(np.float32([1, 2])), factor=3.0)

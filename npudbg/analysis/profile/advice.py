@@ -133,7 +133,6 @@ def exposed_communication(facts: Facts) -> Iterator[Advice]:
 
 
 def slow_rank(facts: Facts) -> Iterator[Advice]:
-    """Like all savings, its own is summed over the devices."""
     schedule, found = facts.schedule, [one for one in collectives_of(facts.schedule.trace) if one.parts[1:]]
     waits = Counter[int]()
     for one in found:
@@ -159,7 +158,7 @@ def far_numa(facts: Facts) -> Iterator[Advice]:
         topology, task = topology_of(options_of(trace)), trace.task(worst.task_id)
         device, penalty = trace.stream(task.stream_id).device if task else 0, topology.server.far_numa_penalty
         evidence = (
-            f"{sum(use.runs for use in far):,} copies come from threads on a far NUMA node, such as node "
+            f"Threads on a far NUMA node make {sum(use.runs for use in far):,} of the copies, such as node "
             f"{worst.launch.plan.attrs['far_numa_node']} for device {device}. That is assumed to cost {penalty:.0%} "
             "of their bandwidth."
         )
@@ -284,4 +283,8 @@ def advise(facts: Facts) -> list[Advice]:
     for rules, whole_ns in ((_SCHEDULE_RULES, sum(facts.time)), (_KERNEL_RULES, facts.time.compute_ns)):
         for rule in rules if len(facts.schedule.id) else ():
             found += [advice for advice in rule(facts) if advice.saves_ns > _WORTH * whole_ns]
+    count = max(len(facts.schedule.devices), 1)  # Rules sum over the devices, which run side by side.
+    found = [advice._replace(saves_ns=-(-advice.saves_ns // count)) for advice in found]
+    if facts.schedule.trace.value("SELECT 1 FROM _request"):  # Those copies are the server's own.
+        found = [advice for advice in found if advice.kind not in ("pageable-copies", "no-overlap")]
     return sorted(found, key=lambda advice: -advice.saves_ns)

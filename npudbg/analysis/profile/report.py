@@ -8,7 +8,7 @@ from npudbg.analysis.profile import advice, operators, split
 from npudbg.analysis.profile.advice import Advice
 from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
-from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
+from npudbg.analysis.profile.schedule import KINDS, MEMSET, Intervals, Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.summary import chip_of, likely_chip
@@ -73,6 +73,12 @@ def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
         schedule.end[path] - np.maximum(schedule.start[path], np.r_[schedule.start[path[0]], ends[:-1]]), 0
     )
     found = {KINDS[kind]: int(own[schedule.kind[path] == kind].sum()) for kind in range(MEMSET + 1)}
+    if schedule.collectives.size and not found["collective"]:  # A real timeline has only their pieces as tasks.
+        worked, on_path = schedule.kind[path] <= MEMSET, np.isin(schedule.collectives[0], schedule.device[path])
+        whole = Intervals.covering(*schedule.collectives[1:, on_path]).within(schedule.start[path[0]], ends[-1])
+        found["collective"] = whole.outside(
+            Intervals.covering(schedule.start[path][worked], schedule.end[path][worked])
+        )
     found["host and waits"] = int(ends[-1] - schedule.start[path[0]]) - sum(found.values())
     return {name: ns for name, ns in found.items() if ns}
 

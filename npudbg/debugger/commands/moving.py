@@ -17,7 +17,9 @@ def describe_task(trace: Trace, task: Task) -> str:
     text = f"Task {task.id}: {trace.plan_of(task).title} on {trace.stream_name(task.stream_id)}"
     when = f"ended at {duration(task.end_ns)}" if task.end_ns is not None and task.status == "ok" else task.status
     error = trace.error_of(task) if task.status == "failed" else None
-    return f"{text}, {when}, from {trace.site(task.stack_id)}" + (f"\n{error.code}: {error.message}" if error else "")
+    forward = trace.launch(task.launch_id).forward_stack_id
+    where = trace.site(task.stack_id) + (f", backward of {trace.site(forward)}" if forward else "")
+    return f"{text}, {when}, from {where}" + (f"\n{error.code}: {error.message}" if error else "")
 
 
 def _why_stopped(debugger: Debugger, stop: Stop) -> str:

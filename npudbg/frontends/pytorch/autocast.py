@@ -1,6 +1,7 @@
 """Which operators `torch.autocast("npu")` runs in which type. The lists are those that PyTorch documents for GPUs."""
 
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ _NARROW = re.compile(
     r"linalg_multi_dot|.*_cell|.*scaled_dot_product.*"
 )
 _WIDEST = re.compile(r"addcdiv|addcmul|atan2|bilinear|cross|v?dot|grid_sampler|index_put|tensordot|scatter_add")
+_weights = threading.local()
 _KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
 
@@ -23,7 +25,26 @@ def _is_cast(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
-    return value.to(dtype) if _is_cast(value) else value
+    if not _is_cast(value) or value.dtype == dtype:
+        return value
+    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
+    if not (is_weight and torch.is_autocast_cache_enabled()):
+        return value.to(dtype)
+    key, casts = f"{id(value)} {dtype} {torch.is_grad_enabled()}", vars(_weights)
+    if key not in casts:
+        casts[key] = value, value.to(dtype)
+    return casts[key][1]
+
+
+def follow_scopes() -> None:
+    """A weight is cast once in each outermost scope."""
+    clear = torch.clear_autocast_cache
+
+    def clear_autocast_cache() -> None:
+        vars(_weights).clear()
+        clear()
+
+    torch.clear_autocast_cache = clear_autocast_cache
 
 
 def _run_in(dtype: torch.dtype, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

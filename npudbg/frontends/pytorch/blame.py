@@ -8,18 +8,22 @@ import torch
 
 from npudbg.kernels.operator import KernelFault
 
-_ABOUT_VALUES = re.compile(r"out of (range|bounds)|[Ii]nvalid index|between 0 and 1|probability|ZeroDivision|[Aa]ssert")
+_ABOUT_VALUES = re.compile(r"between 0 and 1|probability|ZeroDivision|[Aa]ssert")
+_ABOUT_INDICES = re.compile(r"out of (range|bounds)|[Ii]nvalid index|valid range|Expected idx")
 
 
-def is_about_values(error: Exception) -> bool:
-    return bool(_ABOUT_VALUES.search(str(error)))
+def is_about_values(error: Exception, inputs: Sequence[torch.Tensor]) -> bool:
+    text, has_indices = str(error), any(not one.is_floating_point() for one in inputs)
+    if re.match(r"Dimension|dim ", text):
+        return False
+    return bool(_ABOUT_VALUES.search(text) or (has_indices and _ABOUT_INDICES.search(text)))
 
 
 def _indices(name: str, given: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
     """Each tensor of indices, with its lowest and highest valid value."""
     data, listed = given.get("self"), given.get("indices")
     if "embedding" in name and listed is not None:
-        yield listed, 0, (given.get("num_weights") or len(given["weight"])) - 1
+        yield listed, 0, (given.get("num_weights") or len(given.get("weight", data))) - 1
     elif data is None:
         return
     elif "nll_loss" in name:

@@ -7,14 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npudbg.frontends.pytorch.fused import fuse
+from npudbg.frontends.pytorch.session import current
+
 _aten = torch.ops.aten
+
+
+class _Draws:
+    """The random numbers of a forward pass, which its backward one draws again."""
+
+    state: Tensor | None = None
+
+
+def _by_formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: tuple[Any, ...]) -> Any:
+    dropout, is_causal, scale, enable_gqa, draws = settings
+    with torch.random.fork_rng([], enabled=bool(draws and draws.state is not None), device_type="npu"):
+        if draws:
+            draws.state = torch.get_rng_state() if draws.state is None else draws.state
+            torch.set_rng_state(draws.state)
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return _aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, **options)[:1]
+
+
+_fused_attention = fuse("aten::scaled_dot_product_attention", _by_formula)
 
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    """One fused kernel where the CPU has one, since that keeps no square matrix, as on a card."""
+    """One kernel that keeps no square matrix, as on a card: the CPU's own, or else the formula as one task."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -math.inf)
     tensors = query, key, value
@@ -28,8 +50,9 @@ def _attention(
         return _aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, is_causal, attn_mask=mask, scale=scale)[
             0
         ]
-    options = {"scale": scale, "enable_gqa": enable_gqa}
-    return _aten._scaled_dot_product_attention_math(*tensors, attn_mask, dropout_p, is_causal, **options)[0]
+    settings = dropout_p, is_causal, scale, enable_gqa, _Draws() if dropout_p and not current().timing_only else None
+    is_fused = query.dim() == 4 and not torch._C._are_functorch_transforms_active()
+    return (_fused_attention if is_fused else _by_formula)(*tensors, attn_mask, settings)[0]
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

@@ -20,7 +20,7 @@ _libraries: list[Any] = []
 _ONE_KERNEL = re.compile(
     r"_foreach_.*|embedding|convolution(_backward)?|_safe_softmax|masked_fill|index_put_?|stack|sort|abs_?|repeat|mv|"
     r"constant_pad_nd|logical_.*|isinf|(slice|select)_backward|sum|mean|logsumexp|nan_to_num_?|cumm(ax|in)|"
-    r"arange|linspace|eye|randperm|zeros|ones|full|scalar_tensor|binary_cross_entropy_with_logits|"
+    r"arange|linspace|eye|randperm|scalar_tensor|binary_cross_entropy_with_logits|"
     r"_native_batch_norm_legit_no_training|(add|sub|mul|div|rsub)_?"
 )
 _OWN: dict[str, Callable[..., Any]] = {
@@ -61,6 +61,13 @@ def _describe(kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return kernel.call_boxed(*arguments, **keywords)
 
 
+def _can_trade_data(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether `one.data = other` works. `Module.to` keeps its parameters, and so their ties, only if it does."""
+    return all(
+        x.layout == torch.strided and x.device.type in ("cpu", "npu") and not x.is_quantized for x in (one, other)
+    )
+
+
 def register() -> None:
     aten, every = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((aten, every))
@@ -72,6 +79,8 @@ def register() -> None:
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy)
     for name, function in _OWN.items():
         aten.impl(name, function, _KEY)
+    aten.impl("_has_compatible_shallow_copy_type", _can_trade_data, _KEY)
+    aten.impl("_has_compatible_shallow_copy_type", _can_trade_data, f"Autograd{_KEY}")
     for name, function in composites.COMPOSITES.items():
         aten.impl(name, function, _KEY)
         aten.impl(name, function, f"Autograd{_KEY}")

@@ -1,4 +1,4 @@
-"""torch_npu's own operators. Each is one task forwards and one backwards, from its formula."""
+"""Fused operators, and torch_npu's own. Each is one task forwards and one backwards, from its formula."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _STATISTICS_WIDTH = 8
 _LAYOUTS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
 
 
-def _fused(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
+def fuse(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
     """Gradients flow from the formula's first result. It takes tensors or None, and then one tuple of settings."""
 
     def gradients(gradient: Tensor, *arguments: Any) -> list[Tensor]:
@@ -27,7 +27,10 @@ def _fused(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..
             torch.autograd.grad(result, [one for one in given if one is not None and one.requires_grad], gradient)
         )
 
-    forward_kernel, backward_kernel = Operator(f"npu::{name}", formula), Operator(f"npu::{name}_backward", gradients)
+    forward_kernel, backward_kernel = (
+        Operator(name, formula, tags=[torch.Tag.nondeterministic_seeded]),
+        Operator(f"{name}_backward", gradients),
+    )
 
     def forward(context: Any, *arguments: Any) -> Any:
         context.save_for_backward(*arguments[:-1])
@@ -42,11 +45,11 @@ def _fused(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..
         return *(next(found) if needs else None for needs in wanted), None
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+    function: Any = type(name.partition("::")[2].title().replace("_", ""), (torch.autograd.Function,), members)
 
     def apply(*arguments: Any) -> Any:
         if arguments[0].device.type != "npu":
-            raise NotImplementedError(f"torch_npu.{name} needs tensors on the npu, not on {arguments[0].device}")
+            raise NotImplementedError(f"{name} needs tensors on the npu, not on {arguments[0].device}")
         return function.apply(*arguments)
 
     return apply
@@ -96,8 +99,8 @@ def _attention(
     return (result.flatten(2) if "H" in layout else result).contiguous(), *statistics
 
 
-_run_rms_norm, _run_swiglu = _fused("npu_rms_norm", _rms_norm), _fused("npu_swiglu", _swiglu)
-_run_attention = _fused("npu_fusion_attention", _attention)
+_run_rms_norm, _run_swiglu = fuse("npu::npu_rms_norm", _rms_norm), fuse("npu::npu_swiglu", _swiglu)
+_run_attention = fuse("npu::npu_fusion_attention", _attention)
 
 
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Any:

@@ -96,7 +96,8 @@ def memory_snapshot() -> list[dict[str, Any]]:
 def _snapshot(device: Any = None) -> dict[str, Any]:
     session, segments = current(), memory_snapshot()
     accounts = map(session.accounts.get, range(len(session.machine.devices)))
-    return {"segments": segments, "device_traces": [account.trace() if account else [] for account in accounts]}
+    traces = [account.trace() if account else [] for account in accounts]
+    return {"segments": segments, "device_traces": traces, "source": "simulated"}
 
 
 def _dump_snapshot(filename: Any = "dump_snapshot.pickle") -> None:

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from npudbg.frontends.pytorch import Unsupported, devices, dispatch, fused, memory, patches, randomness, streams
+from npudbg.frontends.pytorch import (
+    Unsupported,
+    backward,
+    devices,
+    dispatch,
+    fused,
+    memory,
+    patches,
+    randomness,
+    streams,
+)
 from npudbg.frontends.pytorch.session import current
 
 _STREAMS = "Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"
@@ -23,7 +33,7 @@ class _Missing(Unsupported, AttributeError):
 def _missing(module: str, name: str) -> Any:
     if module == "torch_npu" and name.startswith("npu_"):  # Libraries import these long before they call them.
         return patches.refusal(f"torch_npu.{name}", f"Of the fused operators it has {', '.join(_FUSED)}.")
-    instead = "Every run is recorded: see `npudbg report`." if name == "profiler" else ""
+    instead = "Every run is recorded: see `npudbg report`." if module.endswith("profiler") else ""
     raise _Missing(f"{module}.{name}", instead)
 
 
@@ -60,7 +70,8 @@ def _device_module() -> ModuleType:
     members["config"] = SimpleNamespace(allow_internal_format=False)
     members["_utils"] = SimpleNamespace(_get_device_index=lambda device, *_, **__: current().index(device))
     module = _module("torch.npu", members)
-    _setup_privateuseone_for_python_backend("npu", module)
+    _setup_privateuseone_for_python_backend("npu", module, device_guard=backward.Guard())
+    backward.raise_again()
     dispatch.register()
     patches.apply()
     return module
@@ -71,5 +82,9 @@ def fill(module: ModuleType) -> None:
     vars(module).update(_picked(fused, _FUSED), npu=npu, __version__=torch.__version__.partition("+")[0])
     vars(module)["__getattr__"] = partial(_missing, "torch_npu")
     sys.modules["torch_npu.npu"] = npu
+    for name in ("profiler", "optim", "utils"):  # Scripts import these whether or not they use them.
+        vars(module)[name] = sys.modules[f"torch_npu.{name}"] = _module(f"torch_npu.{name}", {})
+    for name in _FUSED:
+        setattr(torch.ops.npu, name, getattr(fused, name))
     for owner in ("torch", "torch_npu"):
         sys.modules.update({f"{owner}.npu.{name}": getattr(npu, name) for name in ("memory", "amp")})

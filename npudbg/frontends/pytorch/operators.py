@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from npudbg.frontends.pytorch import blame, lineage, placeholders, randomness, streams
 from npudbg.frontends.pytorch.session import Session, current, entry
@@ -29,6 +30,7 @@ from npudbg.frontends.pytorch.storage import (
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.runtime import launches
 from npudbg.runtime import streams as runtime_streams
+from npudbg.runtime.execution import too_large
 from npudbg.runtime.objects import HostThread
 from npudbg.runtime.work import work_on
 
@@ -38,6 +40,7 @@ _WRITE_ONLY = re.compile(
     r"log_normal|_?index_put(_impl)?|index_copy|index_fill|masked_fill|masked_scatter|scatter|put|tri[ul])_$"
 )
 _TAKES_HOST_TENSORS = re.compile(r"::(_?(unsafe_)?index|_?(unsafe_)?index_put.*|_ctc_loss.*|_foreach_.*|_fused_.*)$")
+_UNMODELLED = re.compile(r"linalg_(?!vector_norm|cross)|_fft_|cholesky|dist_|triangular_solve|ctc_loss|geqrf|ormqr")
 _ATTRIBUTE = re.compile(r"(Optional\[)?(List\[)?(int|bool|str)\]*")
 _AS_COMPUTED = Foreign(lambda problem, inputs, outputs: outputs)
 
@@ -51,7 +54,9 @@ class Operator:
         changed = [a for a in arguments if a.alias_info and a.alias_info.is_write]
         self.outs = [a.name for a in changed if a.kwarg_only]
         self.written = {a.name for a in changed if not a.kwarg_only}
-        self.unread = {"self"} if _WRITE_ONLY.search(name) else set()
+        # What it changes beside `self` is often scratch memory, which nothing has written yet.
+        self.unread = self.written - (set() if _WRITE_ONLY.search(name) else {"self"})
+        self.is_bulk = bool(re.search(r"::_(foreach|fused)_\w+_$", name))
         self.attributes = {a.name for a in arguments if _ATTRIBUTE.fullmatch(str(a.real_type))}
         self.tensors = {a.name for a in arguments if str(a.type) == "Tensor"}
         by_alias = {frozenset(a.alias_info.before_set): a.name for a in changed}
@@ -61,6 +66,7 @@ class Operator:
         ]
         """The argument that each result is, if it is one."""
         self.waits = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
+        self.is_unmodelled = bool(_UNMODELLED.search(name))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_strict = not torch._C._should_allow_numbers_as_tensors(name.partition("::")[2])
         """Whether it refuses a number in place of a tensor, though the dispatcher hands such over."""
@@ -73,6 +79,10 @@ class Operator:
         if use.session.thread.resumes is not None:  # As autograd does for what passes between streams.
             for tensor in use.tensors:
                 streams.record_stream(tensor, streams.current_stream(use.device))
+        if self.is_bulk:  # Autograd leaves this to their kernels.
+            torch.autograd.graph.increment_version(arguments[0])
+        if self.is_unmodelled:
+            use.session.machine.tell(f"{self.name} has no cost model: its time counts only its memory traffic.")
         return self.call(use.session, use, handle)
 
 
@@ -163,13 +173,26 @@ class _Use:
             else:
                 self.result = self.run(self.lowered)
         except (IndexError, RuntimeError) as error:
-            if not blame.is_about_values(error):
-                raise
-            try:
-                self.result = self.run(placeholders.without_data(self.lowered))
-            except Exception:
-                raise error from None  # The shapes alone show it, so a card would refuse the call.
-            self.fault = blame.fault_of(operator.name, self.lowered, [view.host for view in self.inputs], error)
+            self.session.views.clear()  # It may have changed the shape of one.
+            self._recover(error)
+
+    def _recover(self, error: Exception) -> None:
+        """Raise the CPU's error, unless a card would compute the result or would fail only later."""
+        operator, inputs = self.operator, [view.host for view in self.inputs]
+        lacks = re.search("not implemented for '(Half|BFloat16|Int|Long)'", str(error))
+        if lacks and not any(operator.returns) and (inputs[0].is_floating_point() or operator.name == "aten::histc"):
+            narrow = inputs[0].dtype
+            wide = torch.float32 if narrow.is_floating_point else torch.float64
+            self.result = _retyped(self.run(_retyped(self.lowered, narrow, wide)), wide, narrow)
+            return
+        is_too_large = "can't allocate memory" in str(error)
+        if not (is_too_large or blame.is_about_values(error, inputs)):
+            raise error
+        try:
+            self.result = self.run(placeholders.without_data(self.lowered))
+        except Exception:
+            raise error from None  # The shapes alone show it, so a card would refuse the call.
+        self.fault = too_large() if is_too_large else blame.fault_of(operator.name, self.lowered, inputs, error)
 
     def _fill(self, tensor: Tensor, value: Tensor) -> None:
         view = view_of(self.session, tensor)
@@ -211,6 +234,10 @@ def _layout(shape: Shape, strides: Shape) -> tuple[Shape, int]:
     if extent(shape, strides) != count:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return strides, count
+
+
+def _retyped(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, values)
 
 
 def _raise(fault: KernelFault, *_: object) -> Any:

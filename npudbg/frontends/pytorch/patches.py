@@ -1,7 +1,7 @@
 """The places where PyTorch goes past its dispatcher, to parts that a device written in Python cannot supply."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, update_wrapper, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -10,13 +10,11 @@ import torch.jit._builtins
 import torch.utils._device
 
 from npudbg._core.calls import active_gate
-from npudbg.frontends.pytorch import Unsupported, devices, lineage, memory, randomness, streams, transfers
+from npudbg.frontends.pytorch import Unsupported, autocast, devices, lineage, memory, randomness, streams, transfers
 from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
 
-_FACTORIES = (
-    "empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "arange", "linspace",
-    "eye", "tensor", "as_tensor", "asarray", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like",
-    "randn_like",
+_MORE_FACTORIES = (
+    "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "normal",
 )  # fmt: skip
 _ACCELERATOR = {
     "device_count": devices.device_count, "current_device_index": devices.current_device,
@@ -32,27 +30,58 @@ def _numbered(device: Any) -> Any:
     return device
 
 
-def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def factory(*arguments: Any, **keywords: Any) -> Any:
-        if "device" in keywords:
-            keywords["device"] = _numbered(keywords["device"])
-        if not keywords.get("pin_memory"):
-            return original(*arguments, **keywords)
-        needs_grad = keywords.pop("requires_grad", False)
-        return original(*arguments, **keywords | {"pin_memory": False}).pin_memory().requires_grad_(needs_grad)
+def _make(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if "device" in keywords:
+        keywords["device"] = _numbered(keywords["device"])
+    if not keywords.get("pin_memory"):
+        return original(*arguments, **keywords)
+    needs_grad = keywords.pop("requires_grad", False)
+    return original(*arguments, **keywords | {"pin_memory": False}).pin_memory().requires_grad_(needs_grad)
 
-    return factory
+
+class _Factory(partial[Any]):
+    """It equals the function that it wraps, since `__torch_function__` is given that one."""
+
+    __name__: str
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.args[0]
+
+    def __hash__(self) -> int:
+        return hash(self.args[0])
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __get__(self, *_: object) -> "_Factory":
+        return self
+
+
+def _on_own_device(original: Callable[..., Any], takes_device: bool) -> Callable[..., Any]:
+    """These methods would make their result on device 0."""
+
+    @wraps(original)
+    def method(self: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if self.device.type == "npu" and keywords.get("device") is None:
+            if not takes_device:
+                return original(self, *arguments, **keywords).to(self.device)
+            keywords["device"] = self.device
+        return _make(original, self, *arguments, **keywords)
+
+    return method
 
 
 def _patch_factories() -> None:
-    torch.utils._device._device_constructors()  # `with torch.device(...)` must know the originals.
     torch.jit._builtins._get_builtin_table()
-    for name in _FACTORIES:
-        setattr(torch, name, _factory(getattr(torch, name)))
-        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
-    for name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
-        setattr(torch.Tensor, name, _factory(getattr(torch.Tensor, name)))
+    for name in {*(one.__name__ for one in torch.utils._device._device_constructors()), *_MORE_FACTORIES}:
+        if original := getattr(torch, name, None):
+            setattr(torch, name, factory := update_wrapper(_Factory(_make, original), original))
+            torch.jit._builtins._register_builtin(factory, f"aten::{name}")
+    for name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new"):
+        setattr(torch.Tensor, name, _on_own_device(getattr(torch.Tensor, name), name != "new"))
+    scope = torch.utils._device.DeviceContext
+    start = scope.__init__
+    scope.__init__ = lambda self, device: start(self, _numbered(device))
     to = torch.Tensor.to
 
     @wraps(to)
@@ -62,6 +91,7 @@ def _patch_factories() -> None:
         return to(self, *map(_numbered, arguments), **keywords)
 
     torch.Tensor.to = moved
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([moved, torch.Tensor.npu])
 
 
 def _patch_storage() -> None:
@@ -141,6 +171,7 @@ def apply() -> None:
     _patch_printing()
     _patch_scaler()
     lineage.follow_modules()
+    autocast.follow_scopes()
     torch.Tensor.record_stream, torch.Generator = streams.record_stream, randomness.Generator
     for name in torch.accelerator.__all__:
         if function := _ACCELERATOR.get(name) or (name in memory.__all__ and getattr(memory, name)):
@@ -149,22 +180,30 @@ def apply() -> None:
     torch.compile = refusal("torch.compile", "Run the model as it is.")
     instead = "Run one rank, or write the collectives with npudbg.hccl."
     torch.distributed.init_process_group = refusal("torch.distributed", instead)
+    torch.distributed.is_hccl_available = lambda: False
+    torch.nn.DataParallel.__init__ = refusal("torch.nn.DataParallel", instead)
 
 
 def stand_in_for_cuda() -> None:
     """From now on "cuda" means the npu."""
     DEVICE_TYPES.add("cuda")
     for name in torch.npu.__all__:
-        if hasattr(torch.cuda, name) and not name.startswith("_is") and name not in ("manual_seed_all", "memory"):
+        if (
+            hasattr(torch.cuda, name)
+            and not name.startswith("_is")
+            and name not in ("manual_seed_all", "memory", "amp")
+        ):
             setattr(torch.cuda, name, getattr(torch.npu, name))
     torch.Tensor.cuda = lambda self, device=None, **options: self.to(f"npu:{current().index(device)}", **options)
     torch.Tensor.is_cuda = torch.Tensor.is_npu
+    restore = torch.serialization.default_restore_location
+    torch.serialization.default_restore_location = lambda storage, place: restore(storage, str(_numbered(place)))
     start = torch.autocast.__init__
 
-    def autocast(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
+    def begin(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
         start(self, "npu" if device_type == "cuda" else device_type, *arguments, **keywords)
 
-    torch.autocast.__init__ = autocast
+    torch.autocast.__init__ = begin
     scaler = torch.amp.GradScaler.__init__
     torch.amp.GradScaler.__init__ = lambda self, device="npu", *arguments, **keywords: scaler(
         self, "npu" if device == "cuda" else device, *arguments, **keywords

@@ -10,6 +10,7 @@ from npudbg.frontends.pytorch.session import Session
 from npudbg.frontends.pytorch.storage import CPU, META, factories
 
 _MOST_KNOWN = 50_000
+_BRANCHES_TO_WARN, _BRANCHES_TO_STOP = 100, 2000
 _known: dict[Hashable, tuple[Any, object]] = {}
 
 
@@ -18,6 +19,20 @@ def warn(session: Session) -> None:
         "under --timing-only no values are computed, so every value that the program reads from the npu is 0. "
         "A branch or a shape that depends on one may differ from a real run's."
     )
+
+
+def count_branch(session: Session) -> None:
+    """A loop that waits for a flag on the device would never end."""
+    stack_id = session.gate.stacks.capture()
+    session.branches[stack_id] += 1
+    if session.branches[stack_id] in (_BRANCHES_TO_WARN, _BRANCHES_TO_STOP):
+        text = (
+            f"{session.machine.recording.site(stack_id)} has tested a value of the npu {session.branches[stack_id]:,} "
+            "times, and under --timing-only it is always False. If a loop waits for it, give that a fixed length."
+        )
+        if session.branches[stack_id] == _BRANCHES_TO_STOP:
+            raise RuntimeError(text)
+        session.machine.tell(text)
 
 
 def without_data(lowered: dict[str, Any]) -> Any:

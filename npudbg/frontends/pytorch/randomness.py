@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npudbg.frontends.pytorch.session import current
+from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
 
 _Generator = torch.Generator
 _states: dict[int, torch.Tensor] = {}
@@ -75,4 +75,4 @@ class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc, vali
     """One for the npu is a CPU generator."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        return _Generator("cpu" if torch.device(device).type == "npu" else device)
+        return _Generator("cpu" if torch.device(device).type in DEVICE_TYPES else device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -52,6 +53,8 @@ class Session:
         """Memory whose last tensor has died, with the stack. That can happen anywhere, so the next call frees it."""
         self.views: dict[Hashable, Any] = {}
         self.stream_handles: dict[tuple[int, int], int] = {}
+        self.branches: Counter[int] = Counter()
+        """By stack: the flags that were read under --timing-only."""
         self.spent_events: list[int] = []
         self.history_length: int | None = None
         machine.recording.hidden += (_TORCH_FOLDER,)

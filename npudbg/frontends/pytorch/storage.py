@@ -199,7 +199,9 @@ def _without_data(dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Ten
 
 
 def view_of(session: Session, tensor: torch.Tensor) -> View:
-    key = pointer, dtype, shape, strides = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    pointer, dtype, shape, strides, offset = key = (
+        tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(),
+    )  # fmt: skip
     view: View | None = session.views.get(key)
     if view is None:
         number, shape, operand = tensor.get_device(), tuple(shape), None
@@ -211,14 +213,17 @@ def view_of(session: Session, tensor: torch.Tensor) -> View:
                 adopt(session, tensor.untyped_storage())
                 return view_of(session, tensor)
             size_bytes = extent(shape, strides) * dtype.itemsize
-            if tensor.storage_offset() * dtype.itemsize + size_bytes > tensor.untyped_storage().nbytes():
+            if offset * dtype.itemsize + size_bytes > tensor.untyped_storage().nbytes():
                 raise RuntimeError(f"A tensor of shape {list(shape)} reaches past its storage, which was shrunk")
             address = pointer - account.pointer + account.device.memory.base
             operand = _operand(address, dtype, shape, strides, tensor.is_contiguous())
         if session.timing_only:
             host = _without_data(dtype, shape, strides)
         else:
-            host = over(_storage_at(pointer, CPU, operand.size_bytes if operand else 0), CPU, dtype, shape, strides)
+            whole = tensor.untyped_storage()
+            bounds = whole.data_ptr(), whole.nbytes()  # Views of one storage share one here, so overlaps are refused.
+            shared = session.views.setdefault(bounds, _storage_at(bounds[0], CPU, bounds[1]))
+            host = point(_prototype(CPU, dtype).data, shared, offset, shape, strides)
         view = View(operand, host, number)
         if operand:
             if len(session.views) >= _MOST_VIEWS:

@@ -6,7 +6,6 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -91,12 +90,11 @@ class Stream:
         _await_stream(session, self.handle(session), -1)
 
     def __enter__(self) -> Stream:
-        self._scopes = [*getattr(self, "_scopes", ()), stream(self)]
-        self._scopes[-1].__enter__()
+        vars(self).setdefault("scope", stream(self)).__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._scopes.pop().__exit__(None, None, None)
+        vars(self)["scope"].__exit__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
@@ -206,16 +204,21 @@ def set_stream(stream: Stream | None) -> None:
         thread.device = stream.device_index
 
 
-@contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    thread = current().thread
-    device, before = thread.device, stream and current_stream(stream.device)
-    set_stream(stream)
-    try:
-        yield
-    finally:
+class stream:
+    """A scope in which a stream is current. It can be entered again."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self._stream = stream
+        self._before: list[tuple[int, Stream | None]] = []
+
+    def __enter__(self) -> None:
+        self._before.append((current().thread.device, self._stream and current_stream(self._stream.device)))
+        set_stream(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        device, before = self._before.pop()
         set_stream(before)
-        thread.device = device
+        current().thread.device = device
 
 
 def synchronize(device: Any = None) -> None:

@@ -134,6 +134,7 @@ def _lie_alike(source: Tensor, target: Tensor) -> bool:
 
 
 def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    _check_options(source.layout, None)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if source.shape != target.shape:
@@ -167,6 +168,7 @@ def to_copy(
     non_blocking: bool = False, memory_format: Any = None,
 ) -> Tensor:  # fmt: skip
     _check_options(layout, None)
+    source = source.data if torch.nn.parameter.is_lazy(source) else source  # A lazy parameter hides its shape.
     device, options = device or source.device, {"dtype": dtype, "memory_format": memory_format}
     if device == source.device and dtype not in (None, source.dtype):
         return _cast_kernel(source, tuple(options.items()))
@@ -186,7 +188,12 @@ def item(tensor: Tensor) -> Any:
     target = factories.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     if not tensor.numel():
         raise RuntimeError("a Tensor with 0 elements cannot be converted to Scalar")
-    _move(tensor, target, True, _item_call) if _lie_alike(tensor, target) else copy(tensor, target)
+    if tensor.dtype == torch.bool and current().timing_only:
+        placeholders.count_branch(current())
+    if _lie_alike(tensor, target):
+        _move(tensor, target, True, _item_call)
+    else:
+        copy(tensor, target)
     return target.flatten()[0].item()
 
 

@@ -96,7 +96,8 @@ class _Chain:
         if work.plan.recipe.kind == "collective":
             why, late = mismatches.waits_for(self.machine, head)
             stands(why)
-            self.advice.append("Make all ranks take part, with the same call. `npudbg check` shows them side by side.")
+            if late is None:
+                self.advice.append("Make all ranks take part, with the same call.")
             return late
         if work.signal is None:
             stands("its report thread has not run it to the end")

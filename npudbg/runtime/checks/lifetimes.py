@@ -201,6 +201,8 @@ def on_unwritten(checks: "MemoryChecks", task: Task, position: int, address: int
     operand, op_type = work.inputs[position], work.plan.recipe.op_type
     if owner is None or operand is None:
         return
+    if work.device.has_framework and checks.machine.options.timing_only:
+        return  # What it writes may depend on values that read as 0.
     whole = count >= operand.spec.size_bytes
     if not whole and op_type and (work.plan.recipe.is_users or position in OPERATORS[op_type].picks_from):
         return

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from npudbg._core.engine import Task
-from npudbg.diagnosis.codes import meaning
+from npudbg.diagnosis.codes import Code, meaning
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.checks.accesses import name_of, stream_of
 from npudbg.runtime.checks.findings import at
@@ -59,7 +59,7 @@ def _fault_site(task: Task) -> Site:
 
 
 def fault(machine: Machine, failed: "Fault") -> None:
-    """An injected fault is the user's wish, so it only warns."""
+    """An injected fault is the user's wish, and a remote one only follows from another, so they only warn."""
     task, injected = failed.task, "injected" in failed.details
     if machine.blamed_task is task and "address" in failed.details:
         return
@@ -74,7 +74,7 @@ def fault(machine: Machine, failed: "Fault") -> None:
             if "valid" in failed.details
             else "`npudbg dump` has the details.",
             [_fault_site(task)],
-            not injected,
+            not injected and task.code != Code.SUSPECT_REMOTE_ERROR,
         )
 
 

@@ -57,6 +57,14 @@ class TopologyView(View):
         finally:
             self._loading = False
         self.set_class(self.traffic.topology is None, "-imported")
+        stuck = [one for one in self.scene.findings if one.kind == "collective-mismatch"] if self.scene else []
+        self.collectives.why_none = (
+            "None ran to its end. Press 4 for the cause."
+            if stuck
+            else "None. npudbg.hccl makes them, and a profile of ranks has them."
+        )
+        if stuck and not found:
+            self.ranks.set_lines([line(text, "fail") for text in stuck[0].summary.split("\n")])
         self.collectives.show(found)
         self.collectives.set_titles("Collectives", counted(len(found), "collective"))
         self._follow_cursor()

@@ -41,7 +41,12 @@ def _overview(scene: Scene) -> Iterator[Line]:
         program = trace.meta.get("program", "A program").rpartition("/")[2]
         yield line(f"{program} on a simulated {trace.meta.get('chip')}.", "muted")
     if not scene.state and trace.meta.get("status") != "complete":
-        yield line("The run was interrupted.", "warn")
+        yield line(
+            f"The run was interrupted inside {at}."
+            if (at := trace.meta.get("in_kernel"))
+            else "The run was interrupted.",
+            "warn",
+        )
     if "thread_order" in trace.meta:
         yield line("A thread lost its turn outside the runtime, so another run may differ.", "warn")
 

@@ -97,11 +97,11 @@ class Collectives(PickList):
         self.found = tuple(found)
         self._lay_out()
 
+    why_none = ""
+
     def render_line(self, y: int) -> Strip:
         if y == 1 and not self.found:
-            return self.draw(
-                line("None ran to its end. npudbg.hccl makes them, and a profile of ranks has them.", "muted")
-            )
+            return self.draw(line(self.why_none, "muted"))
         columns = f"{'time':>10}{'wait':>10}{'bus GB/s':>9}{'last':>5}"
         return super().render_line(y) if y else self.draw(Line([("collective", "muted")], [(columns, "muted")]))
 

@@ -91,7 +91,7 @@ class Timeline(Pane):
     def _fit(self) -> tuple[int, int]:
         assert self.scene
         start, end = summary.device_span(self.scene.trace)
-        end = max(end, self.scene.trace.extent[1]) if self.scene.trace.has_pending() else end
+        end = max(end, self.scene.trace.extent[1], self.scene.moment.time_ns) if self.scene.trace.has_pending() else end
         margin = max((end - start) // 50, 500)
         return max(start - margin, 0), end - start + 3 * margin
 
