@@ -17,6 +17,7 @@ from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
+_BYTE = np.dtype(np.uint8)
 _MOST_RUNS = 1 << 14
 
 
@@ -152,7 +153,7 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Ar
 
 
 def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
-    floats = [a for spec, a in zip(recipe.problem.outputs, outputs, strict=True) if spec.dtype in FLOATS]
+    floats = [array for at, array in enumerate(outputs) if recipe.problem.outputs[at].dtype in FLOATS]
     total = 0.0
     for array in floats:
         total += absolute_sum(widened(array).ravel())
@@ -169,7 +170,7 @@ def _saturated(array: Array) -> Array:
 
 def raw_bytes(array: Array) -> memoryview:
     """The elements in order. It copies only an array that has gaps."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(_BYTE).data
 
 
 def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
@@ -191,7 +192,7 @@ def input_digest(inputs: Sequence[Array | None]) -> int:
 
 
 def magnitude_bits(magnitude: float | None) -> int:
-    return -1 if magnitude is None else int(struct.unpack("q", struct.pack("d", magnitude))[0])
+    return -1 if magnitude is None else int.from_bytes(struct.pack(">d", magnitude), signed=True)
 
 
 def only_rounding_apart(recipe: Recipe, bits: int | None, other_bits: int | None) -> bool:

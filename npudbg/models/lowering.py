@@ -143,8 +143,10 @@ def _convolution(use: Use) -> Call | None:
 
 
 def _pool(op_type: str) -> Rule:
-    def rule(use: Use) -> Call:
+    def rule(use: Use) -> Call | None:
         window = use.attr("kernel_shape")
+        if use.attr("count_include_pad") and use.attr("ceil_mode") and use.attr("dilations"):
+            return None
         attrs: dict[str, Any] = dict(zip(("strides", "dilations", "pads"), _window(use, window), strict=True))
         attrs |= {"exclusive": not use.attr("count_include_pad")} if op_type == "AvgPool" else {}
         rounds_up = bool(use.attr("ceil_mode")) and use.attr("auto_pad", "NOTSET") == "NOTSET"

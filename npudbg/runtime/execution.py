@@ -214,7 +214,7 @@ def _write(machine: Machine, task: Task, targets: Sequence[Array], outputs: Sequ
         address = operand.address or 0
         if recipe.kind == "memset" and operand.space == "device":
             cast(Device, machine.device_at(address)).memory.fill(address, target.size, output[0])
-        else:
+        elif target is not output:
             target[...] = output
         if checkpoints.active and operand.space == "device" and target.size:
             stands_alone = recipe.kind == "memset" or (work.plan.name == "H2D" and operand.pitch is None)

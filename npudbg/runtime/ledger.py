@@ -24,7 +24,7 @@ def note(
     if device and device.on_memory_event:
         device.on_memory_event(action, pool, address, size_bytes, key, me.call.stack_id)
     return machine.recording.add(
-        "_memory_event", me.clock_ns, number, machine.pool_ids[number, pool], action.value, address, size_bytes,
+        "_memory_event", me.clock_ns, number, machine.pool_ids[number, pool], int(action), address, size_bytes,
         allocation and allocation.id, me.call.stack_id, total,
         allocation.actual_bytes if allocation else size_bytes, key,
     )  # fmt: skip

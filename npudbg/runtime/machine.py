@@ -209,6 +209,7 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
     Stored traces hold these names, so they and the order of the arguments must stay.
     """
     name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
+    run: Callable[..., R] = body
 
     @wraps(body)
     def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
@@ -217,7 +218,7 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
             machine.note_operation(me, name, tuple([a.portable() if type(a) is Place else a for a in arguments]))
         me.steps = None
         try:
-            return cast("Callable[..., R]", body)(machine, me, *arguments)
+            return run(machine, me, *arguments)
         finally:
             me.steps = steps
 
@@ -227,15 +228,16 @@ def operation(body: Operation[P, R]) -> Operation[P, R]:
 
 def compound(body: Operation[P, R]) -> Operation[P, R]:
     """Marks a function that is made of operations. Its call's row lists them, so a replay needs only those."""
+    run: Callable[..., R] = body
 
     @wraps(body)
     def listed(machine: Machine, me: HostThread, *arguments: Any) -> R:
         if me.steps is not None:
-            return cast("Callable[..., R]", body)(machine, me, *arguments)
+            return run(machine, me, *arguments)
         steps = me.steps = []
         me.call.operation_id = 0
         try:
-            return cast("Callable[..., R]", body)(machine, me, *arguments)
+            return run(machine, me, *arguments)
         finally:
             me.steps = None
             me.call.operation_id = machine.recording.operation(COMPOUND, tuple(steps)) if steps else -1

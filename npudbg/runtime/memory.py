@@ -51,7 +51,8 @@ def _take(
     device = context.device
     injected = purpose == "buffer" and machine.refuses_allocation(device.number)
     for wait in () if injected else (False, True)[: 1 + bool(device.deferred)]:
-        _settle(machine, me, device, wait)
+        if device.deferred:
+            _settle(machine, me, device, wait)
         if allocation := ledger.take(machine, me, context, pool, size_bytes, pages, purpose, stream):
             return allocation
     raise ledger.out_of_memory(machine, me, pool, size_bytes, stream, injected)

@@ -169,7 +169,7 @@ class Notify(Signal):
     pass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Allocation:
     id: int
     device: int | None

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 from npudbg._core.engine import Action, Launch, Task
 from npudbg._core.shadow import Footprint
@@ -55,7 +54,7 @@ class Work(Launch):
 
 
 def work_of(task: Task) -> Work:
-    return cast(Work, task.launch)
+    return task.launch  # type: ignore[return-value]
 
 
 def _write_program(machine: Machine, plan_id: int, kernel: TiledKernel) -> None:

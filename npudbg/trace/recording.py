@@ -4,7 +4,7 @@ import json
 import linecache
 import sysconfig
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -18,7 +18,7 @@ from npudbg.trace.rows import Frame, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
-_GLANCE_BYTES, _MOST_VALUES_WORTH_TRYING = 128, 64
+_GLANCE_BYTES, _MOST_VALUES_WORTH_TRYING = 64, 40
 _LONGEST_SOURCE = 4 << 20
 _MOST_REMEMBERED = 200_000
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
@@ -45,7 +45,7 @@ class Recording:
         self.recorder = recorder
         self.data_left = max_data_bytes
         self._encode = msgspec.msgpack.Encoder().encode
-        self._ids: Counter[str] = Counter()
+        self._ids: defaultdict[str, int] = defaultdict(int)
         self._known: dict[Hashable, int] = {}
         self._blobs: dict[bytes, int] = {}
         self._stacks: dict[tuple[FrameRow, ...], int] = {}
@@ -62,8 +62,8 @@ class Recording:
         return self.recorder is not None
 
     def new_id(self, table: str) -> int:
-        self._ids[table] += 1
-        return self._ids[table]
+        row_id = self._ids[table] = self._ids[table] + 1
+        return row_id
 
     def last_id(self, table: str) -> int:
         return self._ids[table]
@@ -174,7 +174,7 @@ def _compressed(data: bytes | memoryview) -> bytes | memoryview:
         middle = len(data) // 2
         if len(zlib.compress(data[middle : middle + _SAMPLE_BYTES], 1)) > 0.85 * _SAMPLE_BYTES:
             return data
-    elif len(data) < _GLANCE_BYTES or len(set(data[-_GLANCE_BYTES:])) > _MOST_VALUES_WORTH_TRYING:
+    elif len(data) < 2 * _GLANCE_BYTES or len(set(bytes(data[-_GLANCE_BYTES:]))) > _MOST_VALUES_WORTH_TRYING:
         return data
     packed = zlib.compress(data, 1)
     return packed if len(packed) < len(data) else data

@@ -24,6 +24,10 @@ BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
 _BYTES_PER_BATCH = 1 << 20
 _ROWS_PER_STATEMENT = 100
+_decode = msgspec.msgpack.Decoder().decode
+# They change nothing. But for a type with no adapter, binding searches at length for each value.
+sqlite3.register_adapter(type(None), dict[None, None]().get)
+sqlite3.register_adapter(bool, int)
 
 
 def free_name(stem: str, folder: Path = Path()) -> Path:
@@ -191,9 +195,10 @@ class TraceWriter:
         if not self._db.in_transaction:
             self._db.execute("BEGIN")
         tables: dict[str, list[list[object]]] = defaultdict(list)
-        for packed in batch.packed:
-            table, row = msgspec.msgpack.decode(packed)
+        for table, row in map(_decode, batch.packed):
             tables[table].append(row)
+        if "_allocation" in tables:  # Most are freed within the batch, and only that row stays.
+            tables["_allocation"] = list({row[0]: row for row in tables["_allocation"]}.values())
         for table, rows in tables.items():
             marks = ",".join("?" * len(rows[0]))
             self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)

@@ -1,6 +1,7 @@
 """The application: it picks the first screen, and fills the command palette."""
 
 import asyncio
+import gc
 import os
 import signal
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,15 @@ THEMES = (
 )  # fmt: skip
 
 
+_LOADED_AFTER_S = 1
+
+
+def _keep_collections_short() -> None:
+    """A frame makes thousands of objects. The collector may look at those, but not at all that was loaded."""
+    gc.freeze()
+    gc.set_threshold(4000, 10, 100)
+
+
 class NpudbgApp(App[None]):
     TITLE = "npudbg"
     CSS_PATH = "npudbg.tcss"
@@ -53,6 +63,8 @@ class NpudbgApp(App[None]):
             from npudbg.tui.screens.start import StartScreen
 
             self.push_screen(StartScreen())
+        if not self.is_headless:
+            self.set_timer(_LOADED_AFTER_S, _keep_collections_short)
         for number in (signal.SIGTERM, signal.SIGHUP):
             with suppress(RuntimeError, ValueError):  # Not on the main thread.
                 asyncio.get_running_loop().add_signal_handler(number, self.exit)

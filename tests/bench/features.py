@@ -149,10 +149,9 @@ def pytorch(folder):
         return print("PyTorch is not installed.")
     program, count = Path(PROGRAM).with_name("torch_operators.py"), 60_000
     run = [sys.executable, "-m", "npudbg", "run", "--force", "-o", folder / "torch.db"]
-    peer, own = (
-        (usage_of([*start, device, str(count + 4)])[0] - usage_of([*start, device, "4"])[0]) / count * 1e6
-        for start, device in (([sys.executable, program], "cpu"), ([*run, program], "npu"))
-    )
+    longer, start = (min(usage_of([*run, program, "npu", str(n)])[0] for _ in range(3)) for n in (count + 4, 4))
+    peer = float(subprocess.check_output([sys.executable, program, "cpu", str(count)])) / count * 1e6
+    own = (longer - start) / count * 1e6
     print(f"a small operator: {own:.0f} µs on the npu, {peer:.0f} µs on the CPU")
     seconds, megabytes = usage_of([*run, "--timing-only", Path(PROGRAM).parents[1] / "pytorch/decoder.py", "32"])
     return print(f"a training step of a 7B decoder, timing only: {seconds:.1f} s, {megabytes} MB")

@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import os
 import resource
 import subprocess
 import sys
@@ -8,6 +7,13 @@ import time
 from pathlib import Path
 
 PROGRAM = str(Path(__file__).with_name("launches.py"))
+# A child starts with its parent's peak of memory, so a small process starts it.
+_STARTER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 def cpu_of(body):
@@ -33,10 +39,9 @@ def timed(body):
 
 def usage_of(command):
     """The CPU seconds of a command and its children, and the peak MB of the largest of them."""
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, command
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
+    done = subprocess.run([sys.executable, "-S", "-c", _STARTER, *command], capture_output=True, check=True)
+    seconds, kilobytes = done.stdout.split()
+    return float(seconds), int(kilobytes) // 1024
 
 
 def recording(path, launches, *options):

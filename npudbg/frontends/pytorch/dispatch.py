@@ -51,7 +51,7 @@ def _operator(op: Any) -> Operator:
 
 
 def _run(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    return _operator(op)(*arguments, **keywords)
+    return _operator(op).run(arguments, keywords)
 
 
 def _describe(kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:

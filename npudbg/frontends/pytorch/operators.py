@@ -73,6 +73,9 @@ class Operator:
         self.call = entry(name, _queue, "launch")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.run(arguments, keywords)
+
+    def run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         use = _Use(current(), self, arguments, keywords)
         use.compute()
         handle = streams.current_handle(use.session, use.device)
@@ -157,6 +160,8 @@ class _Use:
         return bool(self.given.get("training")) and "backward" not in self.operator.name
 
     def run(self, lowered: dict[str, Any]) -> Any:
+        if len(lowered) == self.count:
+            return self.operator.function(*lowered.values())
         values, names = list(lowered.values()), list(lowered)
         keywords = dict(zip(names[self.count :], values[self.count :], strict=True))
         return self.operator.function(*values[: self.count], **keywords)
