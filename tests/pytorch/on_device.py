@@ -343,3 +343,13 @@ def test_attention_with_dropout_keeps_no_square_matrix_and_autocast_one_copy_of_
     with torch.autocast("npu", torch.bfloat16):
         kept = [F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), *(layer(layer.bias) for _ in range(8))]
     assert kept and torch.npu.max_memory_allocated() - before < 256 * 256 * 4
+
+
+@pytest.mark.parametrize("device", ["npu", "npu:1"])
+def test_inference_mode(device):
+    outside = nn.Linear(4, 4).to(device)
+    with torch.inference_mode():
+        inside = nn.LSTM(4, 4).to(device)
+        y = inside(outside(torch.ones(2, 4).to(device)))[0].add_(1).view(-1)[1:]
+        assert y.is_inference() and outside.cpu().to(device).weight.device == y.device
+    assert not (y + 1).is_inference()

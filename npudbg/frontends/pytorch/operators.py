@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from npudbg.frontends.pytorch import blame, lineage, placeholders, randomness, streams
+from npudbg.frontends.pytorch import Unsupported, blame, lineage, placeholders, randomness, streams
 from npudbg.frontends.pytorch.session import Session, current, entry
 from npudbg.frontends.pytorch.storage import (
     CPU,
@@ -209,6 +209,8 @@ class _Use:
     def lift(self, me: HostThread, handle: int, value: Any) -> Any:
         """A new result, on the device."""
         if isinstance(value, Tensor):
+            if value.layout is not torch.strided:
+                raise Unsupported(f"{value.layout} tensors on the npu")
             strides, count = _layout(value.shape, value.stride())
             storage = allocate(self.session, me, self.device, handle, count * value.itemsize)
             tensor = over(storage, npu(self.device), value.dtype, value.shape, strides)

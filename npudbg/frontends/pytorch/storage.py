@@ -73,9 +73,9 @@ def npu(number: int) -> torch.device:
 
 
 @cache
-def _prototype(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def _prototype(device: torch.device, dtype: torch.dtype, for_inference: bool = False) -> torch.Tensor:
     """A tensor keeps the device that it is born with, and only DLPack lets Python choose the number."""
-    with torch.inference_mode(False), torch._C.DisableTorchFunction():
+    with torch.inference_mode(for_inference), torch._C.DisableTorchFunction():
         if device.type == "cpu":
             return factories.empty(0, dtype=dtype, device=CPU)
         if device.index == 0:
@@ -93,7 +93,7 @@ def point(tensor: torch.Tensor, storage: Any, offset: int, shape: Shape, strides
 
 
 def over(storage: Any, device: torch.device, dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Tensor:
-    return point(_prototype(device, dtype).data, storage, 0, shape, strides)
+    return point(_prototype(device, dtype, torch.is_inference_mode_enabled()).data, storage, 0, shape, strides)
 
 
 def extent(shape: Shape, strides: Shape) -> int:
