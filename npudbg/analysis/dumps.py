@@ -55,6 +55,7 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
     by_task = {error.task_id: error for error in errors}
     found: dict[int, int] = {}
     spoiled: dict[int, Ranges] = {}
+    is_served, seen = trace.value("SELECT 1 FROM _request"), dict[object, int]()
     last_root, last = errors[0].id, _failed_task(trace, errors[-1]).moment
     for task in trace.tasks_from(_failed_task(trace, errors[0]).moment_before, True, limit=_LONGEST_TRAIL):
         if task.moment > last:
@@ -68,6 +69,9 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
                 root = last_root
             if trace.plan_of(task).kind == "collective" and (first := _first_rank(trace, errors, error)):
                 root, by_itself = found.get(first, first), False
+            if is_served and "value" in details:  # A server runs a bad sample again, to find it.
+                root = seen.setdefault((trace.launch(task.launch_id).node, details["value"]), error.id)
+                root = None if root == error.id else root
             if root is not None and not by_itself:
                 found[error.id] = root
             root = last_root = found.get(error.id, error.id)

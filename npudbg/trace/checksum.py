@@ -11,16 +11,16 @@ import xxhash
 
 LARGEST_BYTES = 256 << 20
 """Reading a larger file would delay the first frame."""
-_COUNTER, _VALID_FOR = slice(24, 28), slice(92, 100)
+_COUNTER, _SCHEMA_COUNTER, _VALID_FOR = slice(24, 28), slice(40, 44), slice(92, 100)
 _PAGES_AT_ONCE = 128
 
 
 def _of_file(path: Path, page_bytes: int, own_page: int) -> tuple[int, bytes]:
-    """How often SQLite has changed the file, and the hash."""
+    """How often SQLite has changed the schema and the file, as one number, and the hash."""
     hasher = xxhash.xxh3_64()
     with path.open("rb") as file:
         start = bytearray(file.read(page_bytes * (own_page - 1)))
-        changes = int.from_bytes(start[_COUNTER])
+        changes = int.from_bytes(start[_SCHEMA_COUNTER] + start[_COUNTER])
         start[_COUNTER], start[_VALID_FOR] = bytes(4), bytes(8)
         hasher.update(start)
         file.seek(page_bytes, 1)

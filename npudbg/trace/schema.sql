@@ -3,7 +3,7 @@
 
 CREATE TABLE _meta (key TEXT PRIMARY KEY, value);
 
--- See checksum.py. `changes` is the count in the file's header for which the digest holds.
+-- See checksum.py. `changes` has the counts in the file's header for which the digest holds.
 CREATE TABLE _checksum (id INTEGER PRIMARY KEY, changes INTEGER NOT NULL, digest BLOB NOT NULL);
 
 -- Names of calls, with their class of cost, and messages.

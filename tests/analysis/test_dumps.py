@@ -117,3 +117,7 @@ def test_a_fault_is_reported_by_whichever_call_returned_its_code(tmp_path):
     """
     found = dumps(record(tmp_path, source, "--inject", "ecc@op=Relu")[0])
     assert [dump["report_call"] for dump in found] == ["acl.rt.synchronize_device"] * 3 + ["acl.rt.memset_async"]
+
+
+def test_a_servers_retry_of_a_bad_sample_is_no_new_cause(demo):
+    assert [dump["role"] for dump in dumps(demo("poisoned-request"))] == ["first cause", "consequence"]

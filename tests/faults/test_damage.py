@@ -96,3 +96,12 @@ def test_pages_read_as_a_cursor_does_and_damage_in_them_is_survived(boot, tmp_pa
                 file.seek(at)
                 file.write(whole[at : at + 4])
     assert outcomes == {True, False}
+
+
+def test_a_trace_that_sqlite_copied_and_changed_still_opens(run):
+    with closing(sqlite3.connect(shutil.copy(FROZEN, "a.db"))) as source, closing(sqlite3.connect("b.db")) as db:
+        source.backup(db)
+        for count in range(12):
+            with db:
+                db.execute("INSERT OR REPLACE INTO _meta VALUES ('note', ?)", (count,))
+            assert run("query", "b.db", "SELECT 1")[0] == 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npudbg._core.tables import follow
+from npudbg._core.paths import follow
 from npudbg.analysis.profile.schedule import MEMSET, UNKNOWN, WAIT, Mask, Schedule, is_sorted
 from npudbg.trace.columns import Numbers
 

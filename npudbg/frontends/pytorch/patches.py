@@ -23,7 +23,7 @@ _ACCELERATOR = {
 }  # fmt: skip
 
 
-def _numbered(device: Any) -> Any:
+def numbered(device: Any) -> Any:
     """PyTorch takes a bare "npu" for number 0, whichever is current."""
     if isinstance(device, str | torch.device) and str(device).partition(":")[0] in DEVICE_TYPES:
         return torch.device("npu", current().index(device))
@@ -32,7 +32,7 @@ def _numbered(device: Any) -> Any:
 
 def _make(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     if "device" in keywords:
-        keywords["device"] = _numbered(keywords["device"])
+        keywords["device"] = numbered(keywords["device"])
     if not keywords.get("pin_memory"):
         return original(*arguments, **keywords)
     needs_grad = keywords.pop("requires_grad", False)
@@ -81,14 +81,14 @@ def _patch_factories() -> None:
         setattr(torch.Tensor, name, _on_own_device(getattr(torch.Tensor, name), name != "new"))
     scope = torch.utils._device.DeviceContext
     start = scope.__init__
-    scope.__init__ = lambda self, device: start(self, _numbered(device))
+    scope.__init__ = lambda self, device: start(self, numbered(device))
     to = torch.Tensor.to
 
     @wraps(to)
     def moved(self: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         if "device" in keywords:
-            keywords["device"] = _numbered(keywords["device"])
-        return to(self, *map(_numbered, arguments), **keywords)
+            keywords["device"] = numbered(keywords["device"])
+        return to(self, *map(numbered, arguments), **keywords)
 
     torch.Tensor.to = moved
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([moved, torch.Tensor.npu])
@@ -102,7 +102,7 @@ def _patch_storage() -> None:
         if device is None or torch.device(device).type != "npu":
             return base.__new__(cls, *arguments, **keywords, **({} if device is None else {"device": device}))
         if arguments and not isinstance(arguments[0], int):
-            return kind(arguments[0]).to(device=_numbered(device))
+            return kind(arguments[0]).to(device=numbered(device))
         return transfers.new_storage(device, arguments[0] if arguments else 0)
 
     def resize(self: Any, size: int) -> Any:
@@ -182,29 +182,3 @@ def apply() -> None:
     torch.distributed.init_process_group = refusal("torch.distributed", instead)
     torch.distributed.is_hccl_available = lambda: False
     torch.nn.DataParallel.__init__ = refusal("torch.nn.DataParallel", instead)
-
-
-def stand_in_for_cuda() -> None:
-    """From now on "cuda" means the npu."""
-    DEVICE_TYPES.add("cuda")
-    for name in torch.npu.__all__:
-        if (
-            hasattr(torch.cuda, name)
-            and not name.startswith("_is")
-            and name not in ("manual_seed_all", "memory", "amp")
-        ):
-            setattr(torch.cuda, name, getattr(torch.npu, name))
-    torch.Tensor.cuda = lambda self, device=None, **options: self.to(f"npu:{current().index(device)}", **options)
-    torch.Tensor.is_cuda = torch.Tensor.is_npu
-    restore = torch.serialization.default_restore_location
-    torch.serialization.default_restore_location = lambda storage, place: restore(storage, str(_numbered(place)))
-    start = torch.autocast.__init__
-
-    def begin(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
-        start(self, "npu" if device_type == "cuda" else device_type, *arguments, **keywords)
-
-    torch.autocast.__init__ = begin
-    scaler = torch.amp.GradScaler.__init__
-    torch.amp.GradScaler.__init__ = lambda self, device="npu", *arguments, **keywords: scaler(
-        self, "npu" if device == "cuda" else device, *arguments, **keywords
-    )
