@@ -14,7 +14,7 @@ from npudbg.analysis.profile.operators import GROUPINGS, Group
 from npudbg.analysis.profile.report import Profile
 from npudbg.analysis.profile.split import CAUSES
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.text import counted, duration
+from npudbg.text import counted, duration, size
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Go, Light
 from npudbg.tui.session import Scene, Session
@@ -24,6 +24,8 @@ from npudbg.tui.widgets.roofline import Roofline
 
 _PARTS = (("█", "cube"), ("▓", "warn"), ("▒", "copy"), ("░", "muted"))
 _PAGES = ("advice", "pipes", "gaps", "roofline")
+_ASK_ABOVE_TASKS = 1_000_000
+_BYTES_PER_TASK = 200
 
 
 def _split_lines(profile: Profile, width: int) -> list[Line]:
@@ -85,6 +87,7 @@ class ProfileView(View):
         key("s", "sort", "Sort them by total, runs, mean or name", "sort"),
         key("v", "turn", "Show the advice, the pipes, the idle gaps or the roofline", "view"),
         key("l", "light", "Light the critical path on the timeline, or stop that", "critical path"),
+        key("r", "read", "Read the tasks of a very large trace, or start again after a stop"),
     ]
     leading_keys = ("view", "group", "sort", "critical path")
 
@@ -99,8 +102,9 @@ class ProfileView(View):
         self.groups: list[Group] = []
         self._grouping = self._order = self._page = 0
         self._background = session.background()
+        self._wanted: object = None
         self._loaded_for: object = None
-        self._loading = False
+        self._loading = self._agreed = False
 
     def compose(self) -> ComposeResult:
         yield self.split
@@ -111,9 +115,21 @@ class ProfileView(View):
         return self.operators
 
     def show(self, scene: Scene) -> None:
-        wanted = scene.trace, scene.trace.extent
-        if wanted != self._loaded_for and not self._loading:
-            self._loaded_for, self._loading = wanted, True
+        self._wanted = scene.trace, scene.trace.extent
+        tasks = scene.trace.extent[0]
+        if tasks <= _ASK_ABOVE_TASKS or self._agreed:
+            self._start()
+        else:
+            need = f"Profiling {counted(tasks, 'task')} takes about {size(tasks * _BYTES_PER_TASK)} of memory."
+            self.split.set_lines([line(need), line("Press r to start.", "accent")])
+
+    def action_read(self) -> None:
+        self._agreed = True
+        self._start()
+
+    def _start(self) -> None:
+        if self._wanted != self._loaded_for and not self._loading:
+            self._loaded_for, self._loading = self._wanted, True
             if self.profile is None:
                 self.split.set_lines([line("Reading every task. Escape stops.", "muted")])
             self.run_worker(self._load())
@@ -124,7 +140,7 @@ class ProfileView(View):
         except NpudbgError as error:
             self._loaded_for = None
             self.split.set_lines(
-                [line("Stopped. Press 5 to start again." if isinstance(error, Cancelled) else str(error))]
+                [line("Stopped. Press r to start again." if isinstance(error, Cancelled) else str(error))]
             )
             return
         finally:
