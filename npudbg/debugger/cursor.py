@@ -161,7 +161,8 @@ class Cursor:
 
     def run(self, forward: bool) -> Stop:
         """To the next breakpoint, or else to the end or the start."""
-        fault = FIRST_FAULT if self.stops_at_first_fault else NEVER
+        may_fault = self.live is not None or self.trace.error_count() > 0  # Looking for one walks every task.
+        fault = FIRST_FAULT if self.stops_at_first_fault and may_fault else NEVER
         where = any_of(fault, *(point.condition for point in self.breakpoints))
         watched = any_of(*(point.place for point in self.breakpoints if point.kind not in ("error", "nonfinite")))
         stop = self._seek(forward, where, watched, ooms=True)

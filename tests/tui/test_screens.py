@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 
 import numpy as np
 from screens import app_for, drive, live_app_for
@@ -259,3 +260,29 @@ def test_a_chain_of_waits_is_walked_and_followed(demo):
         assert "▶4 the reset" in ui.text
 
     drive(app_for(demo("hang")), script)
+
+
+def test_the_profile_of_a_very_large_trace_waits_to_be_asked(demo, monkeypatch):
+    monkeypatch.setattr("npudbg.tui.views.profile._ASK_ABOVE_TASKS", 10)
+
+    async def script(ui):
+        await ui.press("5")
+        assert "of memory" in ui.text and "MatMul" not in ui.text
+        await ui.press("r")
+        assert "of memory" not in ui.text and "MatMul" in ui.text
+
+    drive(app_for(demo("serve")), script)
+
+
+def test_a_slow_jump_leaves_people_on_the_tab_that_they_picked_meanwhile(demo):
+    async def script(ui):
+        gate = threading.Event()
+        ui.app.screen.session.prepare(lambda: gate.wait(30))
+        ui.app.screen.action_execute("goto 3")
+        await ui.pilot.pause()
+        await ui.app.screen.action_tab("memory")
+        gate.set()
+        await ui.settle()
+        assert ui.task_id == 3 and ui.app.screen.view.id == "memory"
+
+    drive(app_for(demo("serve")), script)

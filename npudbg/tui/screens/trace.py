@@ -111,6 +111,7 @@ class TraceScreen(SettlingScreen):
         self.prompt = Prompt(lambda text: _commands().completions(self.scene.trace, self.scene.task, text))
         self._trail: list[tuple[str, Position | None]] = []
         self._filtering = False
+        self._tabs_picked = 0
         self._first_lines, self._can_leave = first_lines, can_leave
 
     def compose(self) -> ComposeResult:
@@ -197,6 +198,8 @@ class TraceScreen(SettlingScreen):
         self.set_focus(self.view.last_focus or self.view.first_focus())
 
     def _run(self, command: Callable[[Debugger], Reply], title: str = "", jump: bool = False) -> None:
+        tabs_picked = self._tabs_picked
+
         async def run() -> None:
             before = str(self.view.id), Position(self.scene.moment, self.scene.task)
             try:
@@ -204,7 +207,8 @@ class TraceScreen(SettlingScreen):
             except NpudbgError as error:
                 self.tell(str(error), not isinstance(error, Cancelled))
             else:
-                await self._show_reply(reply, title, before if jump else None)
+                # A slow jump does not take people off a tab that they picked while it ran.
+                await self._show_reply(reply, title, before if jump and tabs_picked == self._tabs_picked else None)
             if self.view.id == "kernel" and not self.session.scene().inside:
                 await self.switch("streams")
             self._redraw()
@@ -278,6 +282,7 @@ class TraceScreen(SettlingScreen):
         await self.action_tab(message.name)
 
     async def action_tab(self, name: str) -> None:
+        self._tabs_picked += 1
         self.tell("")
         if self.scene.inside and name in _TABS:
             self.action_execute("finish")
