@@ -55,7 +55,7 @@ def causes(trace: Trace, errors: list[Error]) -> dict[int, int]:
     by_task = {error.task_id: error for error in errors}
     found: dict[int, int] = {}
     spoiled: dict[int, Ranges] = {}
-    is_served, seen = trace.value("SELECT 1 FROM _request"), dict[object, int]()
+    is_served, seen = trace.has_requests(), dict[object, int]()
     last_root, last = errors[0].id, _failed_task(trace, errors[-1]).moment
     for task in trace.tasks_from(_failed_task(trace, errors[0]).moment_before, True, limit=_LONGEST_TRAIL):
         if task.moment > last:

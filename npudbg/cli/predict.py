@@ -7,7 +7,7 @@ from msgspec import structs
 from npudbg.chips import fit
 from npudbg.chips.catalog import as_toml, load_chip
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, Table, json_option, say, say_json
+from npudbg.cli.output import PATH, Table, force_option, json_option, say, say_json
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, duration
 from npudbg.trace.writer import check_output
@@ -45,7 +45,7 @@ def _print(result: dict[str, Any]) -> None:
 @click.option("--chip", "chip_name", help="The chip that ran it: a name or a TOML file. By default, the trace's own.")
 @click.option("--fit", "wants_fit", is_flag=True, help="First calibrate the chip to this profile.")
 @click.option("-o", "--output", type=PATH, metavar="CHIP.toml", help="Where --fit writes the calibrated chip.")
-@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@force_option
 @json_option
 def command(
     path: Path, chip_name: str | None, wants_fit: bool, output: Path | None, force: bool, as_json: bool

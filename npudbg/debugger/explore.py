@@ -35,11 +35,11 @@ class Outcome(NamedTuple):
 
 def outcome_of(trace: Trace, printed: bytes | None) -> Outcome:
     sql = """SELECT digest FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
-             WHERE p.name = 'D2H' AND digest NOT NULL
-               AND NOT EXISTS (SELECT 1 FROM _request)"""  # A server's batches are meant to depend on the timing.
+             WHERE p.name = 'D2H' AND digest NOT NULL"""
+    digests = () if trace.has_requests() else trace.all(int, sql)  # Batches are meant to depend on the timing.
     codes = frozenset(trace.all(int, "SELECT DISTINCT code FROM _error"))
     exit_code = None if printed is None else trace.meta.get("exit_code")
-    return Outcome(printed, frozenset(trace.all(int, sql)), codes, findings.deadlock(trace) is not None, exit_code)
+    return Outcome(printed, frozenset(digests), codes, findings.deadlock(trace) is not None, exit_code)
 
 
 def run_program(program: str, arguments: Sequence[str], options: Options) -> Attempt:

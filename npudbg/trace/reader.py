@@ -387,6 +387,10 @@ class Trace:
     def first_fault(self) -> Error | None:
         return self.one(Error, "SELECT * FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1")
 
+    def has_requests(self) -> bool:
+        """Whether a batching server ran."""
+        return bool(self.value("SELECT 1 FROM _request"))
+
     def error_count(self) -> int:
         return int(self.value("SELECT coalesce(max(id), 0) FROM _error"))
 

@@ -285,6 +285,6 @@ def advise(facts: Facts) -> list[Advice]:
             found += [advice for advice in rule(facts) if advice.saves_ns > _WORTH * whole_ns]
     count = max(len(facts.schedule.devices), 1)  # Rules sum over the devices, which run side by side.
     found = [advice._replace(saves_ns=-(-advice.saves_ns // count)) for advice in found]
-    if facts.schedule.trace.value("SELECT 1 FROM _request"):  # Those copies are the server's own.
+    if facts.schedule.trace.has_requests():  # Those copies are the server's own.
         found = [advice for advice in found if advice.kind not in ("pageable-copies", "no-overlap")]
     return sorted(found, key=lambda advice: -advice.saves_ns)

@@ -82,7 +82,7 @@ class Schedule:
         if trace.is_imported:
             found[4, (found[9] == NULL) & (found[10] == NULL)] = UNKNOWN
         ran = (found[5] != NULL) & (found[6] != NULL)
-        columns = [column if ran.all() else column[ran] for column in found[:9]]
+        columns = list(found[:9]) if ran.all() else [column[ran] for column in found[:9]]
         self.id, self.stream, self.launch, self.stack, self.submit, self.start, self.end, self.cause, self.status = (
             columns
         )

@@ -32,9 +32,8 @@ def of_device(number: int) -> Iterator[None]:
 def _seed(numbers: range, seed: int) -> None:
     state = _Generator().manual_seed(int(seed)).get_state()
     for number in numbers:
-        _states[number], _seeds[number] = state, seed
-        if state.equal(torch.get_rng_state()):
-            del _states[number]
+        _seeds[number] = seed
+        set_rng_state(state, number)
 
 
 def manual_seed(seed: int) -> None:

@@ -232,5 +232,4 @@ def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
         raise NotImplementedError(f"record_stream needs a tensor on the npu, but this one is on {tensor.device}")
     session = current()
     if place := storage.adopt(session, tensor.untyped_storage()).place:
-        stream.handle(session)
-        _record_stream(session, place, session.stream_handles.get((stream.device_index, stream.stream_id), 0))
+        _record_stream(session, place, stream.handle(session))

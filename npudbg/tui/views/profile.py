@@ -102,7 +102,6 @@ class ProfileView(View):
         self.groups: list[Group] = []
         self._grouping = self._order = self._page = 0
         self._background = session.background()
-        self._wanted: object = None
         self._loaded_for: object = None
         self._loading = self._agreed = False
 
@@ -115,24 +114,19 @@ class ProfileView(View):
         return self.operators
 
     def show(self, scene: Scene) -> None:
-        self._wanted = scene.trace, scene.trace.extent
-        tasks = scene.trace.extent[0]
-        if tasks <= _ASK_ABOVE_TASKS or self._agreed:
-            self._start()
-        else:
+        wanted, tasks = (scene.trace, scene.trace.extent), scene.trace.extent[0]
+        if tasks > _ASK_ABOVE_TASKS and not self._agreed:
             need = f"Profiling {counted(tasks, 'task')} takes about {size(tasks * _BYTES_PER_TASK)} of memory."
             self.split.set_lines([line(need), line("Press r to start.", "accent")])
-
-    def action_read(self) -> None:
-        self._agreed = True
-        self._start()
-
-    def _start(self) -> None:
-        if self._wanted != self._loaded_for and not self._loading:
-            self._loaded_for, self._loading = self._wanted, True
+        elif wanted != self._loaded_for and not self._loading:
+            self._loaded_for, self._loading = wanted, True
             if self.profile is None:
                 self.split.set_lines([line("Reading every task. Escape stops.", "muted")])
             self.run_worker(self._load())
+
+    def action_read(self) -> None:
+        self._agreed = True
+        self.show(self.session.scene())
 
     async def _load(self) -> None:
         try:
