@@ -79,7 +79,7 @@ def _shared_bytes(writer: Task, reader: Task) -> int:
     return sum(max(min(a + m, b + n) - max(a, b), 0) for a, m, b, n in pairs)
 
 
-@operation
+@operation("affinity.prefer_dependents")
 def prefer_dependents(machine: Machine, me: HostThread) -> None:
     context = machine.context_of(me)
     context.prefers_dependents = True

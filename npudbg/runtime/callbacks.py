@@ -25,7 +25,7 @@ def _wake(machine: Machine, thread_id: int) -> None:
         thread.wake_now()
 
 
-@operation
+@operation("callbacks.subscribe")
 def subscribe(machine: Machine, me: HostThread, thread_id: int, stream_handle: int) -> None:
     stream = streams.find(machine, me, stream_handle)
     if stream.report_thread is not None:
@@ -35,7 +35,7 @@ def subscribe(machine: Machine, me: HostThread, thread_id: int, stream_handle: i
     stream.report_thread = thread_id
 
 
-@operation
+@operation("callbacks.unsubscribe")
 def unsubscribe(machine: Machine, me: HostThread, thread_id: int, stream_handle: int) -> None:
     stream = streams.find(machine, me, stream_handle)
     if stream.report_thread != thread_id:
@@ -52,7 +52,7 @@ def _post(machine: Machine, task: Task) -> None:
         _wake(machine, thread_id)
 
 
-@operation
+@operation("callbacks.launch")
 def launch(machine: Machine, me: HostThread, stream_handle: int, blocking: bool) -> Task:
     """Queue a callback that does nothing until `attach` gives it a function."""
     stream = streams.find(machine, me, stream_handle)
@@ -89,7 +89,7 @@ def collect(machine: Machine, me: HostThread, timeout_ms: int) -> list[Report]:
     return take(machine, me, tuple(task.stream.id for task, _ in me.reports))
 
 
-@operation
+@operation("callbacks.take")
 def take(machine: Machine, me: HostThread, stream_ids: tuple[int, ...]) -> list[Report]:
     """One callback of each of these streams. Under another schedule, a replay has to wait for them."""
     taken = []
@@ -102,7 +102,7 @@ def take(machine: Machine, me: HostThread, stream_ids: tuple[int, ...]) -> list[
     return taken
 
 
-@operation
+@operation("callbacks.finish")
 def finish(machine: Machine, me: HostThread, stream_id: int) -> None:
     """Let a stream go on that a callback held."""
     task = machine.streams[stream_id].head() if stream_id in machine.streams else None

@@ -174,7 +174,7 @@ def _check(group: Group, rank: int, call: Call) -> None:
         raise NpuError(Code.INVALID_PARAM, f"rank {rank} of {group.size} cannot call {call}")
 
 
-@operation
+@operation("collectives.submit")
 def submit(
     machine: Machine, me: HostThread, group_id: int, rank: int, stream_handle: int, source: Place, target: Place,
     *arguments: object,
@@ -205,7 +205,7 @@ def submit(
     streams.submit(machine, me, stream, work, Flag())
 
 
-@operation
+@operation("collectives.destroy")
 def destroy(machine: Machine, me: HostThread, group_id: int, rank: int) -> None:
     group = member(machine, group_id, rank)
     group.left[rank] = me.call.stack_id
@@ -213,7 +213,7 @@ def destroy(machine: Machine, me: HostThread, group_id: int, rank: int) -> None:
         mismatches.on_call(machine, meeting, None)
 
 
-@operation
+@operation("collectives.abort")
 def abort(machine: Machine, me: HostThread, group_id: int, why: str) -> None:
     """Let the collectives of this communicator, and of all made after it, fail in place of waiting."""
     for group in [group for group in machine.groups.values() if group.id >= group_id]:

@@ -108,7 +108,7 @@ def member(machine: Machine, group_id: int, rank: int) -> Group:
     return group
 
 
-@operation
+@operation("communicators.create")
 def create(machine: Machine, me: HostThread, algorithm: Algorithm | None) -> int:
     if algorithm not in (None, *get_args(Algorithm)):
         raise NpuError(Code.INVALID_PARAM, f"{algorithm!r} is no algorithm. Choose {', '.join(get_args(Algorithm))}")
@@ -117,7 +117,7 @@ def create(machine: Machine, me: HostThread, algorithm: Algorithm | None) -> int
     return group_id
 
 
-@operation
+@operation("communicators.join")
 def join(machine: Machine, me: HostThread, group_id: int, size: int, rank: int, device: int) -> None:
     group = machine.groups[group_id]
     machine.device(device)

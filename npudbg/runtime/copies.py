@@ -126,7 +126,7 @@ def _transfer(
     _run(machine, me, stream, work_on(machine, stream.context.device, plan, (source,), (target,)), [src, dst])
 
 
-@operation
+@operation("copies.copy")
 def copy(
     machine: Machine, me: HostThread, dst: Place, dst_max: int, src: Place, count: int, kind: int,
     stream_handle: int | None,
@@ -151,7 +151,7 @@ def copy(
     _transfer(machine, me, stream_handle, dst, src, (count,))
 
 
-@operation
+@operation("copies.copy_2d")
 def copy_2d(
     machine: Machine, me: HostThread, dst: Place, dst_pitch: int, src: Place, src_pitch: int, width: int,
     height: int, kind: int, stream_handle: int | None,
@@ -177,7 +177,7 @@ def _fill_work(machine: Machine, stream: Stream, kind: str, name: str, place: Pl
     return work_on(machine, stream.context.device, plan, (), (Operand(spec, place.space, place.address),))
 
 
-@operation
+@operation("copies.memset")
 def memset(
     machine: Machine, me: HostThread, place: Place, max_count: int, value: int, count: int,
     stream_handle: int | None,
@@ -196,7 +196,7 @@ def memset(
     )
 
 
-@operation
+@operation("copies.read_overflow_status")
 def read_overflow_status(machine: Machine, me: HostThread, place: Place, count: int, stream_handle: int) -> None:
     """Queue a task that writes 1 into the first of 64 zero bytes if a kernel of the stream overflowed."""
     if place.space != "device" or count < OVERFLOW_STATUS_BYTES:
@@ -211,7 +211,7 @@ def _write_overflow_status(task: Task, outputs: list[Array]) -> None:
     outputs[0][0] = cast(Stream, task.stream).overflowed
 
 
-@operation
+@operation("copies.reset_overflow_status")
 def reset_overflow_status(machine: Machine, me: HostThread, stream_handle: int) -> None:
     stream, name = streams.find(machine, me, stream_handle), "reset overflow status"
     if name not in machine.launches:

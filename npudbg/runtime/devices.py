@@ -7,7 +7,7 @@ from npudbg.runtime.machine import Machine, operation
 from npudbg.runtime.objects import Context, Device, HostThread
 
 
-@operation
+@operation("devices.initialize")
 def initialize(machine: Machine, me: HostThread, config: str, default_device: int | None) -> None:
     """`config` stands for the content of the configuration file; it is empty for none."""
     if machine.init_count:
@@ -21,7 +21,7 @@ def initialize(machine: Machine, me: HostThread, config: str, default_device: in
     machine.init_config, machine.init_count = config or machine.init_config, 1
 
 
-@operation
+@operation("devices.finalize")
 def finalize(machine: Machine, me: HostThread, one_reference: bool) -> int:
     """Returns the references that are left."""
     if machine.init_count == 0:
@@ -75,7 +75,7 @@ def _make_current(machine: Machine, me: HostThread, context: Context) -> None:
         spans.end(machine, me, span)
 
 
-@operation
+@operation("devices.set_device")
 def set_device(machine: Machine, me: HostThread, number: int) -> None:
     device = machine.device(number)
     if device.default_context is None:
@@ -84,7 +84,7 @@ def set_device(machine: Machine, me: HostThread, number: int) -> None:
     _make_current(machine, me, device.default_context)
 
 
-@operation
+@operation("devices.attach_framework")
 def attach_framework(machine: Machine, me: HostThread, allocator: str) -> None:
     """A framework takes over the current device. It brings its allocator, unless one is in use or caches already."""
     device = machine.context_of(me).device
@@ -94,7 +94,7 @@ def attach_framework(machine: Machine, me: HostThread, allocator: str) -> None:
         machine.recording.meta("framework_allocator", allocator)
 
 
-@operation
+@operation("devices.reset_device")
 def reset_device(machine: Machine, me: HostThread, number: int, force: bool) -> None:
     device = machine.device(number)
     context = device.default_context
@@ -110,7 +110,7 @@ def reset_device(machine: Machine, me: HostThread, number: int, force: bool) -> 
         _close_context(machine, me, context)
 
 
-@operation
+@operation("devices.create_context")
 def create_context(machine: Machine, me: HostThread, number: int) -> int:
     device = machine.device(number)
     context = _open_context(machine, me, device, is_default=False)
@@ -119,7 +119,7 @@ def create_context(machine: Machine, me: HostThread, number: int) -> int:
     return context.handle
 
 
-@operation
+@operation("devices.destroy_context")
 def destroy_context(machine: Machine, me: HostThread, handle: int, releases_all: bool = False) -> None:
     context = machine.handles.get(handle, Context, Code.CONTEXT_NULL)
     if context.is_default:
@@ -128,17 +128,17 @@ def destroy_context(machine: Machine, me: HostThread, handle: int, releases_all:
     _close_context(machine, me, context)
 
 
-@operation
+@operation("devices.set_context")
 def set_context(machine: Machine, me: HostThread, handle: int) -> None:
     _make_current(machine, me, machine.handles.get(handle, Context, Code.CONTEXT_NULL))
 
 
-@operation
+@operation("devices.current_context")
 def current_context(machine: Machine, me: HostThread) -> Context:
     return machine.context_of(me, only_asks=True)
 
 
-@operation
+@operation("devices.synchronize")
 def synchronize(machine: Machine, me: HostThread, timeout_ms: int) -> None:
     """Wait for the current context's streams. Every stream's fault is cleared; the first is raised."""
     deadline_ns = me.deadline(timeout_ms)
@@ -157,7 +157,7 @@ def synchronize(machine: Machine, me: HostThread, timeout_ms: int) -> None:
         raise errors[0]
 
 
-@operation
+@operation("devices.set_saturation")
 def set_saturation(machine: Machine, me: HostThread, saturates: bool) -> None:
     device = machine.context_of(me).device
     if not saturates and not machine.chip.features.inf_nan:
@@ -165,7 +165,7 @@ def set_saturation(machine: Machine, me: HostThread, saturates: bool) -> None:
     device.saturates = saturates
 
 
-@operation
+@operation("devices.set_peer_access")
 def set_peer_access(machine: Machine, me: HostThread, peer: int, enabled: bool) -> None:
     device = machine.context_of(me).device
     if machine.device(peer) is device:
@@ -174,7 +174,7 @@ def set_peer_access(machine: Machine, me: HostThread, peer: int, enabled: bool) 
     machine.engine.epoch += 1
 
 
-@operation
+@operation("devices.bind_numa")
 def bind_numa(machine: Machine, me: HostThread, node: int | None) -> None:
     if node is not None and not 0 <= node < machine.topology.numa_nodes:
         raise NpuError(Code.INVALID_PARAM, f"there is no NUMA node {node}: this run has {machine.topology.numa_nodes}")

@@ -111,7 +111,7 @@ def _take_event_id(machine: Machine, me: HostThread, device: Device, may_block: 
     return number
 
 
-@operation
+@operation("events.create")
 def create(machine: Machine, me: HostThread, flavour: str, flags: int) -> int:
     if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _DEVICE_ONLY | _EXTERNAL | _IPC):
         raise NpuError(Code.PARAM_INVALID, f"{flags:#x} is no combination of event flags")
@@ -124,12 +124,12 @@ def create(machine: Machine, me: HostThread, flavour: str, flags: int) -> int:
     return event.handle
 
 
-@operation
+@operation("events.destroy")
 def destroy(machine: Machine, me: HostThread, handle: int) -> None:
     _destroy(machine, me, _uncaptured(machine, handle))
 
 
-@operation
+@operation("events.record")
 def record(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     event, stream = machine.handles.get(handle, Event), streams.find(machine, me, stream_handle)
     if stream.capture:
@@ -163,7 +163,7 @@ def _waitable(machine: Machine, handle: int) -> Event:
     return event
 
 
-@operation
+@operation("events.wait")
 def wait(machine: Machine, me: HostThread, stream_handle: int, handle: int) -> None:
     event, stream = _waitable(machine, handle), streams.find(machine, me, stream_handle)
     if capture.joins(machine, stream, event):
@@ -179,7 +179,7 @@ def wait(machine: Machine, me: HostThread, stream_handle: int, handle: int) -> N
         stream.after = {**stream.after, **{i: max(n, stream.after.get(i, 0)) for i, n in event.after.items()}}
 
 
-@operation
+@operation("events.reset")
 def reset(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     event, stream = _waitable(machine, handle), streams.find(machine, me, stream_handle)
     if event.flavour == "ex":
@@ -189,7 +189,7 @@ def reset(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> 
     event.last_reset = _submit(machine, me, stream, event, Action.CLEAR, flag)
 
 
-@operation
+@operation("events.synchronize")
 def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
     event, deadline_ns = _uncaptured(machine, handle), me.deadline(timeout_ms)
     last = event.last_record
@@ -210,7 +210,7 @@ def _polled(machine: Machine, me: HostThread, done: bool, *tasks: Task) -> bool:
     return done
 
 
-@operation
+@operation("events.is_complete")
 def is_complete(machine: Machine, me: HostThread, handle: int) -> bool:
     event = _uncaptured(machine, handle)
     last, cleared = event.last_record, event.last_reset
@@ -223,13 +223,13 @@ def is_complete(machine: Machine, me: HostThread, handle: int) -> bool:
     return _polled(machine, me, last.status != Status.PENDING and not is_cleared, last)
 
 
-@operation
+@operation("events.waits_are_over")
 def waits_are_over(machine: Machine, me: HostThread, handle: int) -> bool:
     waits = machine.handles.get(handle, Event).waits.values()
     return _polled(machine, me, all(task.status != Status.PENDING for task in waits), *waits)
 
 
-@operation
+@operation("events.timestamp_ns")
 def timestamp_ns(machine: Machine, me: HostThread, handle: int) -> int:
     event = _uncaptured(machine, handle)
     if event.last_record is None:
@@ -242,7 +242,7 @@ def timestamp_ns(machine: Machine, me: HostThread, handle: int) -> int:
     return event.last_record.end_ns
 
 
-@operation
+@operation("events.elapsed_ms")
 def elapsed_ms(machine: Machine, me: HostThread, start: int, end: int) -> float:
     never = [handle for handle in (start, end) if machine.handles.get(handle, Event).last_record is None]
     if never:
@@ -250,7 +250,7 @@ def elapsed_ms(machine: Machine, me: HostThread, start: int, end: int) -> float:
     return (timestamp_ns(machine, me, end) - timestamp_ns(machine, me, start)) / 1e6
 
 
-@operation
+@operation("events.create_notify")
 def create_notify(machine: Machine, me: HostThread) -> int:
     device = machine.context_of(me).device
     number = device.notify_ids.take()
@@ -263,18 +263,18 @@ def create_notify(machine: Machine, me: HostThread) -> int:
     return _open(machine, me, Notify, "notify", number).handle
 
 
-@operation
+@operation("events.destroy_notify")
 def destroy_notify(machine: Machine, me: HostThread, handle: int) -> None:
     _destroy(machine, me, machine.handles.get(handle, Notify))
 
 
-@operation
+@operation("events.record_notify")
 def record_notify(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     notify, stream = machine.handles.get(handle, Notify), streams.find(machine, me, stream_handle)
     notify.last_record = _submit(machine, me, stream, notify, Action.SET, notify.flag)
 
 
-@operation
+@operation("events.wait_notify")
 def wait_notify(machine: Machine, me: HostThread, handle: int, stream_handle: int, seconds: int) -> None:
     notify, stream = machine.handles.get(handle, Notify), streams.find(machine, me, stream_handle)
     _submit(machine, me, stream, notify, Action.TAKE, notify.flag, seconds * 10**9)

@@ -52,14 +52,14 @@ class Execution:
         return self.stream
 
 
-@operation
+@operation("executions.begin")
 def begin(machine: Machine, me: HostThread, model: str, stream_handle: int) -> None:
     """The tasks that the call submits from now on are one run. Inside a capture they belong to that graph's."""
     stream = streams.find(machine, me, stream_handle)
     me.execution = None if stream.capture else Execution(machine, me.call.id, model, stream)
 
 
-@operation
+@operation("executions.end")
 def end(machine: Machine, me: HostThread) -> Execution | None:
     execution, me.execution = cast("Execution | None", me.execution), None
     if execution and execution.last:

@@ -19,7 +19,7 @@ def _check_mode(mode: int) -> None:
         raise NpuError(Code.INVALID_PARAM, f"{mode} is no capture mode")
 
 
-@operation
+@operation("graphs.begin")
 def begin(machine: Machine, me: HostThread, stream_handle: int, mode: int) -> None:
     _check_mode(mode)
     stream = streams.find(machine, me, stream_handle)
@@ -45,21 +45,21 @@ def _forget(machine: Machine, capture: Capture) -> None:
     capture.streams[0].context.on_close.pop(capture, None)
 
 
-@operation
+@operation("graphs.status")
 def status(machine: Machine, me: HostThread, stream_handle: int) -> tuple[int, int]:
     """And the graph's handle."""
     capture = streams.find(machine, me, stream_handle).capture
     return (INVALIDATED if capture.spoiled_by else ACTIVE, capture.handle) if capture else (NONE, 0)
 
 
-@operation
+@operation("graphs.exchange_mode")
 def exchange_mode(machine: Machine, me: HostThread, mode: int) -> int:
     _check_mode(mode)
     before, me.capture_mode = me.capture_mode, mode
     return GLOBAL if before is None else before
 
 
-@operation
+@operation("graphs.end")
 def end(machine: Machine, me: HostThread, stream_handle: int) -> int:
     stream = streams.find(machine, me, stream_handle)
     capture: Capture | None = stream.capture
@@ -92,7 +92,7 @@ def _captured(machine: Machine, handle: int) -> Capture:
     return graph
 
 
-@operation
+@operation("graphs.execute")
 def execute(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
     """Each task gets the stack of the call that was captured."""
     graph, home, own_stack_id = _captured(machine, handle), streams.find(machine, me, stream_handle), me.call.stack_id
@@ -131,7 +131,7 @@ def _release(machine: Machine, me: HostThread, graph: Capture) -> None:
             streams.retire(machine, me, lane)
 
 
-@operation
+@operation("graphs.destroy")
 def destroy(machine: Machine, me: HostThread, handle: int) -> None:
     """It waits for the graph's runs."""
     graph = _captured(machine, handle)

@@ -202,28 +202,31 @@ Operation = Callable[Concatenate[Machine, HostThread, P], R]
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 
-def operation(body: Operation[P, R]) -> Operation[P, R]:
-    """Marks a function that a front end calls to change or ask about the machine.
+def operation(name: str) -> Callable[[Operation[P, R]], Operation[P, R]]:
+    """Mark a function that a front end calls to change the machine or to ask about it.
 
     A call's row names the first operation that it ran, with the arguments: plain values and places.
-    Stored traces hold these names, so they and the order of the arguments must stay.
+    Stored traces hold `name` and the order of the arguments, so neither may ever change.
     """
-    name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
-    run: Callable[..., R] = body
 
-    @wraps(body)
-    def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
-        steps = me.steps
-        if me.call.operation_id < 0 or steps is not None:
-            machine.note_operation(me, name, tuple([a.portable() if type(a) is Place else a for a in arguments]))
-        me.steps = None
-        try:
-            return run(machine, me, *arguments)
-        finally:
-            me.steps = steps
+    def register(body: Operation[P, R]) -> Operation[P, R]:
+        run: Callable[..., R] = body
 
-    OPERATIONS[name] = noted
-    return cast("Operation[P, R]", noted)
+        @wraps(body)
+        def noted(machine: Machine, me: HostThread, *arguments: Any) -> R:
+            steps = me.steps
+            if me.call.operation_id < 0 or steps is not None:
+                machine.note_operation(me, name, tuple([a.portable() if type(a) is Place else a for a in arguments]))
+            me.steps = None
+            try:
+                return run(machine, me, *arguments)
+            finally:
+                me.steps = steps
+
+        OPERATIONS[name] = noted
+        return cast("Operation[P, R]", noted)
+
+    return register
 
 
 def compound(body: Operation[P, R]) -> Operation[P, R]:

@@ -68,7 +68,7 @@ def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
         ledger.give_back(machine, me, allocation)
 
 
-@operation
+@operation("memory.allocate")
 def allocate(
     machine: Machine, me: HostThread, size_bytes: int, policy: int, padded: bool, stream_handle: int = 0
 ) -> int:
@@ -86,7 +86,7 @@ def _hand_to_framework(machine: Machine, allocation: Allocation) -> None:
     machine.leaks.forget(allocation)
 
 
-@operation
+@operation("memory.allocate_cached")
 def allocate_cached(machine: Machine, me: HostThread, size_bytes: int, stream_handle: int) -> int:
     """For a framework. Its allocator waits for the device whenever it gives a segment back."""
     context, epoch = machine.context_of(me), machine.engine.epoch
@@ -102,7 +102,7 @@ def allocate_cached(machine: Machine, me: HostThread, size_bytes: int, stream_ha
     return allocation.address
 
 
-@operation
+@operation("memory.allocate_pinned_cached")
 def allocate_pinned_cached(machine: Machine, me: HostThread, size_bytes: int) -> Place:
     place = allocate_pinned(machine, me, size_bytes)
     assert place.region and place.region.allocation
@@ -110,7 +110,7 @@ def allocate_pinned_cached(machine: Machine, me: HostThread, size_bytes: int) ->
     return place
 
 
-@operation
+@operation("memory.allocate_for")
 def allocate_for(machine: Machine, me: HostThread, size_bytes: int, purpose: str, name: str) -> int:
     """A model's weights or workspace."""
     context = machine.context_of(me)
@@ -120,7 +120,7 @@ def allocate_for(machine: Machine, me: HostThread, size_bytes: int, purpose: str
     return allocation.address
 
 
-@operation
+@operation("memory.allocate_in")
 def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: int) -> int:
     """From `dvpp` or `managed`, each one contiguous range of its own."""
     context = machine.context_of(me)
@@ -133,7 +133,7 @@ def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: in
     return allocation.address
 
 
-@operation
+@operation("memory.free")
 def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None = None) -> None:
     if place.is_null:
         raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
@@ -157,7 +157,7 @@ def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None =
     give_back(machine, me, allocation)
 
 
-@operation
+@operation("memory.record_stream")
 def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle: int) -> None:
     stream = machine.handles.get(stream_handle, Stream) if stream_handle else machine.context_of(me).default_stream
     device = machine.device_at(place.address or 0)
@@ -169,7 +169,7 @@ def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle:
         allocation.users.append(stream)
 
 
-@operation
+@operation("memory.empty_cache")
 def empty_cache(machine: Machine, me: HostThread) -> None:
     device = machine.context_of(me).device
     _settle(machine, me, device, wait=True)
@@ -189,7 +189,7 @@ def reserve_workspace(machine: Machine, me: HostThread, stream: Stream, size_byt
             give_back(machine, me, old)
 
 
-@operation
+@operation("memory.allocate_pinned")
 def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
     if size_bytes <= 0:
         raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
@@ -200,7 +200,7 @@ def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
     return Place("pinned", address, region.pointer, region)
 
 
-@operation
+@operation("memory.free_pinned")
 def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
     if place.is_null:
         raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
@@ -219,7 +219,7 @@ def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
     ledger.note(machine, me, None, "pinned", MemoryAction.RELEASE, allocation.address, allocation.actual_bytes)
 
 
-@operation
+@operation("memory.usage")
 def usage(machine: Machine, me: HostThread) -> tuple[int, int]:
     """Free and total bytes of the current device. What a pool caches is not free."""
     device = machine.context_of(me).device
@@ -239,7 +239,7 @@ def _mapped(machine: Machine, place: Place, size_bytes: int) -> tuple[Device, in
     return device, address
 
 
-@operation
+@operation("memory.maintain_cache")
 def maintain_cache(machine: Machine, me: HostThread, place: Place, size_bytes: int) -> None:
     """A flush or an invalidation. Simulated memory is coherent, so it is only checked and timed."""
     if place.is_null or size_bytes == 0:

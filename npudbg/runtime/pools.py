@@ -53,7 +53,7 @@ def _trim(machine: Machine, me: HostThread, pool: StreamPool, keep_bytes: int) -
     ledger.note_changes(machine, me, pool.store)
 
 
-@operation
+@operation("pools.create")
 def create(machine: Machine, me: HostThread, release_threshold: int, opportunistic: bool) -> int:
     device = machine.context_of(me).device
     store = Pool(device, f"stream-pool {machine.recording.new_id('stream pool')}", Chunked(device.budget), caches=True)
@@ -68,7 +68,7 @@ def create(machine: Machine, me: HostThread, release_threshold: int, opportunist
     return handle
 
 
-@operation
+@operation("pools.destroy")
 def destroy(machine: Machine, me: HostThread, handle: int) -> None:
     pool = machine.handles.get(handle, StreamPool)
     if any(allocation.source is pool.store for allocation in pool.store.device.allocations.values()):
@@ -80,14 +80,14 @@ def destroy(machine: Machine, me: HostThread, handle: int) -> None:
     machine.handles.remove(handle)
 
 
-@operation
+@operation("pools.trim")
 def trim(machine: Machine, me: HostThread, handle: int, keep_bytes: int) -> None:
     pool = machine.handles.get(handle, StreamPool)
     _collect(machine, me, pool)
     _trim(machine, me, pool, keep_bytes)
 
 
-@operation
+@operation("pools.allocate")
 def allocate(machine: Machine, me: HostThread, handle: int, size_bytes: int, stream_handle: int) -> int:
     """A freed block serves its own stream at once, and another that has waited for an event after the free."""
     pool, stream = machine.handles.get(handle, StreamPool), streams.find(machine, me, stream_handle)
@@ -111,7 +111,7 @@ def allocate(machine: Machine, me: HostThread, handle: int, size_bytes: int, str
     return allocation.address
 
 
-@operation
+@operation("pools.free")
 def free(machine: Machine, me: HostThread, handle: int, place: Place, stream_handle: int) -> None:
     pool, stream = machine.handles.get(handle, StreamPool), streams.find(machine, me, stream_handle)
     allocation = pool.store.device.allocations.get(place.address or 0)
@@ -155,7 +155,7 @@ def _live(machine: Machine, place: Place) -> tuple[Device, Allocation]:
     return device, found
 
 
-@operation
+@operation("pools.bring_to_host")
 def bring_to_host(machine: Machine, me: HostThread, place: Place) -> None:
     """The host is about to use managed memory. Like a synchronous copy, the move waits for no stream."""
     device, allocation = _live(machine, place)
@@ -168,7 +168,7 @@ def bring_to_host(machine: Machine, me: HostThread, place: Place) -> None:
         faults.report(machine, me, stream)
 
 
-@operation
+@operation("pools.label")
 def label(machine: Machine, me: HostThread, place: Place, name: str | None, purpose: str | None) -> None:
     if purpose not in (None, *PURPOSES):
         raise NpuError(Code.INVALID_PARAM, f"{purpose!r} is no purpose. Choose {', '.join(PURPOSES)}")
@@ -177,7 +177,7 @@ def label(machine: Machine, me: HostThread, place: Place, name: str | None, purp
     ledger.write(machine, allocation)
 
 
-@operation
+@operation("pools.declare")
 def declare(machine: Machine, me: HostThread, place: Place, size_bytes: int, name: str | None) -> None:
     """Record that the program handed out this part of a buffer itself. The buffer then shows as a pool."""
     (device, whole), start = _live(machine, place), place.address or 0
@@ -195,7 +195,7 @@ def declare(machine: Machine, me: HostThread, place: Place, size_bytes: int, nam
     ledger.write(machine, part)
 
 
-@operation
+@operation("pools.undeclare")
 def undeclare(machine: Machine, me: HostThread, place: Place) -> None:
     part = _live(machine, place)[1].parts.pop(place.address or 0, None)
     if part is None:

@@ -23,24 +23,24 @@ def end(machine: Machine, me: HostThread, span_id: int) -> None:
     machine.recording.row("_span", span_id, *row)
 
 
-@operation
+@operation("spans.mark")
 def mark(machine: Machine, me: HostThread, kind: str, name: str) -> None:
     end(machine, me, begin(machine, me, kind, name))
 
 
-@operation
+@operation("spans.push")
 def push(machine: Machine, me: HostThread, name: str) -> None:
     me.open_spans.append(begin(machine, me, "range", name))
 
 
-@operation
+@operation("spans.pop")
 def pop(machine: Machine, me: HostThread) -> None:
     if not me.open_spans:
         raise NpuError(Code.INVALID_PARAM, "this thread has pushed no range")
     end(machine, me, me.open_spans.pop())
 
 
-@operation
+@operation("spans.start")
 def start(machine: Machine, me: HostThread, kind: str, name: str) -> int:
     """Begin a span that any thread may stop. Returns its number."""
     number = machine.recording.new_id("range")
@@ -48,7 +48,7 @@ def start(machine: Machine, me: HostThread, kind: str, name: str) -> int:
     return number
 
 
-@operation
+@operation("spans.stop")
 def stop(machine: Machine, me: HostThread, number: int) -> None:
     if number not in machine.ranges:
         raise NpuError(Code.INVALID_PARAM, f"no range with the id {number} is open")

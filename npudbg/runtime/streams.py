@@ -155,7 +155,7 @@ def wait_for(machine: Machine, me: HostThread, stream: Stream, last: Task | None
         hook(me, stream)
 
 
-@operation
+@operation("streams.create")
 def create(machine: Machine, me: HostThread, priority: int, flags: int) -> int:
     priority = min(max(priority, 0), LOWEST_PRIORITY)
     stream = open_stream(machine, me, machine.context_of(me), priority, is_default=False)
@@ -166,7 +166,7 @@ def create(machine: Machine, me: HostThread, priority: int, flags: int) -> int:
     return stream.handle
 
 
-@operation
+@operation("streams.destroy")
 def destroy(machine: Machine, me: HostThread, handle: int, force: bool) -> None:
     if handle == 0:
         raise NpuError(Code.INVALID_PARAM, "the default stream cannot be destroyed")
@@ -176,13 +176,13 @@ def destroy(machine: Machine, me: HostThread, handle: int, force: bool) -> None:
     machine.leaks.closed(stream)
 
 
-@operation
+@operation("streams.retire")
 def retire(machine: Machine, me: HostThread, handle: int) -> None:
     """Destroy a stream of the runtime's own, whatever the current context."""
     close_stream(machine, me, machine.handles.get(handle, Stream), wait=True)
 
 
-@operation
+@operation("streams.reach")
 def reach(machine: Machine, me: HostThread, stream_id: int, count: int) -> None:
     """Wait until the stream's first `count` tasks are over. It reports no fault."""
     if stream := machine.streams.get(stream_id):
@@ -190,7 +190,7 @@ def reach(machine: Machine, me: HostThread, stream_id: int, count: int) -> None:
         wait_for(machine, me, stream, waiting[-1] if waiting else None, -1)
 
 
-@operation
+@operation("streams.abort")
 def abort(machine: Machine, me: HostThread, handle: int) -> None:
     stream = find(machine, me, handle, any_context=True)
     stream.aborted_at = stream.submitted
@@ -198,7 +198,7 @@ def abort(machine: Machine, me: HostThread, handle: int) -> None:
     me.learn(stream.stamp())
 
 
-@operation
+@operation("streams.synchronize")
 def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) -> None:
     stream = find(machine, me, handle, any_context=True)
     refuse_if_captured(stream)
@@ -208,7 +208,7 @@ def synchronize(machine: Machine, me: HostThread, handle: int, timeout_ms: int) 
     faults.report(machine, me, stream)
 
 
-@operation
+@operation("streams.is_idle")
 def is_idle(machine: Machine, me: HostThread, handle: int) -> bool:
     stream = find(machine, me, handle, any_context=True)
     refuse_if_captured(stream)
@@ -219,12 +219,12 @@ def is_idle(machine: Machine, me: HostThread, handle: int) -> bool:
     return True
 
 
-@operation
+@operation("streams.number_of")
 def number_of(machine: Machine, me: HostThread, handle: int) -> int:
     return find(machine, me, handle, any_context=True).number or 0
 
 
-@operation
+@operation("streams.configure")
 def configure(machine: Machine, me: HostThread, handle: int, setting: str, value: int) -> None:
     stream = find(machine, me, handle)
     if setting not in _SETTINGS or (setting != "tag" and value not in (0, 1)):
@@ -241,12 +241,12 @@ def setting_of(machine: Machine, me: HostThread, handle: int, setting: str) -> i
     return int(getattr(find(machine, me, handle, any_context=True), setting))
 
 
-@operation
+@operation("streams.set_wait_timeout")
 def set_wait_timeout(machine: Machine, me: HostThread, seconds: int) -> None:
     machine.wait_limit_ns = seconds * 10**9
 
 
-@operation
+@operation("streams.set_kernel_timeout")
 def set_kernel_timeout(machine: Machine, me: HostThread, seconds: int) -> None:
     longest = machine.chip.limits.kernel_timeout_s
     machine.gate.kernel_limit_ns = min(seconds or longest, longest) * 10**9
