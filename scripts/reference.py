@@ -15,7 +15,7 @@ from npudbg.frontends.acl import build
 from npudbg.kernels.registry import OPERATORS
 from npudbg.kernels.tile import language
 from npudbg.kernels.tile.builtin import LIMITS
-from npudbg.runtime.fault_specs import KINDS
+from npudbg.settings.fault_specs import KINDS
 from npudbg.trace.query import views
 from npudbg.trace.recipes import RECIPES
 from npudbg.tui.screens.help import key_groups

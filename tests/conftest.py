@@ -6,8 +6,8 @@ from support import Card, npudbg, ok
 
 from npudbg.demos import DEMOS
 from npudbg.frontends.acl import build
-from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.simulation import in_this_process
+from npudbg.settings.options import Options, chip_with
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

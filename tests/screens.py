@@ -6,7 +6,7 @@ from textual.events import Key
 
 from npudbg.debugger.language import Debugger
 from npudbg.debugger.live import LiveRun
-from npudbg.runtime.options import Options, chip_with
+from npudbg.settings.options import Options, chip_with
 from npudbg.trace.reader import Trace
 from npudbg.tui.app import NpudbgApp
 

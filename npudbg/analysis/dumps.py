@@ -12,11 +12,11 @@ from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.work import work_of
 from npudbg.diagnosis.codes import FATAL, Code, error_bits_meaning, meaning
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import options_of
 from npudbg.text import size
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Error, Moment, Operand, Task
+from npudbg.trace.run_options import options_of
 
 Dump = dict[str, Any]
 

@@ -17,9 +17,9 @@ from npudbg.kernels.tile import builtin, timing
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 from npudbg.kernels.tile.program import PIPES, Instruction, Register, Source, View
 from npudbg.kernels.tile.tracer import contiguous
-from npudbg.runtime.options import options_of
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame, Task
+from npudbg.trace.run_options import options_of
 
 
 def _expanded(trace: Trace, task: Task) -> tuple[TiledKernel, int]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.chips.topology import Link, Topology
-from npudbg.runtime.options import options_of, topology_of
+from npudbg.settings.options import topology_of
 from npudbg.trace.columns import Numbers, table
 from npudbg.trace.reader import Trace
+from npudbg.trace.run_options import options_of
 
 
 class Part(NamedTuple):

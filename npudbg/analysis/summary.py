@@ -38,7 +38,7 @@ def device_span(trace: Trace) -> tuple[int, int]:
 def chip_of(trace: Trace) -> Chip | None:
     """None for an import that does not name a chip that npudbg knows."""
     if not trace.is_imported:
-        from npudbg.runtime.options import options_of
+        from npudbg.trace.run_options import options_of
 
         return options_of(trace).chip
     name = trace.meta.get("chip", "")

@@ -18,15 +18,15 @@ from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import NUMPY_TYPES, Array
-from npudbg.runtime.checkpoints import PAGE_BYTES
-from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW
-from npudbg.runtime.options import options_of
+from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
 from npudbg.text import size
 from npudbg.trace import rows
+from npudbg.trace.format import CHECKPOINT_PAGE_BYTES
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import PIECE_BYTES
 from npudbg.trace.rows import START, Moment, Task
+from npudbg.trace.run_options import options_of
 
 LARGEST_BYTES = 2 << 30
 OVER_BUDGET = "not recorded: the run's data budget was used up. Record it again with a larger --max-data"
@@ -108,7 +108,11 @@ class _Rebuild:
                 wanted.remove(work.writes)
                 wanted.add(() if work.recipe.is_users else work.reads)
         if number:
-            pages = {p for start, stop in wanted for p in range(start // PAGE_BYTES, -(-stop // PAGE_BYTES))}
+            pages = {
+                p
+                for start, stop in wanted
+                for p in range(start // CHECKPOINT_PAGE_BYTES, -(-stop // CHECKPOINT_PAGE_BYTES))
+            }
             for page in pages:
                 self._load_page(page, number)
         for task in reversed(needed):
@@ -116,13 +120,16 @@ class _Rebuild:
 
     def _load_page(self, page: int, checkpoint: int) -> None:
         sql = "SELECT blob_id, task_id FROM _page WHERE page = ? AND checkpoint <= ? ORDER BY checkpoint DESC"
-        found, start = self.trace.one(lambda *row: row, sql + " LIMIT 1", page, checkpoint), page * PAGE_BYTES
+        found, start = (
+            self.trace.one(lambda *row: row, sql + " LIMIT 1", page, checkpoint),
+            page * CHECKPOINT_PAGE_BYTES,
+        )
         if found is None:
             return
         data = self.trace.blob(found[0]) if found[0] else self._page_from_task(start, found[1])
         memory = self._memory(start, len(data or b"."))
         if data is None or memory is None:
-            self.unknown.add([(start, start + PAGE_BYTES)])
+            self.unknown.add([(start, start + CHECKPOINT_PAGE_BYTES)])
         else:
             memoryview(memory)[start - memory.base : start - memory.base + len(data)] = data
 
@@ -132,10 +139,12 @@ class _Rebuild:
             return None
         work = work_of(self.trace, task.launch_id)
         if work.recipe.kind == "memset":
-            return bytes([work.recipe.problem.attrs["value"]]) * PAGE_BYTES
+            return bytes([work.recipe.problem.attrs["value"]]) * CHECKPOINT_PAGE_BYTES
         first, offset = divmod(start - (work.outputs[0].address or 0), PIECE_BYTES)
-        pieces = self.trace.data_pieces(task.id, False, 0)[first : first + 1 + (offset + PAGE_BYTES > PIECE_BYTES)]
-        return b"".join(map(self.trace.blob, pieces))[offset : offset + PAGE_BYTES] or None
+        pieces = self.trace.data_pieces(task.id, False, 0)[
+            first : first + 1 + (offset + CHECKPOINT_PAGE_BYTES > PIECE_BYTES)
+        ]
+        return b"".join(map(self.trace.blob, pieces))[offset : offset + CHECKPOINT_PAGE_BYTES] or None
 
     def _inputs(self, task: Task, work: Work) -> list[Array | None] | None:
         arrays: list[Array | None] = []

@@ -17,9 +17,10 @@ from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_p
 from npudbg.errors import NpudbgError
 from npudbg.formats.detect import kind_of
 from npudbg.formats.files import Source
-from npudbg.runtime.options import Options, options_of
+from npudbg.settings.options import Options
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
+from npudbg.trace.run_options import options_of
 
 if TYPE_CHECKING:
     from npudbg.debugger.explore import Attempt

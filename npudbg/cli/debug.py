@@ -9,7 +9,7 @@ from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.cli.session import batch_options, check_mode, drive
 from npudbg.debugger.live import LiveRun
 from npudbg.debugger.process import check_program
-from npudbg.runtime.options import Options
+from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 
 

@@ -7,7 +7,7 @@ from npudbg.analysis import findings
 from npudbg.cli.output import ProgressLine, note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.debugger.process import Run
-from npudbg.runtime.options import Options
+from npudbg.settings.options import Options
 from npudbg.text import counted, duration
 from npudbg.trace.reader import Trace
 

@@ -11,7 +11,7 @@ from npudbg.chips.catalog import DEFAULT_CHIP, chip_names
 from npudbg.chips.topology import load_server
 from npudbg.cli.output import among, force_option, output_option
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import Options, chip_with
+from npudbg.settings.options import Options, chip_with
 from npudbg.text import parse_duration, parse_size
 
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}

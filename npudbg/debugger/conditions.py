@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from npudbg.analysis.origin import writes_range
 from npudbg.errors import NpudbgError
-from npudbg.runtime.fault_specs import operator_names
+from npudbg.settings.fault_specs import operator_names
 from npudbg.text import size
 from npudbg.trace import query
 from npudbg.trace.reader import Trace

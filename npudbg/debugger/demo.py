@@ -7,7 +7,7 @@ from pathlib import Path
 from npudbg.debugger.process import Run
 from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import Options, chip_with
+from npudbg.settings.options import Options, chip_with
 from npudbg.text import suggestion
 
 

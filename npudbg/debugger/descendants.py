@@ -13,8 +13,8 @@ import msgspec
 
 from npudbg._core.records import Drain
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import Options
 from npudbg.runtime.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS
+from npudbg.settings.options import Options
 from npudbg.trace.writer import TraceWriter, free_name
 
 _LOOK_EVERY_S = 0.02

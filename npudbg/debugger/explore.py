@@ -15,8 +15,9 @@ from npudbg.analysis.findings import Found, Suppression
 from npudbg.debugger.player import Script
 from npudbg.debugger.process import Run
 from npudbg.debugger.replay import play
-from npudbg.runtime.options import Options, options_of
+from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
+from npudbg.trace.run_options import options_of
 
 _SEEDS_CONSIDERED = 40
 _ORDER_KINDS = ("stream-race", "host-race", "use-after-free")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from npudbg.runtime.options import Options
+from npudbg.settings.options import Options
 
 
 class Job(Struct, frozen=True):

@@ -17,7 +17,7 @@ import msgspec
 from npudbg.debugger.orders import Hold, Order, Pause, Paused, Resume
 from npudbg.debugger.process import Run
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.runtime.options import Options
+from npudbg.settings.options import Options
 from npudbg.trace.writer import seal
 
 _POLL_S = 0.02

@@ -11,10 +11,10 @@ from npudbg.analysis.work import work_of
 from npudbg.debugger.player import CREATIONS, Script
 from npudbg.debugger.replay import Progress, check_output, codes, play
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import options_of
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task
+from npudbg.trace.run_options import options_of
 from npudbg.trace.writer import seal
 
 _SETUP = (

@@ -18,8 +18,9 @@ import msgspec
 from npudbg.debugger.descendants import Descendants
 from npudbg.debugger.job import Job
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import Options, run_meta
 from npudbg.runtime.run_folder import RUN_FOLDER
+from npudbg.settings.options import Options
+from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
 _IDLE_S = 0.02

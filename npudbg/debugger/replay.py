@@ -16,10 +16,11 @@ from npudbg.debugger.player import Player, Script
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
 from npudbg.runtime.machine import Machine
-from npudbg.runtime.options import Options, options_of
 from npudbg.runtime.simulation import in_this_process
+from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END
+from npudbg.trace.run_options import options_of
 
 _FAILURES = (Code.STREAM_SYNC_TIMEOUT, Code.EVENT_SYNC_TIMEOUT)
 _CARRIED = ("stream-race", "host-race", "use-after-free", "out-of-bounds", "uninitialized-read", "leak")

@@ -2,10 +2,10 @@
 
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
-from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW
+from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
+from npudbg.trace.format import CHECKPOINT_PAGE_BYTES
 from npudbg.trace.recording import Recording
 
-PAGE_BYTES = 1 << 16
 _FEWEST_TASKS, _MOST_TASKS = 256, 4096
 _CHEAP_BYTES_PER_TASK = 2048
 _REWRITES = 128
@@ -25,8 +25,14 @@ class Checkpoints:
 
     def note_write(self, address: int, size_bytes: int, source_task_id: int | None) -> None:
         dirty, stop = self._dirty, address + size_bytes
-        for page in range(address // PAGE_BYTES, (stop + PAGE_BYTES - 1) // PAGE_BYTES):
-            whole = source_task_id and address <= page * PAGE_BYTES and (page + 1) * PAGE_BYTES <= stop
+        for page in range(
+            address // CHECKPOINT_PAGE_BYTES, (stop + CHECKPOINT_PAGE_BYTES - 1) // CHECKPOINT_PAGE_BYTES
+        ):
+            whole = (
+                source_task_id
+                and address <= page * CHECKPOINT_PAGE_BYTES
+                and (page + 1) * CHECKPOINT_PAGE_BYTES <= stop
+            )
             self._pages_to_store += (not whole) - (dirty.get(page, 0) is None)
             dirty[page] = source_task_id if whole else None
         self._written_bytes += size_bytes
@@ -36,7 +42,7 @@ class Checkpoints:
         self._tasks += 1
         if self._tasks >= _FEWEST_TASKS:
             cheap = max(self._written_bytes // _REWRITES, self._tasks * _CHEAP_BYTES_PER_TASK)
-            if self._pages_to_store * PAGE_BYTES <= cheap or self._tasks >= _MOST_TASKS:
+            if self._pages_to_store * CHECKPOINT_PAGE_BYTES <= cheap or self._tasks >= _MOST_TASKS:
                 self._take(task, now_ns)
 
     def _take(self, task: Task, now_ns: int) -> None:
@@ -44,10 +50,12 @@ class Checkpoints:
         for page, source in self._dirty.items():
             blob_id = None
             if source is None:
-                number, offset = divmod(page * PAGE_BYTES - DEVICE_BASE, DEVICE_WINDOW)
+                number, offset = divmod(page * CHECKPOINT_PAGE_BYTES - DEVICE_BASE, DEVICE_WINDOW)
                 before = recording.data_left
-                if self._room >= PAGE_BYTES:
-                    blob_id = recording.blob(memoryview(self._memories[number])[offset : offset + PAGE_BYTES])
+                if self._room >= CHECKPOINT_PAGE_BYTES:
+                    blob_id = recording.blob(
+                        memoryview(self._memories[number])[offset : offset + CHECKPOINT_PAGE_BYTES]
+                    )
                 self._room -= before - recording.data_left
                 if blob_id is None:
                     self.active = False

@@ -9,10 +9,10 @@ from npudbg._core.engine import Action, Flag, Task
 from npudbg.diagnosis.codes import Code, fault_code
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import FLOATS, Array
-from npudbg.runtime.fault_specs import FaultSpec, operator_names, parse_spec
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Stream
 from npudbg.runtime.work import Work
+from npudbg.settings.fault_specs import FaultSpec, operator_names, parse_spec
 
 _VALUES = {"nan": math.nan, "inf": math.inf}
 _FATAL = {

@@ -25,8 +25,9 @@ from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.fabric import Fabric
 from npudbg.runtime.handles import Handles
 from npudbg.runtime.host_memory import HostMemory, Place
-from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW, Context, Device, HostThread, Stream
-from npudbg.runtime.options import Options, topology_of
+from npudbg.runtime.objects import Context, Device, HostThread, Stream
+from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
+from npudbg.settings.options import Options, topology_of
 from npudbg.text import plain
 from npudbg.trace.recording import Recording
 

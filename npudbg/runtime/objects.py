@@ -17,13 +17,10 @@ from npudbg._core.memory import SparseMemory
 from npudbg._core.traffic import Bus
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.options import Options
-from npudbg.runtime.policies import parse_policy
+from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
+from npudbg.settings.options import Options
+from npudbg.settings.policies import parse_policy
 from npudbg.trace.rows import MemoryAction
-
-# Far from where any system puts host memory. Each device has a window of its own.
-DEVICE_BASE = 0x12C0_0000_0000
-DEVICE_WINDOW = 1 << 39
 
 
 @dataclass(eq=False)

@@ -22,9 +22,9 @@ import msgspec
 from npudbg._core.calls import activate
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
-from npudbg.runtime.options import Options
 from npudbg.runtime.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, RUN_FOLDER
 from npudbg.runtime.simulation import Simulation
+from npudbg.settings.options import Options
 from npudbg.text import plain_lines
 from npudbg.trace.writer import BUFFER_BYTES
 

@@ -18,8 +18,9 @@ from npudbg.runtime.checks.memory import MemoryChecks
 from npudbg.runtime.injection import Injector
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import HostThread
-from npudbg.runtime.options import Options, run_meta
 from npudbg.runtime.sampling import Sampler
+from npudbg.settings.options import Options
+from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
 
 _OUTSIDERS_GRACE_S = 2

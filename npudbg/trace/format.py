@@ -12,6 +12,8 @@ from npudbg.trace import checksum
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x4E505544  # "NPUD"
 PAGE_BYTES = 8192
+CHECKPOINT_PAGE_BYTES = 1 << 16
+"""The unit in which checkpoints store device memory."""
 SCHEMA = Path(__file__).with_name("schema.sql")
 VIEWS = Path(__file__).with_name("views.sql")
 _HOW_TO_RECORD = "Record one with `npudbg run PROG.py`."

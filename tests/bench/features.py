@@ -21,8 +21,8 @@ from npudbg.debugger.commands import execute
 from npudbg.debugger.language import Debugger
 from npudbg.debugger.live import LiveRun
 from npudbg.runtime import Context, Tensor, simulate
-from npudbg.runtime.options import Options, chip_with
-from npudbg.runtime.policies import POLICIES, parse_policy
+from npudbg.settings.options import Options, chip_with
+from npudbg.settings.policies import POLICIES, parse_policy
 from npudbg.trace.reader import Trace
 
 

@@ -7,8 +7,8 @@ import pytest
 from support import D2D, Card, ok
 
 from npudbg.frontends.acl import build
-from npudbg.runtime.options import Options, chip_with
 from npudbg.runtime.simulation import in_this_process
+from npudbg.settings.options import Options, chip_with
 
 CHIP, WORDS = chip_with(), 16
 ACTIONS = ["add", "copy", "set", "download", "sync", "event", "poll", "notify", "new", *["record", "wait"] * 3]

@@ -11,7 +11,7 @@ from npudbg.kernels.tensors import Spec
 from npudbg.kernels.tile import builtin, hazards, timing
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 from npudbg.runtime import Context, NpuError, Stream, Tensor, simulate
-from npudbg.runtime.options import chip_with
+from npudbg.settings.options import chip_with
 
 RNG = np.random.default_rng(0)
 

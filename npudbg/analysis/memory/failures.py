@@ -8,7 +8,7 @@ from npudbg.analysis.memory import what_if
 from npudbg.analysis.memory.history import FREE, OOM, History, Layout, hole_sizes, live_blocks
 from npudbg.diagnosis.verdicts import judge
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.policies import parse_policy
+from npudbg.settings.policies import parse_policy
 from npudbg.trace.reader import Trace
 
 _FEWEST_LEAKED, _FEWEST_UNUSED, _ROUNDS_JUDGED, _MOST_LINES = 4, 8, 16, 5

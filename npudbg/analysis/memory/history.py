@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.options import options_of
-from npudbg.runtime.policies import POLICIES
+from npudbg.settings.policies import POLICIES
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import MemoryAction
+from npudbg.trace.run_options import options_of
 
 ALLOC, FREE, RESERVE, RELEASE, OOM, DEFER = MemoryAction
 EVENT = np.dtype(

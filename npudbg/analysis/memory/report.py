@@ -7,11 +7,11 @@ from npudbg.analysis.memory import failures, totals, what_if
 from npudbg.analysis.memory.history import History, history_of
 from npudbg.chips.chip import MAX_MEMORY_BYTES
 from npudbg.errors import NpudbgError
-from npudbg.runtime.options import options_of
-from npudbg.runtime.policies import parse_policy
+from npudbg.settings.policies import parse_policy
 from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID
+from npudbg.trace.run_options import options_of
 
 MOST_FAILURES = 50
 POOL_COLUMNS = {

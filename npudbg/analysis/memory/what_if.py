@@ -8,8 +8,8 @@ from npudbg._core.allocator import Allocator, Budget
 from npudbg._core.caching import Caching
 from npudbg.analysis.memory.history import ALLOC, EVENT, FREE, OOM, RELEASE, RESERVE, History, Pool
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.objects import DEVICE_BASE, DEVICE_WINDOW
-from npudbg.runtime.policies import Policy, parse_policy
+from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
+from npudbg.settings.policies import Policy, parse_policy
 
 CANDIDATES = ("tiered", "best-fit", "caching", "caching,max_split_size_mb=32", "expandable")
 _STEP = 2 << 20

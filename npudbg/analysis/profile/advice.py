@@ -16,9 +16,10 @@ from npudbg.chips.chip import Chip
 from npudbg.chips.cost import peak_cycles
 from npudbg.chips.families import kind_of
 from npudbg.chips.workload import item_bytes
-from npudbg.runtime.options import options_of, topology_of
+from npudbg.settings.options import topology_of
 from npudbg.text import counted, duration, size
 from npudbg.trace.columns import table
+from npudbg.trace.run_options import options_of
 
 _WORTH = 0.05  # Advice that could save less than this share of the run is not given.
 _MANY = 8

@@ -3,7 +3,7 @@
 from npudbg.debugger.commands import asking, breaking, inside, moving, values
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
-from npudbg.runtime.policies import POLICIES
+from npudbg.settings.policies import POLICIES
 from npudbg.text import suggestion
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Task

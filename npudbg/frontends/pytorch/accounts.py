@@ -8,7 +8,7 @@ from typing import Any
 from npudbg.errors import NpudbgError
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.objects import Allocation, Device
-from npudbg.runtime.policies import parse_policy
+from npudbg.settings.policies import parse_policy
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.rows import MemoryAction
 

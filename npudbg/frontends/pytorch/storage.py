@@ -17,7 +17,8 @@ from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.runtime import copies, memory
 from npudbg.runtime.host_memory import Place, Region
-from npudbg.runtime.objects import DEVICE_WINDOW, HostThread
+from npudbg.runtime.objects import HostThread
+from npudbg.settings.addresses import DEVICE_WINDOW
 
 Shape = tuple[int, ...]
 CPU, META = torch.device("cpu"), torch.device("meta")

@@ -15,8 +15,8 @@ from npudbg.chips.topology import load_server
 from npudbg.runtime import devices, memory, objects, spans
 from npudbg.runtime.machine import Machine, compound
 from npudbg.runtime.objects import HostThread
-from npudbg.runtime.options import Fidelity, Options, chip_with
 from npudbg.runtime.simulation import in_this_process
+from npudbg.settings.options import Fidelity, Options, chip_with
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import findings
-from npudbg.runtime.options import options_of
 from npudbg.text import sentence
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Site
+from npudbg.trace.run_options import options_of
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene, Session

@@ -1,18 +1,16 @@
 """The settings of a simulated run."""
 
-from functools import lru_cache
 from typing import Literal, get_args
 
-from msgspec import DecodeError, Struct, json, structs
+from msgspec import Struct, structs
 
 from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
 from npudbg.chips.chip import MAX_MEMORY_BYTES, Chip
 from npudbg.chips.topology import Server, Topology, server_for
 from npudbg.errors import NpudbgError
-from npudbg.runtime.fault_specs import parse_spec
-from npudbg.runtime.policies import parse_policy
+from npudbg.settings.fault_specs import parse_spec
+from npudbg.settings.policies import parse_policy
 from npudbg.text import size
-from npudbg.trace.reader import Trace
 
 MAX_DEVICES = 128
 DEFAULT_MAX_DATA_BYTES = 1 << 30
@@ -72,21 +70,3 @@ def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) ->
 
 def topology_of(options: Options) -> Topology:
     return Topology(options.server or server_for(options.chip), options.devices)
-
-
-def run_meta(options: Options) -> dict[str, object]:
-    """What a trace says about a run before it starts."""
-    options = structs.replace(options, server=topology_of(options).server)
-    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}
-
-
-def options_of(trace: Trace) -> Options:
-    try:
-        return _decode(trace.meta.get("options", ""))
-    except (DecodeError, NpudbgError) as error:
-        raise trace.damaged(f"its run options cannot be read: {error}") from None
-
-
-@lru_cache(16)
-def _decode(text: str) -> Options:
-    return json.decode(text, type=Options)

@@ -1,0 +1,28 @@
+"""Stores a run's options in its trace, and reads them back."""
+
+from functools import lru_cache
+
+from msgspec import DecodeError, json, structs
+
+from npudbg.errors import NpudbgError
+from npudbg.settings.options import Options, topology_of
+from npudbg.trace.reader import Trace
+
+
+def run_meta(options: Options) -> dict[str, object]:
+    """Return what a trace says about a run before the run starts."""
+    options = structs.replace(options, server=topology_of(options).server)
+    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}
+
+
+def options_of(trace: Trace) -> Options:
+    """Return the options with which the trace was recorded."""
+    try:
+        return _decode(trace.meta.get("options", ""))
+    except (DecodeError, NpudbgError) as error:
+        raise trace.damaged(f"its run options cannot be read: {error}") from None
+
+
+@lru_cache(16)
+def _decode(text: str) -> Options:
+    return json.decode(text, type=Options)
