@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest.py may import acl."""
     if getattr(early_config.known_args_namespace, "npudbg", False):
-        from npudbg.debugger.testing import CheckedTests
+        from npudbg.runner.checked_tests import CheckedTests
 
         try:
             plugin = CheckedTests(early_config.known_args_namespace)

@@ -4,8 +4,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from npudbg.debugger.demo import record_demo
 from npudbg.demos import DEMOS
+from npudbg.runner.demo import record_demo
 from npudbg.trace.writer import seal
 
 FOLDER = Path(__file__).parent.parent / "traces"

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from npudbg.debugger.demo import record_demo
 from npudbg.demos import DEMOS
+from npudbg.runner.demo import record_demo
 from npudbg.tui.app import NpudbgApp
 
 ROOT = Path(__file__).parent.parent

@@ -5,7 +5,7 @@ import asyncio
 from textual.events import Key
 
 from npudbg.debugger.language import Debugger
-from npudbg.debugger.live import LiveRun
+from npudbg.runner.live import LiveRun
 from npudbg.settings.options import Options, chip_with
 from npudbg.trace.reader import Trace
 from npudbg.tui.app import NpudbgApp

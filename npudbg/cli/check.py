@@ -23,7 +23,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.run_options import options_of
 
 if TYPE_CHECKING:
-    from npudbg.debugger.explore import Attempt
+    from npudbg.replay.explore import Attempt
 
 _MOST_SEEDS_SHOWN = 8
 _NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exit_code": "exit status"}
@@ -46,7 +46,7 @@ def _record(
     explores: bool,
 ) -> bytes:
     """Returns what the program printed, if an exploration needs that."""
-    from npudbg.debugger.process import Run
+    from npudbg.runner.run import Run
 
     target = sys.stdout if keeps_stdout else sys.stderr
     with tempfile.TemporaryFile() as printed, ProgressLine() as line:
@@ -67,7 +67,7 @@ def _explore(
     trace: Trace, printed: bytes | None, attempt: "Attempt", wanted: int, rules: Sequence[Suppression],
     command_for: Callable[[int], str],
 ) -> tuple[dict[str, Any], list[Found]]:  # fmt: skip
-    from npudbg.debugger.explore import explore
+    from npudbg.replay.explore import explore
 
     with ProgressLine() as line:
 
@@ -163,7 +163,7 @@ def _check(
     program: str, arguments: tuple[str, ...], is_trace: bool, options: Options, output: Path | None, force: bool,
     explore: int | None, strict: bool, suppress: tuple[str, ...], sarif: str | None, as_json: bool,
 ) -> int:  # fmt: skip
-    from npudbg.debugger.explore import replay_trace, run_program
+    from npudbg.replay.explore import replay_trace, run_program
 
     rules = list(map(findings.parse_suppression, suppress))
     if as_json and sarif == "-":

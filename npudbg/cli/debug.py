@@ -7,8 +7,8 @@ import click
 from npudbg.cli.output import note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.cli.session import batch_options, check_mode, drive
-from npudbg.debugger.live import LiveRun
-from npudbg.debugger.process import check_program
+from npudbg.runner.live import LiveRun
+from npudbg.runner.run import check_program
 from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 

@@ -41,7 +41,7 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
         for demo in DEMOS.values():
             say(f"{demo.name:<24}{demo.summary}")
         return
-    from npudbg.debugger.demo import record_demo
+    from npudbg.runner.demo import record_demo
 
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         path, printed = record_demo(name, Path(folder), output, force)

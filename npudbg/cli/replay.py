@@ -59,8 +59,8 @@ def command(
     """
     if minimize and (output is None or seed is not None or chip or until):
         raise click.UsageError("--minimize needs -o, and takes no --seed, --chip or --until.")
-    from npudbg.debugger import minimize as minimizing
-    from npudbg.debugger.replay import replay
+    from npudbg.replay import minimize as minimizing
+    from npudbg.replay.replaying import replay
 
     with open_trace(path) as trace, ProgressLine() as line:
         trace.require_recorded("A replay")

@@ -6,7 +6,7 @@ import click
 from npudbg.analysis import findings
 from npudbg.cli.output import ProgressLine, note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
-from npudbg.debugger.process import Run
+from npudbg.runner.run import Run
 from npudbg.settings.options import Options
 from npudbg.text import counted, duration
 from npudbg.trace.reader import Trace

@@ -1,1 +1,1 @@
-"""Running programs under npudbg, and moving through what they recorded."""
+"""The cursor, breakpoints and the command language."""

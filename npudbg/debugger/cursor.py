@@ -16,15 +16,15 @@ from npudbg.debugger.conditions import (
     any_of,
     matching,
 )
-from npudbg.debugger.orders import Resume
 from npudbg.errors import Cancelled, NpudbgError
+from npudbg.runner.orders import Resume
 from npudbg.trace import query
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, LAST_ID, START, Moment, Task
 
 if TYPE_CHECKING:
     from npudbg.analysis.kernel import Inside
-    from npudbg.debugger.live import LiveRun
+    from npudbg.runner.live import LiveRun
 
 
 class Position(NamedTuple):

@@ -13,7 +13,7 @@ from npudbg.trace.rows import Task
 
 if TYPE_CHECKING:
     from npudbg.debugger.expressions import Tensor
-    from npudbg.debugger.live import LiveRun
+    from npudbg.runner.live import LiveRun
 
 
 class Usage(Exception):

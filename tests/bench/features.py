@@ -19,7 +19,7 @@ from npudbg.analysis.memory import picture
 from npudbg.analysis.memory.history import history_of
 from npudbg.debugger.commands import execute
 from npudbg.debugger.language import Debugger
-from npudbg.debugger.live import LiveRun
+from npudbg.runner.live import LiveRun
 from npudbg.runtime import Context, Tensor, simulate
 from npudbg.settings.options import Options, chip_with
 from npudbg.settings.policies import POLICIES, parse_policy
@@ -153,5 +153,7 @@ def pytorch(folder):
     peer = float(subprocess.check_output([sys.executable, program, "cpu", str(count)])) / count * 1e6
     own = (longer - start) / count * 1e6
     print(f"a small operator: {own:.0f} µs on the npu, {peer:.0f} µs on the CPU")
-    seconds, megabytes = usage_of([*run, "--timing-only", Path(PROGRAM).parents[1] / "pytorch/decoder.py", "32"])
+    seconds, megabytes = usage_of(
+        [*run, "--timing-only", Path(PROGRAM).parents[1] / "frontends/pytorch/decoder.py", "32"]
+    )
     return print(f"a training step of a 7B decoder, timing only: {seconds:.1f} s, {megabytes} MB")

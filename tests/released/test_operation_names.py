@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from npudbg.debugger.player import OPERATIONS
+from npudbg.replay.player import OPERATIONS
 from npudbg.runtime.launches import LAUNCH
 from npudbg.runtime.machine import COMPOUND
 

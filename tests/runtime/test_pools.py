@@ -5,7 +5,7 @@ import pytest
 from support import ok, sql
 
 from npudbg.analysis.memory.report import report
-from npudbg.debugger.replay import replay
+from npudbg.replay.replaying import replay
 from npudbg.runtime import Buffer, Context, Event, MemoryPool, NpuError, Stream, SubAllocation, Tensor, label, simulate
 from npudbg.trace.reader import Trace
 

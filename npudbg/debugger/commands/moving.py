@@ -6,8 +6,8 @@ from npudbg.debugger import conditions, expressions
 from npudbg.debugger.commands import inside
 from npudbg.debugger.cursor import Position, Stop
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
-from npudbg.debugger.live import LiveRun
 from npudbg.errors import NpudbgError
+from npudbg.runner.live import LiveRun
 from npudbg.text import duration, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Moment, Task

@@ -14,10 +14,10 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Static
 
-from npudbg.debugger.demo import record_demo
 from npudbg.debugger.language import Debugger
 from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
+from npudbg.runner.demo import record_demo
 from npudbg.text import counted, plain_lines, size
 from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key

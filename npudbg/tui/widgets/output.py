@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from npudbg.tui.widgets.pane import TextPane, line
 
 if TYPE_CHECKING:
-    from npudbg.debugger.live import LiveRun
+    from npudbg.runner.live import LiveRun
 
 _MOST_LINES, _LONGEST_LINE = 2000, 2000
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import structs
 
 from npudbg.analysis.work import work_of
-from npudbg.debugger.player import CREATIONS, Script
-from npudbg.debugger.replay import Progress, check_output, codes, play
 from npudbg.errors import NpudbgError
+from npudbg.replay.player import CREATIONS, Script
+from npudbg.replay.replaying import Progress, check_output, codes, play
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task

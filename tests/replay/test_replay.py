@@ -7,8 +7,8 @@ import pytest
 from random_programs import random_program
 from support import ROOT, batch, npudbg, record, refused, sql
 
-from npudbg.debugger.replay import replay
 from npudbg.demos import DEMOS
+from npudbg.replay.replaying import replay
 from npudbg.trace.reader import Trace
 
 

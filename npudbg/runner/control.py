@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from npudbg._core.engine import Status, Task
-from npudbg.debugger.orders import Hold, Order, Paused, Resume
+from npudbg.runner.orders import Hold, Order, Paused, Resume
 from npudbg.runtime import streams
 from npudbg.runtime.simulation import Simulation
 from npudbg.trace.rows import FIRST_NONFINITE

@@ -12,9 +12,9 @@ from msgspec import structs
 from npudbg.analysis import findings, summary
 from npudbg.analysis.compare import TaskComparison
 from npudbg.chips.chip import Chip
-from npudbg.debugger.player import Player, Script
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
+from npudbg.replay.player import Player, Script
 from npudbg.runtime.machine import Machine
 from npudbg.runtime.simulation import in_this_process
 from npudbg.settings.options import Options

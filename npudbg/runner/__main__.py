@@ -1,5 +1,5 @@
 """Where the child process of a run starts."""
 
-from npudbg.debugger.child import main
+from npudbg.runner.child import main
 
 main()

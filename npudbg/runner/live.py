@@ -14,9 +14,9 @@ from time import monotonic
 
 import msgspec
 
-from npudbg.debugger.orders import Hold, Order, Pause, Paused, Resume
-from npudbg.debugger.process import Run
 from npudbg.errors import Cancelled, NpudbgError
+from npudbg.runner.orders import Hold, Order, Pause, Paused, Resume
+from npudbg.runner.run import Run
 from npudbg.settings.options import Options
 from npudbg.trace.writer import seal
 

@@ -12,9 +12,9 @@ from msgspec import structs
 from npudbg._core.engine import host_slowness, stream_lag
 from npudbg.analysis import findings
 from npudbg.analysis.findings import Found, Suppression
-from npudbg.debugger.player import Script
-from npudbg.debugger.process import Run
-from npudbg.debugger.replay import play
+from npudbg.replay.player import Script
+from npudbg.replay.replaying import play
+from npudbg.runner.run import Run
 from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 from npudbg.trace.run_options import options_of

@@ -13,9 +13,9 @@ from functools import cache
 from typing import Any
 
 from npudbg.analysis.work import frozen, work_of
-from npudbg.debugger.stand_ins import Addresses, HostData
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
+from npudbg.replay.program_memory import Addresses, HostData
 from npudbg.runtime import (
     affinity,
     callbacks,

@@ -4,9 +4,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from npudbg.debugger.process import Run
 from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
+from npudbg.runner.run import Run
 from npudbg.settings.options import Options, chip_with
 from npudbg.text import suggestion
 

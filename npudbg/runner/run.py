@@ -15,9 +15,9 @@ from typing import IO, Any
 
 import msgspec
 
-from npudbg.debugger.descendants import Descendants
-from npudbg.debugger.job import Job
 from npudbg.errors import NpudbgError
+from npudbg.runner.descendants import Descendants
+from npudbg.runner.job import Job
 from npudbg.runtime.run_folder import RUN_FOLDER
 from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
@@ -73,7 +73,7 @@ class Run:
             watched, self._lifeline = os.pipe()
             job = msgspec.json.encode(Job(options, shared.fileno(), watched, control_fd)).decode()
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "npudbg.debugger", job, program, *arguments],
+                [sys.executable, "-P", "-m", "npudbg.runner", job, program, *arguments],
                 pass_fds=[fd for fd in (shared.fileno(), watched, control_fd) if fd is not None],
                 **streams,
             )

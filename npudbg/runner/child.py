@@ -13,9 +13,9 @@ import msgspec
 
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
-from npudbg.debugger.control import Control
-from npudbg.debugger.job import Job
 from npudbg.frontends import standins
+from npudbg.runner.control import Control
+from npudbg.runner.job import Job
 from npudbg.runtime.processes import Process
 from npudbg.trace.recording import is_own_frame
 

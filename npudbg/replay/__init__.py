@@ -1,0 +1,1 @@
+"""Running a trace again: the player, the comparison, minimising, and exploring other schedules."""

@@ -1,0 +1,1 @@
+"""Starting a program in a child process, recording it, and pausing it."""
