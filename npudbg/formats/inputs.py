@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ import xxhash
 
 from npudbg import __version__
 from npudbg.errors import NpudbgError
+from npudbg.folders import cache_folder
 from npudbg.formats import detect
 from npudbg.formats.files import PIECE_BYTES, Source
 from npudbg.trace.format import FORMAT_VERSION
@@ -85,17 +85,6 @@ def _key(sources: list[Source]) -> str:
     return hasher.hexdigest()
 
 
-def _cache_folder() -> Path:
-    given = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    for root in (given if given.is_absolute() else Path(os.path.expanduser("~/.cache")), None):
-        folder = root / "npudbg" / "imports" if root else Path(tempfile.gettempdir(), f"npudbg-imports-{os.getuid()}")
-        with suppress(OSError):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):
-                return folder
-    raise NpudbgError("There is no folder to keep the import in. Set XDG_CACHE_HOME, or use `npudbg import -o`.")
-
-
 def _evict(folder: Path, kept: Path) -> None:
     """The least recently used go first."""
     with suppress(OSError):
@@ -108,7 +97,7 @@ def _evict(folder: Path, kept: Path) -> None:
 
 
 def cached_trace(sources: list[Source], title: str, progress: Progress) -> Path:
-    folder = _cache_folder()
+    folder = cache_folder("imports")
     path = folder / f"{_key(sources)}.db"
     if path.exists():
         with suppress(OSError):

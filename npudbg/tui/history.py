@@ -1,9 +1,9 @@
 """What the user typed before, kept between runs."""
 
 import json
-import os
 from contextlib import suppress
-from pathlib import Path
+
+from npudbg.folders import state_folder
 
 _MOST = 200
 
@@ -12,8 +12,7 @@ class History:
     """Newest first. A folder that cannot be written only means that nothing is kept."""
 
     def __init__(self, name: str) -> None:
-        folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        self._path = Path(folder, "npudbg", f"{name}-history.json")
+        self._path = state_folder() / f"{name}-history.json"
         self.entries: list[str] = []
         with suppress(OSError, ValueError, TypeError):
             self.entries = [entry for entry in json.loads(self._path.read_bytes()) if isinstance(entry, str)]
