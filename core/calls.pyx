@@ -171,7 +171,7 @@ def active_gate():
 def needed_gate():
     """The active gate. In a process that a recorded program started, the first need of one starts its simulation."""
     if active is None and "NPUDBG_RUN" in environ:
-        import_module("npudbg.runtime.processes").join_the_run()
+        import_module("npudbg.runtime.host.processes").join_the_run()
     return active
 
 

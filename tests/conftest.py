@@ -6,7 +6,7 @@ from support import Card, npudbg, ok
 
 from npudbg.demos import DEMOS
 from npudbg.frontends.acl import build
-from npudbg.runtime.simulation import in_this_process
+from npudbg.runtime.host.simulation import in_this_process
 from npudbg.settings.options import Options, chip_with
 
 settings.register_profile(

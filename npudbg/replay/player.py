@@ -16,7 +16,8 @@ from npudbg.analysis.work import frozen, work_of
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
 from npudbg.replay.program_memory import Addresses, HostData
-from npudbg.runtime import (
+from npudbg.runtime.host import threads
+from npudbg.runtime.ops import (
     affinity,
     callbacks,
     collectives,
@@ -29,11 +30,10 @@ from npudbg.runtime import (
     pools,
     spans,
     streams,
-    threads,
 )
-from npudbg.runtime.host_memory import Place
-from npudbg.runtime.machine import COMPOUND, OPERATIONS, Machine, compound
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.machine import COMPOUND, OPERATIONS, Machine, compound
+from npudbg.runtime.state.objects import HostThread
 from npudbg.trace import rows
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call

@@ -10,10 +10,10 @@ from npudbg.analysis import values
 from npudbg.kernels import effects
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array
-from npudbg.runtime import execution
-from npudbg.runtime.host_memory import Place, Region
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.work import work_of
+from npudbg.runtime.device import execution
+from npudbg.runtime.state.host_memory import Place, Region
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.work import work_of
 from npudbg.trace import rows
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace

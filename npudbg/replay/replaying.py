@@ -15,8 +15,8 @@ from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
 from npudbg.replay.player import Player, Script
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.simulation import in_this_process
+from npudbg.runtime.host.simulation import in_this_process
+from npudbg.runtime.state.machine import Machine
 from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END

@@ -17,8 +17,8 @@ from npudbg.analysis import findings
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.errors import NpudbgError
 from npudbg.frontends import standins
-from npudbg.runtime import threads
-from npudbg.runtime.simulation import in_this_process
+from npudbg.runtime.host import threads
+from npudbg.runtime.host.simulation import in_this_process
 from npudbg.settings.options import Options, chip_with
 from npudbg.text import parse_size, storable
 from npudbg.trace.reader import Trace

@@ -16,7 +16,7 @@ from npudbg._core.records import Recorder
 from npudbg.frontends import standins
 from npudbg.runner.control import Control
 from npudbg.runner.job import Job
-from npudbg.runtime.processes import Process
+from npudbg.runtime.host.processes import Process
 from npudbg.trace.recording import is_own_frame
 
 

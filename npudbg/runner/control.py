@@ -10,8 +10,8 @@ import msgspec
 
 from npudbg._core.engine import Status, Task
 from npudbg.runner.orders import Hold, Order, Paused, Resume
-from npudbg.runtime import streams
-from npudbg.runtime.simulation import Simulation
+from npudbg.runtime.host.simulation import Simulation
+from npudbg.runtime.ops import streams
 from npudbg.trace.rows import FIRST_NONFINITE
 
 

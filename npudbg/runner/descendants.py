@@ -13,7 +13,7 @@ import msgspec
 
 from npudbg._core.records import Drain
 from npudbg.errors import NpudbgError
-from npudbg.runtime.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS
+from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS
 from npudbg.settings.options import Options
 from npudbg.trace.writer import TraceWriter, free_name
 

@@ -18,7 +18,7 @@ import msgspec
 from npudbg.errors import NpudbgError
 from npudbg.runner.descendants import Descendants
 from npudbg.runner.job import Job
-from npudbg.runtime.run_folder import RUN_FOLDER
+from npudbg.runtime.host.run_folder import RUN_FOLDER
 from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from npudbg.runtime.api.serving import Request, Server
     from npudbg.runtime.api.streams import Event, Graph, Notify, Stream
     from npudbg.runtime.api.topology import Topology, bind_numa
-    from npudbg.runtime.placement import Affinity
+    from npudbg.runtime.services.placement import Affinity
 
 __all__ = [
     "Affinity",
@@ -48,7 +48,7 @@ _MODULES = (
     "api.models",
     "api.serving",
     "api.placed",
-    "placement",
+    "services.placement",
 )
 
 

@@ -9,7 +9,7 @@ from support import batch, npudbg, ok, record, refused, sql
 from npudbg.analysis import values
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Spec
-from npudbg.runtime import checkpoints
+from npudbg.runtime.device import checkpoints
 from npudbg.trace.reader import Trace
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from npudbg.replay.player import OPERATIONS
-from npudbg.runtime.launches import LAUNCH
-from npudbg.runtime.machine import COMPOUND
+from npudbg.runtime.ops.launches import LAUNCH
+from npudbg.runtime.state.machine import COMPOUND
 
 LINES = Path(__file__).with_name("operations.txt").read_text().splitlines()
 PINNED = {name: arguments for name, *arguments in (line.split() for line in LINES if not line.startswith("#"))}

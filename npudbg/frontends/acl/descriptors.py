@@ -9,9 +9,9 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup
 from npudbg.kernels.tensors import EVERY_TYPE, FORMAT_NAMES, NUMPY_TYPES, TYPE_NAMES, Spec
-from npudbg.runtime import memory
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import memory
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 UNDEFINED = -1
 _UNKNOWN_RANK = (-2,)

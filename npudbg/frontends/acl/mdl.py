@@ -15,12 +15,13 @@ from npudbg.frontends.acl.model_descs import ModelDesc
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup, state
 from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Port
-from npudbg.runtime import copies, graphs, memory, models
-from npudbg.runtime.host_memory import pageable
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.models import Loaded, Room
-from npudbg.runtime.objects import HostThread
-from npudbg.runtime.work import work_of
+from npudbg.runtime.ops import copies, graphs, memory
+from npudbg.runtime.services import models
+from npudbg.runtime.services.models import Loaded, Room
+from npudbg.runtime.state.host_memory import pageable
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.work import work_of
 
 _ND = 2
 

@@ -10,8 +10,8 @@ from npudbg.frontends.acl.descriptors import UNDEFINED
 from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup
 from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Graph, Port
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.models import Loaded
+from npudbg.runtime.services.models import Loaded
+from npudbg.runtime.state.machine import Machine
 
 _NCHW, _ND = 0, 2
 

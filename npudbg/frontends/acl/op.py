@@ -24,10 +24,10 @@ from npudbg.frontends.acl.table import (
 from npudbg.kernels import registry
 from npudbg.kernels.operator import UnknownValue, bad_input
 from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Spec
-from npudbg.runtime import launches, memory
-from npudbg.runtime.host_memory import Place
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import launches, memory
+from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 Ids = tuple[int, ...]
 Attributes = tuple[tuple[str, Any], ...]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup, state
-from npudbg.runtime import spans, streams
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import spans, streams
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 
 @dataclass

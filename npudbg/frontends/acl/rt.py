@@ -11,9 +11,9 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, lookup, state
-from npudbg.runtime import callbacks, copies, devices, events, memory, streams
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread, Notify, Stream
+from npudbg.runtime.ops import callbacks, copies, devices, events, memory, streams
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread, Notify, Stream
 
 _NO_VALUE = 0xFFFFFFFF
 _STREAM_ATTRIBUTES = {1: ("failureMode", "stop_on_failure"), 2: ("overflowSwitch", "overflow_switch")}

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from npudbg._core.calls import Entry, LaunchEntry, Style
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
-from npudbg.runtime.handles import Handles
-from npudbg.runtime.machine import Machine
+from npudbg.runtime.state.handles import Handles
+from npudbg.runtime.state.machine import Machine
 from npudbg.text import suggestion
 
 T = TypeVar("T")

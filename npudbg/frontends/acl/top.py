@@ -10,9 +10,9 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.descriptors import item_bytes
 from npudbg.frontends.acl.table import Table
-from npudbg.runtime import devices, spans
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import devices, spans
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 _INTERFACE_VERSION = (1, 0, 0)
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")

@@ -12,10 +12,11 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Table, state
 from npudbg.kernels.tensors import Array
-from npudbg.runtime import memory, threads
-from npudbg.runtime.host_memory import Region, region_of
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.host import threads
+from npudbg.runtime.ops import memory
+from npudbg.runtime.state.host_memory import Region, region_of
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 _BY_NUMBER = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQefdgFDG"}
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from npudbg.errors import NpudbgError
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import Allocation, Device
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import Allocation, Device
 from npudbg.settings.policies import parse_policy
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.rows import MemoryAction

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npudbg.frontends.pytorch.session import current, plain_entry
-from npudbg.runtime import spans
+from npudbg.runtime.ops import spans
 
 __all__ = [
     "_is_in_bad_fork", "current_device", "device", "device_count", "device_of", "get_amp_supported_dtype",

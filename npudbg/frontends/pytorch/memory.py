@@ -7,7 +7,7 @@ from typing import Any
 from npudbg.frontends.pytorch import streams
 from npudbg.frontends.pytorch.accounts import Account
 from npudbg.frontends.pytorch.session import current, plain_entry
-from npudbg.runtime import memory
+from npudbg.runtime.ops import memory
 from npudbg.text import size
 
 __all__ = [

@@ -28,11 +28,11 @@ from npudbg.frontends.pytorch.storage import (
     view_of,
 )
 from npudbg.kernels.operator import Foreign, KernelFault
-from npudbg.runtime import launches
-from npudbg.runtime import streams as runtime_streams
-from npudbg.runtime.execution import too_large
-from npudbg.runtime.objects import HostThread
-from npudbg.runtime.work import work_on
+from npudbg.runtime.device.execution import too_large
+from npudbg.runtime.ops import launches
+from npudbg.runtime.ops import streams as runtime_streams
+from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.work import work_on
 
 # These do not read the tensor that they write, or not all of it.
 _WRITE_ONLY = re.compile(

@@ -14,10 +14,10 @@ from npudbg._core.calls import Entry, active_gate, needed_gate
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.frontends.pytorch.accounts import Account, allocator_setting
-from npudbg.runtime import devices, memory
-from npudbg.runtime.host_memory import Place
-from npudbg.runtime.machine import Machine, compound
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import devices, memory
+from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import HostThread
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 

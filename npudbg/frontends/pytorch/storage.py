@@ -15,9 +15,9 @@ from npudbg.frontends.pytorch import Unsupported
 from npudbg.frontends.pytorch.session import OutOfMemory, Session, entry
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import STORED_TYPES, Spec
-from npudbg.runtime import copies, memory
-from npudbg.runtime.host_memory import Place, Region
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import copies, memory
+from npudbg.runtime.state.host_memory import Place, Region
+from npudbg.runtime.state.objects import HostThread
 from npudbg.settings.addresses import DEVICE_WINDOW
 
 Shape = tuple[int, ...]

@@ -12,8 +12,9 @@ import torch
 
 from npudbg.frontends.pytorch import storage
 from npudbg.frontends.pytorch.session import Session, current, entry, plain_entry
-from npudbg.runtime import devices, events, memory, objects, streams
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import devices, events, memory, streams
+from npudbg.runtime.state import objects
+from npudbg.runtime.state.objects import HostThread
 
 _POOLED = 32
 """PyTorch hands out this many streams of a priority in turn, and then the first again."""

@@ -9,10 +9,10 @@ from npudbg.frontends.pytorch import Unsupported, lineage, placeholders, storage
 from npudbg.frontends.pytorch.operators import Operator
 from npudbg.frontends.pytorch.session import Session, current, entry, plain_entry
 from npudbg.frontends.pytorch.storage import CPU, META, factories, is_dense, view_of
-from npudbg.runtime import copies, devices
-from npudbg.runtime import streams as runtime_streams
-from npudbg.runtime.host_memory import Place, Region
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import copies, devices
+from npudbg.runtime.ops import streams as runtime_streams
+from npudbg.runtime.state.host_memory import Place, Region
+from npudbg.runtime.state.objects import HostThread
 
 _COPY = torch.ops.aten.copy_.default
 _copy_kernel = Operator("aten::copy_", _COPY._op, _COPY._schema)

@@ -12,10 +12,11 @@ from typing import Any, Self
 from npudbg._core.calls import Entry, needed_gate
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.chips.topology import load_server
-from npudbg.runtime import devices, memory, objects, spans
-from npudbg.runtime.machine import Machine, compound
-from npudbg.runtime.objects import HostThread
-from npudbg.runtime.simulation import in_this_process
+from npudbg.runtime.host.simulation import in_this_process
+from npudbg.runtime.ops import devices, memory, spans
+from npudbg.runtime.state import objects
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import HostThread
 from npudbg.settings.options import Fidelity, Options, chip_with
 
 

@@ -8,13 +8,13 @@ from numpy.typing import DTypeLike
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES
-from npudbg.runtime import collectives
 from npudbg.runtime.api.base import call
 from npudbg.runtime.api.memory import Buffer, Tensor
 from npudbg.runtime.api.ranks import Comm
 from npudbg.runtime.api.streams import Stream
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import collectives
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 Memory = int | Buffer | Tensor | None
 Queue = int | Stream

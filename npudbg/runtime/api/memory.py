@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import Array
-from npudbg.runtime import copies, memory, pools
 from npudbg.runtime.api.base import Closing, call
-from npudbg.runtime.host_memory import Place, pageable
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import copies, memory, pools
+from npudbg.runtime.state.host_memory import Place, pageable
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 if TYPE_CHECKING:
     from npudbg.runtime.api.streams import Stream

@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
-from npudbg.runtime import copies, libraries, memory, models, streams
 from npudbg.runtime.api.base import Closing, call
-from npudbg.runtime.host_memory import Place, pageable
-from npudbg.runtime.machine import Machine, compound
-from npudbg.runtime.models import Loaded, Room
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import copies, memory, streams
+from npudbg.runtime.services import libraries, models
+from npudbg.runtime.services.models import Loaded, Room
+from npudbg.runtime.state.host_memory import Place, pageable
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import HostThread
 
 
 def arrays_for(loaded: Loaded, given: Sequence[ArrayLike]) -> list[Array]:

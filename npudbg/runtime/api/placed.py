@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, Array, Spec
-from npudbg.runtime import devices
 from npudbg.runtime.api.base import Closing, Context, call, milliseconds
 from npudbg.runtime.api.streams import request_for
-from npudbg.runtime.machine import Machine, compound
-from npudbg.runtime.objects import HostThread
-from npudbg.runtime.placement import Affinity, Datum, Mode, Placer
+from npudbg.runtime.ops import devices
+from npudbg.runtime.services.placement import Affinity, Datum, Mode, Placer
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import HostThread
 
 
 @compound

@@ -8,11 +8,12 @@ from typing import TypeVar
 from npudbg.chips.algorithms import Algorithm
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime import affinity, collectives, communicators, devices
 from npudbg.runtime.api.base import Closing, Context, call
 from npudbg.runtime.api.topology import bind_numa
-from npudbg.runtime.machine import Machine, compound
-from npudbg.runtime.objects import HostThread
+from npudbg.runtime.ops import affinity, collectives, devices
+from npudbg.runtime.state import communicators
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import HostThread
 
 R = TypeVar("R")
 

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import Array
-from npudbg.runtime import devices, models, streams
 from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.api.models import Model, arrays_for, infer, specs_for
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.models import Loaded
-from npudbg.runtime.objects import HostThread
-from npudbg.runtime.requests import Ledger, Ticket
+from npudbg.runtime.ops import devices, streams
+from npudbg.runtime.services import models
+from npudbg.runtime.services.models import Loaded
+from npudbg.runtime.services.requests import Ledger, Ticket
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread
 
 _Waiting = queue.Queue["Request | None"]
 

@@ -14,10 +14,10 @@ from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.operator import UnknownValue
 from npudbg.kernels.tensors import NUMPY_TYPES, Spec
-from npudbg.runtime import copies, events, graphs, launches, streams
 from npudbg.runtime.api.base import Closing, call, milliseconds
 from npudbg.runtime.api.memory import Buffer, Tensor, copy
-from npudbg.runtime.host_memory import Place
+from npudbg.runtime.ops import copies, events, graphs, launches, streams
+from npudbg.runtime.state.host_memory import Place
 
 CaptureMode = Literal["global", "thread_local", "relaxed"]
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from npudbg.chips import topology
-from npudbg.runtime import devices
 from npudbg.runtime.api.base import call
-from npudbg.runtime.machine import Machine
+from npudbg.runtime.ops import devices
+from npudbg.runtime.state.machine import Machine
 
 
 class Route(NamedTuple):

@@ -5,9 +5,9 @@ from typing import cast
 
 from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.objects import Allocation, HostThread, Stream
-from npudbg.runtime.work import work_of
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.objects import Allocation, HostThread, Stream
+from npudbg.runtime.state.work import work_of
 from npudbg.text import size
 from npudbg.trace.rows import Site
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.objects import Allocation, Context, Device, HostThread, Signal, Stream
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.objects import Allocation, Context, Device, HostThread, Signal, Stream
 from npudbg.text import sentence
 from npudbg.trace.rows import Site
 
 if TYPE_CHECKING:
-    from npudbg.runtime.machine import Machine
+    from npudbg.runtime.state.machine import Machine
 
 _HOLDERS_SHOWN = 3
 

@@ -8,12 +8,12 @@ from typing import cast
 
 from npudbg._core.engine import Action, Status, Task
 from npudbg._core.locks import Lock
-from npudbg.runtime.callbacks import WAITS_FOR_REPORT
 from npudbg.runtime.checks import mismatches
-from npudbg.runtime.checks.findings import Finding, at
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import HostThread, Stream
-from npudbg.runtime.work import work_of
+from npudbg.runtime.ops.callbacks import WAITS_FOR_REPORT
+from npudbg.runtime.state.findings import Finding, at
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import HostThread, Stream
+from npudbg.runtime.state.work import work_of
 from npudbg.text import sentence
 from npudbg.trace.recording import FrameRow, is_own_frame, is_standard_library
 from npudbg.trace.rows import Site

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from npudbg._core.calls import Gate
-from npudbg.runtime.checks.findings import Findings, at
-from npudbg.runtime.objects import Context, HostThread
+from npudbg.runtime.state.findings import Findings, at
+from npudbg.runtime.state.objects import Context, HostThread
 from npudbg.text import counted, size
 from npudbg.trace.rows import Site
 

@@ -14,17 +14,17 @@ from npudbg.runtime.checks.accesses import (
     stream_of,
     verb,
 )
-from npudbg.runtime.checks.findings import Finding, at
-from npudbg.runtime.host_memory import Place
-from npudbg.runtime.objects import Allocation, HostThread
-from npudbg.runtime.work import work_of
+from npudbg.runtime.state.findings import Finding, at
+from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.objects import Allocation, HostThread
+from npudbg.runtime.state.work import work_of
 from npudbg.text import counted, sentence
 from npudbg.trace.rows import Site
 
 if TYPE_CHECKING:
-    from npudbg.runtime.capture import Step
     from npudbg.runtime.checks.memory import MemoryChecks
-    from npudbg.runtime.machine import Machine
+    from npudbg.runtime.state.capture import Step
+    from npudbg.runtime.state.machine import Machine
 
 _NEAR_BYTES = 4096
 _READS_REMEMBERED = 100_000

@@ -7,11 +7,11 @@ from npudbg._core.clocks import Clock
 from npudbg._core.shadow import Shadow
 from npudbg.runtime.checks import lifetimes, races
 from npudbg.runtime.checks.accesses import Access, Slots, Touch
-from npudbg.runtime.checks.findings import Finding
 from npudbg.runtime.checks.pinned import Flights
-from npudbg.runtime.host_memory import Place
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import Allocation, HostThread, Stream
+from npudbg.runtime.state.findings import Finding
+from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import Allocation, HostThread, Stream
 
 _GRAVES_KEPT = 4096
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import cast
 
 from npudbg._core.engine import Task
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.communicators import Meeting
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.objects import Stream
+from npudbg.runtime.state.communicators import Meeting
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.objects import Stream
 from npudbg.trace.rows import Site
 
 _MOST_SITES = 8

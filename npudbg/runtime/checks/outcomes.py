@@ -10,14 +10,14 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code, meaning
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.checks.accesses import name_of, stream_of
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.work import work_of
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.work import work_of
 from npudbg.text import counted, sentence
 from npudbg.trace.rows import Site
 
 if TYPE_CHECKING:
-    from npudbg.runtime.faults import Fault
+    from npudbg.runtime.device.faults import Fault
 
 
 def overflow(machine: Machine, task: Task, inputs: Sequence[Array | None], count: int) -> None:

@@ -15,10 +15,10 @@ from npudbg._core.engine import Task
 from npudbg.kernels.effects import Operand, raw_bytes
 from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.checks.accesses import allocation_site, buffer_name, name_of, site_of
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.host_memory import Place, Region
-from npudbg.runtime.objects import Allocation, HostThread, Stream
-from npudbg.runtime.work import work_of
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.host_memory import Place, Region
+from npudbg.runtime.state.objects import Allocation, HostThread, Stream
+from npudbg.runtime.state.work import work_of
 from npudbg.trace.ranges import Ranges
 
 if TYPE_CHECKING:

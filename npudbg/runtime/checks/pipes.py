@@ -5,9 +5,9 @@ from npudbg.kernels.tile import hazards
 from npudbg.kernels.tile.hazards import Access, Hazard, Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.kernels.tile.program import PIPES
-from npudbg.runtime.checks.findings import at
-from npudbg.runtime.machine import Machine
-from npudbg.runtime.work import work_of
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.work import work_of
 from npudbg.trace.rows import Site
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.checks.accesses import Access, Touch, buffer_name, name_of, site_of, stream_of, verb
-from npudbg.runtime.checks.findings import at
+from npudbg.runtime.state.findings import at
 from npudbg.text import sentence, size
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import pytest
 from support import D2D, Card, ok
 
 from npudbg.frontends.acl import build
-from npudbg.runtime.simulation import in_this_process
+from npudbg.runtime.host.simulation import in_this_process
 from npudbg.settings.options import Options, chip_with
 
 CHIP, WORDS = chip_with(), 16

@@ -1,0 +1,1 @@
+"""What happens on a device when a task starts and ends: values, faults, injection and sampling."""

@@ -1,0 +1,108 @@
+"""A simulation that lasts as long as its process, and the processes that a recorded program starts.
+
+Each of those that calls the runtime gets a machine of its own. It leaves a record buffer in the run's folder, where
+the process that writes the traces finds it.
+"""
+
+import atexit
+import fcntl
+import gc
+import mmap
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic_ns
+from typing import NoReturn
+
+import msgspec
+
+from npudbg._core.calls import activate
+from npudbg._core.lifeline import die_at_end_of
+from npudbg._core.records import Recorder
+from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, RUN_FOLDER
+from npudbg.runtime.host.simulation import Simulation
+from npudbg.settings.options import Options
+from npudbg.text import plain_lines
+from npudbg.trace.writer import BUFFER_BYTES
+
+_plain_exit = os._exit
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+class Process:
+    def __init__(self, options: Options, recorder: Recorder) -> None:
+        self.recorder, self.pid = recorder, os.getpid()
+        self.simulation = Simulation(options, recorder, self._end_deadlock)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._terminate)
+        os.register_at_fork(after_in_child=self._forked)
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        """Run the program's finalisers while the runtime is whole, then let the device finish."""
+        if os.getpid() == self.pid:
+            sys.modules.pop("__main__", None)
+            gc.collect()
+            self._drain()
+
+    def exit(self, status: int) -> NoReturn:
+        """In place of `os._exit`, by which multiprocessing's workers leave."""
+        if os.getpid() == self.pid:
+            self.simulation.ended_well &= status == 0
+            self._drain()
+        _plain_exit(status)
+
+    def _drain(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):  # Another signal gives up on the rest.
+            with suppress(ValueError):
+                signal.signal(number, signal.SIG_DFL)
+        self.simulation.drain()
+
+    def _terminate(self, *_: object) -> None:
+        if os.getpid() == self.pid:
+            self.simulation.ended_well = False
+            self._drain()
+        _flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def _end_deadlock(self, message: str) -> NoReturn:
+        _flush()
+        os.write(2, f"npudbg: {plain_lines(message)}\n".encode())
+        _plain_exit(1)
+
+    def _forked(self) -> None:
+        """As on a card, a forked process cannot go on with its parent's contexts and memory."""
+        self.recorder.detach()
+        if checks := self.simulation.machine.memory_checks:
+            checks.flights.close()
+        self.simulation.machine.gate.closed = True
+        activate(None)
+
+
+def join_the_run() -> None:
+    """It does nothing if the run is over."""
+    folder = Path(os.environ[RUN_FOLDER])
+    try:
+        options = msgspec.json.decode((folder / OPTIONS).read_bytes(), type=Options)
+        lifeline = os.open(folder / LIFELINE, os.O_RDONLY | os.O_NONBLOCK)
+        path = folder / f"{monotonic_ns():020}-{os.getpid()}"
+        buffer = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError:
+        return
+    os.set_blocking(lifeline, True)
+    die_at_end_of(lifeline)
+    fcntl.lockf(buffer, fcntl.LOCK_EX)  # It goes with this process, and no forked one inherits it.
+    os.ftruncate(buffer, BUFFER_BYTES)
+    process = Process(options, Recorder(mmap.mmap(buffer, 0)))
+    process.simulation.machine.recording.meta("program_file", getattr(sys.modules["__main__"], "__file__", ""))
+    os._exit = process.exit
+    path.rename(path.with_suffix(BUFFER_SUFFIX))

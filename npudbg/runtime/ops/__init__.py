@@ -1,0 +1,1 @@
+"""The operations, one file for each family. Front ends and replays change the state through these."""

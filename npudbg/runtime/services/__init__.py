@@ -1,0 +1,1 @@
+"""Models, operator libraries, placement and serving, all made of operations."""

@@ -1,0 +1,104 @@
+"""Operator libraries in a run: who holds them, and when their code may go."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npudbg._core.engine import Task
+from npudbg.kernels.library import LibraryCode, Rejected, read_library
+from npudbg.kernels.registry import OPERATORS
+from npudbg.runtime.ops import streams
+from npudbg.runtime.state.machine import Machine, compound
+from npudbg.runtime.state.objects import Context, HostThread
+from npudbg.runtime.state.work import work_of
+
+
+@dataclass(eq=False)
+class Library:
+    path: Path
+    code: LibraryCode
+    references: list["Reference"] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    """The operators of all its versions."""
+    replaced: list[LibraryCode] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Reference:
+    library: Library
+    context: Context
+
+
+def _read(path: Path, own: Library | None) -> LibraryCode:
+    code = read_library(path)
+    for name in code.kernels:
+        if name in OPERATORS and not (own and name in own.code.kernels):
+            code.close()
+            raise Rejected(path, f"there is an operator {name} already. Rename the kernel, or use Library.replace")
+    return code
+
+
+def _publish(library: Library, present: bool) -> None:
+    for name in library.code.kernels:
+        if present:
+            OPERATORS[name] = library.code.operator(name)
+            library.names.add(name)
+        else:
+            del OPERATORS[name]
+        for reference in library.references:
+            reference.context.kernels[name] += 1 if present else -1
+            reference.context.kernels += Counter()  # Drops the counts of zero.
+
+
+def _tasks(machine: Machine, library: Library, context: Context) -> list[Task]:
+    """The last unfinished one of each stream."""
+    queued = (task for s in machine.streams.values() if s.context is context for task in s.unfinished())
+    return list({t.stream: t for t in queued if work_of(t).plan.recipe.op_type in library.names}.values())
+
+
+def load(machine: Machine, me: HostThread, path: Path) -> Reference:
+    context, key = machine.context_of(me), path.resolve()
+    library = machine.libraries.get(key)
+    if library is None:
+        library = machine.libraries[key] = Library(key, _read(path, None))
+        _publish(library, True)
+    reference = Reference(library, context)
+    library.references.append(reference)
+    context.kernels.update(list(library.code.kernels))
+    context.on_close[reference] = lambda: _drop(machine, reference)
+    machine.on_end.append(context.on_close[reference])
+    return reference
+
+
+def replace(machine: Machine, me: HostThread, library: Library, path: Path | None) -> None:
+    if not library.references:
+        raise Rejected(path or library.path, "the library that it should replace has been closed")
+    old, new = library.code, _read(path or library.path, library)
+    _publish(library, False)
+    library.code = new
+    _publish(library, True)
+    library.replaced.append(old)  # A captured graph may still run it.
+
+
+def _drop(machine: Machine, reference: Reference) -> None:
+    library = reference.library
+    if reference in library.references:
+        library.references.remove(reference)
+        reference.context.kernels -= Counter(list(library.code.kernels))
+        del reference.context.on_close[reference]
+        if not library.references:
+            _publish(library, False)
+            del machine.libraries[library.path]
+            for code in (library.code, *library.replaced):
+                code.close()
+
+
+@compound
+def unload(machine: Machine, me: HostThread, reference: Reference) -> None:
+    """A context's last reference waits for that context's kernels."""
+    library, context = reference.library, reference.context
+    while [one for one in library.references if one.context is context] == [reference] and (
+        running := _tasks(machine, library, context)
+    ):
+        streams.reach(machine, me, running[0].stream.id, running[0].position + 1)
+    _drop(machine, reference)

@@ -1,0 +1,1 @@
+"""The cluster, its processes, and the objects that they own."""

@@ -1,0 +1,209 @@
+"""Host memory as the runtime sees it: pinned allocations, buffers that it was shown, and the rest."""
+
+import ctypes
+import mmap
+import sys
+import traceback
+from bisect import bisect_right, insort
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from npudbg._core.memory import host_accessible, host_view
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.kernels.tensors import Array
+from npudbg.runtime.state.objects import Allocation
+from npudbg.trace.recording import is_own_frame
+
+# Rows hold these in place of the pointers, which differ from run to run.
+_LOGICAL_BASE = 0x10_0000_0000
+_QUARANTINE_BYTES = 256 << 20
+_QUARANTINE_COUNT = 16384
+_ALWAYS_KEPT = 8
+_FRAMES_SEARCHED = 3
+
+
+class BadPointer(NpuError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.PARAM_INVALID, message)
+
+
+@dataclass(eq=False)
+class Region:
+    """Host memory of known size, kept alive by `owner`."""
+
+    pointer: int
+    size_bytes: int
+    owner: object
+    allocation: Allocation | None = None
+    before_use: "Callable[[Region], object] | None" = None
+    """Set while its pages are guarded."""
+
+    @property
+    def has_views(self) -> bool:
+        return sys.getrefcount(self.owner) > 2
+
+    @property
+    def freed(self) -> bool:
+        return self.allocation is not None and self.allocation.free_ns is not None
+
+
+def region_of(value: object) -> Region | None:
+    """The whole buffer that an array is part of, where Python owns it and so knows its bounds."""
+    while (inner := value.obj if isinstance(value, memoryview) else getattr(value, "base", None)) is not None:
+        value = inner
+    if isinstance(value, np.ndarray) and value.flags.owndata:
+        low, high = byte_bounds(value)
+        return Region(low, high - low, value)
+    if isinstance(value, bytes | bytearray) or (isinstance(value, ctypes.Array) and value._b_needsfree_):
+        view = np.frombuffer(memoryview(value), np.uint8)
+        return Region(view.ctypes.data, view.size, value)
+    return None
+
+
+def _in_callers_variables(pointer: int) -> Region | None:
+    """A raw pointer such as `array.ctypes.data` has no bounds, but its array is usually a variable nearby."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_own_frame(frame.f_code.co_filename))
+    for frame in islice(frames, _FRAMES_SEARCHED):
+        for value in list(frame.f_locals.values()):
+            region = region_of(value) if isinstance(value, np.ndarray | ctypes.Array) else None
+            if region and region.pointer <= pointer < region.pointer + region.size_bytes:
+                return region
+    return None
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """Where a pointer leads: to device, pinned or pageable memory. `address` is fit for a row."""
+
+    space: str
+    address: int | None
+    pointer: int = 0
+    region: Region | None = None
+
+    @property
+    def is_null(self) -> bool:
+        return self.space == "pageable" and self.pointer == 0
+
+    def portable(self) -> tuple[str, int | None]:
+        return self.space, self.address
+
+    def check(self, size_bytes: int, write: bool) -> None:
+        """Refuse a host range that a call may not use."""
+        if self.region and self.region.freed:
+            raise BadPointer("the pinned memory has been freed")
+        if self.space != "device":
+            self.view(size_bytes, write)
+
+    def view(self, size_bytes: int, write: bool) -> memoryview:
+        region = self.region or (_in_callers_variables(self.pointer) if write else None)
+        if region is None:
+            if size_bytes >= 1 << 62 or not host_accessible(self.pointer, size_bytes, write):
+                verb = "write" if write else "read"
+                raise BadPointer(
+                    f"the pointer leads neither to device memory nor to {size_bytes:,} host bytes to {verb}"
+                )
+            return host_view(self.pointer, size_bytes, write)
+        offset = self.pointer - region.pointer
+        if offset + size_bytes > region.size_bytes:
+            left = region.size_bytes - offset
+            raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
+        if region.before_use:
+            region.before_use(region)
+        if isinstance(region.owner, mmap.mmap):
+            return memoryview(region.owner)[offset : offset + size_bytes]
+        return host_view(self.pointer, size_bytes, write)
+
+
+def pageable(array: Array) -> Place:
+    return Place("pageable", None, array.ctypes.data, Region(array.ctypes.data, array.nbytes, array))
+
+
+class HostMemory:
+    """Keeps freed and dropped buffers alive for a while, so that a stale pointer harms nothing."""
+
+    def __init__(self) -> None:
+        self._pointers: list[int] = []
+        self._regions: dict[int, Region] = {}
+        self._shown: deque[Region] = deque()
+        self._shown_bytes = 0
+        self._quarantine: deque[Region] = deque()
+        self._quarantine_bytes = 0
+        self._next_address = _LOGICAL_BASE
+        self.pinned: dict[int, Region] = {}
+        """Live pinned allocations by logical address."""
+        self.pinned_bytes = 0
+
+    def _region_at(self, pointer: int) -> Region | None:
+        index = bisect_right(self._pointers, pointer)
+        region = self._regions[self._pointers[index - 1]] if index else None
+        if region is None:
+            return None
+        reach = len(region.owner) if isinstance(region.owner, mmap.mmap) else max(region.size_bytes, 1)
+        return region if pointer < region.pointer + reach else None
+
+    def locate(self, pointer: int) -> Place:
+        region = self._region_at(pointer)
+        if region and region.allocation:
+            return Place("pinned", region.allocation.address + pointer - region.pointer, pointer, region)
+        return Place("pageable", None, pointer, region)
+
+    def _add(self, region: Region) -> None:
+        if region.pointer not in self._regions:
+            insort(self._pointers, region.pointer)
+        self._regions[region.pointer] = region
+
+    def _forget(self, region: Region) -> None:
+        if self._regions.get(region.pointer) is region:
+            del self._regions[region.pointer]
+            del self._pointers[bisect_right(self._pointers, region.pointer) - 1]
+
+    def map_pinned(self, size_bytes: int) -> tuple[Region, int, int]:
+        """A new mapping, with its logical address and its whole size."""
+        try:
+            mapping = mmap.mmap(-1, -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise NpuError(Code.MEMORY_ALLOCATION, f"the host cannot pin {size_bytes:,} bytes") from None
+        region = Region(np.frombuffer(mapping, np.uint8).ctypes.data, size_bytes, mapping)
+        self._add(region)
+        address, logical_size = self._next_address, -(-size_bytes // 4096) * 4096
+        self._next_address += logical_size + 4096
+        self.pinned[address] = region
+        self.pinned_bytes += logical_size
+        return region, address, logical_size
+
+    def quarantine(self, region: Region, allocation: Allocation) -> None:
+        del self.pinned[allocation.address]
+        self._quarantine.append(region)
+        self._quarantine_bytes += region.size_bytes
+        while len(self._quarantine) > 1 and (
+            self._quarantine_bytes > _QUARANTINE_BYTES or len(self._quarantine) > _QUARANTINE_COUNT
+        ):
+            oldest = self._quarantine.popleft()  # Views and copies in flight still keep it mapped.
+            self._quarantine_bytes -= oldest.size_bytes
+            self._forget(oldest)
+
+    def show(self, region: Region) -> None:
+        """Learn the bounds of a Python buffer whose address the program is about to get."""
+        pointer, size_bytes = region.pointer, region.size_bytes
+        known = self._region_at(pointer)
+        if known and (known.allocation or pointer + size_bytes <= known.pointer + known.size_bytes):
+            return
+        self._add(region)
+        self._shown.append(region)
+        self._shown_bytes += size_bytes
+        for _ in range(4):  # Faster than they come, so that dropped ones cannot pile up.
+            crowded = self._shown_bytes > _QUARANTINE_BYTES or len(self._shown) > _QUARANTINE_COUNT
+            if not crowded or len(self._shown) <= _ALWAYS_KEPT:
+                break
+            oldest = self._shown.popleft()
+            if oldest.has_views:
+                self._shown.append(oldest)
+            else:
+                self._shown_bytes -= oldest.size_bytes
+                self._forget(oldest)
