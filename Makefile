@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-models test-sanitized lint bench screenshots docs setup clean
+.PHONY: demo test test-models test-sanitized lint bench screenshots docs surface setup clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -43,6 +43,10 @@ screenshots: $(READY)
 
 docs: $(READY)
 	$(BIN)/python scripts/reference.py
+
+# Adds new commands, names, columns and JSON keys to the list of what must keep working. It never takes any away.
+surface: $(READY)
+	$(BIN)/python tests/released/surface.py --add
 
 setup: $(READY)
 
