@@ -2,7 +2,9 @@
 
 import gc
 import os
+import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from keyword import iskeyword
 from typing import NoReturn
@@ -10,6 +12,7 @@ from typing import NoReturn
 import click
 
 from npudbg import __version__
+from npudbg.cli.streams import ReaderLeft, guard_standard_streams
 from npudbg.errors import NpudbgError
 from npudbg.text import plain_lines
 
@@ -35,13 +38,16 @@ COMMANDS = (
 
 
 class Commands(click.Group):
+    """The group of all commands. Each lives in the module of its name, which is imported on demand."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"npudbg.cli.{cmd_name}" + "_" * iskeyword(cmd_name)).command
+        module = f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name
+        command: click.Command = import_module(f"npudbg.cli.{module}").command
         return command
 
 
@@ -70,27 +76,32 @@ def root(context: click.Context) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    with suppress(NpudbgError, ReaderLeft):
+        sys.stdout.flush()
     click.echo(f"npudbg: {plain_lines(message)}", err=True)
     sys.exit(status)
 
 
 def main() -> None:
-    gc.set_threshold(50_000, 20, 100)  # By default it walks every imported module again and again, also between frames.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")  # Else NumPy's idle threads spin for a tenth of a second.
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    """Run the command line, and turn every expected failure into one message and an exit status."""
+    # With its default thresholds the collector walks every imported module again and again, also between frames.
+    gc.set_threshold(50_000, 20, 100)
+    # Without this setting NumPy's idle threads spin for a tenth of a second.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+    guard_standard_streams()
     try:
         status = root.main(prog_name="npudbg", standalone_mode=False)
         sys.stdout.flush()
     except click.UsageError as error:
-        where = error.ctx.command_path if error.ctx else "npudbg"
-        _fail(f"{' '.join(error.format_message().split()).rstrip('.')}. See `{where} --help`.", 2)
+        command = error.ctx.command_path if error.ctx else "npudbg"
+        problem = " ".join(error.format_message().split()).rstrip(".")
+        _fail(f"{problem}. See `{command} --help`.", 2)
     except NpudbgError as error:
         _fail(str(error), 2)
+    except MemoryError:
+        _fail("There is not enough memory for this input. Free some, raise `ulimit -v`, or give a smaller input.", 2)
     except (click.Abort, KeyboardInterrupt):
-        _fail("Interrupted.", 130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
+        _fail("Interrupted.", 128 + signal.SIGINT)
+    except ReaderLeft:
+        status = 128 + signal.SIGPIPE
     sys.exit(status or 0)
