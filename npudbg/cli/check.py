@@ -1,3 +1,5 @@
+"""The `check` command, which finds bugs in a program, or lists the findings of a trace."""
+
 import json
 import sys
 import tempfile
@@ -30,10 +32,12 @@ _NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exi
 
 
 def _is_trace(path: Path) -> bool:
-    """Or anything to import. A program need not end in .py."""
-    if path.suffix == ".py" or not path.is_file():
-        return path.suffix != ".py"
-    return bool(path.suffix) or kind_of(Source(path, str(path)), is_given=False) is not None
+    """Return whether the path is a trace or something to import, and not a program. A program may have no suffix."""
+    if path.suffix == ".py":
+        return False
+    if path.suffix or not path.is_file():
+        return True
+    return kind_of(Source(path, str(path)), is_given=False) is not None
 
 
 def _record(
@@ -45,7 +49,7 @@ def _record(
     keeps_stdout: bool,
     explores: bool,
 ) -> bytes:
-    """Returns what the program printed, if an exploration needs that."""
+    """Record a run of the program. Return what it printed if an exploration will compare that, and else nothing."""
     from npudbg.runner.run import Run
 
     target = sys.stdout if keeps_stdout else sys.stderr
@@ -64,9 +68,14 @@ def _record(
 
 
 def _explore(
-    trace: Trace, printed: bytes | None, attempt: "Attempt", wanted: int, rules: Sequence[Suppression],
+    trace: Trace,
+    printed: bytes | None,
+    attempt: "Attempt",
+    wanted: int,
+    rules: Sequence[Suppression],
     command_for: Callable[[int], str],
-) -> tuple[dict[str, Any], list[Found]]:  # fmt: skip
+) -> tuple[dict[str, Any], list[Found]]:
+    """Try other schedules. Return the exploration's result, and the findings that only those schedules have."""
     from npudbg.replay.explore import explore
 
     with ProgressLine() as line:
@@ -87,7 +96,7 @@ def _exploration_lines(result: dict[str, Any]) -> Iterator[str]:
     changed = result["changed"]
     yield f"Explored {counted(len(result['seeds']), 'seed')}: {len(changed) or 'none'} changed the outcome."
     yield from (f"  seed {row['seed']} {row['message']}" for row in changed[:_MOST_SEEDS_SHOWN])
-    if changed[_MOST_SEEDS_SHOWN:]:
+    if len(changed) > _MOST_SEEDS_SHOWN:
         yield f"  and seeds {', '.join(str(row['seed']) for row in changed[_MOST_SEEDS_SHOWN:])}"
     if changed:
         yield f"Replay one: {changed[0]['command']}"
@@ -97,7 +106,8 @@ def _exploration_lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _print(result: dict[str, Any]) -> None:
     for found in result["findings"]:
-        say((f"process {found['process']}: " if "process" in found else "") + findings.as_text(found) + "\n")
+        prefix = f"process {found['process']}: " if "process" in found else ""
+        say(f"{prefix}{findings.as_text(found)}\n")
     if result["exploration"]:
         say("\n".join(_exploration_lines(result["exploration"])))
     suppressed = f"; {result['suppressed']:,} suppressed" if result["suppressed"] else ""
@@ -115,14 +125,19 @@ def _write_sarif(target: str, found: list[Found]) -> None:
 
 
 def _check_sarif_target(target: str, force: bool) -> None:
+    """Refuse to write the report over a program, a trace, or any other file that is not an earlier report."""
     path = Path(target)
-    if path.suffix in (".py", ".db") or (
-        path.is_file() and not force and b"sarif" not in path.read_bytes()[:200].lower() and path.stat().st_size
-    ):
+    is_precious = path.suffix in (".py", ".db")
+    if path.is_file() and not force:
+        with path.open("rb") as file:
+            start = file.read(200)
+        is_precious = is_precious or (start != b"" and b"sarif" not in start.lower())
+    if is_precious:
         raise NpudbgError(f"--sarif would overwrite {target}. Give it the name of a report, or - for stdout.")
 
 
-def _notes(trace: Trace) -> Iterator[str]:
+def _caveats(trace: Trace) -> Iterator[str]:
+    """Yield the reasons why the trace's findings may be incomplete."""
     if trace.is_imported:
         yield "This trace was imported. It has no accesses to check: run the program under `npudbg check`."
     elif not options_of(trace).checks:
@@ -146,46 +161,79 @@ def command(program: str, arguments: tuple[str, ...], **given: Any) -> int:
     The exit status is 1 for an error finding, for a seed that changes a result, or if the program fails.
     """
     is_trace = _is_trace(Path(program))
-    if is_trace and arguments:  # A trace takes no arguments, so what follows it are options.
-        if not arguments[0].startswith("-"):
-            raise click.UsageError(f"Got the unexpected argument {arguments[0]} after the trace.")
-        words = sys.argv[sys.argv.index("check") + 1 :]
-        with command.make_context("check", words, allow_interspersed_args=True) as context:
-            if context.params["arguments"]:
-                raise click.UsageError(f"Got the unexpected argument {context.params['arguments'][0]} after the trace.")
-            return int(command.invoke(context))
+    if is_trace and arguments:
+        return _run_with_trailing_options(arguments)
     if is_trace and (unused := given_run_options()):
         raise click.UsageError(f"{unused[0]} is for running a program, and {program} is a trace.")
     return _check(program, arguments, is_trace, **given)
 
 
+def _run_with_trailing_options(trailing: Sequence[str]) -> int:
+    """Parse the command line again and run it. A trace takes no arguments, so the words after it are options."""
+    if not trailing[0].startswith("-"):
+        raise click.UsageError(f"Got the unexpected argument {trailing[0]} after the trace.")
+    words = sys.argv[sys.argv.index("check") + 1 :]
+    with command.make_context("check", words, allow_interspersed_args=True) as context:
+        if context.params["arguments"]:
+            raise click.UsageError(f"Got the unexpected argument {context.params['arguments'][0]} after the trace.")
+        return int(command.invoke(context))
+
+
+def _findings_of_all_processes(trace: Trace, rules: Sequence[Suppression]) -> tuple[list[Found], int]:
+    """Return the findings of the run and of the processes that it started, and how many more were suppressed."""
+    found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
+    total = len(trace.findings())
+    for number, path in enumerate(trace.process_traces(), 1):
+        with Trace(path) as other:
+            for finding in findings.shown(other, rules):
+                found.append(findings.describe(other, finding) | {"process": number})
+            total += len(other.findings())
+    return found, total - len(found)
+
+
+def _exit_status(result: dict[str, Any], strict: bool) -> int:
+    if result["exit_code"]:
+        return 1
+    if any(strict or found["severity"] == "error" for found in result["findings"]):
+        return 1
+    # A schedule that changes only the printed text is reported, but is no failure.
+    if result["exploration"] and any(row["changes"] != ["printed"] for row in result["exploration"]["changed"]):
+        return 1
+    return 0
+
+
 def _check(
-    program: str, arguments: tuple[str, ...], is_trace: bool, options: Options, output: Path | None, force: bool,
-    explore: int | None, strict: bool, suppress: tuple[str, ...], sarif: str | None, as_json: bool,
-) -> int:  # fmt: skip
+    program: str,
+    arguments: tuple[str, ...],
+    is_trace: bool,
+    options: Options,
+    output: Path | None,
+    force: bool,
+    explore: int | None,
+    strict: bool,
+    suppress: tuple[str, ...],
+    sarif: str | None,
+    as_json: bool,
+) -> int:
+    """Check a program or a trace, print the result, and return the exit status."""
     from npudbg.replay.explore import replay_trace, run_program
 
-    rules = list(map(findings.parse_suppression, suppress))
+    rules = [findings.parse_suppression(text) for text in suppress]
     if as_json and sarif == "-":
         raise click.UsageError("--json and --sarif - cannot share stdout.")
     if sarif:
         _check_sarif_target(sarif, force)
     with ExitStack() as stack:
-        path, printed = Path(program), None
+        path = Path(program)
+        printed = None
         if not is_trace:
             path = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npudbg-")), "check.db")
-            printed = _record(program, arguments, options, path, force, not (as_json or sarif == "-"), bool(explore))
+            keeps_stdout = not as_json and sarif != "-"
+            printed = _record(program, arguments, options, path, force, keeps_stdout, explores=bool(explore))
         trace = stack.enter_context(open_trace(path))
-        found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
-        suppressed = len(trace.findings()) - len(found)
-        for number, other in enumerate((stack.enter_context(Trace(one)) for one in trace.process_traces()), 1):
-            theirs = [
-                findings.describe(other, finding) | {"process": number} for finding in findings.shown(other, rules)
-            ]
-            found, suppressed = found + theirs, suppressed + len(other.findings()) - len(theirs)
-        status = None if is_trace else int(trace.meta.get("exit_code", 0))
-        result: dict[str, Any] = {"findings": found, "suppressed": suppressed}
-        result |= {"source": trace.meta.get("source"), "exit_code": status, "exploration": None}
+        found, suppressed = _findings_of_all_processes(trace, rules)
+        exit_code = None if is_trace else int(trace.meta.get("exit_code", 0))
+        exploration = None
         if explore:
             trace.require_recorded("--explore")
             attempt = replay_trace(trace) if is_trace else run_program(program, arguments, options)
@@ -194,15 +242,23 @@ def _check(
             def command_for(seed: int) -> str:
                 return join(["npudbg", *words, "--seed", str(seed), program, *arguments])
 
-            result["exploration"], new = _explore(trace, printed, attempt, explore, rules, command_for)
-            found += new
-        for text in _notes(trace):
+            exploration, found_by_exploring = _explore(trace, printed, attempt, explore, rules, command_for)
+            found += found_by_exploring
+        for text in _caveats(trace):
             note(text)
-        if status and not findings.deadlock(trace):
-            note(f"The program failed with status {status}.")
+        if exit_code and not findings.deadlock(trace):
+            note(f"The program failed with status {exit_code}.")
+        result = {
+            "findings": found,
+            "suppressed": suppressed,
+            "source": trace.meta.get("source"),
+            "exit_code": exit_code,
+            "exploration": exploration,
+        }
     if sarif:
         _write_sarif(sarif, found)
-    if sarif != "-":
-        (say_json if as_json else _print)(result)
-    changed = any(row["changes"] != ["printed"] for row in (result["exploration"] or {}).get("changed", ()))
-    return int(bool(status) or changed or any(strict or one["severity"] == "error" for one in found))
+    if as_json:
+        say_json(result)
+    elif sarif != "-":
+        _print(result)
+    return _exit_status(result, strict)

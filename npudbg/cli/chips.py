@@ -1,7 +1,10 @@
+"""The `chips` command, which lists the built-in chips."""
+
 import click
 
 from npudbg.chips.catalog import as_toml, chip_names, load_chip
-from npudbg.cli.output import Table, say
+from npudbg.cli.output import say
+from npudbg.cli.tables import print_table
 from npudbg.text import size
 
 
@@ -23,4 +26,4 @@ def command(name: str | None) -> None:
         ]
         for chip in map(load_chip, chip_names())
     ]
-    Table(["chip", "cube", "vector", "MHz", "memory", "streams"], rows, [False, *[True] * 5])
+    print_table(["chip", "cube", "vector", "MHz", "memory", "streams"], rows, [False, True, True, True, True, True])

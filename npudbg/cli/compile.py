@@ -1,10 +1,12 @@
+"""The `compile` command, which builds a model for `acl.mdl` from an ONNX file."""
+
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from npudbg.cli.output import PATH, force_option, json_option, note, say, say_json
+from npudbg.cli.output import PATH, force_option, json_option, note, say, say_json, whole_file
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, size
 
@@ -22,32 +24,46 @@ _SETTINGS = {
 }
 
 
-def _facts(model: "Model") -> dict[str, Any]:
-    """Those of the schedule are for the largest gear, and null where they are known only at run time."""
+def _program_for_largest_inputs(model: "Model") -> Any:
+    """Return the model's program for its largest gear, or None if its input shapes are known only at run time."""
     from npudbg.kernels.tensors import Spec
 
     graph = model.graph
     shapes = graph.largest.inputs if graph.largest else [port.spec and port.shape for port in graph.inputs]
     specs = [Spec(port.dtype, shape) for port, shape in zip(graph.inputs, shapes, strict=True) if shape is not None]
-    program = model.program(specs) if len(specs) == len(shapes) else None
-    kernels = [step.kernel for step in program.schedule.steps if step.kernel] if program else []
-    return {
-        side: [{"name": port.name, "dtype": port.dtype, "shape": port.shape} for port in getattr(graph, side)]
-        for side in ("inputs", "outputs")
-    } | {
-        "nodes": len(graph.nodes), "gears": [gear.sizes for gear in graph.gears if graph.gear_kind],
-        "tasks": program and len(kernels), "streams": program and program.schedule.lanes,
-        "events": program and len(program.schedule.events),
-        "aicpu_nodes": program and [kernel.node for kernel in kernels if kernel.foreign],
-        "weight_bytes": len(model.block), "workspace_bytes": program and graph.workspace_bytes,
-    }  # fmt: skip
+    return model.program(specs) if len(specs) == len(shapes) else None
+
+
+def _facts(model: "Model") -> dict[str, Any]:
+    """Return what --json prints. The facts of the schedule are null where they are known only at run time."""
+    graph = model.graph
+    facts: dict[str, Any] = {
+        "inputs": [{"name": port.name, "dtype": port.dtype, "shape": port.shape} for port in graph.inputs],
+        "outputs": [{"name": port.name, "dtype": port.dtype, "shape": port.shape} for port in graph.outputs],
+        "nodes": len(graph.nodes),
+        "gears": [gear.sizes for gear in graph.gears] if graph.gear_kind else [],
+        "tasks": None,
+        "streams": None,
+        "events": None,
+        "aicpu_nodes": None,
+        "weight_bytes": len(model.block),
+        "workspace_bytes": None,
+    }
+    if program := _program_for_largest_inputs(model):
+        kernels = [step.kernel for step in program.schedule.steps if step.kernel]
+        facts["tasks"] = len(kernels)
+        facts["streams"] = program.schedule.lanes
+        facts["events"] = len(program.schedule.events)
+        facts["aicpu_nodes"] = [kernel.node for kernel in kernels if kernel.foreign]
+        facts["workspace_bytes"] = graph.workspace_bytes
+    return facts
 
 
 def _print(facts: dict[str, Any]) -> None:
     for side in ("inputs", "outputs"):
         for port in facts[side]:
             shape = "[?]" if port["shape"] is None else list(port["shape"])
-            say(f"{side[:-1]:<7}{port['name']}: {port['dtype']}{shape}")
+            say(f"{side.removesuffix('s'):<7}{port['name']}: {port['dtype']}{shape}")
     if facts["gears"]:
         say(f"gears  {'; '.join(','.join(map(str, sizes)) for sizes in facts['gears'])}")
     if facts["tasks"] is None:
@@ -61,6 +77,7 @@ def _print(facts: dict[str, Any]) -> None:
 
 
 def _with_settings(command: Any) -> Any:
+    """Add the vendor converter's options, each spelled with underscores and with dashes."""
     for name, text in reversed(_SETTINGS.items()):
         spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
         command = click.option(*spellings, name, default="", metavar="TEXT", help=text)(command)
@@ -84,20 +101,19 @@ def command(source: Path, output: Path | None, force: bool, as_json: bool, **set
     from npudbg.models.settings import Settings
 
     output = output or source.parent / f"{source.stem}.om"
-    output = output if output.suffix or output.is_dir() else output.with_suffix(".om")  # As the converter does.
+    if not output.suffix and not output.is_dir():
+        output = output.with_suffix(".om")  # The vendor's converter adds the suffix too.
     if output.exists() and not (force and output.is_file()):
         raise NpudbgError(f"{output} exists. Pass --force to replace a file, or choose another name with -o.")
     if not source.is_file() or not os.access(source, os.R_OK):
         raise NpudbgError(f"{source} is not a file that can be read. Pass the path of an ONNX model.")
-    settings["soc_version"] = settings["soc_version"] and load_chip(settings["soc_version"]).name
+    if settings["soc_version"]:
+        settings["soc_version"] = load_chip(settings["soc_version"]).name
     model = compiler.model_from(source.read_bytes(), str(source), source.parent, Settings(**settings))
-    partial = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(graph.encode(model.graph, model.block))
-        partial.replace(output)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
-    (say_json if as_json else _print)(_facts(model))
+    with whole_file(output) as partial, partial.open("wb") as file:
+        file.writelines(graph.encode(model.graph, model.block))
+    if as_json:
+        say_json(_facts(model))
+    else:
+        _print(_facts(model))
     note(f"Wrote {output}.")

@@ -1,3 +1,5 @@
+"""The `debug` command, which runs a program live under the debugger."""
+
 import sys
 from pathlib import Path
 from shlex import quote
@@ -17,9 +19,15 @@ from npudbg.trace.reader import Trace
 @batch_options
 @runs_a_program
 def command(
-    program: str, arguments: tuple[str, ...], options: Options, output: Path | None, force: bool, batch: bool,
-    lines: tuple[str, ...], as_json: bool,
-) -> None:  # fmt: skip
+    program: str,
+    arguments: tuple[str, ...],
+    options: Options,
+    output: Path | None,
+    force: bool,
+    batch: bool,
+    lines: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Run a program live in the interface, paused at the start.
 
     Quitting ends the program and keeps its trace. With --batch its output goes to stderr.
@@ -28,6 +36,7 @@ def command(
     check_mode(batch, lines, as_json)
     from npudbg.debugger.language import Debugger
 
-    live = LiveRun(program, arguments, options, output, force, sys.stderr.fileno() if batch else None)
+    program_output = sys.stderr.fileno() if batch else None
+    live = LiveRun(program, arguments, options, output, force, program_output)
     drive(Debugger(Trace(live.path), live, interactive=not batch), batch, lines, as_json)
     note(f"The trace is kept. Next: npudbg open {quote(str(live.path))}")

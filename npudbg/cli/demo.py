@@ -1,10 +1,13 @@
+"""The `demo` command, which records a demo and shows it."""
+
 import sys
 import tempfile
 from pathlib import Path
 
 import click
 
-from npudbg.cli.output import Table, among, force_option, has_terminal, output_option, say
+from npudbg.cli.output import among, force_option, has_terminal, output_option, say
+from npudbg.cli.tables import print_table
 from npudbg.demos import DEFAULT_DEMO, DEMOS
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
@@ -19,7 +22,7 @@ def _report(trace: Trace) -> None:
         f"with at most {size(summary.peak_memory(trace))} allocated.\n"
     )
     rows = [[row.name, f"{row.runs:,}", duration(row.total_ns)] for row in summary.operator_times(trace)]
-    Table(["operator", "runs", "total"], rows, [False, True, True])
+    print_table(["operator", "runs", "total"], rows, [False, True, True])
     for dump in dumps.dumps(trace, 1):
         say("\n" + dump_text.as_text(dump))
     for finding in findings.shown(trace):
@@ -54,4 +57,4 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
         from npudbg.cli.session import drive
         from npudbg.debugger.language import Debugger
 
-        drive(Debugger(Trace(path), interactive=True), False, (), False)
+        drive(Debugger(Trace(path), interactive=True), batch=False, lines=(), as_json=False)

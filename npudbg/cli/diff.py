@@ -1,15 +1,44 @@
+"""The `diff` command, which compares two traces."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, Table, json_option, say, say_json
+from npudbg.cli.output import PATH, json_option, say, say_json
+from npudbg.cli.tables import print_table
 from npudbg.text import counted, duration, size
 
 
-def _change(one: int, other: int) -> str:
-    return "" if one == other else "new" if one == 0 else "gone" if other == 0 else f"{(other - one) / one:+.1%}"
+def _change(before: int, after: int) -> str:
+    if before == after:
+        return ""
+    if before == 0:
+        return "new"
+    if after == 0:
+        return "gone"
+    return f"{(after - before) / before:+.1%}"
+
+
+def _runs_and_mean(runs: int, total_ns: int) -> str:
+    return f"{runs:,} × {duration(total_ns / max(runs, 1))}"
+
+
+def _print_figures(result: dict[str, Any]) -> None:
+    rows = [
+        [
+            operator["op_type"],
+            _runs_and_mean(operator["a_runs"], operator["a_ns"]),
+            _runs_and_mean(operator["b_runs"], operator["b_ns"]),
+            _change(operator["a_ns"], operator["b_ns"]),
+        ]
+        for operator in result["operators"]
+    ]
+    for name, key, as_text in (("device span", "span_ns", duration), ("peak memory", "peak_memory_bytes", size)):
+        before, after = result[key].values()
+        rows.append([name, as_text(before), as_text(after), _change(before, after)])
+    print_table(["", "A", "B", "change"], rows, [False, True, True, True])
 
 
 def _print(result: dict[str, Any], a: Path, b: Path) -> None:
@@ -18,26 +47,14 @@ def _print(result: dict[str, Any], a: Path, b: Path) -> None:
         for finding in result[key]:
             site = f"{Path(finding['file'] or '?').name}:{finding['line']}"
             say(f"{word}: {finding['kind']} at {site}: {finding['message']}")
-    first, skipped = result["first_difference"], result["outputs_not_compared"]
-    say(
-        f"First difference: {first['message']}"
-        if first
-        else "No kernel or copy differs in its shapes, outcome or values."
-    )
-    if skipped:
+    if first := result["first_difference"]:
+        say(f"First difference: {first['message']}")
+    else:
+        say("No kernel or copy differs in its shapes, outcome or values.")
+    if skipped := result["outputs_not_compared"]:
         say(f"The outputs of {counted(skipped, 'task')} were not compared, since one trace has no values for them.")
-    rows = [
-        [
-            op["op_type"],
-            *(f"{op[f'{s}_runs']:,} × {duration(op[f'{s}_ns'] / max(op[f'{s}_runs'], 1))}" for s in "ab"),
-            _change(op["a_ns"], op["b_ns"]),
-        ]
-        for op in result["operators"]
-    ]
-    for name, key, unit in (("device span", "span_ns", duration), ("peak memory", "peak_memory_bytes", size)):
-        rows.append([name, *map(unit, result[key].values()), _change(*result[key].values())])
     say("")
-    Table(["", "A", "B", "change"], rows, [False, True, True, True])
+    _print_figures(result)
 
 
 @click.command("diff")

@@ -1,3 +1,5 @@
+"""The `dump` command, which prints crash dumps."""
+
 from pathlib import Path
 
 import click
@@ -26,7 +28,8 @@ def command(paths: tuple[Path, ...], limit: int, markdown: bool, as_json: bool) 
         elif found:
             say("\n\n".join(dump_text.all_as_text(found, markdown)))
         else:
-            hang = findings.deadlock(trace)
-            say(dump_text.no_fault(trace) + (f"\n{findings.message(hang)}" if hang else ""))
+            say(dump_text.no_fault(trace))
+            if deadlock := findings.deadlock(trace):
+                say(findings.message(deadlock))
         if omitted:
             note(f"{counted(omitted, 'later fault')} not shown. --limit raises the number.")

@@ -1,11 +1,12 @@
-import os
+"""The `export` command, which writes a trace for other viewers."""
+
 import sys
 from pathlib import Path
 
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, force_option, note
+from npudbg.cli.output import PATH, force_option, note, whole_file
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.writer import check_output
@@ -35,14 +36,6 @@ def command(path: Path, kind: str, output: Path, force: bool) -> None:
         if output.exists() and path.exists() and output.samefile(path):
             raise NpudbgError(f"{output} is the input. Choose another name with -o.")
         check_output(output, force)
-        partial = output.with_name(f".{output.name}.{os.getpid()}")
-        try:
-            with partial.open("w", encoding="utf-8", newline="") as file:
-                count = write(trace, file)
-            partial.replace(output)
-        except OSError as error:
-            raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
-        finally:
-            if partial.exists():
-                partial.unlink()
+        with whole_file(output) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            count = write(trace, file)
         note(f"Wrote {counted(count, noun)} to {output}. The figures are {trace.meta.get('source')}.")

@@ -1,3 +1,5 @@
+"""The `import` command, which converts files from real cards into one trace."""
+
 from pathlib import Path
 from shlex import quote
 

@@ -1,35 +1,45 @@
+"""The `memory` command, which prints memory pools and out-of-memory verdicts."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, Table, json_option, note, say, say_json
+from npudbg.cli.output import PATH, json_option, note, say, say_json
+from npudbg.cli.tables import print_table
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, parse_size, size
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print_pools(result: dict[str, Any]) -> None:
     from npudbg.analysis.memory import report
 
-    replayed = f", replayed under {result['what_if']}" if result["what_if"] not in (None, "all") else ""
-    peak = result["peak_allocated_bytes"]
-    say(
-        f"Pools at the end ({result['source']}{replayed})."
-        + (f" The peak allocated was {size(peak)}.\n" if peak else "\n")
-    )
+    replayed = "" if result["what_if"] in (None, "all") else f", replayed under {result['what_if']}"
+    heading = f"Pools at the end ({result['source']}{replayed})."
+    if peak := result["peak_allocated_bytes"]:
+        heading += f" The peak allocated was {size(peak)}."
+    say(heading + "\n")
     rows = [
         [report.pool_name(pool), *(report.pool_cell(pool, key) for key in report.POOL_COLUMNS.values())]
         for pool in result["pools"]
     ]
     if rows:
-        Table(["pool", *report.POOL_COLUMNS], rows, [False] + [True] * len(report.POOL_COLUMNS))
+        print_table(["pool", *report.POOL_COLUMNS], rows, [False] + [True] * len(report.POOL_COLUMNS))
     if result["note"]:
-        say("\n" * bool(rows) + result["note"])
+        say(f"\n{result['note']}" if rows else result["note"])
+
+
+def _print(result: dict[str, Any]) -> None:
+    from npudbg.analysis.memory import report
+
+    _print_pools(result)
     for failure in result["ooms"]:
         heading, lines = report.blame(failure)
         say(f"\nOut of memory at {failure['site']}: {failure['verdict'] or 'no verdict'}\n  {failure['arithmetic']}.")
-        say("\n".join([*(f"  {heading}: {text}." for text in lines), f"  {failure['advice']}"]))
+        for text in lines:
+            say(f"  {heading}: {text}.")
+        say(f"  {failure['advice']}")
     if not result["ooms"]:
         say("\nNo failed allocation is on record.")
     if result["omitted_ooms"]:
@@ -37,7 +47,7 @@ def _print(result: dict[str, Any]) -> None:
     if result["what_if"]:
         say("")
         header, *body = report.comparison_rows(result)
-        Table(header, body, [False, True, True, True])
+        print_table(header, body, [False, True, True, True])
 
 
 @click.command("memory")
@@ -56,5 +66,10 @@ def command(path: Path, policy: str | None, hbm: str | None, as_json: bool) -> N
     if capacity is not None and not 0 < capacity <= MAX_MEMORY_BYTES:
         raise NpudbgError(f"A device cannot have {hbm} of memory. Choose up to {size(MAX_MEMORY_BYTES)}.")
     with open_trace(path) as trace:
-        result = report(trace, policy or (own_allocator(trace) if hbm else None), capacity)
-    (say_json if as_json else _print)(result)
+        if hbm and not policy:
+            policy = own_allocator(trace)
+        result = report(trace, policy, capacity)
+    if as_json:
+        say_json(result)
+    else:
+        _print(result)

@@ -1,3 +1,5 @@
+"""The `open` command, which shows a trace in the interface, or runs debugger commands on it."""
+
 from pathlib import Path
 
 import click
@@ -19,5 +21,6 @@ def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_jso
     try:
         drive(Debugger(trace, interactive=not batch), batch, lines, as_json)
     except Exception as error:
+        # A damaged trace can fail anywhere, so look for damage before taking this for a fault of npudbg's own.
         with Trace(trace.path) as again:
             raise again.blame(error) or error from None

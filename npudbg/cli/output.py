@@ -1,30 +1,63 @@
-"""What commands share when they print."""
+"""The options and the printing functions that commands share."""
 
 import json
+import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
-from typing import Self
+from typing import Any, Self
 
 import click
-from rich.cells import cell_len, set_cell_size
+from rich.cells import set_cell_size
 
 from npudbg.errors import NpudbgError
 from npudbg.text import plain, plain_lines
 
-_FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 0.4, 0.1
+_FIRST_PROGRESS_S = 0.4
+_PROGRESS_EVERY_S = 0.1
+_STRICT_JSON = "npudbg.strict_json"
+
+# The terminal's control sequences.
+_SAVE_CURSOR = "\x1b7"
+_RESTORE_CURSOR = "\x1b8"
+_SCROLL_ALL_ROWS = "\x1b[r"
+_ERASE_ROW = "\x1b[2K"
+_ROW_DOWN = "\x1bD"
+_ROW_UP = "\x1b[1A"
+_REVERSE_COLOURS = "\x1b[7m"
+_NORMAL_COLOURS = "\x1b[0m"
 
 PATH = click.Path(path_type=Path, readable=False)
-"""It checks nothing, but shells complete it."""
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+"""The type of a path parameter. Commands check paths themselves; the type only lets shells complete them."""
 output_option = click.option("-o", "--output", type=PATH, metavar="TRACE", help="The trace to write.")
 force_option = click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 
 
+def json_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --json and --strict-json to a command, whose parameter `as_json` is then true for either."""
+
+    def remember_strictness(context: click.Context, parameter: click.Parameter, is_given: bool) -> None:
+        context.meta[_STRICT_JSON] = is_given
+
+    def wants_json(context: click.Context, parameter: click.Parameter, is_given: bool) -> bool:
+        return is_given or context.meta.get(_STRICT_JSON, False)
+
+    command = click.option(
+        "--strict-json",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=remember_strictness,
+        help="Print JSON, with NaN and infinities as strings.",
+    )(command)
+    return click.option("--json", "as_json", is_flag=True, callback=wants_json, help="Print JSON.")(command)
+
+
 def among(words: Callable[[], Iterable[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Completes a parameter from these words."""
+    """Return a function that completes a parameter from these words."""
     return lambda context, parameter, start: [word for word in words() if word.startswith(start)]
 
 
@@ -38,51 +71,65 @@ def require_terminal(otherwise: str) -> None:
 
 
 def say(text: str) -> None:
-    """Data, with whatever came from a trace made harmless."""
+    """Print data on the standard output. Control characters, which may come from a trace, are escaped."""
     click.echo(plain_lines(text))
 
 
 def note(text: str) -> None:
+    """Print a diagnostic on the standard error."""
     click.echo(f"npudbg: {plain_lines(text)}", err=True)
 
 
+def is_json_strict() -> bool:
+    """Return whether --strict-json was given."""
+    context = click.get_current_context(silent=True)
+    return context is not None and context.meta.get(_STRICT_JSON, False)
+
+
+def with_finite_numbers(value: object) -> object:
+    """Return the value with each NaN and infinity in it replaced by "NaN", "Infinity" or "-Infinity"."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: with_finite_numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_finite_numbers(item) for item in value]
+    return value
+
+
 def say_json(value: object) -> None:
-    click.echo(json.dumps(value))
+    """Print a value as one line of JSON."""
+    click.echo(json.dumps(with_finite_numbers(value) if is_json_strict() else value))
 
 
-class Table:
-    """Columns that are as wide as the first rows need. Numbers stand to the right."""
-
-    def __init__(self, header: Sequence[str], first_rows: Sequence[Sequence[str]], right: Sequence[bool]) -> None:
-        self._right = right
-        self._widths = [
-            max(cell_len(plain(row[column])) for row in (header, *first_rows)) for column in range(len(header))
-        ]
-        for row in (header, ["─" * width for width in self._widths], *first_rows):
-            self.add(row)
-
-    def add(self, row: Sequence[str]) -> None:
-        cells = []
-        for text, width, right in zip(map(plain, row), self._widths, self._right, strict=True):
-            padding = " " * (width - cell_len(text))
-            cells.append(padding + text if right else text + padding)
-        sys.stdout.write("  ".join(cells).rstrip() + "\n")
+@contextmanager
+def whole_file(output: Path) -> Iterator[Path]:
+    """Give a temporary path to write to, which becomes `output` only if the writing ends well."""
+    partial = output.with_name(f".{output.name}.{os.getpid()}")
+    try:
+        yield partial
+        partial.replace(output)
+    except OSError as error:
+        raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 class ProgressLine:
-    """The terminal's last row, kept apart from scrolling, so that a program's own output stays whole."""
+    """Shows progress in the terminal's last row. That row is kept from scrolling, so other output stays whole."""
 
     def __init__(self) -> None:
         self._enabled = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._due = monotonic() + _FIRST_PROGRESS_S
-        self._rows = 0
+        self._last_row = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._rows:
-            self._write(f"\x1b7\x1b[r\x1b[{self._rows};1H\x1b[2K\x1b8")
+        if self._last_row:
+            self._write(f"{_SAVE_CURSOR}{_SCROLL_ALL_ROWS}\x1b[{self._last_row};1H{_ERASE_ROW}{_RESTORE_CURSOR}")
 
     def _write(self, text: str) -> None:
         try:
@@ -90,16 +137,22 @@ class ProgressLine:
         except OSError:
             self._enabled = False
 
+    def _reserve(self, last_row: int) -> None:
+        """Make room for the row, and let only the rows above it scroll."""
+        self._last_row = last_row
+        self._write(f"{_ROW_DOWN}{_SAVE_CURSOR}\x1b[1;{last_row - 1}r{_RESTORE_CURSOR}{_ROW_UP}")
+
     def show(self, text: str) -> None:
+        """Show the text, unless the work has only just begun or the last text is still fresh."""
         if not self._enabled or monotonic() < self._due:
             return
         self._due = monotonic() + _PROGRESS_EVERY_S
         try:
-            columns, rows = os.get_terminal_size(sys.stderr.fileno())
+            screen = os.get_terminal_size(sys.stderr.fileno())
         except OSError:
             return
-        columns, rows = columns or 80, rows or 24
-        if rows != self._rows:
-            self._rows = rows
-            self._write(f"\x1bD\x1b7\x1b[1;{rows - 1}r\x1b8\x1b[1A")
-        self._write(f"\x1b7\x1b[{rows};1H\x1b[7m{set_cell_size(' npudbg: ' + plain(text), columns - 1)}\x1b[0m\x1b8")
+        last_row = screen.lines or 24
+        if last_row != self._last_row:
+            self._reserve(last_row)
+        line = set_cell_size(f" npudbg: {plain(text)}", (screen.columns or 80) - 1)
+        self._write(f"{_SAVE_CURSOR}\x1b[{last_row};1H{_REVERSE_COLOURS}{line}{_NORMAL_COLOURS}{_RESTORE_CURSOR}")

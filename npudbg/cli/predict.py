@@ -1,3 +1,5 @@
+"""The `predict` command, which sets the cost model beside a measured profile."""
+
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,8 @@ from msgspec import structs
 from npudbg.chips import fit
 from npudbg.chips.catalog import as_toml, load_chip
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, Table, force_option, json_option, say, say_json
+from npudbg.cli.output import PATH, force_option, json_option, say, say_json, whole_file
+from npudbg.cli.tables import print_table, shortened
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, duration
 from npudbg.trace.writer import check_output
@@ -19,7 +22,7 @@ def _print(result: dict[str, Any]) -> None:
     rows = [
         [
             row["op_type"],
-            row["shapes"] if len(row["shapes"]) <= _SHAPES_WIDTH else row["shapes"][: _SHAPES_WIDTH - 1] + "…",
+            shortened(row["shapes"], _SHAPES_WIDTH),
             f"{row['runs']:,}",
             duration(row["measured_ns"]),
             duration(row["predicted_ns"]),
@@ -27,16 +30,17 @@ def _print(result: dict[str, Any]) -> None:
         ]
         for row in result["kernels"]
     ]
-    Table(["operator", "inputs", "runs", result["source"], "predicted", "error"], rows, [False] * 2 + [True] * 4)
+    print_table(["operator", "inputs", "runs", result["source"], "predicted", "error"], rows, [False] * 2 + [True] * 4)
     say("")
     families = [[row["family"], str(row["kernels"]), f"{row['median_error']:.0%}"] for row in result["families"]]
-    Table(["family", "kernels", "median error"], families, [False, True, True])
+    print_table(["family", "kernels", "median error"], families, [False, True, True])
     kernels = counted(len(rows), "distinct kernel")
     say(f"\nMedian error on {result['chip']}: {result['median_error']:.1%}, over {kernels}.")
     if result["runs_without_shapes"]:
         say(f"Left out: {counted(result['runs_without_shapes'], 'run')} with no type or shapes.")
     if "held_out_error" in result:
-        before, held_out = result["error_before_fit"], result["held_out_error"]
+        before = result["error_before_fit"]
+        held_out = result["held_out_error"]
         say(f"That is after the fit. It was {before:.1%} before, and is {held_out:.1%} on shapes left out of the fit.")
 
 
@@ -71,8 +75,10 @@ def command(
         facts["held_out_error"] = fit.held_out_error(chip.families, samples)
         chip = structs.replace(chip, families=fit.fit(chip.families, samples))
     if output:
-        try:
-            output.write_text(as_toml(chip), "utf-8")
-        except OSError as error:
-            raise NpudbgError(f"Cannot write {output}: {error.strerror}. Choose another place with -o.") from None
-    (say_json if as_json else _print)(predict.compare(kernels, chip) | facts)
+        with whole_file(output) as partial:
+            partial.write_text(as_toml(chip), "utf-8")
+    result = predict.compare(kernels, chip) | facts
+    if as_json:
+        say_json(result)
+    else:
+        _print(result)

@@ -1,3 +1,5 @@
+"""The `replay` command, which runs a trace again and compares the results."""
+
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from npudbg.text import counted, duration
 
 
 def _verdict(result: dict[str, Any], output: Path | None) -> str:
+    """Return the outcome of a replay, or of --minimize, in words."""
     codes = ", ".join(map(str, dict.fromkeys(result["codes"])))
     if "still_fails" in result:
         kept = f"{result['tasks']:,} of {counted(result['recorded_tasks'], 'task')}"
@@ -23,7 +26,8 @@ def _verdict(result: dict[str, Any], output: Path | None) -> str:
         lines.append(f"Identical in {', '.join(result['compared'])}.")
     else:
         first = result["first_difference"]
-        lines.append(f"{'Cannot tell' if first['kind'] == 'data' else 'Different'}: {first['message']}")
+        heading = "Cannot tell" if first["kind"] == "data" else "Different"
+        lines.append(f"{heading}: {first['message']}")
     if result["deadlock"]:
         lines.append("It ends in a deadlock.")
     if codes:

@@ -1,3 +1,5 @@
+"""The `report` command, which prints a profile with advice."""
+
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING, Any
@@ -5,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, Table, json_option, say, say_json
+from npudbg.cli.output import PATH, json_option, say, say_json
+from npudbg.cli.tables import print_table, screen_width, shortened
 from npudbg.text import counted, duration
 
 if TYPE_CHECKING:
     from npudbg.analysis.profile.report import Profile
 
 _NAME_WIDTH = 60
+_PROSE_WIDTH = 100
 
 
 def _print_time(profile: "Profile") -> None:
@@ -22,7 +26,7 @@ def _print_time(profile: "Profile") -> None:
         for device, time in profile.devices.items()
     ]
     say("")
-    Table(["device", *(name.replace("comm", "exposed comm") for name in SPLIT_NAMES)], rows, [True] * 5)
+    print_table(["device", *(name.replace("comm", "exposed comm") for name in SPLIT_NAMES)], rows, [True] * 5)
     if any(sum(time) < 0.99 * profile.span_ns for time in profile.devices.values()):
         say("Each row leaves out the time before its device's first kernel or collective, and after its last.")
 
@@ -30,7 +34,7 @@ def _print_time(profile: "Profile") -> None:
 def _print_operators(groups: list[dict[str, Any]]) -> None:
     rows = [
         [
-            group["name"] if len(group["name"]) <= _NAME_WIDTH else group["name"][: _NAME_WIDTH - 1] + "…",
+            shortened(group["name"], _NAME_WIDTH),
             f"{group['runs']:,}",
             duration(group["total_ns"]),
             f"{group['share']:.0%}",
@@ -42,16 +46,14 @@ def _print_operators(groups: list[dict[str, Any]]) -> None:
     ]
     say("")
     header = ["operator", "runs", "total", "share", "mean", "bound by", "busiest pipes"]
-    Table(header, rows, [False, True, True, True, True, False, False])
+    print_table(header, rows, [False, True, True, True, True, False, False])
 
 
 def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
     from npudbg.analysis.profile.split import CAUSES
 
-    chip, span = (
-        f" on {result['chip']}" * bool(result["chip"]),
-        f", {duration(profile.span_ns)}" * bool(profile.span_ns),
-    )
+    chip = f" on {result['chip']}" if result["chip"] else ""
+    span = f", {duration(profile.span_ns)}" if profile.span_ns else ""
     say(f"{title}: {result['source']}{chip}{span}.")
     if profile.served:
         say(str(profile.served))
@@ -66,9 +68,10 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
         parts = ", ".join(f"{name} {duration(ns)}" for name, ns in profile.path_ns.items())
         say(f"\nCritical path: {counted(len(profile.path), 'task')}; {parts}.")
     for advice in result["advice"]:
-        place = f" ({advice['file'].rpartition('/')[2]}:{advice['line']})" if advice["file"] else ""
-        say(f"\n{advice['kind']}" + f": task {advice['task_id']}{place}" * bool(advice["task_id"]))
-        say(fill(advice["message"], 100, initial_indent="  ", subsequent_indent="  "))
+        place = f" ({Path(advice['file']).name}:{advice['line']})" if advice["file"] else ""
+        task = f": task {advice['task_id']}{place}" if advice["task_id"] else ""
+        say(f"\n{advice['kind']}{task}")
+        say(fill(advice["message"], min(_PROSE_WIDTH, screen_width()), initial_indent="  ", subsequent_indent="  "))
     if len(profile.path) and not result["advice"]:
         say("\nNo advice: no rule found 5% of the time to save.")
 

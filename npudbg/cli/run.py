@@ -1,3 +1,5 @@
+"""The `run` command, which records a run of a program."""
+
 from pathlib import Path
 from shlex import quote
 
@@ -13,6 +15,7 @@ from npudbg.trace.reader import Trace
 
 
 def _closing_notes(path: Path, options: Options) -> None:
+    """Tell what the run recorded, what went wrong in it, and which command shows more."""
     with Trace(path) as trace:
         count, end_ns = trace.extent
         if kernel := trace.meta.get("in_kernel"):

@@ -82,19 +82,26 @@ _DECORATORS = [
 
 
 def given_run_options(leave_out: Sequence[str] = ()) -> list[str]:
-    """The run options on this command line, as words for another."""
-    context, words = click.get_current_context(), []
-    names = {parameter.name for parameter in click.command()(runs_a_program(lambda: None)).params} - set(leave_out)
+    """Return the run options that were given on this command line, as words for another command line."""
+    context = click.get_current_context()
+    bare_command = click.command()(runs_a_program(lambda: None))
+    names = {parameter.name for parameter in bare_command.params} - set(leave_out)
+    words = []
     for parameter in context.command.params:
         name = parameter.name or ""
         is_given = context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
-        if isinstance(parameter, click.Option) and name in names and is_given:
-            for value in context.params[name] if parameter.multiple else [context.params[name]]:
-                words += [parameter.opts[-1], *[str(value)] * (not parameter.is_flag)]
+        if not (isinstance(parameter, click.Option) and name in names and is_given):
+            continue
+        values = context.params[name] if parameter.multiple else [context.params[name]]
+        for value in values:
+            words.append(parameter.opts[-1])
+            if not parameter.is_flag:
+                words.append(str(value))
     return words
 
 
 def _substitution(text: str) -> tuple[str, str]:
+    """Parse a --model option into the file that the program loads and the file that takes its place."""
     loaded, _, other = text.rpartition("=")
     if not loaded or not Path(other).is_file():
         problem = f"{other} is not a file" if loaded else "it names one file"
@@ -103,30 +110,43 @@ def _substitution(text: str) -> tuple[str, str]:
 
 
 def runs_a_program(command: Command) -> Command:
-    """The command gets `program`, `arguments`, `options`, `output` and `force`."""
+    """Add the run options to a command, which then gets `program`, `arguments`, `options`, `output` and `force`."""
 
     @wraps(command)
     def with_options(
-        chip: str, devices: int, hbm: str | None, run_mode: Any, seed: int, timing_only: bool, max_data: str,
-        inject: tuple[str, ...], allocator: str, external_memory: str, no_checks: bool, fidelity: Any,
-        sample_interval: str | None, models: tuple[str, ...], topology: str | None, **rest: Any,
-    ) -> Any:  # fmt: skip
-        sized = chip_with(chip, None if hbm is None else parse_size(hbm))
+        chip: str,
+        devices: int,
+        hbm: str | None,
+        run_mode: Any,
+        seed: int,
+        timing_only: bool,
+        max_data: str,
+        inject: tuple[str, ...],
+        allocator: str,
+        external_memory: str,
+        no_checks: bool,
+        fidelity: Any,
+        sample_interval: str | None,
+        models: tuple[str, ...],
+        topology: str | None,
+        **rest: Any,
+    ) -> Any:
         options = Options(
-            sized,
-            devices,
-            run_mode,
-            timing_only,
-            seed,
-            min(parse_size(max_data), 1 << 60),
-            inject,
-            allocator,
-            parse_size(external_memory),
-            not no_checks,
-            fidelity,
-            0 if sample_interval is None else parse_duration(sample_interval) or 1,
-            tuple(map(_substitution, models)),
-            None if topology is None else load_server(topology),
+            chip=chip_with(chip, None if hbm is None else parse_size(hbm)),
+            devices=devices,
+            run_mode=run_mode,
+            timing_only=timing_only,
+            seed=seed,
+            max_data_bytes=min(parse_size(max_data), 1 << 60),
+            inject=inject,
+            allocator=allocator,
+            external_bytes=parse_size(external_memory),
+            checks=not no_checks,
+            fidelity=fidelity,
+            # An interval of 0 turns sampling off, so a given 0 becomes 1, which Options refuses as too short.
+            sample_interval_ns=0 if sample_interval is None else max(parse_duration(sample_interval), 1),
+            models=tuple(map(_substitution, models)),
+            server=None if topology is None else load_server(topology),
         )
         return command(options=options, **rest)
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def batch_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options that run debugger commands: --batch, -ex and --json."""
     command = json_option(command)
     command = click.option(
         "-ex",
@@ -26,6 +27,7 @@ def batch_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_mode(batch: bool, lines: Sequence[str], as_json: bool) -> None:
+    """Refuse options that do not go together, and the interface where there is no terminal."""
     if batch and not lines:
         raise click.UsageError("--batch needs at least one -ex command.")
     if as_json and not batch:
@@ -35,6 +37,7 @@ def check_mode(batch: bool, lines: Sequence[str], as_json: bool) -> None:
 
 
 def drive(debugger: "Debugger", batch: bool, lines: Sequence[str], as_json: bool) -> None:
+    """Run the interface, or in batch mode only the given command lines. Close the debugger afterwards."""
     with closing(debugger):
         if not batch:
             from npudbg.tui.app import NpudbgApp
