@@ -4,7 +4,7 @@ import json
 
 from npudbg.diagnosis import logged
 from npudbg.formats.builder import Builder
-from npudbg.formats.logs import Fault, is_consequence
+from npudbg.formats.logged_faults import Fault
 from npudbg.formats.tensor_dump import Dump
 
 
@@ -33,7 +33,7 @@ def join(faults: list[Fault], dumps: list[Dump]) -> list[tuple[Fault, Dump | Non
 
 def write_faults(builder: Builder, pairs: list[tuple[Fault, Dump | None]]) -> None:
     for fault, dump in pairs:
-        details = fault.details() | {"dump": dump and dump.source.path.name, "is_consequence": is_consequence(fault)}
+        details = fault.details() | {"dump": dump and dump.source.path.name, "is_consequence": fault.is_consequence}
         device = next(iter(fault.devices), None) if fault.device is None else fault.device
         row = next(iter(fault.codes), None), dump and dump.task_id, logged.headline(details), json.dumps(details)
         builder.row("_logged", builder.add("_error", None, *row, None, device), fault.stream, fault.kernel)
