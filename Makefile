@@ -2,17 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TORCH_READY := $(VENV)/.torch-ready
+# The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
+TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-models test-sanitized lint bench screenshots docs surface setup clean
+.PHONY: demo test test-models test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
 
-test: $(READY)
-	$(BIN)/pytest -n auto
+test: $(TORCH_READY)
+	$(BIN)/pytest -n auto --fail-on-skip
 
 # These fetch public models by name.
-test-models: $(READY)
+test-models: $(TORCH_READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[models]'
 	$(BIN)/pytest -s tests/downloads
 
@@ -45,10 +48,12 @@ docs: $(READY)
 	$(BIN)/python scripts/reference.py
 
 # Adds new commands, names, columns and JSON keys to the list of what must keep working. It never takes any away.
-surface: $(READY)
+surface: $(TORCH_READY)
 	$(BIN)/python tests/released/surface.py --add
 
 setup: $(READY)
+
+setup-tests: $(TORCH_READY)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "npudbg needs Python 3.11 or later. Try: make PYTHON=python3.11")'
@@ -57,6 +62,10 @@ $(BIN)/python:
 $(READY): pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	$(BIN)/python -m compileall -q npudbg
+	touch $@
+
+$(TORCH_READY): $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check '$(TORCH)'
 	touch $@
 
 clean:

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Card, npudbg, ok
+from support import NO_CORPUS, Card, npudbg, ok
 
 from npudbg.demos import DEMOS
 from npudbg.frontends.acl import build
@@ -13,6 +13,31 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fail-on-skip", action="store_true", help="Fail a test that is skipped for anything but a missing corpus."
+    )
+
+
+def _fail_an_unexpected_skip(report, config):
+    if report.skipped and config.getoption("--fail-on-skip") and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if NO_CORPUS not in reason:
+            report.outcome = "failed"
+            report.longrepr = f"An unexpected skip. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_an_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_an_unexpected_skip((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)

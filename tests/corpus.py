@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import NO_CORPUS, ROOT
 
 from npudbg.formats.convert import convert
 from npudbg.formats.inputs import find_sources
@@ -14,7 +14,7 @@ from npudbg.trace.reader import Trace
 
 CORPUS = Path(os.environ.get("NPUDBG_CORPUS", ROOT.parent / "shared" / "corpus"))
 FILES = json.loads((CORPUS / "expected.json").read_text())["files"] if CORPUS.is_dir() else []
-needs_corpus = pytest.mark.skipif(not FILES, reason=f"there is no corpus in {CORPUS}")
+needs_corpus = pytest.mark.skipif(not FILES, reason=f"{NO_CORPUS} in {CORPUS}")
 
 
 def of_kind(*kinds):

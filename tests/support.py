@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 NPUDBG = str(Path(sys.executable).with_name("npudbg"))
 DEPTH = int(os.environ.get("NPUDBG_FUZZ", "1"))
 """Multiplies the rounds of the fuzzers."""
+NO_CORPUS = "there is no corpus"
+"""The start of the one reason for a skip that `--fail-on-skip` accepts."""
 H2D, D2H, D2D = 1, 2, 3
 BF16 = np.dtype(ml_dtypes.bfloat16)
 ACL_TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7, "uint32": 8}

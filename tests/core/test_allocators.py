@@ -2,10 +2,10 @@ import pickle
 from itertools import pairwise
 
 import pytest
+from corpus import CORPUS, needs_corpus
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
-from support import ROOT
 
 from npudbg._core.allocator import BestFit, Budget, Pages, Tiered
 from npudbg._core.caching import Caching, Chunked, Expandable
@@ -109,11 +109,9 @@ class PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(name)
 
 
+@needs_corpus
 def test_caching_gives_every_address_and_segment_of_a_real_run():
-    files = list((ROOT.parent / "shared/corpus/memory_snapshot/npu-plain").glob("*.pkl"))
-    if not files:
-        pytest.skip("the corpus is not beside this checkout")
-    with files[0].open("rb") as file:
+    with next((CORPUS / "memory_snapshot/npu-plain").glob("*.pkl")).open("rb") as file:
         events = PlainData(file).load()["device_traces"][0]
     segments = [(event["addr"], event["size"]) for event in events if event["action"] == "segment_alloc"]
     allocator, addresses = Caching(budget(64 << 30)), []
