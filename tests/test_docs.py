@@ -41,7 +41,9 @@ def test_shell_examples_run(page):
 
 def test_the_python_and_chip_examples_work(tmp_path):
     for page in ("acl.md", "memory.md", "kernels.md", "models.md", "devices.md"):
-        subprocess.run([sys.executable, "-c", *blocks(page, "python")], check=True)
+        assert blocks(page, "python"), page
+        for block in blocks(page, "python"):
+            subprocess.run([sys.executable, "-c", block], check=True)
     (tmp_path / "small.toml").write_text(*blocks("chips.md", "toml"))
     assert load_chip("small.toml").limits.streams == 16 and (tmp_path / "api.db").exists()
     (tmp_path / "pairs.toml").write_text(*blocks("devices.md", "toml"))

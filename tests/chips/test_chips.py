@@ -30,7 +30,9 @@ def test_a_printed_chip_loads_again_and_never_beats_its_roofline(name, tmp_path)
     cost = cost_of(chip, "MatMul", 4096)
     assert cost.duration_ns > macs / (chip.cores.cube * chip.cores.clock_mhz * 4.096)
     assert cost_of(chip, "Add", 32768).duration_ns > moved / chip.memory.bandwidth_gbps
-    assert all(0 <= counter.value <= 1 for metric, counter in cost.counters.items() if metric.endswith("ratio"))
+    ratios = [counter.value for metric, counter in cost.counters.items() if metric.endswith("ratio")]
+    assert min(ratios) >= 0
+    assert 0 < max(ratios) <= 1
 
 
 def test_counters_follow_msprofs_names_and_formulas():

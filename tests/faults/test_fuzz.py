@@ -5,9 +5,11 @@ from support import DEPTH, ROOT, npudbg, sql
 
 
 @pytest.mark.parametrize("seed", range(2 * DEPTH))
-def test_random_calls_from_several_threads_give_codes_or_python_errors(seed):
+def test_random_calls_from_several_threads_give_codes_or_refuse_their_arguments(seed):
     program, model = Path(__file__).with_name("fuzz_acl.py"), ROOT / "traces/format-1.om"
     done = npudbg("run", "-o", "t.db", "--hbm", "16MiB", "--devices", 2, program, seed, 2500, model)
     assert "Traceback" not in done.stderr, done.stderr
-    assert {0, 100000, 107000, 107017} <= set(map(int, done.stdout.split()))
+    share_of_calls_reached, *codes = done.stdout.split()
+    assert float(share_of_calls_reached) > 0.8
+    assert {0, 100000, 107000, 107017} <= set(map(int, codes))
     assert sql("t.db", "PRAGMA integrity_check") == [("ok",)]

@@ -20,8 +20,10 @@ IMAGE = np.random.default_rng(1).standard_normal((1, 3, 16, 16)).astype(np.float
 
 def test_the_node_cases_of_common_operators_pass(tmp_path):
     found = onnx_cases.outcomes(filter(onnx_cases.is_common, onnx_cases.cases()), tmp_path)
-    failed = {name: why for name, (verdict, why) in found.items() if verdict != "passed"}
-    assert len(found) > 700 and len(failed) < 0.02 * len(found), failed
+    refused_cases = {name: why for name, (verdict, why) in found.items() if verdict == "refused"}
+    assert len(found) > 700
+    assert {name: why for name, (verdict, why) in found.items() if verdict == "wrong"} == {}
+    assert len(refused_cases) < 0.01 * len(found), refused_cases
 
 
 def test_a_compiled_model_runs_unmodified_and_its_trace_steps_and_replays(tmp_path):

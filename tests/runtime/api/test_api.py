@@ -22,7 +22,8 @@ def test_a_two_stream_pipeline(tmp_path):
         done.synchronize()
         assert (pinned.view(np.float32) == (x @ x.T).sum(1)).all() and start.elapsed_ms(done) > 0
     assert sql(tmp_path / "t.db", "SELECT DISTINCT file FROM tasks") == [(__file__,)]
-    assert sql(tmp_path / "t.db", "SELECT count(*) FROM allocations WHERE free_ns IS NULL AND pool = 'hbm'") == [(0,)]
+    freed = "SELECT free_ns NOT NULL FROM allocations WHERE device = 0 AND purpose = 'buffer'"
+    assert sql(tmp_path / "t.db", freed) == [(1,)] * 3
 
 
 def test_failures_are_exceptions_and_closing_a_stream_raises_its_fault():

@@ -377,6 +377,7 @@ def test_pattern(boot, body, kind, phrases, severity, options, fixed):
     assert [(f["kind"], f["severity"]) for f in found] == ([] if fixed else [(kind, severity)]), found
     for finding in found:
         assert all(phrase in finding["message"] for phrase in phrases), finding["message"]
+        assert __file__ in [frame["file"] for site in finding["sites"] for frame in site["stack"]]
         for site in finding["sites"]:
             own = [code for frame, code in zip(site["stack"], site["code"], strict=True) if frame["file"] == __file__]
             assert (
