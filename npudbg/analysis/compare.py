@@ -1,23 +1,27 @@
 """Differences between two traces."""
 
-from collections import Counter
-from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from npudbg.analysis import summary
 from npudbg.analysis.work import work_of
 from npudbg.kernels.effects import only_rounding_apart
+from npudbg.trace.queries import comparison, totals
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, Frame, Moment, Task
 
 Difference = dict[str, Any]
-_TIMES = {"submit_ns": "was submitted", "start_ns": "started", "end_ns": "ended"}
-_WITH_DATA = "t.launch_id IN (SELECT launch_id FROM _operand)"
+ProblemsByKey = dict[tuple[object, ...], list[dict[str, Any]]]
+_TIME_VERBS = {"submit_ns": "was submitted", "start_ns": "started", "end_ns": "ended"}
 
 
-def _tasks(trace: Trace, where: str) -> Iterator[Task]:
-    return map(Task._make, trace.rows(f"SELECT t.* FROM _task t WHERE {where} ORDER BY t.id"))
+class Mismatch(NamedTuple):
+    """How two tasks differ."""
+
+    kind: str
+    """`task`, `code`, `data`, `time`, `output` or `rounding`."""
+    predicate: str
+    """The rest of a sentence whose subject is the task."""
 
 
 def _outcome(trace: Trace, task: Task) -> str:
@@ -31,122 +35,174 @@ def _signature(trace: Trace, task: Task) -> str:
     return f"{launch.plan.title}({shapes})" if shapes else launch.plan.title
 
 
-def _time(time_ns: int | None) -> str:
+def _time_text(time_ns: int | None) -> str:
     return "no time" if time_ns is None else f"{time_ns:,} ns"
 
 
 class TaskComparison:
-    """Pairs the tasks of two traces in order. `labels` name the two in messages."""
+    """Pairs the tasks of two traces in order. `labels` name the traces in messages; `times` compares schedules too."""
 
     def __init__(self, a: Trace, b: Trace, labels: tuple[str, str], times: bool) -> None:
-        self.a, self.b, self.labels, self.times = a, b, labels, times
+        self.a = a
+        self.b = b
+        self.labels = labels
+        self.times = times
         self.may_round = a.meta.get("arithmetic") != b.meta.get("arithmetic")
+        """Whether the traces come from machines whose floats may round differently."""
         self.rounded = False
+        """Whether a difference in rounding has been seen."""
         self.unchecked = 0
-        """Tasks whose outputs one of the traces has no hash of."""
+        """The number of tasks whose outputs only one of the traces has a hash of."""
 
-    def _contrast(self, verb: str, one: object, other: object) -> str:
-        return f"{verb} {one} in {self.labels[0]}, but {other} in {self.labels[1]}"
+    def _contrast(self, in_a: str, in_b: str) -> str:
+        return f"{in_a} in {self.labels[0]}, but {in_b} in {self.labels[1]}"
 
-    def _between(self, one: Task | None, other: Task | None) -> tuple[str, str] | None:
-        if one and "drained" not in self.a.meta and (one.status == "pending" or not self.a.call(one.call_id)):
-            return None  # That run was cut off here.
-        if one is None or other is None:
-            return "task", f"is only in {self.labels[one is None]}"
-        if (one.status, other.status, other.digest) == ("failed", "ok", None) and "data_budget" in self.a.meta:
-            return "data", "failed, but its inputs are not recorded, so whether it would again is unknown"
-        for kind, verb, fact in (("task", "is", _signature), ("code", "is", _outcome)):
-            if fact(self.a, one) != fact(self.b, other):
-                return kind, self._contrast(verb, fact(self.a, one), fact(self.b, other)).replace("is failed", "failed")
-        if self.times:
-            streams = self.a.stream_name(one.stream_id), self.b.stream_name(other.stream_id)
-            if self.a.stream(one.stream_id)[1:3] != self.b.stream(other.stream_id)[1:3]:
-                return "task", self._contrast("ran on", *streams)
-            for field, verb in _TIMES.items():
-                if getattr(one, field) != getattr(other, field):
-                    return "time", self._contrast(
-                        f"{verb} at", _time(getattr(one, field)), _time(getattr(other, field))
-                    )
-        if one.digest is None or other.digest is None:
-            self.unchecked += one.digest != other.digest
-        elif one.digest != other.digest:
-            recipe = work_of(self.a, one.launch_id).recipe
-            near = (
-                self.rounded if one.magnitude is None else only_rounding_apart(recipe, one.magnitude, other.magnitude)
-            )
-            if self.may_round and near:
-                self.rounded = True
-                return (
-                    "rounding",
-                    "gives floats that differ only in their last bits, as another machine's arithmetic may",
-                )
-            return "output", f"wrote other values in {self.labels[1]} than in {self.labels[0]}"
+    def _was_cut_off(self, task: Task) -> bool:
+        """Return whether the first run was killed before the task and its call were recorded in full."""
+        return "drained" not in self.a.meta and (task.status == "pending" or not self.a.call(task.call_id))
+
+    def _mismatch(self, one: Task | None, other: Task | None) -> Mismatch | None:
+        if one is None:
+            return Mismatch("task", f"is only in {self.labels[1]}")
+        if self._was_cut_off(one):
+            return None
+        if other is None:
+            return Mismatch("task", f"is only in {self.labels[0]}")
+        mismatch = self._work_mismatch(one, other)
+        if mismatch is None and self.times:
+            mismatch = self._schedule_mismatch(one, other)
+        return mismatch or self._output_mismatch(one, other)
+
+    def _work_mismatch(self, one: Task, other: Task) -> Mismatch | None:
+        ran_without_inputs = other.status == "ok" and other.digest is None and "data_budget" in self.a.meta
+        if one.status == "failed" and ran_without_inputs:
+            return Mismatch("data", "failed, but its inputs are not recorded, so whether it would again is unknown")
+        in_a, in_b = _signature(self.a, one), _signature(self.b, other)
+        if in_a != in_b:
+            return Mismatch("task", self._contrast(f"is {in_a}", in_b))
+        in_a, in_b = _outcome(self.a, one), _outcome(self.b, other)
+        if in_a != in_b:
+            return Mismatch("code", self._contrast(in_a if one.status == "failed" else f"is {in_a}", in_b))
         return None
 
+    def _schedule_mismatch(self, one: Task, other: Task) -> Mismatch | None:
+        stream_a, stream_b = self.a.stream(one.stream_id), self.b.stream(other.stream_id)
+        if (stream_a.device, stream_a.number) != (stream_b.device, stream_b.number):
+            name_a, name_b = self.a.stream_name(one.stream_id), self.b.stream_name(other.stream_id)
+            return Mismatch("task", self._contrast(f"ran on {name_a}", name_b))
+        for field, verb in _TIME_VERBS.items():
+            time_a, time_b = getattr(one, field), getattr(other, field)
+            if time_a != time_b:
+                return Mismatch("time", self._contrast(f"{verb} at {_time_text(time_a)}", _time_text(time_b)))
+        return None
+
+    def _output_mismatch(self, one: Task, other: Task) -> Mismatch | None:
+        if one.digest == other.digest:
+            return None
+        if one.digest is None or other.digest is None:
+            self.unchecked += 1
+            return None
+        if one.magnitude is None:  # Outputs that are not floats may follow from floats that were rounded differently.
+            is_rounding = self.rounded
+        else:
+            is_rounding = only_rounding_apart(work_of(self.a, one.launch_id).recipe, one.magnitude, other.magnitude)
+        if self.may_round and is_rounding:
+            self.rounded = True
+            text = "gives floats that differ only in their last bits, as another machine's arithmetic may"
+            return Mismatch("rounding", text)
+        return Mismatch("output", f"wrote other values in {self.labels[1]} than in {self.labels[0]}")
+
+    def _describe(self, mismatch: Mismatch, one: Task | None, other: Task | None) -> Difference:
+        trace = self.a if one else self.b
+        task = one or other
+        assert task is not None
+        name = trace.plan_of(task).title
+        frames = trace.stack(task.stack_id)
+        return {
+            "kind": mismatch.kind,
+            "task_id": task.id,
+            "other_task_id": other.id if other else None,
+            "name": name,
+            "file": frames[0].file if frames else None,
+            "line": frames[0].line if frames else None,
+            "message": f"Task {task.id} ({name}, {trace.site(task.stack_id)}) {mismatch.predicate}.",
+        }
+
     def first(self, data_only: bool, until: Moment = END) -> Difference | None:
-        """The first real difference; or else the first that is only rounding."""
-        where, rounding = _WITH_DATA if data_only else "1", None
-        for one, other in zip_longest(_tasks(self.a, where), _tasks(self.b, where)):
-            found = self._between(one, other) if until == END or (one and one.moment <= until) else None
-            if found:
-                trace, task = (self.a, one) if one else (self.b, other)
-                name, frames = trace.plan_of(task).title, trace.stack(task.stack_id)
-                difference = {
-                    "kind": found[0], "task_id": task.id, "other_task_id": other and other.id, "name": name,
-                    "file": frames[0].file if frames else None, "line": frames[0].line if frames else None,
-                    "message": f"Task {task.id} ({name}, {trace.site(task.stack_id)}) {found[1]}.",
-                }  # fmt: skip
-                if found[0] != "rounding":
-                    return difference
-                rounding = rounding or difference
-        return rounding
+        """Return the first real difference, or else the first that is only rounding.
+
+        `data_only` leaves out tasks with no operands, and `until` those that end later in the first trace.
+        """
+        first_rounding = None
+        pairs = zip_longest(comparison.tasks_in_order(self.a, data_only), comparison.tasks_in_order(self.b, data_only))
+        for one, other in pairs:
+            if until != END and (one is None or one.moment > until):
+                continue
+            mismatch = self._mismatch(one, other)
+            if mismatch is None:
+                continue
+            if mismatch.kind != "rounding":
+                return self._describe(mismatch, one, other)
+            first_rounding = first_rounding or self._describe(mismatch, one, other)
+        return first_rounding
 
 
-def _problems(trace: Trace) -> dict[tuple[object, ...], list[dict[str, Any]]]:
-    """Findings and faults, keyed by what stays the same when lines move."""
-    sql = """SELECT kind, severity, message, file, line, kind FROM findings
-             WHERE id NOT IN (SELECT finding_id FROM finding_sites WHERE role IN ('fault', 'request'))
-                OR kind = 'unseen-error' UNION ALL
-             SELECT iif(task_id, 'device-fault', 'out-of-memory'), 'error', message, file, line,
-                    code || coalesce(kernel, '') FROM errors"""
-    found: dict[tuple[object, ...], list[dict[str, Any]]] = {}
-    for kind, severity, message, file, line, key in trace.rows(sql):
-        text = (file and trace.code(Frame(file, line, ""))) or line
-        entry = {"kind": kind, "severity": severity, "message": message, "file": file, "line": line}
-        found.setdefault((key, text), []).append(entry)
-    return found
+def _problems(trace: Trace) -> ProblemsByKey:
+    """Return the findings and faults, keyed by what stays the same when the program's lines move."""
+    by_key: ProblemsByKey = {}
+    for problem in comparison.problems(trace):
+        code = trace.code(Frame(problem.file, problem.line or 0, "")) if problem.file else None
+        described = problem._asdict()
+        identity = described.pop("identity")
+        by_key.setdefault((identity, code or problem.line), []).append(described)
+    return by_key
 
 
-def _only_in(one: dict[Any, list[dict[str, Any]]], other: dict[Any, list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    return [entry for key, entries in one.items() for entry in entries[len(other.get(key, [])) :]]
+def _only_in(one: ProblemsByKey, other: ProblemsByKey) -> list[dict[str, Any]]:
+    return [problem for key, problems in one.items() for problem in problems[len(other.get(key, [])) :]]
+
+
+def _operator_rows(a: Trace, b: Trace) -> list[dict[str, Any]]:
+    """Return each operator's runs and time in both traces, the longest time first."""
+    rows: dict[str, dict[str, Any]] = {}
+    for side, trace in (("a", a), ("b", b)):
+        for operator in totals.operator_times(trace):
+            blank = {"op_type": operator.name, "a_runs": 0, "b_runs": 0, "a_ns": 0, "b_ns": 0}
+            row = rows.setdefault(operator.name, blank)
+            row[f"{side}_runs"] = operator.runs
+            row[f"{side}_ns"] = operator.total_ns
+    timed = [row for row in rows.values() if row["a_ns"] or row["b_ns"]]
+    return sorted(timed, key=lambda row: -max(row["a_ns"], row["b_ns"]))
+
+
+def _span_ns(trace: Trace) -> int:
+    start_ns, end_ns = summary.device_span(trace)
+    return end_ns - start_ns
 
 
 def diff(a: Trace, b: Trace, tolerance: float) -> dict[str, Any]:
-    """Records and waits are left out of the pairing, so that adding one shifts nothing."""
+    """Compare two traces. Times and memory count as equal within `tolerance`, a share of the first trace's figure.
 
-    def apart(one: int, other: int) -> bool:
-        return abs(one - other) > tolerance * one
+    Records and waits are left out when tasks are paired, so that adding one does not shift the rest.
+    """
 
-    problems, comparison = (_problems(a), _problems(b)), TaskComparison(a, b, ("A", "B"), times=False)
-    times = [{row.name: row for row in summary.operator_times(trace)} for trace in (a, b)]
-    totals = [Counter({name: row.total_ns for name, row in rows.items()}) for rows in times]
-    operators = [
-        {"op_type": name}
-        | {f"{side}_runs": rows[name].runs if name in rows else 0 for side, rows in zip("ab", times, strict=True)}
-        | {"a_ns": totals[0][name], "b_ns": totals[1][name]}
-        for name, _ in (totals[0] | totals[1]).most_common()
-    ]
-    spans, peaks = ([summary.device_span(t) for t in (a, b)], [summary.peak_memory(t) for t in (a, b)])
+    def are_apart(in_a: int, in_b: int) -> bool:
+        return abs(in_a - in_b) > tolerance * in_a
+
+    problems_a, problems_b = _problems(a), _problems(b)
+    peak_a, peak_b = totals.peak_memory(a), totals.peak_memory(b)
+    operators = _operator_rows(a, b)
+    tasks = TaskComparison(a, b, ("A", "B"), times=False)
     result = {
         "source": [a.meta.get("source"), b.meta.get("source")],
-        "findings_gone": _only_in(*problems),
-        "findings_new": _only_in(*problems[::-1]),
-        "first_difference": comparison.first(data_only=True),
-        "outputs_not_compared": comparison.unchecked,
+        "findings_gone": _only_in(problems_a, problems_b),
+        "findings_new": _only_in(problems_b, problems_a),
+        "first_difference": tasks.first(data_only=True),
+        "outputs_not_compared": tasks.unchecked,
         "operators": operators,
-        "span_ns": {side: end - start for side, (start, end) in zip("ab", spans, strict=True)},
-        "peak_memory_bytes": dict(zip("ab", peaks, strict=True)),
+        "span_ns": {"a": _span_ns(a), "b": _span_ns(b)},
+        "peak_memory_bytes": {"a": peak_a, "b": peak_b},
     }
-    differs = any(result[key] for key in ("findings_gone", "findings_new", "first_difference"))
-    differs = differs or apart(*peaks) or any(apart(totals[0][name], totals[1][name]) for name in totals[0] | totals[1])
-    return {"identical": not differs} | result
+    results_differ = any(result[key] for key in ("findings_gone", "findings_new", "first_difference"))
+    costs_differ = are_apart(peak_a, peak_b) or any(are_apart(row["a_ns"], row["b_ns"]) for row in operators)
+    return {"identical": not (results_differ or costs_differ)} | result

@@ -7,23 +7,27 @@ import numpy as np
 
 from npudbg.chips.topology import Link, Topology
 from npudbg.settings.options import topology_of
-from npudbg.trace.columns import Numbers, table
+from npudbg.trace.columns import Numbers
+from npudbg.trace.queries import links as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.run_options import options_of
 
 
 class Part(NamedTuple):
-    """One rank's part in a collective. It waited for the last rank, and the rest of its time is not accounted for."""
+    """One rank's part in a collective. Its time beyond `wait_ns` and `transfer_ns` is not accounted for."""
 
     device: int
     start_ns: int
     dur_ns: int
     wait_ns: int
+    """How long it waited for the last rank."""
     transfer_ns: int | None
     size_bytes: int | None
 
 
 class Aligned(NamedTuple):
+    """One collective, with the part of each rank."""
+
     name: str
     parts: list[Part]
 
@@ -46,52 +50,61 @@ class Aligned(NamedTuple):
 
     @property
     def bus_gbps(self) -> float | None:
+        """The bus bandwidth in GB/s, over the ranks whose bytes and transfer time are known."""
         known = [(part.size_bytes, part.transfer_ns) for part in self.parts if part.size_bytes and part.transfer_ns]
-        return sum(size for size, _ in known) / sum(ns for _, ns in known) if known else None
+        if not known:
+            return None
+        return sum(size_bytes for size_bytes, _ in known) / sum(transfer_ns for _, transfer_ns in known)
 
 
 def collectives_of(trace: Trace) -> list[Aligned]:
-    """By start. Waits come from durations alone, so the ranks' clocks need not agree."""
-    seen, rows = Counter[object](), defaultdict(list)
-    sql = (
-        "SELECT name, coalesce(device, 0), start_ns, dur_ns, transit_ns, size_bytes FROM _collective ORDER BY start_ns"
-    )
-    for name, device, *rest in trace.rows(sql):
-        seen[name, device] += 1
-        rows[name, seen[name, device]].append((device, *rest))
-    found = []
-    for (name, _), parts in rows.items():
-        shortest = min(part[2] for part in parts)
-        found.append(Aligned(str(name), [Part._make((*one[:3], one[2] - shortest, *one[3:])) for one in sorted(parts)]))
-    return found
+    """Return the collectives by their start. The nth part of one name on each device belongs to the same collective.
+
+    Waits come from durations alone, so the ranks' clocks need not agree.
+    """
+    occurrences = Counter[tuple[str, int]]()
+    parts_of: dict[tuple[str, int], list[Part]] = defaultdict(list)
+    for name, device, start_ns, dur_ns, transfer_ns, size_bytes in queries.collective_parts(trace):
+        occurrences[name, device] += 1
+        parts_of[name, occurrences[name, device]].append(Part(device, start_ns, dur_ns, 0, transfer_ns, size_bytes))
+    collectives = []
+    for (name, _), parts in parts_of.items():
+        shortest_ns = min(part.dur_ns for part in parts)
+        with_waits = [part._replace(wait_ns=part.dur_ns - shortest_ns) for part in sorted(parts)]
+        collectives.append(Aligned(str(name), with_waits))
+    return collectives
 
 
 class Traffic:
-    """An import has no topology and no transfers."""
+    """The transfers between a run's devices. An import has no topology and no transfers."""
 
     def __init__(self, trace: Trace) -> None:
         self.topology: Topology | None = None if trace.is_imported else topology_of(options_of(trace))
-        sql = "SELECT source, target, start_ns, end_ns, size_bytes FROM _transfer"
-        self._source, self._target, self._start, self._end, self._size = transfers = table(trace, sql, 5)
         self.count = self.topology.devices if self.topology else 0
-        if transfers.size and not 0 <= transfers[:2].min() <= transfers[:2].max() < self.count:
+        """The number of devices."""
+        self._source, self._target, self._start, self._end, self._size = queries.transfers(trace)
+        devices = np.concatenate([self._source, self._target])
+        if devices.size and not 0 <= devices.min() <= devices.max() < self.count:
             raise trace.damaged("a transfer names a device that the run lacks")
 
-    def _by_pair(self, mask: np.ndarray, values: np.ndarray) -> Numbers:
-        pairs = self._source[mask] * self.count + self._target[mask]
+    def _sum_by_pair(self, selected: np.ndarray, values: np.ndarray) -> Numbers:
+        pairs = self._source[selected] * self.count + self._target[selected]
         return np.bincount(pairs, values, self.count**2).astype(np.int64).reshape(self.count, self.count)
 
     def matrix(self, until_ns: int) -> Numbers:
-        """The bytes that have gone from each device to each other by then."""
+        """Return the bytes that have gone from each device to each other one by then."""
         sent = self._end <= until_ns
-        return self._by_pair(sent, self._size[sent])
+        return self._sum_by_pair(sent, self._size[sent])
 
     def loads(self, start_ns: int, end_ns: int) -> dict[Link, float]:
-        """The share of that time in which each link was busy, unless that is none."""
+        """Return the share of that time in which each link was busy. Idle links are left out."""
+        if self.topology is None:
+            return {}
         inside = (self._end > start_ns) & (self._start < end_ns)
-        busy = self._by_pair(inside, np.minimum(self._end[inside], end_ns) - np.maximum(self._start[inside], start_ns))
-        found: dict[Link, float] = defaultdict(float)
-        for source, target in np.argwhere(busy).tolist():
-            for link in self.topology.route(source, target).links if self.topology else ():
-                found[link] += int(busy[source, target]) / (end_ns - start_ns)
-        return dict(found)
+        overlap_ns = np.minimum(self._end[inside], end_ns) - np.maximum(self._start[inside], start_ns)
+        busy_ns = self._sum_by_pair(inside, overlap_ns)
+        loads: dict[Link, float] = defaultdict(float)
+        for source, target in np.argwhere(busy_ns).tolist():
+            for link in self.topology.route(source, target).links:
+                loads[link] += int(busy_ns[source, target]) / (end_ns - start_ns)
+        return dict(loads)

@@ -1,4 +1,4 @@
-"""The cost model beside the kernels of a trace."""
+"""The cost model's times beside those of a trace's kernels."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from npudbg.chips.cost import duration_ns
 from npudbg.chips.fit import Sample
 from npudbg.chips.workload import Work, describe
 from npudbg.errors import NpudbgError
+from npudbg.trace.queries import totals
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Launch, Operand
 
@@ -18,7 +19,7 @@ _MOST_ELEMENTS = 1 << 50
 
 
 class Measured(NamedTuple):
-    """One distinct operator, shapes and dtypes."""
+    """The runs of one operator on the same shapes and dtypes."""
 
     launch: Launch
     work: Work
@@ -27,72 +28,86 @@ class Measured(NamedTuple):
 
 
 def work_in(launch: Launch) -> Work | None:
-    """None unless it is a kernel whose type and shapes are known."""
+    """Return a launch in the cost model's terms, or None unless it is a kernel whose type and shapes are known."""
     operands = [operand for operand in launch.operands if operand.dtype != "undefined"]
     if launch.plan.kind != "kernel" or not launch.plan.op_type or not operands:
         return None
     if any(prod(abs(size) or 1 for size in operand.shape) > _MOST_ELEMENTS for operand in operands):
         return None
-    return describe(launch.plan.op_type, [o for o in operands if not o.is_output], [o for o in operands if o.is_output])
+    inputs = [operand for operand in operands if not operand.is_output]
+    outputs = [operand for operand in operands if operand.is_output]
+    return describe(launch.plan.op_type, inputs, outputs)
 
 
 def shapes_text(operands: Sequence[Operand], with_types: bool = True) -> str:
-    """Of the inputs. Optional ones that are left out have no shape, and are dropped from the end."""
+    """Return the inputs' shapes as text. Optional inputs that were not given are dropped from the end."""
     shown = [operand for operand in operands if not operand.is_output] or list(operands)
     while len(shown) > 2 and not shown[-1].shape:
         shown.pop()
-    return " ".join(f"{o.dtype * with_types}{list(o.shape)}".replace(" ", "") for o in shown)
+    texts = [f"{operand.dtype if with_types else ''}{list(operand.shape)}" for operand in shown]
+    return " ".join(text.replace(" ", "") for text in texts)
 
 
 def measured_kernels(trace: Trace) -> tuple[list[Measured], int]:
-    """Also how many runs of kernels had no type or shapes."""
-    by_launch: dict[int, list[int]] = defaultdict(list)
-    for launch_id, ns in trace.rows(
-        "SELECT launch_id, end_ns - start_ns FROM _task WHERE status = 0 AND end_ns > start_ns"
-    ):
-        by_launch[launch_id].append(ns)
+    """Return the distinct kernels, and the number of runs of kernels that have no type or no shapes."""
+    times_by_launch: dict[int, list[int]] = defaultdict(list)
+    for launch_id, time_ns in totals.durations(trace):
+        times_by_launch[launch_id].append(time_ns)
     groups: dict[object, tuple[Launch, Work, list[int]]] = {}
-    unknown = 0
-    for launch_id, times in by_launch.items():
+    unknown_runs = 0
+    for launch_id, times in times_by_launch.items():
         launch = trace.launch(launch_id)
         if work := work_in(launch):
-            key = launch.plan.op_type, tuple((o.is_output, o.dtype, o.shape) for o in launch.operands)
-            groups.setdefault(key, (launch, work, []))[2].extend(times)
+            signature = tuple((operand.is_output, operand.dtype, operand.shape) for operand in launch.operands)
+            _, _, group_times = groups.setdefault((launch.plan.op_type, signature), (launch, work, []))
+            group_times.extend(times)
         elif launch.plan.kind == "kernel":
-            unknown += len(times)
+            unknown_runs += len(times)
     if not groups:
         raise NpudbgError(
             f"{trace.name_shown} has no kernels with a type and shapes. Give a kernel_details or op_summary table, "
             "or its folder, profiled at level 1 or higher."
         )
-    return [Measured(launch, work, len(ns), round(median(ns))) for launch, work, ns in groups.values()], unknown
+    kernels = [Measured(launch, work, len(times), round(median(times))) for launch, work, times in groups.values()]
+    return kernels, unknown_runs
 
 
 def samples_of(kernels: Sequence[Measured], chip: Chip) -> list[Sample]:
+    """Return the kernels as samples to fit the cost model to."""
     return [Sample(chip, kernel.work, kernel.median_ns) for kernel in kernels]
 
 
 def _row(kernel: Measured, chip: Chip) -> dict[str, Any]:
-    predicted, operands = duration_ns(chip, kernel.work), kernel.launch.operands
-    row: dict[str, Any] = {"op_type": kernel.launch.plan.op_type, "family": kernel.work.family}
-    for side, is_output in (("input", False), ("output", True)):
-        row[f"{side}_shapes"] = [list(o.shape) for o in operands if o.is_output == is_output]
-        row[f"{side}_dtypes"] = [o.dtype for o in operands if o.is_output == is_output]
-    row |= {"shapes": shapes_text(operands), "runs": kernel.runs, "measured_ns": kernel.median_ns}
-    return row | {"predicted_ns": predicted, "error": abs(predicted / kernel.median_ns - 1)}
+    predicted_ns = duration_ns(chip, kernel.work)
+    inputs = [operand for operand in kernel.launch.operands if not operand.is_output]
+    outputs = [operand for operand in kernel.launch.operands if operand.is_output]
+    return {
+        "op_type": kernel.launch.plan.op_type,
+        "family": kernel.work.family,
+        "input_shapes": [list(operand.shape) for operand in inputs],
+        "input_dtypes": [operand.dtype for operand in inputs],
+        "output_shapes": [list(operand.shape) for operand in outputs],
+        "output_dtypes": [operand.dtype for operand in outputs],
+        "shapes": shapes_text(kernel.launch.operands),
+        "runs": kernel.runs,
+        "measured_ns": kernel.median_ns,
+        "predicted_ns": predicted_ns,
+        "error": abs(predicted_ns / kernel.median_ns - 1),
+    }
 
 
 def compare(kernels: Sequence[Measured], chip: Chip) -> dict[str, Any]:
-    """The kernels come in the order of their total time."""
+    """Return the model's error for each kernel, longest total time first, for each family and for all."""
     rows = sorted((_row(kernel, chip) for kernel in kernels), key=lambda row: -row["runs"] * row["measured_ns"])
-    errors: dict[str, list[float]] = defaultdict(list)
+    errors_by_family: dict[str, list[float]] = defaultdict(list)
     for row in rows:
-        errors[row["family"]].append(row["error"])
+        errors_by_family[row["family"]].append(row["error"])
     return {
         "chip": chip.name,
         "median_error": median(row["error"] for row in rows),
         "families": [
-            {"family": name, "kernels": len(own), "median_error": median(own)} for name, own in errors.items()
+            {"family": family, "kernels": len(errors), "median_error": median(errors)}
+            for family, errors in errors_by_family.items()
         ],
         "kernels": rows,
     }

@@ -1,15 +1,21 @@
-"""What each lane of a timeline holds, cell by cell. The work depends on the cells, not on the trace."""
+"""What each lane of a timeline holds, cell by cell. The work depends on the number of cells, not on the trace."""
 
 import json
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from npudbg.trace.queries import timeline as queries
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call, Execution, Moment, Site, Span, Task
+from npudbg.trace.rows import LAST_ID, WORK_KINDS, Call, Execution, Moment, Site, Span, Task
+
+_LONGEST_CALL_NS = 100_000
+"""How far before a finding's time the call that caused it is looked for."""
 
 
 class Window(NamedTuple):
+    """The stretch of time in view, divided into equal cells."""
+
     start_ns: int
     span_ns: int
     cells: int
@@ -22,18 +28,21 @@ class Window(NamedTuple):
         return (time_ns - self.start_ns) * self.cells // self.span_ns
 
     def cell_before(self, time_ns: int) -> int:
-        """The cell that ends nearest to the time, so that intervals which touch share none."""
+        """Return the cell whose end is nearest to the time, so that intervals which touch share no cell."""
         return ((time_ns - self.start_ns) * 2 * self.cells // self.span_ns - 1) // 2
 
     def time_of(self, cell: int) -> int:
+        """Return the first time that lies in a cell."""
         return self.start_ns - (-cell * self.span_ns // self.cells)
 
     def edges(self) -> str:
+        """Return the times between the cells, with the window's two ends, as a JSON array."""
         return _edges(self)
 
     def cover(self, start_ns: int, end_ns: int) -> range:
-        """The cells of an interval. It has at least one, if it is in view."""
-        origin, span, cells = self  # As `cell_before`, which is too slow to call for every task of every frame.
+        """Return the cells that an interval fills. An interval in view fills at least one."""
+        # This runs for every task of every frame, so `cell_before`, `min` and `max` are written out.
+        origin, span, cells = self
         last = ((end_ns - origin) * 2 * cells // span - 1) // 2
         first = ((start_ns - origin) * 2 * cells // span + 1) // 2
         first = first if first < last else last
@@ -47,108 +56,107 @@ def _edges(window: Window) -> str:
 
 class StreamLane(NamedTuple):
     tasks: list[Task]
-    """All in view; where they outnumber the cells, the first of each cell."""
+    """All tasks in view. Where they outnumber the cells, only the first of each cell."""
     load: list[float] | None
-    """Where they outnumber the cells: the share of each cell in which the stream worked."""
+    """The share of each cell in which the stream worked. None unless the tasks outnumber the cells."""
 
 
 def stream_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
-    sql = """SELECT count(*) FROM (SELECT 1 FROM _task INDEXED BY _task_by_stream
-             WHERE stream_id = ? AND end_ns BETWEEN ? AND ? LIMIT ?)"""
-    count = trace.value(sql, stream_id, window.start_ns, window.end_ns, window.cells + 1)
-    if count <= window.cells:
-        tasks = trace.following(stream_id, Moment(window.start_ns, 0), count + 1)
-        return StreamLane([t for t in tasks if t.start_ns is not None and t.start_ns <= window.end_ns], None)
-    sql = """SELECT e.value, t.* FROM json_each(?) e LEFT JOIN _task t ON t.id = (
-               SELECT id FROM _task INDEXED BY _task_by_stream WHERE stream_id = ? AND end_ns > e.value
-               ORDER BY end_ns LIMIT 1)"""
-    final = trace.first_from(Moment(window.end_ns, 1 << 62), False, stream_id=stream_id)
+    count = queries.count_tasks_ending(trace, stream_id, window.start_ns, window.end_ns, window.cells + 1)
+    if count > window.cells:
+        return _sampled_lane(trace, stream_id, window)
+    tasks = trace.following(stream_id, Moment(window.start_ns, 0), count + 1)
+    return StreamLane([task for task in tasks if task.start_ns is not None and task.start_ns <= window.end_ns], None)
+
+
+def _sampled_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
+    """Return one task for each cell. The load follows from `busy_ns`, the stream's running total of working time."""
+    last_task = trace.first_from(Moment(window.end_ns, LAST_ID), False, stream_id=stream_id)
+    final_busy_ns = (last_task.busy_ns or 0) if last_task else 0
     sampled: list[Task] = []
-    worked = []
-    for row in trace.rows(sql, (window.edges(), stream_id)):
-        edge, task = row[0], Task._make(row[1:])
-        if task.end_ns is None:
-            worked.append(final.busy_ns or 0 if final else 0)
+    busy_at_edges = []
+    for edge_ns, task in queries.tasks_after_edges(trace, stream_id, window.edges()):
+        if task is None:
+            busy_at_edges.append(final_busy_ns)
             continue
-        works = task.start_ns is not None and trace.plan_of(task).kind in ("kernel", "copy", "memset", "collective")
-        worked.append((task.busy_ns or 0) - (task.end_ns - max(edge, task.start_ns or 0) if works else 0))
-        if task.start_ns is not None and task.start_ns <= window.end_ns and task not in sampled[-1:]:
-            sampled.append(task)
-    width = window.span_ns / window.cells
-    return StreamLane(sampled, [min(max((b - a) / width, 0), 1) for a, b in pairwise(worked)])
-
-
-def _latest_at_edges(table: str, lane: str) -> str:
-    return f"""SELECT * FROM {table} WHERE id IN (
-                 SELECT (SELECT id FROM {table} INDEXED BY {table}_by_thread WHERE {lane} AND start_ns < e.value
-                         ORDER BY start_ns DESC LIMIT 1) FROM json_each(?1) e)
-               AND coalesce(end_ns >= ?2, 1) ORDER BY start_ns"""
+        busy_ns = task.busy_ns or 0
+        if task.start_ns is not None:
+            if trace.plan_of(task).kind in WORK_KINDS:
+                busy_ns -= (task.end_ns or 0) - max(edge_ns, task.start_ns)
+            if task.start_ns <= window.end_ns and task not in sampled[-1:]:
+                sampled.append(task)
+        busy_at_edges.append(busy_ns)
+    cell_ns = window.span_ns / window.cells
+    load = [min(max((after - before) / cell_ns, 0), 1) for before, after in pairwise(busy_at_edges)]
+    return StreamLane(sampled, load)
 
 
 def host_lane(trace: Trace, thread_id: int, window: Window) -> list[Call]:
-    """The last call that began in each cell, and the one that reaches into view."""
-    return trace.all(Call, _latest_at_edges("_call", "thread_id = ?3"), window.edges(), window.start_ns, thread_id)
+    """Return the last call that began in each cell, and the one that reaches into view from before."""
+    return queries.calls_before_edges(trace, thread_id, window.edges(), window.start_ns)
 
 
 def span_depths(trace: Trace, thread_id: int) -> int:
-    return int(trace.value("SELECT coalesce(max(depth) + 1, 0) FROM _span WHERE thread_id = ?", thread_id))
-
-
-def span_lane(trace: Trace, thread_id: int, depth: int, window: Window) -> list[Span]:
-    sql = _latest_at_edges("_span", "thread_id = ?3 AND depth = ?4")
-    return trace.all(Span, sql, window.edges(), window.start_ns, thread_id, depth)
+    """Return how many lanes a thread's nested spans need."""
+    return queries.span_depths(trace, thread_id)
 
 
 def has_executions(trace: Trace, stream_id: int) -> bool:
-    return bool(trace.value("SELECT 1 FROM _execution WHERE stream_id = ? LIMIT 1", stream_id))
+    """Return whether a stream needs a lane for runs of models and graphs."""
+    return queries.has_executions(trace, stream_id)
+
+
+def span_lane(trace: Trace, thread_id: int, depth: int, window: Window) -> list[Span]:
+    """Return the last span that began in each cell, and the one that reaches into view from before."""
+    return queries.spans_before_edges(trace, thread_id, depth, window.edges(), window.start_ns)
 
 
 def execution_lane(trace: Trace, stream_id: int, window: Window) -> list[Execution]:
-    """The first that ends after the start of each cell."""
-    sql = """SELECT * FROM _execution WHERE call_id IN (
-               SELECT (SELECT call_id FROM _execution WHERE stream_id = ?2 AND end_ns > e.value ORDER BY end_ns LIMIT 1)
-               FROM json_each(?1) e) AND start_ns <= ?3"""
-    return trace.all(Execution, sql, window.edges(), stream_id, window.end_ns)
+    """Return the first execution that ends after the start of each cell."""
+    return queries.executions_after_edges(trace, stream_id, window.edges(), window.end_ns)
 
 
 def collective_lane(trace: Trace, device: int, window: Window) -> list[tuple[int, str, int, int]]:
-    sql = """SELECT id, name, start_ns, start_ns + dur_ns FROM _collective
-             WHERE device = ? AND start_ns < ? AND start_ns + dur_ns > ?"""
-    return list(trace.rows(sql, (device, window.end_ns, window.start_ns)))
+    """Return the id, name, start and end of each collective in view."""
+    return queries.collectives_between(trace, device, window.start_ns, window.end_ns)
 
 
 def memory_lane(trace: Trace, device: int, window: Window) -> list[int]:
-    """Allocated bytes at the end of each cell."""
-    sql = """SELECT coalesce((SELECT allocated_bytes FROM _memory_event INDEXED BY _memory_event_by_time
-                              WHERE device = ? AND time_ns <= e.value ORDER BY time_ns DESC, id DESC LIMIT 1), 0)
-             FROM json_each(?) e"""
-    return trace.all(int, sql, device, window.edges())[1:]
+    """Return the allocated bytes at the end of each cell."""
+    return queries.allocated_at_edges(trace, device, window.edges())[1:]
 
 
 def failures(trace: Trace, window: Window) -> list[Task]:
-    """The first failed task of each cell, which sampling must not hide."""
-    sql = """SELECT * FROM _task WHERE id IN (
-               SELECT (SELECT task_id FROM _error INDEXED BY _error_by_time WHERE time_ns >= e.value
-                       ORDER BY time_ns LIMIT 1) FROM json_each(?) e) AND end_ns <= ?"""
-    return trace.all(Task, sql, window.edges(), window.end_ns)
+    """Return the first failed task of each cell, which sampling must not hide."""
+    return queries.failures_after_edges(trace, window.edges(), window.end_ns)
 
 
 class Place(NamedTuple):
-    """A stretch of a `stream` or `host` lane."""
+    """A stretch of time on a lane."""
 
     kind: str
+    """`stream` or `host`."""
     key: int
+    """The id of the stream or of the thread."""
     start_ns: int
     end_ns: int
 
 
 def place_of(trace: Trace, site: Site) -> Place | None:
+    """Return where a finding's site lies on the timeline, or None if it has neither a task nor a time."""
     if task := trace.task(site.task_id):
-        start = task.submit_ns if task.start_ns is None else task.start_ns
-        return Place("stream", task.stream_id, start, start if task.end_ns is None else task.end_ns)
+        start_ns = task.submit_ns if task.start_ns is None else task.start_ns
+        end_ns = start_ns if task.end_ns is None else task.end_ns
+        return Place("stream", task.stream_id, start_ns, end_ns)
     if site.time_ns is None:
         return None
-    sql = """SELECT thread_id FROM _call INDEXED BY _call_by_thread
-             WHERE thread_id = ?1 AND start_ns BETWEEN ?2 - 100000 AND ?2 AND stack_id = ?3 LIMIT 1"""
-    callers = (id_ for id_ in trace.threads if trace.value(sql, id_, site.time_ns, site.stack_id) is not None)
-    return Place("host", next(callers, 0) if site.thread_id is None else site.thread_id, site.time_ns, site.time_ns)
+    thread_id = _calling_thread(trace, site.stack_id, site.time_ns) if site.thread_id is None else site.thread_id
+    return Place("host", thread_id, site.time_ns, site.time_ns)
+
+
+def _calling_thread(trace: Trace, stack_id: int | None, time_ns: int) -> int:
+    """Return the thread that called from this stack shortly before that time, or else the main thread."""
+    for thread_id in trace.threads:
+        if queries.has_call_from(trace, thread_id, stack_id, time_ns - _LONGEST_CALL_NS, time_ns):
+            return thread_id
+    return 0

@@ -10,6 +10,7 @@ from npudbg.cli.output import among, force_option, has_terminal, output_option, 
 from npudbg.cli.tables import print_table
 from npudbg.demos import DEFAULT_DEMO, DEMOS
 from npudbg.text import counted, duration, size
+from npudbg.trace.queries import totals
 from npudbg.trace.reader import Trace
 
 
@@ -19,9 +20,9 @@ def _report(trace: Trace) -> None:
     start, end = summary.device_span(trace)
     say(
         f"{counted(trace.extent[0], 'task')} in {duration(end - start)} on a simulated {trace.meta['chip']}, "
-        f"with at most {size(summary.peak_memory(trace))} allocated.\n"
+        f"with at most {size(totals.peak_memory(trace))} allocated.\n"
     )
-    rows = [[row.name, f"{row.runs:,}", duration(row.total_ns)] for row in summary.operator_times(trace)]
+    rows = [[row.name, f"{row.runs:,}", duration(row.total_ns)] for row in totals.operator_times(trace)]
     print_table(["operator", "runs", "total"], rows, [False, True, True])
     for dump in dumps.dumps(trace, 1):
         say("\n" + dump_text.as_text(dump))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 REQUESTS_THREAD = "(requests)"
 """The thread whose spans are a server's requests."""
+WORK_KINDS = ("kernel", "copy", "memset", "collective")
+"""The kinds of tasks that keep a stream busy. The others only order them."""
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
 
 

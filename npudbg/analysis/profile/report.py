@@ -6,9 +6,10 @@ import numpy as np
 
 from npudbg.analysis.profile import advice, operators, split
 from npudbg.analysis.profile.advice import Advice
+from npudbg.analysis.profile.intervals import Intervals
 from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
-from npudbg.analysis.profile.schedule import KINDS, MEMSET, Intervals, Schedule
+from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.summary import chip_of, likely_chip
@@ -22,13 +23,16 @@ SPLIT_NAMES = ("compute", "communication", "copies", "idle")
 
 
 class Gap(NamedTuple):
+    """A stretch in which a device was idle."""
+
     device: int
     start_ns: int
     dur_ns: int
     cause: str
     task_id: int
-    """The task that ends it."""
+    """The task that ends the gap."""
     before: str
+    """The name of that task."""
 
 
 class Profile(NamedTuple):
@@ -37,78 +41,96 @@ class Profile(NamedTuple):
     """Whether the chip is only one that fits the counters."""
     span_ns: int
     time: Split
-    """Summed over the devices."""
+    """The sum over the devices."""
     devices: dict[int, Split]
     groups: dict[str, list[Group]]
     idle_by_cause: dict[str, int]
     gaps: list[Gap]
-    """The longest."""
+    """The longest gaps."""
     path: Numbers
     """The ids of the critical path's tasks, in the order of time."""
     path_ns: dict[str, int]
-    """Its time by kind of task."""
+    """The critical path's time, by kind of task."""
     advice: list[Advice]
     served: Served | None
 
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
-    found, trace = [], schedule.trace
     lengths = gaps.end - gaps.start
-    least = np.sort(lengths)[-MOST_GAPS] if len(lengths) > MOST_GAPS else 0
-    longest = np.r_[np.flatnonzero(lengths > least), np.flatnonzero(lengths == least)[:MOST_GAPS]]
-    for at in longest[np.argsort(-lengths[longest], kind="stable")[:MOST_GAPS]]:
-        start, end, cause, index, _ = (int(column[at]) for column in gaps)
-        title = trace.launch(int(schedule.launch[index])).plan.title
-        cause_name = list(split.CAUSES)[cause]
-        found.append(Gap(int(schedule.device[index]), start, end - start, cause_name, int(schedule.id[index]), title))
-    return found
+    shortest_kept = np.sort(lengths)[-MOST_GAPS] if len(lengths) > MOST_GAPS else 0
+    kept = np.r_[np.flatnonzero(lengths > shortest_kept), np.flatnonzero(lengths == shortest_kept)[:MOST_GAPS]]
+    cause_names = list(split.CAUSES)
+    longest = []
+    for place in kept[np.argsort(-lengths[kept], kind="stable")[:MOST_GAPS]]:
+        following = gaps.following[place]
+        gap = Gap(
+            device=int(schedule.device[following]),
+            start_ns=int(gaps.start[place]),
+            dur_ns=int(lengths[place]),
+            cause=cause_names[gaps.cause[place]],
+            task_id=int(schedule.id[following]),
+            before=schedule.trace.launch(int(schedule.launch[following])).plan.title,
+        )
+        longest.append(gap)
+    return longest
+
+
+def _idle_by_cause(gaps: split.Gaps) -> dict[str, int]:
+    """Return the idle time of each cause that occurs, longest first."""
+    lengths = gaps.end - gaps.start
+    totals = {name: int(lengths.sum(where=gaps.cause == number)) for number, name in enumerate(split.CAUSES)}
+    return {name: time_ns for name, time_ns in sorted(totals.items(), key=lambda item: -item[1]) if time_ns}
 
 
 def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
-    """Each task counts from the end of the one before it."""
+    """Return the critical path's time by kind of task. A task counts only from the end of the one before it."""
     if not len(path):
         return {}
-    ends = np.maximum.accumulate(schedule.end[path])
-    own = np.maximum(
-        schedule.end[path] - np.maximum(schedule.start[path], np.r_[schedule.start[path[0]], ends[:-1]]), 0
-    )
-    found = {KINDS[kind]: int(own[schedule.kind[path] == kind].sum()) for kind in range(MEMSET + 1)}
-    if schedule.collectives.size and not found["collective"]:  # A real timeline has only their pieces as tasks.
-        worked, on_path = schedule.kind[path] <= MEMSET, np.isin(schedule.collectives[0], schedule.device[path])
-        whole = Intervals.covering(*schedule.collectives[1:, on_path]).within(schedule.start[path[0]], ends[-1])
-        found["collective"] = whole.outside(
-            Intervals.covering(schedule.start[path][worked], schedule.end[path][worked])
-        )
-    found["host and waits"] = int(ends[-1] - schedule.start[path[0]]) - sum(found.values())
-    return {name: ns for name, ns in found.items() if ns}
+    starts, ends, kinds = schedule.start[path], schedule.end[path], schedule.kind[path]
+    reached = np.maximum.accumulate(ends)
+    own_ns = np.maximum(ends - np.maximum(starts, np.r_[starts[0], reached[:-1]]), 0)
+    by_kind = {KINDS[kind]: int(own_ns[kinds == kind].sum()) for kind in range(MEMSET + 1)}
+    if schedule.collectives.size and not by_kind["collective"]:  # A real timeline has only their pieces as tasks.
+        is_on_path = np.isin(schedule.collectives[0], schedule.device[path])
+        collectives = Intervals.covering(*schedule.collectives[1:, is_on_path]).within(starts[0], reached[-1])
+        is_work = kinds <= MEMSET
+        by_kind["collective"] = collectives.outside(Intervals.covering(starts[is_work], ends[is_work]))
+    by_kind["host and waits"] = int(reached[-1] - starts[0]) - sum(by_kind.values())
+    return {name: time_ns for name, time_ns in by_kind.items() if time_ns}
 
 
 def profile_of(trace: Trace) -> Profile:
-    schedule, chip = Schedule(trace), chip_of(trace)
+    schedule = Schedule(trace)
     uses = operators.uses_of(schedule)
-    chip, is_inferred = chip or likely_chip(trace), chip is None
-    stated = split.stated_splits(trace)
+    named_chip = chip_of(trace)
+    chip = named_chip or likely_chip(trace)
     devices = {device: split.split_of(schedule, device) for device in schedule.devices}
-    devices = devices if len(schedule.id) else stated or devices
-    time, gaps = Split(*map(sum, zip(*devices.values(), strict=True))), split.gaps_of(schedule)
-    lengths = gaps.end - gaps.start
-    by_cause = {name: int(lengths.sum(where=gaps.cause == n)) for n, name in enumerate(split.CAUSES)}
-    span_ns = (
-        int(schedule.end.max() - schedule.start.min())
-        if len(schedule.id)
-        else max(map(sum, devices.values()), default=0)
-    )
+    if len(schedule.id):
+        span_ns = int(schedule.end.max() - schedule.start.min())
+    else:
+        devices = split.stated_splits(trace) or devices
+        span_ns = max(map(sum, devices.values()), default=0)
+    time = Split(*map(sum, zip(*devices.values(), strict=True)))
+    gaps = split.gaps_of(schedule)
     path = critical_path(schedule)
     return Profile(
-        chip, is_inferred, span_ns, time, devices,
-        {by: operators.grouped(trace, uses, by) for by in operators.GROUPINGS},
-        {name: ns for name, ns in sorted(by_cause.items(), key=lambda item: -item[1]) if ns},
-        _longest_gaps(schedule, gaps), schedule.id[path], _path_time(schedule, path),
-        advice.advise(advice.Facts(schedule, time, gaps, uses, chip)), served(trace),
-    )  # fmt: skip
+        chip=chip,
+        is_inferred=named_chip is None,
+        span_ns=span_ns,
+        time=time,
+        devices=devices,
+        groups={grouping: operators.grouped(trace, uses, grouping) for grouping in operators.GROUPINGS},
+        idle_by_cause=_idle_by_cause(gaps),
+        gaps=_longest_gaps(schedule, gaps),
+        path=schedule.id[path],
+        path_ns=_path_time(schedule, path),
+        advice=advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
+        served=served(trace),
+    )
 
 
 def nothing_to_profile(profile: Profile) -> str | None:
+    """Return what to tell the user if the profile is empty, and otherwise None."""
     if profile.devices or profile.groups["type"]:
         return None
     return "No work on a device is on record here. Open a profile's folder, or record a run with `npudbg run`."
@@ -120,18 +142,18 @@ def saving(one: Advice) -> str:
 
 def _advice_json(trace: Trace, one: Advice) -> dict[str, Any]:
     task = trace.task(one.task_id)
-    stack_id = task and task.stack_id
-    frame = trace.stack(stack_id)[trace.telling_depth(stack_id) :][:1]
+    frame = trace.telling_frame(task.stack_id) if task else None
     return {
         "kind": one.kind,
         "message": f"{one.evidence} {one.remedy} That {saving(one)}.",
         **one._asdict(),
-        "file": frame[0].file if frame else None,
-        "line": frame[0].line if frame else None,
+        "file": frame.file if frame else None,
+        "line": frame.line if frame else None,
     }
 
 
 def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> dict[str, Any]:
+    """Return what `report --json` prints, with the first `most` of the groups and of the gaps."""
     total_ns = max(sum(group.total_ns for group in groups), 1)
     return {
         "source": trace.meta.get("source"),
@@ -143,7 +165,7 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
         "idle_by_cause": profile.idle_by_cause,
         "gaps": [gap._replace(start_ns=gap.start_ns + trace.origin_ns)._asdict() for gap in profile.gaps[:most]],
         "critical_path": {"task_ids": profile.path.tolist(), "time_ns": profile.path_ns},
-        "serving": profile.served and profile.served._asdict(),
+        "serving": profile.served._asdict() if profile.served else None,
         "advice": [_advice_json(trace, one) for one in profile.advice],
     }
 
@@ -154,3 +176,4 @@ ORDERS = {
     "mean": lambda group: -group.total_ns / max(group.runs, 1),
     "name": lambda group: group.name,
 }
+"""The keys by which the table of operators can be sorted."""

@@ -5,21 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.text import counted, duration
-from npudbg.trace.columns import table
+from npudbg.trace.queries import profile as queries
 from npudbg.trace.reader import Trace
 
 
 class Served(NamedTuple):
-    """Latencies and throughput are of the requests that succeeded; None if none did."""
+    """A server's requests in figures. Those after `failed` are of the requests that succeeded, or None if none did."""
 
     requests: int
     failed: int
-    mean_batch_size: float | None
-    p50_ns: int | None
-    p90_ns: int | None
-    p95_ns: int | None
-    p99_ns: int | None
-    requests_per_s: float | None
+    mean_batch_size: float | None = None
+    p50_ns: int | None = None
+    p90_ns: int | None = None
+    p95_ns: int | None = None
+    p99_ns: int | None = None
+    requests_per_s: float | None = None
 
     def __str__(self) -> str:
         text = f"Served {counted(self.requests, 'request')}, of which {self.failed:,} failed"
@@ -32,11 +32,12 @@ class Served(NamedTuple):
 
 
 def served(trace: Trace) -> Served | None:
-    count, failed = next(trace.rows("SELECT count(*), count(error) FROM _request"))
-    sql = "SELECT queued_ns, done_ns, batch_size FROM _request WHERE done_ns NOT NULL AND error IS NULL"
-    queued, done, batch = table(trace, sql, 3)
-    if not len(done):
-        return Served(count, failed, None, None, None, None, None, None) if count else None
-    p50, p90, p95, p99 = map(int, np.percentile(done - queued, (50, 90, 95, 99), method="inverted_cdf"))
-    rate = len(done) / max(int(done.max() - queued.min()), 1) * 1e9
-    return Served(count, failed, float(len(batch) / (1 / np.maximum(batch, 1)).sum()), p50, p90, p95, p99, rate)
+    """Return the figures of the run's requests, or None if it had none."""
+    count, failed = queries.request_counts(trace)
+    queued_ns, done_ns, batch_sizes = queries.answered_requests(trace)
+    if not len(done_ns):
+        return Served(count, failed) if count else None
+    p50, p90, p95, p99 = map(int, np.percentile(done_ns - queued_ns, (50, 90, 95, 99), method="inverted_cdf"))
+    requests_per_s = len(done_ns) / max(int(done_ns.max() - queued_ns.min()), 1) * 1e9
+    batches = (1 / np.maximum(batch_sizes, 1)).sum()  # Each request stands for its share of one batch.
+    return Served(count, failed, float(len(batch_sizes) / batches), p50, p90, p95, p99, requests_per_s)

@@ -1,20 +1,13 @@
-"""Time as compute, exposed communication, copies and idle, and the cause of each idle gap."""
+"""A device's time split into compute, exposed communication, copies and idle, and the cause of each idle gap."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.profile.schedule import (
-    COLLECTIVE,
-    COPY,
-    KERNEL,
-    MEMSET,
-    UNKNOWN,
-    WAIT,
-    Schedule,
-    is_sorted,
-)
-from npudbg.trace.columns import Numbers, whole
+from npudbg.analysis.profile.intervals import is_sorted
+from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, MEMSET, UNKNOWN, WAIT, Schedule
+from npudbg.trace.columns import Numbers
+from npudbg.trace.queries import profile as queries
 from npudbg.trace.reader import Trace
 
 CAUSES = {
@@ -25,11 +18,12 @@ CAUSES = {
     "dispatch": "the next task had been launched, and was on its way",
     "unknown": "unknown: the files have no launch times",
 }
-HOST, SYNC, BLOCKING_COPY, EVENT, DISPATCH, NO_CAUSE = range(6)
+HOST, SYNC, BLOCKING_COPY, EVENT, DISPATCH, NO_CAUSE = range(len(CAUSES))
+_KIND_BITS = 4
 
 
 class Split(NamedTuple):
-    """Each moment counts once, for the first of these that applies."""
+    """A device's time. Each moment counts once, for the first of these that applies."""
 
     compute_ns: int = 0
     exposed_communication_ns: int = 0
@@ -38,75 +32,112 @@ class Split(NamedTuple):
 
 
 def window(schedule: Schedule, device: int) -> tuple[int, int]:
-    """From the first work to the last. Where the files have steps or communication, as the profiler's own
-    step_trace_time does: copies at the two ends do not count."""
-    main = schedule.of_kind(device, KERNEL, COLLECTIVE)
-    as_profiler = schedule.collectives.size or schedule.trace.value("SELECT 1 FROM _step")
-    work = main if as_profiler and len(main.starts) else schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
+    """Return the time from a device's first work to its last.
+
+    Where the trace has steps or communication, copies at the two ends do not count, as in the profiler's own
+    step_trace_time table.
+    """
+    work = schedule.of_kind(device, KERNEL, COLLECTIVE)
+    follows_profiler = schedule.collectives.size or queries.has_stated_steps(schedule.trace)
+    if not (follows_profiler and len(work.starts)):
+        work = schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
     return int(work.starts[0]), int(work.ends[-1])
 
 
 def split_of(schedule: Schedule, device: int) -> Split:
-    start, end = window(schedule, device)
-    compute, main = schedule.of_kind(device, KERNEL), schedule.of_kind(device, KERNEL, COLLECTIVE)
-    copies = schedule.of_kind(device, COPY, MEMSET).within(start, end).outside(main)
-    return Split(compute.total, main.total - compute.total, copies, end - start - main.total - copies)
+    start_ns, end_ns = window(schedule, device)
+    compute_ns = schedule.of_kind(device, KERNEL).total
+    busy = schedule.of_kind(device, KERNEL, COLLECTIVE)
+    busy_ns = busy.total
+    copy_ns = schedule.of_kind(device, COPY, MEMSET).within(start_ns, end_ns).outside(busy)
+    return Split(compute_ns, busy_ns - compute_ns, copy_ns, end_ns - start_ns - busy_ns - copy_ns)
 
 
 def stated_splits(trace: Trace) -> dict[int, Split]:
-    """Those of an imported step_trace_time table, which counts copies as idle."""
-    sql = """SELECT coalesce(device, 0), total(compute_ns), total(exposed_communication_ns), 0, total(free_ns)
-             FROM _step GROUP BY 1"""
-    return {device: Split(*map(int, rest)) for device, *rest in trace.rows(sql)}
+    """Return the splits that an imported step_trace_time table gives. That table counts copies as idle."""
+    return {
+        device: Split(int(compute_ns), int(communication_ns), 0, int(free_ns))
+        for device, compute_ns, communication_ns, free_ns in queries.stated_step_times(trace)
+    }
 
 
 class Gaps(NamedTuple):
+    """The stretches in which a device was idle, as one array for each fact."""
+
     start: Numbers
     end: Numbers
     cause: Numbers
+    """A place in CAUSES."""
     following: Numbers
-    """The index of the task that ends it."""
+    """The index of the task that ends the gap."""
     call: Numbers
     """The id of the call that made the host wait, or 0."""
 
 
-def _waiting_calls(trace: Trace) -> Numbers:
-    """The end, id and cause of each call that waits for the device, by end."""
-    syncs = "SELECT id FROM _name WHERE text LIKE '%synchronize%'"
-    copies = """SELECT id FROM _name WHERE text NOT LIKE '%async%' AND (
-                  text LIKE '%memcpy%' OR text LIKE 'runtime.Tensor.%' OR text IN ('aten::copy_', 'aten::item'))"""
-    names = {row[0]: cause for sql, cause in ((copies, BLOCKING_COPY), (syncs, SYNC)) for row in trace.rows(sql)}
-    ids, name_ids, ends = whole(trace, "_call", ("id", "name_id", "end_ns"))
-    at = np.flatnonzero(np.isin(name_ids, list(names)) & (ends != UNKNOWN))
-    at = at[np.argsort(ends[at], kind="stable")]
-    causes = np.where(np.isin(name_ids[at], [key for key in names if names[key] == SYNC]), SYNC, BLOCKING_COPY)
-    return np.asarray(np.c_[[UNKNOWN, 0, HOST], np.stack([ends[at], ids[at], causes])])
+_NO_GAPS = Gaps(*np.empty((len(Gaps._fields), 0), np.int64))
 
 
-def _gaps_on(schedule: Schedule, device: int, calls: Numbers) -> Gaps:
+class _WaitingCalls(NamedTuple):
+    """The calls that wait for the device, by their end. The first entry stands for no call at all."""
+
+    end: Numbers
+    id: Numbers
+    cause: Numbers
+
+
+def _waiting_calls(trace: Trace) -> _WaitingCalls:
+    syncs = queries.synchronizing_names(trace)
+    ids, name_ids, ends = queries.call_ends(trace)
+    waiting = np.flatnonzero(np.isin(name_ids, syncs + queries.blocking_copy_names(trace)) & (ends != UNKNOWN))
+    waiting = waiting[np.argsort(ends[waiting], kind="stable")]
+    causes = np.where(np.isin(name_ids[waiting], syncs), SYNC, BLOCKING_COPY)
+    return _WaitingCalls(np.r_[UNKNOWN, ends[waiting]], np.r_[0, ids[waiting]], np.r_[HOST, causes])
+
+
+def _first_starting(schedule: Schedule, indices: Numbers, times: Numbers) -> Numbers:
+    """Return the first of these tasks that starts from each time on. Of tasks that start together, work is first."""
+    keys = (schedule.start[indices] << _KIND_BITS) + schedule.kind[indices]
+    if not is_sorted(keys):
+        order = np.argsort(keys, kind="stable")
+        indices, keys = indices[order], keys[order]
+    return np.asarray(indices[np.minimum(np.searchsorted(keys, times << _KIND_BITS), len(indices) - 1)])
+
+
+def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
+    """Return a device's gaps. Each cause that is found overrides those before it."""
+    on_device = np.flatnonzero(schedule.device == device)
+    if not len(on_device):
+        return _NO_GAPS
     busy = schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET).within(*window(schedule, device))
     start, end = busy.ends[:-1], busy.starts[1:]
-    own = np.flatnonzero(schedule.device == device)
-    if not len(own):
-        return Gaps(*np.empty((5, 0), np.int64))
-    ranks = (schedule.start[own] << 4) + schedule.kind[own]  # Of tasks that start together, work comes first.
-    if not is_sorted(ranks):
-        order = np.argsort(ranks, kind="stable")
-        own, ranks = own[order], ranks[order]
-    following = own[np.minimum(np.searchsorted(ranks, end << 4), len(own) - 1)]
-    submit, before = schedule.submit[following], schedule.previous[following]
-    cause, call = np.where(submit == UNKNOWN, NO_CAUSE, DISPATCH), np.zeros(len(start), np.int64)
-    at = np.flatnonzero((before >= 0) & (schedule.kind[before] >= WAIT))
-    cause[at[(2 * schedule.end[before[at]] >= start[at] + end[at]) & (schedule.start[before[at]] <= start[at])]] = EVENT
-    late = (submit != UNKNOWN) & (submit + schedule.launch_lag_ns > start)
-    cause[late] = HOST
-    latest = np.searchsorted(calls[0, 1:], submit, "right")
-    at = np.flatnonzero(late & (calls[0][latest] >= start))
-    call[at], cause[at] = calls[1:, latest[at]]
+    following = _first_starting(schedule, on_device, end)
+    submit = schedule.submit[following]
+    cause = np.where(submit == UNKNOWN, NO_CAUSE, DISPATCH)
+
+    # A wait stood before the next task in its stream, and lasted through at least the first half of the gap.
+    previous = schedule.previous[following]
+    after_wait = np.flatnonzero((previous >= 0) & (schedule.kind[previous] >= WAIT))
+    waits = previous[after_wait]
+    began_before = schedule.start[waits] <= start[after_wait]
+    lasted = 2 * schedule.end[waits] >= start[after_wait] + end[after_wait]
+    cause[after_wait[began_before & lasted]] = EVENT
+
+    is_launched_late = (submit != UNKNOWN) & (submit + schedule.launch_lag_ns > start)
+    cause[is_launched_late] = HOST
+
+    # The host was late because it sat in a call that returned only once the device had run dry.
+    last_call = np.searchsorted(calls.end[1:], submit, "right")
+    after_call = np.flatnonzero(is_launched_late & (calls.end[last_call] >= start))
+    cause[after_call] = calls.cause[last_call[after_call]]
+    call = np.zeros(len(start), np.int64)
+    call[after_call] = calls.id[last_call[after_call]]
     return Gaps(start, end, cause, following, call)
 
 
 def gaps_of(schedule: Schedule) -> Gaps:
+    """Return the gaps of all devices."""
     calls = _waiting_calls(schedule.trace)
-    found = [_gaps_on(schedule, device, calls) for device in schedule.devices] or [Gaps(*np.empty((5, 0), np.int64))]
-    return Gaps(*map(np.concatenate, zip(*found, strict=True))) if found[1:] else found[0]
+    by_device = [_gaps_on(schedule, device, calls) for device in schedule.devices] or [_NO_GAPS]
+    if len(by_device) == 1:
+        return by_device[0]
+    return Gaps(*map(np.concatenate, zip(*by_device, strict=True)))

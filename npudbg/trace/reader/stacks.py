@@ -41,6 +41,11 @@ class StackLookups(TraceFile):
         """Return the depth of the frame that best tells the user where something happened."""
         return telling_depth(self.stack(stack_id), self.is_helper)
 
+    def telling_frame(self, stack_id: int | None) -> Frame | None:
+        """Return the frame at `telling_depth`, or None if the stack is empty."""
+        frames = self.stack(stack_id)
+        return frames[self.telling_depth(stack_id)] if frames else None
+
     def site(self, stack_id: int | None) -> str:
         """Return `main.py:40`, or `main.py:40 via kit.py:12` when the call went through a helper."""
         frames = self.stack(stack_id)

@@ -1,0 +1,104 @@
+"""Queries for the profile. Most read whole tables, and return an array for each column."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from npudbg.trace.columns import Numbers, table, whole
+from npudbg.trace.reader import Trace
+
+
+class StatedTime(NamedTuple):
+    """An operator's time as a table of totals gives it, with no tasks behind it."""
+
+    op_type: str
+    runs: int
+    total_ns: int
+    longest_ns: int
+
+
+def task_columns(trace: Trace, columns: Sequence[str]) -> Numbers:
+    """Return these columns of all tasks, in the order of their ids."""
+    return whole(trace, "_task", columns)
+
+
+def call_ends(trace: Trace) -> Numbers:
+    """Return the ids, the name ids and the ends of all calls."""
+    return whole(trace, "_call", ("id", "name_id", "end_ns"))
+
+
+def launch_kinds(trace: Trace, kinds: Sequence[str]) -> Numbers:
+    """Return the ids of all launches, and the place of each one's kind in `kinds`, or `len(kinds)` if it has none."""
+    cases = " ".join(f"WHEN '{kind}' THEN {number}" for number, kind in enumerate(kinds))
+    sql = f"""SELECT l.id, CASE kind {cases} ELSE {len(kinds)} END
+              FROM _launch l JOIN _plan p ON p.id = l.plan_id ORDER BY l.id"""
+    return table(trace, sql, 2)
+
+
+def stream_devices(trace: Trace) -> Numbers:
+    """Return the ids of all streams, and their devices."""
+    return table(trace, "SELECT id, coalesce(device, 0) FROM _stream ORDER BY id", 2)
+
+
+def collective_intervals(trace: Trace) -> Numbers:
+    """Return the devices, starts and ends of all collectives."""
+    return table(trace, "SELECT coalesce(device, 0), start_ns, start_ns + dur_ns FROM _collective", 3)
+
+
+def synchronizing_names(trace: Trace) -> list[int]:
+    """Return the name ids of the calls that synchronise."""
+    return trace.all(int, "SELECT id FROM _name WHERE text LIKE '%synchronize%'")
+
+
+def blocking_copy_names(trace: Trace) -> list[int]:
+    """Return the name ids of the calls that copy and wait for the copy."""
+    sql = """SELECT id FROM _name WHERE text NOT LIKE '%async%' AND (
+               text LIKE '%memcpy%' OR text LIKE 'runtime.Tensor.%' OR text IN ('aten::copy_', 'aten::item'))"""
+    return trace.all(int, sql)
+
+
+def ratios_by_launch(trace: Trace) -> Iterator[tuple[int, Any, Any]]:
+    """Yield a launch's id, a counter's name and its mean value, for each counter that is a ratio."""
+    sql = """SELECT l.id, metric, value FROM _launch l JOIN _plan_counter c ON c.plan_id = l.plan_id
+             WHERE metric LIKE '%ratio'
+             UNION ALL
+             SELECT launch_id, text, avg(value) FROM _task_counter JOIN _name n ON n.id = name_id
+             JOIN _task t ON t.id = task_id WHERE text LIKE '%ratio' GROUP BY 1, 2"""
+    return trace.rows(sql)
+
+
+def whole_collective_times(trace: Trace) -> list[StatedTime]:
+    """Return the time of collectives by operator, if the tasks hold only their pieces."""
+    sql = """SELECT coalesce(op_type, name), count(*), sum(dur_ns), max(dur_ns) FROM _collective
+             WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective') GROUP BY 1"""
+    return trace.all(StatedTime, sql)
+
+
+def stated_operator_times(trace: Trace) -> list[StatedTime]:
+    """Return the rows of an imported op_statistic table, longest total first."""
+    sql = """SELECT coalesce(op_type, ''), coalesce(sum(runs), 0), coalesce(sum(total_ns), 0), coalesce(max(max_ns), 0)
+             FROM _op_statistic GROUP BY 1 ORDER BY 3 DESC"""
+    return trace.all(StatedTime, sql)
+
+
+def has_stated_steps(trace: Trace) -> bool:
+    """Return whether a step_trace_time table was imported."""
+    return bool(trace.value("SELECT 1 FROM _step LIMIT 1"))
+
+
+def stated_step_times(trace: Trace) -> Iterator[tuple[int, float, float, float]]:
+    """Yield each device of an imported step_trace_time table with its compute, exposed communication and free time."""
+    sql = """SELECT coalesce(device, 0), total(compute_ns), total(exposed_communication_ns), total(free_ns)
+             FROM _step GROUP BY 1"""
+    return trace.rows(sql)
+
+
+def request_counts(trace: Trace) -> tuple[int, int]:
+    """Return how many requests a server got, and how many of them failed."""
+    [(count, failed)] = trace.rows("SELECT count(*), count(error) FROM _request")
+    return count, failed
+
+
+def answered_requests(trace: Trace) -> Numbers:
+    """Return the arrival times, answer times and batch sizes of the requests that succeeded."""
+    sql = "SELECT queued_ns, done_ns, batch_size FROM _request WHERE done_ns NOT NULL AND error IS NULL"
+    return table(trace, sql, 3)
