@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import sqlite3
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from npudbg.debugger.conditions import (
-    ALWAYS,
-    FIRST_FAULT,
-    NEVER,
-    Breakpoint,
-    Condition,
-    all_of,
-    any_of,
-    matching,
-)
+from npudbg.debugger.conditions import Breakpoint
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.runner.orders import Resume
 from npudbg.trace import query
+from npudbg.trace.queries import stops
+from npudbg.trace.queries import task_conditions as tasks
+from npudbg.trace.queries.task_conditions import ALWAYS, NEVER, Condition, all_of, any_of, matching
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, LAST_ID, START, Moment, Task
 
@@ -35,15 +30,25 @@ class Position(NamedTuple):
 
 
 class Stop(NamedTuple):
+    """Why a move ended."""
+
     reason: str
     """step, breakpoint, fault, oom, start, end, pause or stall."""
     breakpoint: Breakpoint | None = None
-    memory_event_id: int | None = None
+    allocation: stops.FailedAllocation | None = None
+
+
+class Candidate(NamedTuple):
+    """A place at which a move could end."""
+
+    position: Position
+    stop: Stop
 
 
 class Cursor:
     def __init__(self, trace: Trace, live: LiveRun | None, stops_at_first_fault: bool) -> None:
-        self.trace, self.live = trace, live
+        self.trace = trace
+        self.live = live
         self.stops_at_first_fault = stops_at_first_fault
         self.position = Position()
         self.inside: Inside | None = None
@@ -58,7 +63,8 @@ class Cursor:
 
     @position.setter
     def position(self, position: Position) -> None:
-        self._position, self.inside = position, None
+        self._position = position
+        self.inside = None
 
     def interrupt(self) -> None:
         """Stop a long move, from another thread."""
@@ -66,16 +72,20 @@ class Cursor:
         if self.live is None:
             self.trace.db.interrupt()
 
+    def at_time(self, time_ns: int) -> Position:
+        """Return the position after everything that happened up to that time."""
+        moment = Moment(time_ns, LAST_ID)
+        return Position(moment, self.trace.first_from(moment, False))
+
     def present(self) -> Position:
+        """Return the position after the last task that has ended."""
         last = self.trace.first_from(END, False)
         return Position(last.moment, last) if last else Position()
 
     def frontier(self) -> Position:
-        """The latest moment of a run that stands still, with whatever is stuck in view."""
+        """Return the latest position of a run that stands still, which is late enough to show its stuck tasks."""
         last = self.present()
-        sql = """SELECT max(max(submit_ns, coalesce(ready_ns, 0))) FROM _task INDEXED BY _task_by_end
-                 WHERE end_ns IS NULL"""
-        stuck_ns = self.trace.value(sql)
+        stuck_ns = stops.latest_pending_ns(self.trace)
         if stuck_ns is None or stuck_ns <= last.moment.time_ns:
             return last
         return Position(Moment(stuck_ns, LAST_ID), last.task)
@@ -83,103 +93,105 @@ class Cursor:
     def go_to(self, task: Task) -> None:
         self.position = Position(self.frontier().moment if task.end_ns is None else task.moment, task)
 
-    def _find(self, moment: Moment, forward: bool, where: Condition, stream_id: int | None) -> Task | None:
+    def _find_task(self, moment: Moment, forward: bool, where: Condition, stream_id: int | None) -> Task | None:
         if where == NEVER:
             return None
         try:
             return self.trace.first_from(moment, forward, where.sql, where.parameters, stream_id)
         except NpudbgError as error:
             cause = error.__context__
-            if any(b.expression for b in self.breakpoints) and type(cause) is sqlite3.OperationalError:
+            if any(point.expression for point in self.breakpoints) and type(cause) is sqlite3.OperationalError:
                 with query.explained():  # A user's condition can fail on a value, in a sound trace.
                     raise cause from None
             raise
 
-    def _oom(self, moment: Moment, forward: bool) -> tuple[Position, Stop] | None:
-        found: list[tuple[int, int, Breakpoint]] = []
+    def _stops_between_tasks(self, forward: bool) -> list[Candidate]:
+        """Return the next failed allocation for each `oom` breakpoint."""
+        found = []
         for point in self.breakpoints:
-            if point.kind == "oom":
-                beyond = "(e.time_ns, ?3) > (?1, ?2)" if forward else "(e.time_ns, ?3) < (?1, ?2)"
-                sql = f"""SELECT e.time_ns, e.id FROM _memory_event e WHERE e.action = 4 AND {beyond}
-                          AND {point.test("memory_events", "e")} ORDER BY e.id {"" if forward else "DESC"} LIMIT 1"""
-                found += [(row[0], row[1], point) for row in self.trace.rows(sql, (*moment, LAST_ID))]
-        if not found:
-            return None
-        time_ns, event_id, point = (min if forward else max)(found, key=lambda row: row[1])
-        at = Moment(time_ns, LAST_ID)
-        return Position(at, self.trace.first_from(at, False)), Stop("oom", point, event_id)
+            if point.kind != "oom":
+                continue
+            if failed := stops.next_failed_allocation(self.trace, self.position.moment, forward, point.expression):
+                found.append(Candidate(self.at_time(failed.time_ns), Stop("oom", point, failed)))
+        return found
+
+    def _resume(self, live: LiveRun, watched: Condition, is_first: bool) -> None:
+        """Let the program run to its next pause. It need not pause again after a task that nothing watches."""
+        paused_after = self.trace.task(live.paused.task_id) if live.paused and live.paused.task_id else None
+        is_unwatched = False
+        if not is_first and paused_after and paused_after.status == "ok":
+            is_unwatched = not matching(self.trace, watched, [paused_after.id])
+        try:
+            with suppress(Cancelled):
+                live.resume(Resume(watched != NEVER, is_unwatched, forget=is_first), self.cancel)
+        finally:
+            self.trace.refresh()
 
     def _seek(
         self,
         forward: bool,
         where: Condition,
-        coarse: Condition,
+        watched: Condition,
         stream_id: int | None = None,
-        ooms: bool = False,
+        is_continuing: bool = False,
     ) -> Stop | None:
-        """Move to the next task that meets `where`. None, and no move, if there is none.
+        """Move to the next task that meets `where`. If there is none, stay and return None.
 
-        `coarse` is true wherever `where` may be, and is what a live run needs to know.
+        `watched` is true wherever `where` may be, and tells a live run after which tasks to pause.
+        With `is_continuing`, the move can also end between tasks.
         """
         moment, task = self.position
-        start = moment if forward or task is None or task.moment != moment else task.moment_before
-        order = Resume(watching=coarse != NEVER, dull=False, forget=True)
+        start = task.moment_before if not forward and task and task.moment == moment else moment
+        has_resumed = False
         while True:
-            found = self._find(start, forward, where, stream_id)
-            oom = self._oom(moment, forward) if ooms else None
-            if oom and (found is None or (oom[0].moment < found.moment) == forward):
-                self.position = oom[0]
-                return oom[1]
-            if found:
-                self.go_to(found)
-                return Stop("step")
+            candidates = self._stops_between_tasks(forward) if is_continuing else []
+            if found := self._find_task(start, forward, where, stream_id):
+                candidates.insert(0, Candidate(Position(found.moment, found), Stop("step")))
+            if candidates:
+                nearest = min if forward else max
+                self.position, stop = nearest(candidates, key=lambda candidate: candidate.position.moment)
+                return stop
             live = self.live
             if not forward or live is None or live.exit_code is not None:
                 return None
-            stalled = not order.forget and live.paused is not None and live.paused.reason == "stall"
-            if stalled or self.cancel.is_set():
+            is_stalled = has_resumed and live.paused is not None and live.paused.reason == "stall"
+            if is_stalled or self.cancel.is_set():
                 self.position = max(self.position, self.frontier(), key=lambda position: position.moment)
-                return Stop("stall" if stalled else "pause")
+                return Stop("stall" if is_stalled else "pause")
             start = max(start, self.present().moment)
-            try:
-                live.resume(order, self.cancel)
-            except Cancelled:
-                pass
-            finally:
-                self.trace.refresh()
-            last = self.trace.task(live.paused.task_id) if live.paused and live.paused.task_id else None
-            dull = last is not None and last.status == "ok" and not matching(self.trace, coarse, [last.id])
-            order = Resume(order.watching, dull, forget=False)
+            self._resume(live, watched, is_first=not has_resumed)
+            has_resumed = True
 
     def step(self, forward: bool, stream_id: int | None = None) -> Stop:
-        """To the next task that passes the filter: of any stream, or of one."""
-        lane = ALWAYS if stream_id is None else Condition(f"t.stream_id = {stream_id:d}")
-        stop = self._seek(forward, self.filter, all_of(self.filter, lane), stream_id)
+        """Move to the next task that passes the filter, on any stream or on one."""
+        on_stream = ALWAYS if stream_id is None else tasks.on_stream(stream_id)
+        stop = self._seek(forward, self.filter, all_of(self.filter, on_stream), stream_id)
         if stop is None and not forward and stream_id is None:
             self.position = Position()
         return stop or Stop("end" if forward else "start")
 
     def run(self, forward: bool) -> Stop:
-        """To the next breakpoint, or else to the end or the start."""
+        """Move to the next breakpoint, or else to the end or the start."""
         may_fault = self.live is not None or self.trace.error_count() > 0  # Looking for one walks every task.
-        fault = FIRST_FAULT if self.stops_at_first_fault and may_fault else NEVER
+        fault = tasks.FIRST_FAULT if self.stops_at_first_fault and may_fault else NEVER
         where = any_of(fault, *(point.condition for point in self.breakpoints))
         watched = any_of(*(point.place for point in self.breakpoints if point.kind not in ("error", "nonfinite")))
-        stop = self._seek(forward, where, watched, ooms=True)
+        stop = self._seek(forward, where, watched, is_continuing=True)
         if stop is None:
             self.position = self.frontier() if forward else Position()
             return Stop("end" if forward else "start")
         if stop.reason != "step" or self.position.task is None:
             return stop
-        here = [self.position.task.id]
-        point = next((point for point in self.breakpoints if matching(self.trace, point.condition, here)), None)
-        return Stop("breakpoint", point) if point else Stop("fault")
+        for point in self.breakpoints:
+            if matching(self.trace, point.condition, [self.position.task.id]):
+                return Stop("breakpoint", point)
+        return Stop("fault")
 
     def go_to_id(self, task_id: int) -> Stop:
-        """A live run goes on until that task has ended."""
+        """Move to a task. A live run goes on until that task has ended."""
         task = self.trace.task(task_id)
         if (task is None or task.end_ns is None) and self.live and 0 < task_id <= LAST_ID:
-            stop = self._seek(True, Condition(f"t.id = {task_id:d}"), ALWAYS)
+            stop = self._seek(True, tasks.with_id(task_id), ALWAYS)
             if stop:
                 return stop
             task = self.trace.task(task_id)

@@ -57,12 +57,16 @@ def dtype_name(text: str) -> str:
 
 
 def parse_index(text: str) -> Index:
-    """What NumPy takes between brackets: integers, slices and `...`. Nothing is evaluated."""
+    """Parse what NumPy takes between brackets: integers, slices and `...`. Nothing is evaluated."""
     parts: list[Any] = []
     for part in filter(None, (part.strip() for part in text.split(","))):
         try:
-            numbers = [] if part == "..." else [int(n) if n.strip() else None for n in part.split(":")]
-            parts.append(... if part == "..." else slice(*numbers) if ":" in part else numbers[0])
+            if part == "...":
+                parts.append(...)
+            elif ":" in part:
+                parts.append(slice(*(int(bound) if bound.strip() else None for bound in part.split(":"))))
+            else:
+                parts.append(int(part))
         except (ValueError, TypeError):
             raise NpudbgError(f"{part!r} is no index. Write it like [3], [0, 2:6] or [..., ::2].") from None
     return tuple(parts)
@@ -83,19 +87,20 @@ class Tensor(NamedTuple):
     row: rows.Operand | None = None
     selection: Index = ()
     within: tuple[Inside, View] | None = None
-    """For a tensor inside a kernel."""
+    """For a tensor inside a kernel: the place in the kernel, and the view of one of its buffers."""
 
     def as_type(self, dtype: str) -> "Tensor":
-        """The same bytes as another element type."""
-        spec, item = self.operand.spec, NUMPY_TYPES[dtype].itemsize
-        last = (spec.shape[-1] if spec.shape else 1) * spec.item_bytes
-        if last % item:
-            raise NpudbgError(f"The rows of {self.label} have {last} bytes, which is no whole number of {dtype}.")
-        shape = spec.shape if item == spec.item_bytes else (*spec.shape[:-1], last // item)
+        """Return the same bytes as another element type."""
+        spec = self.operand.spec
+        item_bytes = NUMPY_TYPES[dtype].itemsize
+        row_bytes = (spec.shape[-1] if spec.shape else 1) * spec.item_bytes
+        if row_bytes % item_bytes:
+            raise NpudbgError(f"The rows of {self.label} have {row_bytes} bytes, which is no whole number of {dtype}.")
+        shape = spec.shape if item_bytes == spec.item_bytes else (*spec.shape[:-1], row_bytes // item_bytes)
         return self._replace(operand=self.operand._replace(spec=Spec(dtype, shape, spec.format, spec.constant)))
 
     def whole(self, trace: Trace, task: Task | None, moment: Moment) -> Values:
-        """Its values before slicing."""
+        """Return the tensor's values before slicing."""
         if self.within:
             data = self.within[0].values(trace, self.within[1])
         elif self.row and task:
@@ -112,17 +117,19 @@ class Tensor(NamedTuple):
         return Values(array, np.asarray(by_byte.reshape(*spec.shape, spec.item_bytes).all(-1)), data.note)
 
     def extent(self) -> tuple[int, int]:
-        """The address and size of the range from the first selected element to the last."""
-        spec, pitch = self.operand.spec, self.operand.pitch
+        """Return the address and size of the range from the first selected element to the last."""
+        spec = self.operand.spec
         strides = [int(np.prod(spec.shape[axis + 1 :])) * spec.item_bytes for axis in range(len(spec.shape))]
-        strides[:1] = [pitch] if pitch else strides[:1]
-        offsets = []
+        if self.operand.pitch:
+            strides[:1] = [self.operand.pitch]
+        offsets = []  # For each axis, what it adds to the offset of each selected element.
         for axis, stride in enumerate(strides):
             along = (np.arange(spec.shape[axis]) * stride).reshape(-1, *[1] * (len(strides) - axis - 1))
             offsets.append(select(Values(np.broadcast_to(along, spec.shape)), self.selection).array)
         if spec.elements == 0 or any(part.size == 0 for part in offsets):
             raise NpudbgError(f"{self.label} selects no element. Choose another index.")
-        low, high = (sum(int(pick(part.flat[0], part.flat[-1])) for part in offsets) for pick in (min, max))
+        low = sum(int(min(part.flat[0], part.flat[-1])) for part in offsets)
+        high = sum(int(max(part.flat[0], part.flat[-1])) for part in offsets)
         return (self.operand.address or 0) + low, high - low + spec.item_bytes
 
 
@@ -137,7 +144,7 @@ def _within(inside: Inside, found: re.Match[str]) -> Tensor:
 
 
 def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | None = None) -> Tensor:
-    """`in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
+    """Parse `in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
     found = _TENSOR.fullmatch(text.strip())
     is_operand = found and re.fullmatch(r"(in|out)\d+", found[1])
     if found and inside and not is_operand:
@@ -156,7 +163,7 @@ def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | No
 
 
 def parse_memory(text: str) -> Tensor:
-    """`ADDRESS DTYPE COUNT`, where the count may be a shape such as 4x8."""
+    """Parse `ADDRESS DTYPE COUNT`, where the count may be a shape such as 4x8."""
     words = text.split()
     if len(words) != 3:
         raise NpudbgError("Usage: x ADDRESS DTYPE COUNT, such as: x 0x12c000000000 float32 16")
@@ -169,6 +176,6 @@ def parse_memory(text: str) -> Tensor:
 
 
 def stream_number(text: str) -> tuple[int, int]:
-    """`3`, `stream 3`, or `1:3` for stream 3 of device 1."""
+    """Parse `3`, `stream 3` or `1:3` into a device and a stream number. The last means stream 3 of device 1."""
     device, _, number = text.removeprefix("stream").strip().rpartition(":")
     return integer(device or "0", "device"), integer(number, "stream")

@@ -9,7 +9,7 @@ from npudbg.analysis import origin
 from npudbg.debugger.cursor import Cursor
 from npudbg.errors import NpudbgError
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import Moment, Task
 
 if TYPE_CHECKING:
     from npudbg.debugger.expressions import Tensor
@@ -36,7 +36,10 @@ class Command(NamedTuple):
 
 
 class Debugger:
-    """One thread at a time may use it. An `interactive` one leaves to the panes what they show."""
+    """The state that commands share. One thread at a time may use it.
+
+    The replies of an `interactive` debugger leave out what the interface's panes show anyway.
+    """
 
     def __init__(self, trace: Trace, live: LiveRun | None = None, interactive: bool = False) -> None:
         self.cursor = Cursor(trace, live, stops_at_first_fault=interactive or live is not None)
@@ -50,12 +53,22 @@ class Debugger:
     def trace(self) -> Trace:
         return self.cursor.trace
 
+    @property
+    def moment(self) -> Moment:
+        return self.cursor.position.moment
+
+    @property
+    def held(self) -> frozenset[tuple[int, int]]:
+        """The device and number of each stream that a live run holds back."""
+        return frozenset(self.cursor.live.held if self.cursor.live else ())
+
     def close(self) -> None:
         self.trace.close()
         if self.cursor.live:
             self.cursor.live.close()
 
     def task(self) -> Task:
+        """Return the task at the cursor, for a command that needs one."""
         task = self.cursor.position.task
         if task is None:
             raise NpudbgError("The cursor stands before the first task. Move it with `step` or `goto` first.")

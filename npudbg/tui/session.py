@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from npudbg.analysis import findings
-from npudbg.debugger.conditions import Breakpoint, Condition, any_of
+from npudbg.debugger.conditions import Breakpoint
 from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled
+from npudbg.trace.queries.stops import findings_version
+from npudbg.trace.queries.task_conditions import Condition, any_of
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Moment, Site, Task
 from npudbg.trace.writer import is_being_written
@@ -133,7 +135,7 @@ class Session:
 
     def _findings(self) -> tuple[tuple[Finding, ...], tuple[Site, ...]]:
         """Those that no comment suppresses, and the accesses of the errors among them."""
-        key = self.trace, self.trace.value("SELECT count(*) || ' ' || total(count) FROM _finding")
+        key = self.trace, findings_version(self.trace)
         if key != self._found_for:
             shown = tuple(findings.shown(self.trace))
             errors = [finding for finding in shown[:_MOST_MARKED] if finding.severity == "error"]

@@ -1,7 +1,7 @@
 """Commands that ask about the state at the cursor."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from npudbg.analysis import dump_text, state
 from npudbg.analysis.memory import report
@@ -11,95 +11,114 @@ from npudbg.debugger.commands import inside
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 
-
-def _breakpoint_rows(debugger: Debugger) -> list[dict[str, Any]]:
-    return [{"breakpoint": p.number, "kind": p.kind, "text": p.text} for p in debugger.cursor.breakpoints]
+Rows = list[dict[str, Any]]
 
 
-def _stream_rows(debugger: Debugger) -> list[dict[str, Any]]:
-    live, rows = debugger.cursor.live, state.streams_at(debugger.trace, debugger.cursor.position.moment)
-    return [row | {"state": "held"} if live and (row["device"], row["stream"]) in live.held else row for row in rows]
+class Topic(NamedTuple):
+    """Something that `info` lists: how to read its rows at the cursor, and how to word them."""
+
+    read: Callable[[Debugger], Rows]
+    to_lines: Callable[[Rows], list[dump_text.Line]]
 
 
-def _at_cursor(read: Callable[..., list[dict[str, Any]]]) -> Callable[[Debugger], list[dict[str, Any]]]:
-    return lambda debugger: read(debugger.trace, debugger.cursor.position.moment)
+def _breakpoint_rows(debugger: Debugger) -> Rows:
+    points = debugger.cursor.breakpoints
+    return [{"breakpoint": point.number, "kind": point.kind, "text": point.text} for point in points]
 
 
-TOPICS: dict[str, tuple[Callable[[Debugger], list[dict[str, Any]]], Callable[..., list[dump_text.Line]]]] = {
-    "streams": (_stream_rows, dump_text.stream_lines),
-    "events": (_at_cursor(state.events_at), dump_text.event_lines),
-    "pools": (_at_cursor(state.pools_at), dump_text.pool_lines),
-    "breakpoints": (
-        _breakpoint_rows,
-        lambda rows: [dump_text.Line(f"{r['breakpoint']}: {r['text']}") for r in rows],
-    ),
+def _breakpoint_lines(rows: Rows) -> list[dump_text.Line]:
+    return [dump_text.Line(f"{row['breakpoint']}: {row['text']}") for row in rows]
+
+
+def _stream_rows(debugger: Debugger) -> Rows:
+    rows = state.streams_at(debugger.trace, debugger.moment)
+    return [row | {"state": "held"} if (row["device"], row["stream"]) in debugger.held else row for row in rows]
+
+
+TOPICS = {
+    "streams": Topic(_stream_rows, dump_text.stream_lines),
+    "events": Topic(lambda debugger: state.events_at(debugger.trace, debugger.moment), dump_text.event_lines),
+    "pools": Topic(lambda debugger: state.pools_at(debugger.trace, debugger.moment), dump_text.pool_lines),
+    "breakpoints": Topic(_breakpoint_rows, _breakpoint_lines),
 }
 
 
 def _info(debugger: Debugger, rest: str) -> Reply:
     if rest in inside.TOPICS:
-        return inside.info(debugger, rest)
-    topics = [topic for topic in TOPICS if rest and topic.startswith(rest)]
-    if not topics:
+        return inside.TOPICS[rest](inside.require(debugger))
+    name = next((name for name in TOPICS if rest and name.startswith(rest)), None)
+    if name is None:
         raise Usage
-    read, to_lines = TOPICS[topics[0]]
-    entries = read(debugger)
-    return Reply({topics[0]: entries}, "\n".join(line.text for line in to_lines(entries)) or f"No {topics[0]} here.")
+    rows = TOPICS[name].read(debugger)
+    text = "\n".join(line.text for line in TOPICS[name].to_lines(rows))
+    return Reply({name: rows}, text or f"No {name} here.")
 
 
 def _backtrace(debugger: Debugger, _: str) -> Reply:
-    task, trace = debugger.task(), debugger.trace
-    frames, lines = trace.stack(trace.stack_at(debugger.cursor.position.moment, task)), []
-    if here := debugger.cursor.inside:
-        frames = (here.opened.frame(here.number), *frames)
+    task = debugger.task()
+    trace = debugger.trace
+    frames = trace.stack(trace.stack_at(debugger.moment, task))
+    if in_kernel := debugger.cursor.inside:
+        frames = (in_kernel.opened.frame(in_kernel.number), *frames)
+    lines = []
     for depth, frame in enumerate(frames):
         lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
-        lines += [f"     {code}" for code in [trace.code(frame)] if code]
-    return Reply(
-        {"task_id": task.id, "stack": [frame._asdict() for frame in frames]},
-        "\n".join(lines) or "No stack was recorded.",
-    )
+        if code := trace.code(frame):
+            lines.append(f"     {code}")
+    data = {"task_id": task.id, "stack": [frame._asdict() for frame in frames]}
+    return Reply(data, "\n".join(lines) or "No stack was recorded.")
+
+
+def _named_stream(debugger: Debugger, text: str) -> int:
+    """Return the id of the stream that has this number at the cursor. Numbers are used again."""
+    device, number = expressions.stream_number(text)
+    streams = [one for one in debugger.trace.streams.values() if (one.device, one.number) == (device, number)]
+    if not streams:
+        raise NpudbgError(f"There is no stream {number} with tasks. `info streams` lists the streams.")
+    created = [stream for stream in streams if stream.created_ns <= debugger.moment.time_ns]
+    return created[-1].id if created else streams[0].id
+
+
+def _chain_of_waits(debugger: Debugger, stream_id: int) -> list[state.Reason]:
+    """Say what the stream does now, then the stream that it waits for, and so on."""
+    trace = debugger.trace
+    reasons = []
+    seen = set()
+    while stream_id not in seen:
+        seen.add(stream_id)
+        stream = trace.stream(stream_id)
+        now = state.stream_state(trace, stream_id, debugger.moment)
+        doing = "held" if (stream.device, stream.number) in debugger.held else now.state
+        text = f"Now {trace.stream_name(stream_id)}: {doing}"
+        if now.head:
+            link = " " if now.state == "running" else " at "
+            text += f"{link}task {now.head.id} ({trace.plan_of(now.head).title})"
+        if now.reason is None:
+            reasons.append(state.Reason(f"{text}."))
+            break
+        reasons.append(state.Reason(f"{text}; it waits for {now.reason.text}.", now.reason.task_id))
+        if awaited := trace.task(now.reason.task_id):
+            stream_id = awaited.stream_id
+    return reasons
 
 
 def _why(debugger: Debugger, rest: str) -> Reply:
-    trace, (moment, task) = debugger.trace, debugger.cursor.position
-    reasons, subject = [], task
+    task = debugger.cursor.position.task
     if rest:
-        device, number = expressions.stream_number(rest)
-        ids = [s.id for s in trace.streams.values() if (s.device, s.number) == (device, number)]
-        if not ids:
-            raise NpudbgError(f"There is no stream {number} with tasks. `info streams` lists the streams.")
-        stream_id = next((i for i in reversed(ids) if trace.stream(i).created_ns <= moment.time_ns), ids[0])
+        reasons = _chain_of_waits(debugger, _named_stream(debugger, rest))
     else:
-        subject = debugger.task()
-        stream_id = subject.stream_id
-        reasons = [r._replace(text=f"Task {subject.id} {r.text}.") for r in state.history(trace, subject)]
-        reasons = reasons or [state.Reason(f"Task {subject.id} waited for nothing.")]
-    seen = set()
-    while stream_id not in seen:  # Follow the chain of waits from stream to stream.
-        seen.add(stream_id)
-        now, name = state.stream_state(trace, stream_id, moment), trace.stream_name(stream_id)
-        live = debugger.cursor.live
-        text = f"Now {name}: {'held' if live and trace.stream(stream_id)[1:3] in live.held else now.state}"
-        if now.head:
-            text += f"{'' if now.state == 'running' else ' at'} task {now.head.id} ({trace.plan_of(now.head).title})"
-        reasons.append(
-            state.Reason(
-                text + (f"; it waits for {now.reason.text}." if now.reason else "."),
-                now.reason and now.reason.task_id,
-            )
-        )
-        other = trace.task(now.reason.task_id) if now.reason and now.reason.task_id else None
-        stream_id = other.stream_id if other else stream_id
-    data = {"task_id": subject and subject.id, "waits": [reason._asdict() for reason in reasons]}
+        task = debugger.task()
+        past = state.history(debugger.trace, task) or [state.Reason("waited for nothing")]
+        reasons = [reason._replace(text=f"Task {task.id} {reason.text}.") for reason in past]
+        reasons += _chain_of_waits(debugger, task.stream_id)
+    data = {"task_id": task.id if task else None, "waits": [reason._asdict() for reason in reasons]}
     return Reply(data, "\n".join(reason.text for reason in reasons))
 
 
 def _what_if(debugger: Debugger, rest: str) -> Reply:
-    policy, _, hbm = (rest or "all").partition(" on ")
-    result = report.report(
-        debugger.trace, policy.strip(), min(expressions.byte_count(hbm), MAX_MEMORY_BYTES) if hbm else None
-    )
+    policy, _, device_size = (rest or "all").partition(" on ")
+    capacity = min(expressions.byte_count(device_size), MAX_MEMORY_BYTES) if device_size else None
+    result = report.report(debugger.trace, policy.strip(), capacity)
     rows = [f"{row[0]:<28}{row[1]:>11}{row[2]:>14}{row[3]:>16}" for row in report.comparison_rows(result)]
     verdicts = [f"{oom['verdict']} at {oom['site']}: {oom['arithmetic']}." for oom in result["ooms"][:3]]
     return Reply(result, "\n".join([*rows, "", *verdicts]))

@@ -10,45 +10,50 @@ from npudbg.errors import NpudbgError
 from npudbg.runner.live import LiveRun
 from npudbg.text import duration, size
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import LAST_ID, Moment, Task
+from npudbg.trace.rows import Task
 
 
 def describe_task(trace: Trace, task: Task) -> str:
+    outcome = f"ended at {duration(task.end_ns)}" if task.end_ns is not None and task.status == "ok" else task.status
     text = f"Task {task.id}: {trace.plan_of(task).title} on {trace.stream_name(task.stream_id)}"
-    when = f"ended at {duration(task.end_ns)}" if task.end_ns is not None and task.status == "ok" else task.status
-    error = trace.error_of(task) if task.status == "failed" else None
-    forward = trace.launch(task.launch_id).forward_stack_id
-    where = trace.site(task.stack_id) + (f", backward of {trace.site(forward)}" if forward else "")
-    return f"{text}, {when}, from {where}" + (f"\n{error.code}: {error.message}" if error else "")
+    text += f", {outcome}, from {trace.site(task.stack_id)}"
+    if forward_stack_id := trace.launch(task.launch_id).forward_stack_id:
+        text += f", backward of {trace.site(forward_stack_id)}"
+    if task.status == "failed" and (error := trace.error_of(task)):
+        text += f"\n{error.code}: {error.message}"
+    return text
+
+
+_STOP_TEXTS = {
+    "fault": "Stopped at the first device fault.",
+    "start": "No earlier task.",
+    "end": "No later task.",
+    "pause": "Paused.",
+    "stall": "Only held streams can go on. `release` one.",
+}
 
 
 def _why_stopped(debugger: Debugger, stop: Stop) -> str:
-    live, trace = debugger.cursor.live, debugger.trace
-    if stop.memory_event_id:
-        sql = "SELECT size_bytes, stack_id FROM _memory_event WHERE id = ?"
-        size_bytes, stack_id = next(iter(list(trace.rows(sql, (stop.memory_event_id,)))))
-        return f"Out of memory: {size(size_bytes)} requested at {trace.site(stack_id)}."
+    live = debugger.cursor.live
+    if failed := stop.allocation:
+        return f"Out of memory: {size(failed.size_bytes)} requested at {debugger.trace.site(failed.stack_id)}."
     if stop.breakpoint:
-        return f"Breakpoint {stop.breakpoint.number}: {stop.breakpoint.text}."
+        return stop.breakpoint.title
     if stop.reason == "pause" and live and not live.paused and live.exit_code is None:
         return "The program is busy in Python. It will pause after its next task."
     if stop.reason == "end" and live and live.exit_code is not None:
         return f"The program has ended with status {live.exit_code}."
-    return {
-        "fault": "Stopped at the first device fault.",
-        "start": "No earlier task.",
-        "end": "No later task.",
-        "pause": "Paused.",
-        "stall": "Only held streams can go on. `release` one.",
-    }.get(stop.reason, "")
+    return _STOP_TEXTS.get(stop.reason, "")
 
 
 def _moved(debugger: Debugger, stop: Stop) -> Reply:
-    task, why = debugger.cursor.position.task, _why_stopped(debugger, stop)
+    """Return the reply of a command that has moved the cursor."""
+    task = debugger.cursor.position.task
+    why = _why_stopped(debugger, stop)
     data = {
-        "task_id": task and task.id,
+        "task_id": task.id if task else None,
         "reason": stop.reason,
-        "breakpoint": stop.breakpoint and stop.breakpoint.number,
+        "breakpoint": stop.breakpoint.number if stop.breakpoint else None,
     }
     if debugger.interactive:  # The panes say the rest.
         return Reply(data, why)
@@ -78,7 +83,18 @@ def _continue(forward: bool, debugger: Debugger, rest: str) -> Reply:
     if debugger.cursor.inside and (reply := inside.run_to_breakpoint(debugger, forward)):
         return reply
     stop = debugger.cursor.run(forward)
-    return (stop.reason == "breakpoint" and inside.run_to_breakpoint(debugger, forward)) or _moved(debugger, stop)
+    if stop.reason == "breakpoint" and (reply := inside.run_to_breakpoint(debugger, forward)):
+        return reply
+    return _moved(debugger, stop)
+
+
+def _trace_time(trace: Trace, text: str) -> int:
+    """Read a time in ns. In an import it may count from the trace's start, or be on the file's own clock."""
+    time_ns = expressions.integer(text, "time in ns")
+    end_ns = trace.extent[1]
+    if time_ns >= trace.origin_ns > end_ns:
+        time_ns -= trace.origin_ns
+    return min(time_ns, end_ns)
 
 
 def _goto(debugger: Debugger, rest: str) -> Reply:
@@ -86,13 +102,7 @@ def _goto(debugger: Debugger, rest: str) -> Reply:
         debugger.cursor.position = Position() if rest == "start" else debugger.cursor.frontier()
         return _moved(debugger, Stop("step"))
     if rest.startswith("time "):
-        time_ns, origin, end = (
-            expressions.integer(rest[5:], "time in ns"),
-            debugger.trace.origin_ns,
-            debugger.trace.extent[1],
-        )
-        moment = Moment(min(time_ns - origin if time_ns >= origin > end else time_ns, end), LAST_ID)
-        debugger.cursor.position = Position(moment, debugger.trace.first_from(moment, False))
+        debugger.cursor.position = debugger.cursor.at_time(_trace_time(debugger.trace, rest.removeprefix("time ")))
         return _moved(debugger, Stop("step"))
     if not rest:
         raise Usage
@@ -100,7 +110,8 @@ def _goto(debugger: Debugger, rest: str) -> Reply:
 
 
 def _filter(debugger: Debugger, rest: str) -> Reply:
-    debugger.cursor.filter, debugger.filter_text = conditions.parse_filter(rest), rest
+    debugger.cursor.filter = conditions.parse_filter(rest)
+    debugger.filter_text = rest
     return Reply({"filter": rest}, f"Steps now visit only: {rest}" if rest else "Steps visit every task.")
 
 
@@ -114,17 +125,20 @@ def _hold(held: bool, debugger: Debugger, rest: str) -> Reply:
     live = _live(debugger)
     if held and not rest:
         raise Usage
-    for device, number in [expressions.stream_number(rest)] if rest else sorted(live.held):
+    streams = [expressions.stream_number(rest)] if rest else sorted(live.held)
+    for device, number in streams:
         live.hold(device, number, held)
-    names = ", ".join(f"{f'{device}:' if device else ''}{number}" for device, number in sorted(live.held))
+    names = ", ".join(f"{device}:{number}" if device else str(number) for device, number in sorted(live.held))
     text = f"Held from the present on: stream {names}." if names else "No stream is held."
     return Reply({"held": [{"device": device, "stream": number} for device, number in sorted(live.held)]}, text)
 
 
 def _restart(debugger: Debugger, _: str) -> Reply:
-    live, cursor = _live(debugger), debugger.cursor
+    live = _live(debugger)
+    cursor = debugger.cursor
     cursor.trace.close()
-    cursor.position, debugger.followed = Position(), None
+    cursor.position = Position()
+    debugger.followed = None
     try:
         live.restart()
     finally:

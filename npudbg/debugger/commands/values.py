@@ -1,6 +1,7 @@
 """Commands about values: showing them, saving them and following them back."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from npudbg.debugger.expressions import Tensor
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.kernels.tensors import widened
-from npudbg.trace.rows import Moment
+from npudbg.trace.rows import Moment, Operand
 
 _MOST_PRINTED = 1 << 24
 
@@ -22,39 +23,42 @@ def _selected(debugger: Debugger, tensor: Tensor) -> Values:
     return expressions.select(tensor.whole(debugger.trace, task, moment), tensor.selection)
 
 
-def _shown(debugger: Debugger, tensor: Tensor) -> Reply:
+def _show(debugger: Debugger, tensor: Tensor) -> Reply:
     if debugger.interactive:
-        return Reply({}, "", True, tensor)
+        return Reply({}, "", inspects=True, tensor=tensor)
     values = _selected(debugger, tensor)
-    array, dtype = values.array, tensor.operand.spec.dtype
+    array = values.array
+    dtype = tensor.operand.spec.dtype
     if array.size > _MOST_PRINTED and not values.missing:
         raise NpudbgError(f"{tensor.label} has {array.size:,} elements. Print a slice of it, or `save` it.")
-    data = {
-        "dtype": dtype,
-        "shape": list(array.shape),
-        "values": statistics.as_lists(values),
-        "note": values.note,
-    }
+    data = {"dtype": dtype, "shape": list(array.shape), "values": statistics.as_lists(values), "note": values.note}
     lines = [f"{tensor.label}: {dtype}{list(array.shape)}"]
     if not values.missing:
         shown = widened(array) if values.known is None else np.array(data["values"], object)
         lines.append(np.array2string(shown, 110, 5, threshold=200, formatter={"object": statistics.number}))
-        lines += [statistics.describe(statistics.summarize(values))] * (array.size > 1)
-    return Reply(data, "\n".join([*lines, values.note] if values.note else lines))
+        if array.size > 1:
+            lines.append(statistics.describe(statistics.summarize(values)))
+    if values.note:
+        lines.append(values.note)
+    return Reply(data, "\n".join(lines))
+
+
+def _named_tensor(debugger: Debugger, text: str) -> Tensor:
+    return expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, text, debugger.cursor.inside)
 
 
 def _print(debugger: Debugger, rest: str) -> Reply:
-    inside = debugger.cursor.inside
-    rest = rest or next(iter(inside.views() if inside and debugger.interactive else ()), "")
-    if not rest:
-        if not debugger.interactive:
-            raise Usage
-        return Reply({}, "", True)
-    return _shown(debugger, expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, rest, inside))
+    if rest:
+        return _show(debugger, _named_tensor(debugger, rest))
+    if not debugger.interactive:
+        raise Usage
+    if debugger.cursor.inside and (views := debugger.cursor.inside.views()):
+        return _show(debugger, _named_tensor(debugger, next(iter(views))))
+    return Reply({}, "", inspects=True)
 
 
 def save(values: Values, file: str) -> Path:
-    """bfloat16 is saved as float32, which holds it exactly and which NumPy can load."""
+    """Write the values to a new .npy file. NumPy cannot load bfloat16, so that becomes float32, which is exact."""
     if values.known is not None and not values.known.all():
         raise NpudbgError(f"Cannot save it, since values are {values.note}.")
     path = Path(file if file.endswith(".npy") else file + ".npy").expanduser()
@@ -70,39 +74,51 @@ def _save(debugger: Debugger, rest: str) -> Reply:
     what, _, file = rest.partition(" to ")
     if not file.strip():
         raise Usage
-    if what[:1].isalpha():
-        tensor = expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, what, debugger.cursor.inside)
-    else:
-        tensor = expressions.parse_memory(what)
+    tensor = _named_tensor(debugger, what) if what[:1].isalpha() else expressions.parse_memory(what)
     path = save(_selected(debugger, tensor), file.strip())
     return Reply({"file": str(path)}, f"Saved {path}.")
 
 
-def _what_to_follow(debugger: Debugger, rest: str) -> tuple[str, int, int, Moment]:
-    """The space, address and size of some bytes, and the moment at which they are meant."""
-    trace, (moment, _) = debugger.trace, debugger.cursor.position
+class Followed(NamedTuple):
+    """The bytes whose origin is wanted, and the moment at which they are meant."""
+
+    space: str
+    address: int
+    size_bytes: int
+    moment: Moment
+
+
+def _within(operand: Operand, offset: int, size_bytes: int, moment: Moment) -> Followed:
+    return Followed(operand.space, (operand.address or 0) + offset, size_bytes, moment)
+
+
+def _what_to_follow(debugger: Debugger, rest: str) -> Followed:
+    trace = debugger.trace
     if rest and not rest.startswith(("in", "out")):
         address, _, count = rest.partition(" ")
-        return "device", expressions.integer(address, "address"), expressions.byte_count(count or "1"), moment
-    task, hop = debugger.task(), debugger.followed
+        start = expressions.integer(address, "address")
+        return Followed("device", start, expressions.byte_count(count or "1"), debugger.moment)
+    task = debugger.task()
     if not rest:
         error = trace.error_of(task)
         if error and (blamed := dumps.bad_bytes(trace, task, trace.parse(error.details))):
-            return blamed[0].space, (blamed[0].address or 0) + blamed[1], blamed[2], task.moment_before
+            return _within(*blamed, task.moment_before)
+        hop = debugger.followed
         if hop and hop.task.id == task.id and (source := origin.source_of(trace, hop)):
-            return source[0].space, (source[0].address or 0) + source[1], hop.size_bytes, task.moment_before
+            return _within(*source, hop.size_bytes, task.moment_before)
     tensor = expressions.parse_tensor(trace, task, rest or "in0")
+    start, size_bytes = tensor.extent()
     is_output = tensor.row is not None and tensor.row.is_output
-    if is_output and tensor.operand.space != "device":  # A download: its bytes came from its source.
-        source = origin.source_of(trace, origin.Hop(task, *tensor.extent()))
-        if source:
-            return source[0].space, (source[0].address or 0) + source[1], tensor.extent()[1], task.moment_before
-    return tensor.operand.space, *tensor.extent(), task.moment if is_output else task.moment_before
+    is_download = is_output and tensor.operand.space != "device"
+    if is_download and (source := origin.source_of(trace, origin.Hop(task, start, size_bytes))):
+        return _within(*source, size_bytes, task.moment_before)
+    return Followed(tensor.operand.space, start, size_bytes, task.moment if is_output else task.moment_before)
 
 
 def _origin(debugger: Debugger, rest: str) -> Reply:
-    debugger.trace.require_recorded("`origin`")
-    trace, (space, address, size_bytes, moment) = debugger.trace, _what_to_follow(debugger, rest)
+    trace = debugger.trace
+    trace.require_recorded("`origin`")
+    space, address, size_bytes, moment = _what_to_follow(debugger, rest)
     hops = origin.chain(trace, address, size_bytes, moment) if space == "device" else []
     data: dict[str, object] = {"task_id": None, "chain": [hop.task.id for hop in hops], "host_stack": None}
     if space != "device":
@@ -112,13 +128,18 @@ def _origin(debugger: Debugger, rest: str) -> Reply:
         return Reply(data, f"The trail ends here: it is {noun}, handed over at {trace.site(task.stack_id)}.")
     if not hops:
         return Reply(data, "No task wrote it before: that memory was never initialised.")
-    debugger.cursor.go_to(hops[0].task)
-    debugger.followed, data["task_id"] = hops[0], hops[0].task.id
+    writer = hops[0]
+    debugger.cursor.go_to(writer.task)
+    debugger.followed = writer
+    data["task_id"] = writer.task.id
     source = origin.source_of(trace, hops[-1])
     if source and source[0].space != "device":
         data["host_stack"] = trace.stack_json(hops[-1].task.stack_id)
-    lines = [f"{'Copied from' if at else 'Written by'} {origin.describe(trace, hop)}." for at, hop in enumerate(hops)]
-    return Reply(data, "\n".join(lines if debugger.interactive else [*lines, describe_task(trace, hops[0].task)]))
+    lines = [f"Written by {origin.describe(trace, writer)}."]
+    lines += [f"Copied from {origin.describe(trace, hop)}." for hop in hops[1:]]
+    if not debugger.interactive:
+        lines.append(describe_task(trace, writer.task))
+    return Reply(data, "\n".join(lines))
 
 
 COMMANDS = {
@@ -129,7 +150,7 @@ COMMANDS = {
         "p",
     ),
     "x": Command(
-        lambda debugger, rest: _shown(debugger, expressions.parse_memory(rest)),
+        lambda debugger, rest: _show(debugger, expressions.parse_memory(rest)),
         "x ADDRESS DTYPE COUNT",
         "Show device memory at the cursor. The count may be a shape, such as 4x8.",
     ),

@@ -13,6 +13,7 @@ from textual.widget import Widget
 from npudbg.analysis import dump_text, dumps, findings
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted
+from npudbg.trace.queries.task_conditions import NOT_DROPPED
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Error
 from npudbg.tui.keys import key
@@ -158,7 +159,7 @@ class CrashesView(View):
             return
         difference, trace = json.loads(printed)["first_difference"], self.session.trace
         failed = trace.task(task_id)
-        before = trace.first_from(failed.moment_before, False, "t.status != 2") if failed else None
+        before = trace.first_from(failed.moment_before, False, *NOT_DROPPED) if failed else None
         note = f"Replayed identically up to just before the fault. Press n to step into task {task_id}."
         note = f"The replay differs: {difference['message']}" if difference else note
         self.post_message(Go(before.id if before else 0, note=note))

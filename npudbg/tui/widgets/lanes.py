@@ -6,8 +6,9 @@ from rich.cells import cell_len
 
 from npudbg.analysis import timeline
 from npudbg.analysis.timeline import Window
-from npudbg.debugger.conditions import matching
 from npudbg.text import plain, size, time_unit
+from npudbg.trace.queries import lanes as lane_queries
+from npudbg.trace.queries.task_conditions import matching
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import REQUESTS_THREAD, Task
 from npudbg.tui.session import Scene
@@ -60,9 +61,9 @@ def lanes_of(trace: Trace) -> list[Lane]:
         lanes.append(Lane("stream", stream_id, trace.stream_name(stream_id)))
     devices = sorted({stream.device for stream in trace.streams.values()})
     if trace.is_imported:
-        sql = "SELECT DISTINCT device FROM _collective WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective')"
-        lanes += [Lane("collectives", d, f"d{d} comm" if devices[1:] else "communication") for d in trace.all(int, sql)]
-        devices = trace.all(int, "SELECT DISTINCT device FROM _pool") * ("memory_clock" not in trace.meta)
+        for device in lane_queries.devices_with_whole_collectives(trace):
+            lanes.append(Lane("collectives", device, f"d{device} comm" if devices[1:] else "communication"))
+        devices = [] if "memory_clock" in trace.meta else lane_queries.devices_with_pools(trace)
     memory = [Lane("memory", device, f"d{device} HBM" if devices != [0] else "HBM") for device in devices]
     return lanes + requests + memory
 

@@ -13,6 +13,7 @@ from npudbg.analysis.memory import picture
 from npudbg.analysis.memory.history import History, Layout
 from npudbg.analysis.memory.picture import Axis
 from npudbg.text import size
+from npudbg.trace.queries.names import allocation_purposes
 from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key
 from npudbg.tui.widgets.lanes import Cells
@@ -139,9 +140,7 @@ class MemoryMap(Pane):
             return [_AGES[min(3 * (history.time[block] - first) // span, 2)][1] for block in blocks], list(_AGES)
         if mode == "purpose":
             ids = history.events["life"][blocks].tolist()
-            found = dict(
-                self.trace.rows(f"SELECT id, purpose FROM _allocation WHERE id IN ({','.join(map(str, ids))})")
-            )
+            found = allocation_purposes(self.trace, ids)
             return [_PURPOSE_INKS.get(found.get(life, ""), "host") for life in ids], list(_PURPOSE_INKS.items())
         by_stack = {stack: ink for (stack, _, _), ink in zip(now.stacks, LINE_INKS, strict=False)}
         legend = [(self.trace.site(stack).partition(" via")[0], ink) for stack, ink in by_stack.items()]

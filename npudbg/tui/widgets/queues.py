@@ -1,8 +1,8 @@
 """The queues at the cursor: all streams in brief, and one task by task."""
 
 from npudbg.analysis import state
-from npudbg.debugger.conditions import matching
 from npudbg.text import duration
+from npudbg.trace.queries.task_conditions import matching
 from npudbg.trace.rows import Task
 from npudbg.tui.messages import Go, PickStream
 from npudbg.tui.session import Scene

@@ -1,0 +1,38 @@
+"""The places other than the ends of tasks at which the debugger's cursor can stop."""
+
+from typing import NamedTuple
+
+from npudbg.trace.queries.task_conditions import meets_expression
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import LAST_ID, Moment
+
+
+class FailedAllocation(NamedTuple):
+    event_id: int
+    time_ns: int
+    size_bytes: int
+    stack_id: int | None
+
+
+def latest_pending_ns(trace: Trace) -> int | None:
+    """Return the last time at which a task that never ended was submitted, or reached the head of its stream."""
+    sql = "SELECT max(max(submit_ns, coalesce(ready_ns, 0))) FROM _task INDEXED BY _task_by_end WHERE end_ns IS NULL"
+    time_ns: int | None = trace.value(sql)
+    return time_ns
+
+
+def next_failed_allocation(
+    trace: Trace, moment: Moment, forward: bool, expression: str | None = None
+) -> FailedAllocation | None:
+    """Return the nearest one on that side of the moment for which a user's expression over `memory_events` holds."""
+    sign, order = (">", "ASC") if forward else ("<", "DESC")
+    wanted = meets_expression(expression, "memory_events", "e")
+    sql = f"""SELECT e.id, e.time_ns, e.size_bytes, e.stack_id FROM _memory_event e INDEXED BY _memory_event_oom
+              WHERE e.action = 4 AND (e.time_ns, ?3) {sign} (?1, ?2) AND {wanted.sql}
+              ORDER BY e.time_ns {order}, e.id {order} LIMIT 1"""
+    return trace.one(FailedAllocation, sql, *moment, LAST_ID)
+
+
+def findings_version(trace: Trace) -> str:
+    """Return a text that changes whenever a growing trace gains a finding, or a repeat of one."""
+    return str(trace.value("SELECT count(*) || ' ' || total(count) FROM _finding"))
