@@ -1,1 +1,1 @@
-"""Kernels written in tiles: Python is run once per shape to list their instructions, which are then only data."""
+"""Kernels written in tiles. A kernel's Python runs once for each shape to list its instructions, as plain data."""

@@ -20,7 +20,7 @@ _MOST_BLOCKS = 65535
 
 
 class Tiling(NamedTuple):
-    """How a problem runs. The body gets the inputs, the outputs and these keywords, once for each block."""
+    """How a kernel splits a problem. `body` is called for each block with the inputs, the outputs and `keywords`."""
 
     body: Callable[..., None]
     on_cube: bool
@@ -33,23 +33,29 @@ def capacities(chip: Chip) -> dict[str, int]:
 
 
 def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) -> Program:
+    """Run a kernel's Python for one problem, and return the instructions that it asked for."""
     specs = [*problem.inputs, *problem.outputs]
     names = [f"in{n}" for n in range(len(problem.inputs))] + [f"out{n}" for n in range(len(problem.outputs))]
-    buffers = [
-        Buffer(name, "gm", *(spec[:2] if spec else ("uint8", (0,)))) for name, spec in zip(names, specs, strict=True)
-    ]
-    tensors = [Tensor(b, View(n, 0, b.shape, contiguous(b.shape))) if specs[n] else None for n, b in enumerate(buffers)]
+    buffers: list[Buffer] = []
+    tensors: list[Tensor | None] = []
+    for number, (name, spec) in enumerate(zip(names, specs, strict=True)):
+        if spec:
+            buffers.append(Buffer(name, "gm", spec.dtype, spec.shape))
+            tensors.append(Tensor(buffers[-1], View(number, 0, spec.shape, contiguous(spec.shape))))
+        else:  # An omitted input keeps its number, as an empty buffer.
+            buffers.append(Buffer(name, "gm", "uint8", (0,)))
+            tensors.append(None)
     program = Program(
-        tiling.on_cube,
-        is_built_in,
-        capacities(chip),
-        len(problem.inputs),
-        len(problem.outputs),
-        buffers,
-        [],
-        [],
-        [],
-        {},
+        on_cube=tiling.on_cube,
+        is_built_in=is_built_in,
+        capacities=capacities(chip),
+        inputs=len(problem.inputs),
+        outputs=len(problem.outputs),
+        buffers=buffers,
+        instructions=[],
+        block_starts=[],
+        sites=[],
+        sources={},
     )
     tracer = Tracer(chip, program, tiling.blocks)
     token = ACTIVE.set(tracer)
@@ -58,6 +64,7 @@ def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) 
             tracer.begin_block()
             tiling.body(*tensors, **tiling.keywords)
             tracer.end_block()
+            # A built-in's blocks are alike, so the first ones show early that the whole would be too long.
             if is_built_in and len(program.instructions) * tiling.blocks > MOST_INSTRUCTIONS * (tracer.block + 2):
                 raise TooLong(Code.INVALID_PARAM, "its blocks are alike, and the first ones are too long")
     finally:
@@ -85,13 +92,13 @@ def kernel(
 
     def register(body: F) -> F:
         parameters = inspect.signature(body).parameters.values()
-        attrs = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
-        count = len(parameters) - len(attrs) - outputs
-        if count < 1 or outputs < 1:
+        attrs = {given.name: given.default for given in parameters if given.kind == given.KEYWORD_ONLY}
+        input_count = len(parameters) - len(attrs) - outputs
+        if input_count < 1 or outputs < 1:
             raise NpuError(Code.INVALID_PARAM, f"{name} needs a parameter for an input, and one for each output")
 
         def results(problem: Problem) -> Sequence[Spec]:
-            inputs = [problem.input(slot) for slot in range(count)]
+            inputs = [problem.input(slot) for slot in range(input_count)]
             if infer:
                 return [Spec(str(dtype), tuple(map(index, shape))) for dtype, shape in infer(*inputs)]
             return problem.outputs or [Spec(inputs[0].dtype, inputs[0].shape)] * outputs
@@ -101,20 +108,25 @@ def kernel(
                 raise bad_input(f"{name} has {outputs} outputs, not {len(problem.outputs)}")
             for spec in problem.outputs:
                 registry.check_spec(name, registry.find(name), "an output", spec)
-            for missing in (
-                attr for attr in attrs if attrs[attr] is inspect.Parameter.empty and attr not in problem.attrs
-            ):
-                raise bad_attr(f"{name} needs the attribute {missing}")
+            for attr, default in attrs.items():
+                if default is inspect.Parameter.empty and attr not in problem.attrs:
+                    raise bad_attr(f"{name} needs the attribute {attr}")
             wanted = blocks(*problem.inputs, *problem.outputs) if callable(blocks) else blocks
             wanted = resource_for(chip, core == "cube")[1] if wanted is None else index(wanted)
             if not 1 <= wanted <= _MOST_BLOCKS:
                 raise bad_attr(f"{name} asks for {wanted} blocks, but a kernel has from 1 to {_MOST_BLOCKS:,}")
-            return Tiling(
-                body, core == "cube", wanted, {attr: problem.attrs[attr] for attr in attrs if attr in problem.attrs}
-            )
+            keywords = {attr: problem.attrs[attr] for attr in attrs if attr in problem.attrs}
+            return Tiling(body, core == "cube", wanted, keywords)
 
         operator = Operator(
-            (name,), (count, count), EVERY_TYPE, results, None, other_attrs=tuple(attrs), any_format=True, tiling=tiling
+            (name,),
+            (input_count, input_count),
+            EVERY_TYPE,
+            results,
+            None,
+            other_attrs=tuple(attrs),
+            any_format=True,
+            tiling=tiling,
         )
         registry.register(operator)
         return body

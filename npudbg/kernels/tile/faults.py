@@ -2,7 +2,7 @@
 
 from npudbg.diagnosis.codes import bit_named
 from npudbg.kernels.operator import KernelFault
-from npudbg.kernels.tile.program import ALIGNMENT_BYTES, CUBE, PIPES, SCALAR, VECTOR, Instruction, Program, View
+from npudbg.kernels.tile.program import ALIGNMENT_BYTES, CUBE, PIPES, SCALAR, VECTOR, Program, View
 from npudbg.text import size
 
 _OVERFLOWS = {
@@ -15,38 +15,42 @@ _OVERFLOWS = {
 
 
 def fault_at(program: Program, number: int, bit: str | None, text: str, **details: object) -> KernelFault:
-    one = program.instructions[number]
-    file, line, _ = program.sites[one.site]
-    message = f"{one.op} at {file.rpartition('/')[2]}:{line} {text}"
+    """Return a fault of the instruction with that number. `bit` names the error bit that a card would set."""
+    instruction = program.instructions[number]
+    file, line, _ = program.sites[instruction.site]
+    message = f"{instruction.op} at {file.rpartition('/')[2]}:{line} {text}"
     return KernelFault(message, instruction=number, error_bits=bit_named(bit) if bit else 0, **details)
 
 
 def view_fault(program: Program, number: int, view: View, offset: int) -> KernelFault | None:
-    one, buffer = program.instructions[number], program.buffers[view.buffer]
-    item, is_write, reach = buffer.item_bytes, view is one.target, view.reach
-    count = buffer.size_bytes // item
+    """Return the fault of an access that leaves its buffer or is misaligned, or None if it is sound."""
+    instruction = program.instructions[number]
+    buffer = program.buffers[view.buffer]
+    is_write = view is instruction.target
+    reach = view.reach
+    count = buffer.size_bytes // buffer.item_bytes
     if reach and (offset < 0 or offset + reach > count):
         if buffer.space == "gm":
-            bit = "CCU_BUS_ERR" if one.pipe == SCALAR else "MTE_BIU_RDWR_RESP"
-        elif one.pipe in (SCALAR, VECTOR, CUBE):
+            bit = "CCU_BUS_ERR" if instruction.pipe == SCALAR else "MTE_BIU_RDWR_RESP"
+        elif instruction.pipe in (SCALAR, VECTOR, CUBE):
             bit = _OVERFLOWS[buffer.space]
         else:
             bit = "MTE_GDMA_WRITE_OVERFLOW" if is_write else "MTE_GDMA_READ_OVERFLOW"
         what = f"{'writes' if is_write else 'reads'} elements {offset:,} to {offset + reach - 1:,} of {buffer.name}"
         return fault_at(program, number, bit, f"{what}, which has {count:,} in {buffer.space}", overrun=buffer.name)
-    if buffer.space != "gm" and one.pipe != SCALAR and offset * item % ALIGNMENT_BYTES and reach:
-        bit = "VEC_INSTR_ADDR_MISALIGN" if one.pipe == VECTOR else "MTE_ERR_ADDR_MISALIGN"
-        text = (
-            f"starts {offset * item:,} bytes into {buffer.name}, and the {PIPES[one.pipe]} pipe needs a multiple of 32"
-        )
+    offset_bytes = offset * buffer.item_bytes
+    if buffer.space != "gm" and instruction.pipe != SCALAR and offset_bytes % ALIGNMENT_BYTES and reach:
+        bit = "VEC_INSTR_ADDR_MISALIGN" if instruction.pipe == VECTOR else "MTE_ERR_ADDR_MISALIGN"
+        pipe = PIPES[instruction.pipe]
+        text = f"starts {offset_bytes:,} bytes into {buffer.name}, and the {pipe} pipe needs a multiple of 32"
         return fault_at(program, number, bit, text)
     return None
 
 
 def static_fault(program: Program, number: int) -> KernelFault | None:
-    """One that does not depend on values."""
-    one: Instruction = program.instructions[number]
-    for view in one.views:
+    """Return the fault that an instruction has whatever the values are, or None."""
+    instruction = program.instructions[number]
+    for view in instruction.views:
         buffer = program.buffers[view.buffer]
         if buffer.space != "gm" and buffer.address + buffer.size_bytes > program.capacities[buffer.space]:
             text = (
@@ -60,12 +64,8 @@ def static_fault(program: Program, number: int) -> KernelFault | None:
 
 
 def hang_fault(program: Program, number: int) -> KernelFault:
-    one = program.instructions[number]
-    cause = "which nothing sets" if one.partner < 0 else "whose set is stuck behind another wait"
-    return fault_at(
-        program,
-        number,
-        None,
-        f"holds the {PIPES[one.pipe]} pipe for ever: it waits for {one.note}, {cause}",
-        hangs=True,
-    )
+    """Return the fault of a wait that never ends."""
+    instruction = program.instructions[number]
+    cause = "which nothing sets" if instruction.partner < 0 else "whose set is stuck behind another wait"
+    text = f"holds the {PIPES[instruction.pipe]} pipe for ever: it waits for {instruction.note}, {cause}"
+    return fault_at(program, number, None, text, hangs=True)

@@ -21,32 +21,56 @@ def _product(a: Array, b: Array, *added: Array) -> Any:
     return sum(added, a.astype(wide, copy=False) @ b.astype(wide, copy=False))
 
 
+def _wrapped(value: int) -> int:
+    """Wrap an integer into 64 signed bits, as a register does."""
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
 _SCALAR: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
     "%": operator.mod,
-}  # fmt: skip
+}
 _COMPUTE: dict[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "maximum": np.maximum,
-    "minimum": np.minimum, "exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "absolute": np.abs,
-    "fill": np.asarray, "cast": np.asarray, "set": np.asarray, "fixpipe": np.asarray, "matmul": _product,
-    "fixpipe_relu": lambda x: np.maximum(x, 0), "reduce_sum": lambda x: x.sum(-1), "reduce_max": lambda x: x.max(-1),
-}  # fmt: skip
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "absolute": np.abs,
+    "fill": np.asarray,
+    "cast": np.asarray,
+    "set": np.asarray,
+    "fixpipe": np.asarray,
+    "matmul": _product,
+    "fixpipe_relu": lambda x: np.maximum(x, 0),
+    "reduce_sum": lambda x: x.sum(-1),
+    "reduce_max": lambda x: x.max(-1),
+}
 _NO_EFFECT = ("alloc", "set_flag", "wait_flag", "barrier")
 
 
 class TiledKernel:
-    """A priced program, and what follows from it whatever the values."""
+    """A program whose instructions have their costs, with the facts about it that do not depend on values."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
 
     @classmethod
     def decode(cls, data: bytes) -> "TiledKernel":
-        """Raises ValueError for bytes that no run could have written."""
+        """Read a stored kernel. Raises ValueError for bytes that no run could have written."""
         try:
             kernel = cls(msgspec.msgpack.decode(data, type=Program))
             kernel.program.check()
-            kernel.timing  # noqa: B018 - the core checks the rest
+            kernel.timing  # noqa: B018 - timing it makes the core check the rest
         except (msgspec.DecodeError, OverflowError) as error:
             raise ValueError(str(error)) from None
         return kernel
@@ -60,21 +84,22 @@ class TiledKernel:
 
     @cached_property
     def orders(self) -> list[list[int]]:
-        """For each block, the instructions that end, by their ends."""
+        """For each block, its instructions in the order in which they end, without those that never do."""
         found = []
         for block in map(self.program.block, range(len(self.program.block_starts))):
             ends = self.timing.end[block.start : block.stop]
-            found.append((np.argsort(ends, kind="stable")[int((ends < 0).sum()) :] + block.start).tolist())
+            endless = np.count_nonzero(ends < 0)  # Their end is -1, so they sort first.
+            found.append((np.argsort(ends, kind="stable")[endless:] + block.start).tolist())
         return found
 
     @cached_property
     def is_dynamic(self) -> bool:
         """Whether values decide an address."""
-        return any(view.register is not None for one in self.program.instructions for view in one.views)
+        return any(view.register is not None for instruction in self.program.instructions for view in instruction.views)
 
     @cached_property
     def certain_fault(self) -> KernelFault | None:
-        """The first fault that comes whatever the values."""
+        """The first fault that happens whatever the values are."""
         for block, order in enumerate(self.orders):
             for number in order:
                 if fault := faults.static_fault(self.program, number):
@@ -89,32 +114,35 @@ class TiledKernel:
 
 
 class Run:
-    """One execution. It works on its own copy of the outputs."""
+    """One execution of a kernel, on its own copy of the outputs."""
 
     def __init__(self, kernel: TiledKernel, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
-        self.kernel, self.program = kernel, kernel.program
+        self.kernel = kernel
+        self.program = kernel.program
         self.outputs = [np.array(output, order="C") for output in outputs]
-        given = [*inputs, *[None] * self.program.inputs][: self.program.inputs]
+        given = [inputs[slot] if slot < len(inputs) else None for slot in range(self.program.inputs)]
         operands = [np.empty(0) if array is None else array for array in given] + self.outputs
         self._global = {n: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for n, array in enumerate(operands)}
         self._memory = dict(self._global)
         self.registers: dict[int, Any] = {}
 
     def offset_of(self, view: View) -> int | None:
-        """None if it hangs on a register that has no value yet."""
+        """Return where a view starts, in elements, or None if that depends on a register that has no value yet."""
         moved = 0 if view.register is None else self.registers.get(view.register)
-        return None if moved is None else view.offset + int(np.clip(np.nan_to_num(float(moved)), -(2.0**62), 2.0**62))
+        if moved is None:
+            return None
+        return view.offset + int(np.clip(np.nan_to_num(float(moved)), -(2.0**62), 2.0**62))
 
     def array(self, view: View, offset: int) -> Array:
         buffer = self.program.buffers[view.buffer]
         if view.buffer not in self._memory:
             self._memory[view.buffer] = np.zeros(buffer.size_bytes, np.uint8)
-        item, dtype = buffer.item_bytes, NUMPY_TYPES[buffer.dtype]
+        dtype = NUMPY_TYPES[buffer.dtype]
         if not all(view.shape):
             return np.empty(view.shape, dtype)
-        return np.ndarray(
-            view.shape, dtype, self._memory[view.buffer].data, offset * item, [n * item for n in view.strides]
-        )
+        item_bytes = dtype.itemsize
+        strides = [stride * item_bytes for stride in view.strides]
+        return np.ndarray(view.shape, dtype, self._memory[view.buffer].data, offset * item_bytes, strides)
 
     def _value(self, number: int, source: Source) -> Any:
         if type(source) is Register:
@@ -129,28 +157,30 @@ class Run:
         return self.array(source, offset)
 
     def _execute(self, number: int) -> None:
-        one = self.program.instructions[number]
-        values = [self._value(number, source) for source in one.sources]
-        if one.op == "get":
+        instruction = self.program.instructions[number]
+        values = [self._value(number, source) for source in instruction.sources]
+        if instruction.op == "get":
             self.registers[number] = widened(values[0]).item()
-        elif one.target is None:
-            if one.op in ("/", "//", "%") and values[1] == 0:
+        elif instruction.target is None:
+            if instruction.op in ("/", "//", "%") and values[1] == 0:
                 raise faults.fault_at(self.program, number, "CCU_DIV0", "divides by zero")
-            result = _SCALAR[one.op](*values)
-            self.registers[number] = (result + (1 << 63)) % (1 << 64) - (1 << 63) if type(result) is int else result
+            result = _SCALAR[instruction.op](*values)
+            self.registers[number] = _wrapped(result) if type(result) is int else result
         else:
-            target = self._value(number, one.target)
-            if one.op == "copy":
+            target = self._value(number, instruction.target)
+            if instruction.op == "copy":
                 result = values[0]
             else:
-                result = _COMPUTE[one.op](*(widened(v) if type(v) is np.ndarray else v for v in values))
+                result = _COMPUTE[instruction.op](
+                    *(widened(value) if type(value) is np.ndarray else value for value in values)
+                )
             target[...] = np.reshape(result, target.shape) if np.ndim(result) else result
 
     def run_block(self, block: int, last: int | None = None) -> None:
-        """Up to and including `last`, or else to the end. Raises the first fault on the way."""
+        """Run a block up to and including the instruction `last`, or to its end. Raises the first fault on the way."""
         certain = self.kernel.certain_fault
         stop = certain.details["instruction"] if certain else None
-        self._memory = dict(self._global)
+        self._memory = dict(self._global)  # Each block starts with empty on-chip buffers.
         with np.errstate(all="ignore"):
             for number in self.kernel.orders[block]:
                 if certain and number == stop:
@@ -168,6 +198,7 @@ class Run:
             raise KernelFault(str(certain), **certain.details)
 
     def finish(self) -> list[Array]:
+        """Run every block, and return the outputs."""
         for block in range(len(self.program.block_starts)):
             self.run_block(block)
         return self.outputs

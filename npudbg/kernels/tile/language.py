@@ -1,6 +1,7 @@
 """The calls of the tile language. Each that moves or computes is one instruction on one pipe."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 from operator import index
 from typing import Any
 
@@ -37,12 +38,14 @@ def tiles(total: int, size: int) -> Iterator[slice]:
     """This block's share of `total` items, in slices of `size`. The very last may be shorter."""
     if size < 1:
         refuse("a tile needs a size of at least 1")
-    count = -(-total // size)
-    first, stop = (count * (block_index() + more) // block_count() for more in (0, 1))
+    count = ceil(total / size)
+    first = count * block_index() // block_count()
+    stop = count * (block_index() + 1) // block_count()
     return (slice(number * size, min((number + 1) * size, total)) for number in range(first, stop))
 
 
 def checked(space: str, shape: int | Sequence[int], dtype: Any) -> tuple[str, tuple[int, ...]]:
+    """Validate the description of an on-chip tensor, and return its type's name and its shape."""
     capacity(space)
     sizes = tuple(map(index, shape if isinstance(shape, Sequence) else (shape,)))
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
@@ -56,14 +59,14 @@ def alloc(space: str, shape: int | Sequence[int], dtype: Any, name: str | None =
     return current().allocate(current().name_here(name, space), space, *checked(space, shape, dtype))
 
 
-def _tensors(*given: object) -> None:
-    for one in given:
-        if not isinstance(one, Tensor):
-            refuse(f"a {type(one).__name__} stands where a tensor of the kernel is needed")
+def _require_tensors(*given: object) -> None:
+    for operand in given:
+        if not isinstance(operand, Tensor):
+            refuse(f"a {type(operand).__name__} stands where a tensor of the kernel is needed")
 
 
 def _same_shape(dst: Tensor, src: Tensor) -> Tensor:
-    """Axes of size 1 do not matter."""
+    """Return `src` if it has the shape of `dst`, apart from axes of size 1, and refuse it otherwise."""
     if [n for n in dst.shape if n != 1] != [n for n in src.shape if n != 1]:
         refuse(f"{src} and {dst} differ in shape. Slice the larger one")
     return src
@@ -71,25 +74,27 @@ def _same_shape(dst: Tensor, src: Tensor) -> Tensor:
 
 def copy(dst: Tensor, src: Tensor) -> None:
     """Move a tile: from gm on MTE2, from l1 to l0a or l0b on MTE1, out of ub on MTE3, within ub on the vector pipe."""
-    _tensors(dst, src)
+    _require_tensors(dst, src)
     if (src.space, dst.space) not in _PATHS:
-        refuse(f"no pipe copies from {src.space} to {dst.space}" + ". Use tile.fixpipe" * (src.space == "l0c"))
+        advice = ". Use tile.fixpipe" if src.space == "l0c" else ""
+        refuse(f"no pipe copies from {src.space} to {dst.space}{advice}")
     if src.dtype != dst.dtype:
         refuse(f"{src} and {dst} differ in type, and a copy does not convert. Use tile.cast in ub")
     current().emit("copy", _PATHS[src.space, dst.space], dst.view, (_same_shape(dst, src).view,))
 
 
 def _vector(op: str, dst: Tensor, *values: Value, converts: bool = False) -> None:
-    _tensors(dst)
-    for one in (dst, *values):
-        if isinstance(one, Tensor) and one.space != "ub":
-            refuse(f"the vector unit works in ub, so copy {one} there first")
-        if isinstance(one, Tensor) and one.dtype != dst.dtype and not converts:
-            refuse(f"{one} and {dst} differ in type. Use tile.cast")
+    _require_tensors(dst)
+    for operand in (dst, *values):
+        if isinstance(operand, Tensor) and operand.space != "ub":
+            refuse(f"the vector unit works in ub, so copy {operand} there first")
+        if isinstance(operand, Tensor) and operand.dtype != dst.dtype and not converts:
+            refuse(f"{operand} and {dst} differ in type. Use tile.cast")
     if op in ("div", "exp", "log", "sqrt", "rsqrt", "reciprocal", "tanh") and dst.dtype not in FLOATS:
         refuse(f"{op} needs floats, not {dst.dtype}")
-    fitted = [v.broadcast_to(dst.shape) if isinstance(v, Tensor) and "reduce" not in op else v for v in values]
-    current().emit(op, VECTOR, dst.view, tuple(map(source_of, fitted)))
+    if "reduce" not in op:
+        values = tuple(value.broadcast_to(dst.shape) if isinstance(value, Tensor) else value for value in values)
+    current().emit(op, VECTOR, dst.view, tuple(map(source_of, values)))
 
 
 def add(dst: Tensor, a: Value, b: Value) -> None:
@@ -158,7 +163,7 @@ def cast(dst: Tensor, src: Tensor) -> None:
 
 
 def _reduce(op: str, dst: Tensor, src: Tensor) -> None:
-    _tensors(dst, src)
+    _require_tensors(dst, src)
     if not src.shape or not src.shape[-1]:
         refuse(f"{src} has no elements to reduce")
     _same_shape(dst, src[..., 0])
@@ -177,21 +182,27 @@ def reduce_max(dst: Tensor, src: Tensor) -> None:
 
 def matmul(c: Tensor, a: Tensor, b: Tensor, accumulate: bool = False, bias: Tensor | None = None) -> None:
     """c = a @ b, or c += a @ b, on the cube pipe: a in l0a, b in l0b, c in l0c, and one row of bias in l1."""
-    _tensors(c, a, b)
+    _require_tensors(c, a, b)
     if (a.space, b.space, c.space) != ("l0a", "l0b", "l0c") or (bias is not None and bias.space != "l1"):
         refuse("the cube multiplies a tensor in l0a by one in l0b, into one in l0c. A bias is in l1")
     if not (len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and c.shape == (a.shape[0], b.shape[1])):
         refuse(f"{a} times {b} does not give {c}")
     if a.dtype != b.dtype or _ACCUMULATORS.get(a.dtype) != c.dtype:
         refuse(f"the cube takes two floats of one type into float32, or int8 into int32; not {a} and {b} into {c}")
-    added = [c] * bool(accumulate) + ([] if bias is None else [bias.broadcast_to(c.shape)])
-    current().emit("matmul", CUBE, c.view, tuple(tensor.view for tensor in (a, b, *added)))
+    sources = [a, b]
+    if accumulate:
+        sources.append(c)
+    if bias is not None:
+        sources.append(bias.broadcast_to(c.shape))
+    current().emit("matmul", CUBE, c.view, tuple(tensor.view for tensor in sources))
 
 
 def fixpipe(dst: Tensor, src: Tensor, relu: bool = False) -> None:
     """Move a result from l0c to gm or l1, converting it to dst's type."""
-    _tensors(dst, src)
-    if src.space != "l0c" or dst.space not in ("gm", "l1", *["ub"] * (not current().chip.split)):
+    _require_tensors(dst, src)
+    # Where cube and vector units share a core, the result can also go to ub.
+    targets = ("gm", "l1") if current().chip.split else ("gm", "l1", "ub")
+    if src.space != "l0c" or dst.space not in targets:
         refuse(f"fixpipe moves from l0c to gm or l1, not from {src.space} to {dst.space}")
     current().emit("fixpipe_relu" if relu else "fixpipe", FIXPIPE, dst.view, (_same_shape(dst, src).view,))
 
@@ -204,12 +215,12 @@ def pipe_number(name: str) -> int:
 
 def set_flag(source: str, target: str, number: int = 0) -> None:
     """Once the source pipe has done all that it was given so far, raise a flag for the target pipe."""
-    current().flag(False, pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
+    current().set_flag(pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
 
 
 def wait_flag(source: str, target: str, number: int = 0) -> None:
     """Hold the target pipe until that flag is raised, and lower it."""
-    current().flag(True, pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
+    current().wait_flag(pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
 
 
 def barrier() -> None:

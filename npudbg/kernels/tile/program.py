@@ -1,4 +1,4 @@
-"""A kernel specialised for one problem. It is plain data, which traces store; so fields may only be appended."""
+"""A kernel specialised for one problem. Traces store it as plain data, so fields may only be appended."""
 
 from math import prod
 from typing import Annotated, Literal
@@ -25,7 +25,7 @@ class Buffer(Struct, array_like=True, gc=False):
     dtype: str
     shape: tuple[Size, ...]
     address: Index = 0
-    """Within its on-chip memory."""
+    """Its offset in bytes within its on-chip memory."""
 
     def __post_init__(self) -> None:
         if self.dtype not in EVERY_TYPE:
@@ -57,10 +57,10 @@ class View(Struct, array_like=True, frozen=True, gc=False, tag=1):
 
     @property
     def reach(self) -> int:
-        """From its first element to just past its last."""
-        return (
-            sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)) + 1 if all(self.shape) else 0
-        )
+        """The distance in elements from its first to just past its last."""
+        if not all(self.shape):
+            return 0
+        return sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
 
 
 Source = View | Register | int | float
@@ -73,15 +73,17 @@ class Instruction(Struct, array_like=True, gc=False):
     target: View | None = None
     sources: tuple[Source, ...] = ()
     note: str = ""
-    """What a flag stands for."""
+    """What a flag or a barrier waits for, in words."""
     partner: int = -1
     """For a wait, the instruction that sets its flag."""
     cycles: int = 0
+    """How long it keeps its pipe busy."""
     latency: int = 0
+    """The further cycles until its result is there."""
 
     @property
     def views(self) -> list[View]:
-        """The target first."""
+        """The views among its operands, the target first."""
         return [view for view in (self.target, *self.sources) if type(view) is View]
 
 
@@ -96,23 +98,24 @@ class Program(Struct, array_like=True):
     instructions: list[Instruction]
     block_starts: list[Index]
     sites: list[tuple[str, int, str]]
-    """File, line and function."""
+    """The source lines that instructions come from: file, line and function."""
     sources: dict[str, str]
     cores: Annotated[int, Meta(ge=1)] = 1
-    """Block b runs on core b modulo this."""
+    """Block b runs on core b modulo this number."""
 
     def block(self, number: int) -> range:
         starts = self.block_starts
         return range(starts[number], starts[number + 1] if number + 1 < len(starts) else len(self.instructions))
 
     def check(self) -> None:
-        """Raises ValueError if it refers to what it does not have."""
-        starts, count = self.block_starts, len(self.instructions)
-        sound = starts[:1] == [0] and starts == sorted(starts) and starts[-1] <= count and count > 0
-        sound = sound and set(ON_CHIP) <= set(self.capacities) and self.inputs + self.outputs <= len(self.buffers)
-        for one in self.instructions if sound else ():
-            sound = sound and one.site < len(self.sites)
-            for view in one.views:
-                sound = sound and view.buffer < len(self.buffers) and len(view.shape) == len(view.strides)
-        if not sound:
+        """Raise ValueError if the program refers to something that it does not have."""
+        starts = self.block_starts
+        has_blocks = starts[:1] == [0] and starts == sorted(starts) and starts[-1] <= len(self.instructions)
+        has_buffers = set(ON_CHIP) <= set(self.capacities) and self.inputs + self.outputs <= len(self.buffers)
+        if not (self.instructions and has_blocks and has_buffers and all(map(self._is_sound, self.instructions))):
             raise ValueError("it refers to a block, line or buffer that it does not have")
+
+    def _is_sound(self, instruction: Instruction) -> bool:
+        return instruction.site < len(self.sites) and all(
+            view.buffer < len(self.buffers) and len(view.shape) == len(view.strides) for view in instruction.views
+        )

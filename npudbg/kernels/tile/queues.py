@@ -1,4 +1,4 @@
-"""Queues of on-chip tensors between two pipes. They set and wait for the flags."""
+"""Queues of on-chip tensors between two pipes. A queue sets and waits for the flags that order the two."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from npudbg.kernels.tile.language import checked
 from npudbg.kernels.tile.program import CUBE, FIXPIPE, MTE1, MTE2, MTE3, PIPES, VECTOR
 from npudbg.kernels.tile.tracer import Tensor, current, refuse
 
+# Each position's memory, producing pipe and consuming pipe.
 POSITIONS = {
     "vec_in": ("ub", MTE2, VECTOR),
     "vec_out": ("ub", VECTOR, MTE3),
@@ -32,49 +33,55 @@ class Queue:
         if not 1 <= depth <= _DEEPEST:
             refuse(f"a queue has a depth from 1 to {_DEEPEST}, not {depth}")
         space, self._producer, self._consumer = POSITIONS[position]
-        self._name, described = current().name_here(name, position), checked(space, shape, dtype)
-        tensors = [current().allocate(f"{self._name}.{slot}", space, *described) for slot in range(depth)]
+        self._name = current().name_here(name, position)
+        type_name, sizes = checked(space, shape, dtype)
+        tensors = [current().allocate(f"{self._name}.{slot}", space, type_name, sizes) for slot in range(depth)]
         self._tensors = {tensor.view.buffer: tensor for tensor in tensors}
-        self._free, self._pushed = deque(self._tensors), deque[int]()
+        self._free = deque(self._tensors)
+        self._pushed: deque[int] = deque()
         self._used: set[int] = set()
 
     def _own(self, tensor: Tensor) -> int:
+        """Return the buffer of a tensor that this queue has handed out."""
         if not isinstance(tensor, Tensor) or tensor.view.buffer not in self._tensors:
             refuse(f"{tensor} is not from the queue {self._name}")
         if tensor.view.buffer in self._free or tensor.view.buffer in self._pushed:
             refuse(f"{tensor} is in the queue {self._name} already")
         return tensor.view.buffer
 
-    def _flag(self, is_wait: bool, filled: bool, buffer: int) -> None:
-        source, target = (self._producer, self._consumer) if filled else (self._consumer, self._producer)
+    def _filled_flag(self, buffer: int) -> tuple[int, int, object, str]:
+        """Describe the flag by which the producer tells the consumer that a buffer is filled."""
         name = current().program.buffers[buffer].name
-        current().flag(
-            is_wait, source, target, ("queue", buffer), f"{PIPES[source]} to {'fill' if filled else 'free'} {name}"
-        )
+        return self._producer, self._consumer, ("queue", buffer), f"{PIPES[self._producer]} to fill {name}"
+
+    def _freed_flag(self, buffer: int) -> tuple[int, int, object, str]:
+        """Describe the flag by which the consumer tells the producer that a buffer is free again."""
+        name = current().program.buffers[buffer].name
+        return self._consumer, self._producer, ("queue", buffer), f"{PIPES[self._consumer]} to free {name}"
 
     def alloc(self) -> Tensor:
-        """A tensor for the producer, which waits until the consumer has freed it."""
+        """Return a tensor for the producer to fill. The producer waits until the consumer has freed it."""
         if not self._free:
             refuse(f"every tensor of the queue {self._name} is in use. Free one first, or raise the depth")
         buffer = self._free.popleft()
         if buffer in self._used:
-            self._flag(True, False, buffer)
+            current().wait_flag(*self._freed_flag(buffer))
         self._used.add(buffer)
         return self._tensors[buffer]
 
     def push(self, tensor: Tensor) -> None:
-        """Hand it over once the producer is done."""
+        """Hand a tensor to the consumer, once the producer is done."""
         self._pushed.append(self._own(tensor))
-        self._flag(False, True, tensor.view.buffer)
+        current().set_flag(*self._filled_flag(tensor.view.buffer))
 
     def pop(self) -> Tensor:
-        """The oldest pushed tensor, whole, for which the consumer waits."""
+        """Return the whole of the oldest pushed tensor. The consumer waits until it is filled."""
         if not self._pushed:
             refuse(f"nothing has been pushed into the queue {self._name}")
-        self._flag(True, True, self._pushed[0])
+        current().wait_flag(*self._filled_flag(self._pushed[0]))
         return self._tensors[self._pushed.popleft()]
 
     def free(self, tensor: Tensor) -> None:
-        """Give it back once the consumer is done."""
+        """Give a tensor back to the producer, once the consumer is done."""
         self._free.append(self._own(tensor))
-        self._flag(False, False, tensor.view.buffer)
+        current().set_flag(*self._freed_flag(tensor.view.buffer))

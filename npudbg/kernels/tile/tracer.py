@@ -1,4 +1,4 @@
-"""Lists the instructions that a kernel's Python asks for. Its tensors and scalars stand for values to come."""
+"""Lists the instructions that a kernel's Python asks for. Its tensors and scalars are symbols with no values."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 class TooLong(NpuError):
-    pass
+    """A kernel has more instructions than npudbg lists."""
 
 
 def current() -> Tracer:
@@ -51,24 +51,32 @@ def current() -> Tracer:
 
 
 def refuse(message: str) -> NoReturn:
+    """Raise an error that names the kernel's current line."""
     tracer = current()
     file, line, _ = tracer.program.sites[tracer.site()]
     raise NpuError(Code.INVALID_PARAM, f"{file.rpartition('/')[2]}:{line}: {message}")
 
 
 def contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides of a dense tensor, in elements."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Tracer:
+    """Appends to a program what a kernel's Python asks for, block by block."""
+
     def __init__(self, chip: Chip, program: Program, blocks: int) -> None:
-        self.chip, self.program, self.blocks = chip, program, blocks
+        self.chip = chip
+        self.program = program
+        self.blocks = blocks
         self._sites: dict[tuple[str, int], int] = {}
-        self._used: dict[str, int] = defaultdict(int)
+        self._used_bytes: dict[str, int] = defaultdict(int)
         self._names: set[str] = set()
-        self._flags: dict[object, tuple[list[int], list[int]]] = {}
-        foreign = (VECTOR,) if program.on_cube else (MTE1, CUBE, FIXPIPE)
-        self._foreign_pipes = foreign if chip.split else ()
+        # For each flag of the current block, the instructions that set it and those that wait for it.
+        self._sets: dict[object, list[int]] = defaultdict(list)
+        self._waits: dict[object, list[int]] = defaultdict(list)
+        of_the_other_core = (VECTOR,) if program.on_cube else (MTE1, CUBE, FIXPIPE)
+        self._missing_pipes = of_the_other_core if chip.split else ()
 
     @property
     def block(self) -> int:
@@ -76,63 +84,69 @@ class Tracer:
 
     def begin_block(self) -> None:
         self.program.block_starts.append(len(self.program.instructions))
-        self._used.clear()
+        self._used_bytes.clear()
         self._names.clear()
-        self._flags.clear()
+        self._sets.clear()
+        self._waits.clear()
 
     def end_block(self) -> None:
-        """The n-th wait for a flag passes with its n-th set."""
-        for sets, waits in self._flags.values():
-            for setter, waiter in zip(sets, waits, strict=False):
+        """Pair each flag's n-th wait with its n-th set."""
+        for flag, waits in self._waits.items():
+            for setter, waiter in zip(self._sets[flag], waits, strict=False):
                 self.program.instructions[waiter].partner = setter
 
     def site(self) -> int:
+        """Return the number of the kernel's current source line, within the program's sites."""
         frame = sys._getframe(1)
         while frame.f_code.co_filename in _OWN_FILES and frame.f_back:
             frame = frame.f_back
         key = frame.f_code.co_filename, frame.f_lineno
         if key not in self._sites:
-            file = key[0].removeprefix(_PACKAGE) if self.program.is_built_in else key[0]
+            path, line = key
+            file = path.removeprefix(_PACKAGE) if self.program.is_built_in else path
             self._sites[key] = len(self.program.sites)
-            self.program.sites.append((file, key[1], frame.f_code.co_name))
+            self.program.sites.append((file, line, frame.f_code.co_name))
             if file not in self.program.sources:
-                self.program.sources[file] = "".join(linecache.getlines(key[0], frame.f_globals))
+                self.program.sources[file] = "".join(linecache.getlines(path, frame.f_globals))
         return self._sites[key]
 
     def emit(
         self, op: str, pipe: int, target: View | None = None, sources: tuple[Source, ...] = (), note: str = ""
     ) -> int:
+        """Append an instruction, and return its number."""
         instructions = self.program.instructions
-        if pipe in self._foreign_pipes:
+        if pipe in self._missing_pipes:
             kind, other = ("cube", "vector") if self.program.on_cube else ("vector", "cube")
             refuse(f'{self.chip.name} has no {PIPES[pipe]} pipe in its {kind} cores. That needs core="{other}"')
         if target is not None and target.buffer < self.program.inputs:
             refuse(f"{self.program.buffers[target.buffer].name} is an input, which a kernel may not write")
         if len(instructions) >= MOST_INSTRUCTIONS:
             raise TooLong(Code.INVALID_PARAM, f"it has over {MOST_INSTRUCTIONS:,} instructions. Use larger tiles")
-        pipe = MTE3 if pipe == FIXPIPE and not self.chip.features.fixpipe else pipe
+        if pipe == FIXPIPE and not self.chip.features.fixpipe:
+            pipe = MTE3
         instructions.append(Instruction(op, pipe, self.site(), target, sources, note))
         return len(instructions) - 1
 
-    def flag(self, is_wait: bool, source: int, target: int, key: object, note: str) -> None:
-        number = self.emit("wait_flag" if is_wait else "set_flag", target if is_wait else source, note=note)
-        self._flags.setdefault((source, target, key), ([], []))[is_wait].append(number)
+    def set_flag(self, source: int, target: int, key: object, note: str) -> None:
+        self._sets[source, target, key].append(self.emit("set_flag", source, note=note))
+
+    def wait_flag(self, source: int, target: int, key: object, note: str) -> None:
+        self._waits[source, target, key].append(self.emit("wait_flag", target, note=note))
 
     def name_here(self, wanted: str | None, space: str) -> str:
-        """The variable that the line assigns to, unless a name is given."""
+        """Return a new buffer's name: the wanted one, or the variable that the line assigns to, made unique."""
         file, line, _ = self.program.sites[self.site()]
         text = "".join(self.program.sources[file].split("\n", line)[line - 1 : line])
         found = re.match(r"\s*(?:self\.)?(\w+)\s*=[^=]", text)
-        name = stem = wanted or (found[1] if found else space)
+        name = wanted or (found[1] if found else space)
         while name in self._names:
-            name = f"{stem}{len(self._names)}_" if name != stem else f"{stem}_{len(self._names)}"
-            stem = name
+            name = f"{name}_{len(self._names)}"
         self._names.add(name)
         return name
 
     def allocate(self, name: str, space: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        buffer = Buffer(name, space, dtype, shape, self._used[space])
-        self._used[space] += -(-buffer.size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        buffer = Buffer(name, space, dtype, shape, self._used_bytes[space])
+        self._used_bytes[space] += (buffer.size_bytes + ALIGNMENT_BYTES - 1) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
         self.program.buffers.append(buffer)
         tensor = Tensor(buffer, View(len(self.program.buffers) - 1, 0, shape, contiguous(shape)))
         self.emit("alloc", SCALAR, None, (tensor.view,))
@@ -140,8 +154,11 @@ class Tracer:
 
 
 def source_of(value: object) -> Source:
-    if isinstance(value, Tensor | Scalar):
-        return value.view if isinstance(value, Tensor) else value.register
+    """Convert an operand of the tile language to the form that an instruction stores."""
+    if isinstance(value, Tensor):
+        return value.view
+    if isinstance(value, Scalar):
+        return value.register
     number = value.item() if hasattr(value, "item") and getattr(value, "ndim", 1) == 0 else value
     if not isinstance(number, int | float) or (isinstance(number, int) and abs(number) >= 1 << 63):
         refuse(f"a {type(value).__name__} is no operand. Use a tensor of the kernel, or a number")
@@ -152,7 +169,7 @@ def _arithmetic(op: str, swapped: bool = False) -> Any:
     def method(self: Scalar, other: object) -> Scalar:
         if isinstance(other, Tensor):
             refuse("a scalar and a tensor are joined by tile.add, tile.mul and the like")
-        sources = (self.register, source_of(other))[:: -1 if swapped else 1]
+        sources = (source_of(other), self.register) if swapped else (self.register, source_of(other))
         return Scalar(current().emit(op, SCALAR, None, sources))
 
     return method
@@ -166,12 +183,12 @@ class Scalar:
     def __init__(self, instruction: int) -> None:
         self.register = Register(instruction)
 
-    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", True)
-    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", True)
-    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", True)
-    __truediv__, __rtruediv__ = _arithmetic("/"), _arithmetic("/", True)
-    __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", True)
-    __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", True)
+    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", swapped=True)
+    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", swapped=True)
+    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", swapped=True)
+    __truediv__, __rtruediv__ = _arithmetic("/"), _arithmetic("/", swapped=True)
+    __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", swapped=True)
+    __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", swapped=True)
 
     def _unknown(self, *_: object) -> Any:
         refuse(
@@ -189,8 +206,11 @@ class Tensor:
     """A view of global or on-chip memory. As in C, an index is neither clamped nor counted from the end."""
 
     def __init__(self, buffer: Buffer, view: View) -> None:
-        self._buffer, self.view = buffer, view
-        self.shape, self.dtype, self.space = view.shape, buffer.dtype, buffer.space
+        self._buffer = buffer
+        self.view = view
+        self.shape = view.shape
+        self.dtype = buffer.dtype
+        self.space = buffer.space
 
     def __repr__(self) -> str:
         return f"{self._buffer.name} ({self.dtype}{list(self.shape)} in {self.space})"
@@ -209,39 +229,49 @@ class Tensor:
     def itemsize(self) -> int:
         return self._buffer.item_bytes
 
-    def _as(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    def _viewed_as(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
         return Tensor(self._buffer, View(self.view.buffer, self.view.offset, shape, strides, self.view.register))
 
     @property
     def T(self) -> Tensor:
-        return self._as(self.shape[::-1], self.view.strides[::-1])
+        return self._viewed_as(self.shape[::-1], self.view.strides[::-1])
 
     def reshape(self, *shape: Any) -> Tensor:
-        sizes = tuple(map(index, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape))
+        if len(shape) == 1 and isinstance(shape[0], tuple | list):
+            shape = tuple(shape[0])
+        sizes = tuple(map(index, shape))
         rest = self.size // max(prod(n for n in sizes if n != -1), 1)
         sizes = tuple(rest if n == -1 else n for n in sizes)
-        dense = zip(self.shape, self.view.strides, contiguous(self.shape), strict=True)
-        if prod(sizes) != self.size or min(sizes, default=0) < 0 or any(n > 1 and a != b for n, a, b in dense):
+        axes = zip(self.shape, self.view.strides, contiguous(self.shape), strict=True)
+        has_gaps = any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes)
+        if prod(sizes) != self.size or min(sizes, default=0) < 0 or has_gaps:
             refuse(f"{self} cannot take the shape {list(sizes)}: it needs as many elements, and no gaps")
-        return self._as(sizes, contiguous(sizes))
+        return self._viewed_as(sizes, contiguous(sizes))
 
     def broadcast_to(self, shape: tuple[int, ...]) -> Tensor:
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(own not in (1, n) for own, n in zip(self.shape, shape[extra:], strict=True)):
             refuse(f"{self} does not fit the shape {list(shape)}")
-        steps = [step * (n > 1) for n, step in zip(self.shape, self.view.strides, strict=True)]
-        return self._as(tuple(shape), (0,) * extra + tuple(steps))
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.view.strides, strict=True)]
+        return self._viewed_as(tuple(shape), (0,) * extra + tuple(strides))
+
+    def _for_every_axis(self, where: Part | tuple[Part, ...]) -> list[Part]:
+        """Expand an index with whole slices, in place of its ellipsis or else at its end."""
+        parts: list[Any] = list(where) if type(where) is tuple else [where]
+        indexed = [part for part in parts if part is not None and part is not ...]
+        if len(indexed) > len(self.shape):
+            refuse(f"{self} has too few dimensions for that index")
+        ellipsis = next((position for position, part in enumerate(parts) if part is ...), len(parts))
+        parts[ellipsis : ellipsis + 1] = [slice(None)] * (len(self.shape) - len(indexed))
+        return parts
 
     def __getitem__(self, where: Part | tuple[Part, ...]) -> Tensor:
-        view, parts = self.view, list(where) if type(where) is tuple else [where]
-        spare = len(view.shape) - sum(part is not None and part is not ... for part in parts)
-        if spare < 0:
-            refuse(f"{self} has too few dimensions for that index")
-        at = next((at for at, part in enumerate(parts) if part is ...), len(parts))
-        parts[at : at + 1] = [slice(None)] * spare
-        offset, axes, kept = view.offset, iter(zip(view.shape, view.strides, strict=True)), []
-        moved = None if view.register is None else Scalar(view.register)
-        for part in parts:
+        view = self.view
+        axes = iter(zip(view.shape, view.strides, strict=True))
+        kept = []  # The size and stride of each axis of the result.
+        offset = view.offset
+        moved = None if view.register is None else Scalar(view.register)  # The part of the offset that values decide.
+        for part in self._for_every_axis(where):
             size, stride = (1, 0) if part is None else next(axes)
             start: Any = part.start if type(part) is slice else part
             if isinstance(start, Scalar):
@@ -255,16 +285,14 @@ class Tensor:
         shape, strides = zip(*kept, strict=True) if kept else ((), ())
         if abs(offset) >= 1 << 48:
             refuse(f"that index of {self} is past any memory")
-        return Tensor(
-            self._buffer,
-            View(view.buffer, offset, shape, strides, None if moved is None else moved.register.instruction),
-        )
+        register = None if moved is None else moved.register.instruction
+        return Tensor(self._buffer, View(view.buffer, offset, shape, strides, register))
 
     def _element(self, where: Any) -> View:
-        one = self[where]
-        if one.size != 1 or self.space not in ("gm", "ub"):
-            refuse(f"the scalar unit takes one element from gm or ub, not {one}")
-        return one.view
+        element = self[where]
+        if element.size != 1 or self.space not in ("gm", "ub"):
+            refuse(f"the scalar unit takes one element from gm or ub, not {element}")
+        return element.view
 
     def get(self, *where: int | Scalar) -> Scalar:
         """Read an element with the scalar unit."""
@@ -276,10 +304,12 @@ class Tensor:
 
 
 def _sliced(part: slice, size: int, stride: int) -> tuple[int, int]:
+    """Return the size and stride of an axis after slicing it."""
     if isinstance(part.start, Scalar) and part.stop is not None:
         refuse("write a slice from a scalar as x[start:][:count]")
     start = 0 if part.start is None or isinstance(part.start, Scalar) else index(part.start)
-    stop, step = size if part.stop is None else index(part.stop), 1 if part.step is None else index(part.step)
+    stop = size if part.stop is None else index(part.stop)
+    step = 1 if part.step is None else index(part.step)
     if stop < start or step < 1 or stop - start > 1 << 48:
         refuse(f"the slice {start}:{stop} runs backwards. In a kernel, a negative index does not count from the end")
     return len(range(start, stop, step)), stride * step

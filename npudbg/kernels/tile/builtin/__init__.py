@@ -18,6 +18,7 @@ def tiled_name(op_type: str) -> str | None:
 
 
 def program_for(chip: Chip, op_type: str, problem: Problem) -> Program | None:
+    """Return the instructions of a built-in operator, or None if it has no tiled form for this problem."""
     name = tiled_name(op_type)
     if name is None or not all(spec.elements for spec in (*problem.inputs, *problem.outputs) if spec):
         return None

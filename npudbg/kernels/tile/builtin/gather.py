@@ -1,5 +1,7 @@
 """Gather, in tiles."""
 
+from math import ceil
+
 from npudbg.chips.chip import Chip
 from npudbg.kernels.movement import gather_axes
 from npudbg.kernels.operator import Problem
@@ -13,8 +15,10 @@ LIMITS = "it must pick along the first axis with no negative indices, and a row 
 
 
 def gather(table: Tensor, indices: Tensor, *rest: Tensor, height: int, width: int) -> None:
-    table, indices, out = table.reshape(-1, width), indices.reshape(-1), rest[-1].reshape(-1, width)
-    pitch = -(-width * table.itemsize // 32) * 32 // table.itemsize  # Each row in ub starts on a 32-byte block.
+    table = table.reshape(-1, width)
+    indices = indices.reshape(-1)
+    out = rest[-1].reshape(-1, width)
+    pitch = ceil(width * table.itemsize / 32) * 32 // table.itemsize  # Each row in ub starts on a 32-byte block.
     ids = tile.alloc("ub", height, indices.dtype)
     picked = Queue("vec_through", (height, pitch), table.dtype)
     for rows in tile.tiles(len(out), height):
@@ -39,4 +43,5 @@ def tiling(chip: Chip, problem: Problem) -> Tiling | None:
     if gather_axes(problem) != (0, 0) or problem.attrs["negative_index_support"]:
         return None
     width = table.elements // table.shape[0]
-    return by_rows(chip, gather, problem.input(1).elements, width, 2 * (width * table.item_bytes + 32) + 8)
+    row_bytes = 2 * (width * table.item_bytes + 32) + 8  # Two padded rows in the queue, and an index.
+    return by_rows(chip, gather, problem.input(1).elements, width, row_bytes)

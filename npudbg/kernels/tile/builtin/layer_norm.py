@@ -79,8 +79,8 @@ def tiling(chip: Chip, problem: Problem) -> Tiling | None:
     scales = [spec for spec in problem.inputs[1:] if spec]
     if any(spec.elements != width or prod(spec.shape[-len(normalised) :]) != width for spec in scales):
         return None
-    return by_rows(
-        chip, layer_norm, x.elements // width, width, width * (4 * x.item_bytes + 8) + 44,
-        sum(width * (spec.item_bytes + 4) for spec in scales), inputs=len(problem.inputs),
-        epsilon=problem.attrs["epsilon"],
-    )  # fmt: skip
+    # Each row takes four tensors in queues, two of float32 to work in, and its statistics.
+    row_bytes = width * (4 * x.item_bytes + 8) + 44
+    scale_bytes = sum(width * (spec.item_bytes + 4) for spec in scales)
+    keywords = {"inputs": len(problem.inputs), "epsilon": problem.attrs["epsilon"]}
+    return by_rows(chip, layer_norm, x.elements // width, width, row_bytes, scale_bytes, **keywords)

@@ -46,10 +46,6 @@ def tiling(chip: Chip, problem: Problem) -> Tiling | None:
     if softmax_axes(problem) != (len(x.shape) - 1,):
         return None
     width = x.shape[-1]
-    return by_rows(
-        chip,
-        softmax,
-        x.elements // width,
-        width,
-        width * (2 * x.item_bytes + 2 * problem.outputs[0].item_bytes + 4) + 4,
-    )
+    # Each row takes two tensors in each queue, one of float32 to work in, and its maximum or sum.
+    row_bytes = width * (2 * x.item_bytes + 2 * problem.outputs[0].item_bytes + 4) + 4
+    return by_rows(chip, softmax, x.elements // width, width, row_bytes)
