@@ -26,6 +26,20 @@ from npudbg.runtime.api.ranks import (
 )
 
 __all__ = [
-    "Comm", "all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "comm_destroy", "comm_init_all",
-    "comm_init_root_info", "create_sub_comm", "get_root_info", "launch", "recv", "reduce", "reduce_scatter", "send",
-]  # fmt: skip
+    "Comm",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "comm_destroy",
+    "comm_init_all",
+    "comm_init_root_info",
+    "create_sub_comm",
+    "get_root_info",
+    "launch",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "send",
+]

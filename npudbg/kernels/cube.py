@@ -10,15 +10,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input, broadcast
 from npudbg.kernels.tensors import FLOATS, INTEGERS, NUMBERS, Array, Shape, Spec, widened
 
-_STEP = 16  # The cube multiplies 16×16 tiles, so sizes round up to that.
+_TILE = 16  # The cube multiplies 16×16 tiles, so sizes round up to that.
 
 
 def _padded(size: int) -> int:
-    return -(-size // _STEP) * _STEP
+    """Round a size up to whole tiles."""
+    return (size + _TILE - 1) // _TILE * _TILE
 
 
 def _output_type(problem: Problem) -> str:
-    """Halves may come out as float32, and narrow integers as int32, as the accumulator holds them."""
+    """Return the result's type. It may be the accumulator's: float32 for 16-bit floats, int32 for 8-bit integers."""
     dtype = problem.same_type(0, 1)
     if dtype in FLOATS:
         return problem.declared_type((dtype, "float32"), dtype)
@@ -26,6 +27,7 @@ def _output_type(problem: Problem) -> str:
 
 
 def _accumulating(array: Array) -> Array:
+    """Convert an array to the type in which its products are summed."""
     return array.astype(np.int64) if array.dtype.name in INTEGERS else widened(array)
 
 
@@ -39,12 +41,18 @@ def is_transposed(problem: Problem, slot: int) -> bool:
     return bool(problem.attrs[f"transpose_x{slot + 1}"] or problem.attrs[f"adj_x{slot + 1}"])
 
 
+def _rows_and_columns(problem: Problem, slot: int) -> tuple[int, int]:
+    rows, columns = problem.input(slot).shape[-2:]
+    return (columns, rows) if is_transposed(problem, slot) else (rows, columns)
+
+
 def matrix_sizes(problem: Problem) -> tuple[Shape, int, int, int]:
+    """Return the batch's shape, then m, k and n of the product [m, k] × [k, n]."""
     a, b = problem.input(0), problem.input(1)
     if len(a.shape) < 2 or len(b.shape) < 2:
         raise bad_input(f"{a} and {b} must have two dimensions or more")
-    m, k = a.shape[-2:][:: -1 if is_transposed(problem, 0) else 1]
-    k_again, n = b.shape[-2:][:: -1 if is_transposed(problem, 1) else 1]
+    m, k = _rows_and_columns(problem, 0)
+    k_again, n = _rows_and_columns(problem, 1)
     if k != k_again:
         raise bad_input(f"{a} and {b} do not multiply: their inner sizes are {k} and {k_again}")
     return broadcast(a.shape[:-2], b.shape[:-2]), m, k, n
@@ -65,14 +73,14 @@ def _product(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
 
 
 def _product_workspace(problem: Problem) -> int:
-    """Room for padded copies of the matrices whose rows are not whole tiles."""
+    """Return the bytes for padded copies of the matrices whose rows are not whole tiles."""
     matrices = problem.input(0), problem.input(1)
-    ragged = [spec for spec in matrices if spec.shape[-1] % _STEP]
+    ragged = [spec for spec in matrices if spec.shape[-1] % _TILE]
     return sum(prod(spec.shape[:-1]) * _padded(spec.shape[-1]) * spec.item_bytes for spec in ragged)
 
 
 class _Convolution(NamedTuple):
-    """A convolution in NCHW terms. The orders are the transpositions that lead there."""
+    """A convolution's sizes in NCHW order. `x_order` and `filter_order` transpose the operands into that order."""
 
     x_order: Shape
     filter_order: Shape
@@ -85,6 +93,7 @@ class _Convolution(NamedTuple):
 
 
 def _spatial(problem: Problem, name: str, channels_last: bool) -> Shape:
+    """Return the height's and the width's entries of an attribute that has one entry for each dimension."""
     values = tuple(int(value) for value in np.ravel(problem.attrs[name]))
     if len(values) == 4:
         values = values[1:3] if channels_last else values[2:]
@@ -94,7 +103,8 @@ def _spatial(problem: Problem, name: str, channels_last: bool) -> Shape:
 
 
 def _convolution(problem: Problem) -> _Convolution:
-    x, weights, attrs = problem.input(0), problem.input(1), problem.attrs
+    x, weights = problem.input(0), problem.input(1)
+    attrs = problem.attrs
     if len(x.shape) != 4 or len(weights.shape) != 4:
         raise bad_input(f"{x} and {weights} must have four dimensions")
     layout = x.format if x.format in ("NCHW", "NHWC") else attrs["data_format"]
@@ -103,7 +113,8 @@ def _convolution(problem: Problem) -> _Convolution:
     filter_layout = weights.format if weights.format in ("NHWC", "HWCN") else "NCHW"
     x_order, filter_order = (tuple(map(order.index, "NCHW")) for order in (layout, filter_layout))
     batch, channels, *image = (x.shape[axis] for axis in x_order)
-    filters, group_channels, *window = filter_shape = tuple(weights.shape[axis] for axis in filter_order)
+    filter_shape = tuple(weights.shape[axis] for axis in filter_order)
+    filters, group_channels, *window = filter_shape
     groups = attrs["groups"]
     if groups < 1 or channels != group_channels * groups or filters % groups:
         raise bad_input(f"the filter {weights} does not fit {channels} channels in {groups} groups")
@@ -111,10 +122,11 @@ def _convolution(problem: Problem) -> _Convolution:
     pads = tuple(int(value) for value in np.ravel(attrs["pads"]))
     if len(pads) != 4 or min(pads) < 0:
         raise bad_attr("pads must be four integers, none negative: top, bottom, left, right")
-    spare = [image[i] + pads[2 * i] + pads[2 * i + 1] - dilations[i] * (window[i] - 1) - 1 for i in (0, 1)]
-    if min(spare) < 0 or min(window) < 1:
+    # How far the window can move along each axis of the padded image.
+    travel = [image[i] + pads[2 * i] + pads[2 * i + 1] - dilations[i] * (window[i] - 1) - 1 for i in (0, 1)]
+    if min(travel) < 0 or min(window) < 1:
         raise bad_input(f"the filter {weights} does not fit into the padded image {x}")
-    output_shape = batch, filters, spare[0] // strides[0] + 1, spare[1] // strides[1] + 1
+    output_shape = batch, filters, travel[0] // strides[0] + 1, travel[1] // strides[1] + 1
     return _Convolution(x_order, filter_order, filter_shape, strides, dilations, pads, groups, output_shape)
 
 
@@ -144,7 +156,7 @@ def _convolve(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
 
 
 def _convolution_workspace(problem: Problem) -> int:
-    """Room for the image with its channels in tiles."""
+    """Return the bytes for a copy of the image whose channels are padded to whole tiles."""
     x = problem.input(0)
     batch, channels, height, width = (x.shape[axis] for axis in _convolution(problem).x_order)
     return batch * _padded(channels) * height * width * x.item_bytes
@@ -153,22 +165,27 @@ def _convolution_workspace(problem: Problem) -> int:
 OPERATORS = [
     Operator(
         ("MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"),
-        (2, 4),
-        NUMBERS,
-        _infer_product,
-        _product,
-        {"transpose_x1": False, "transpose_x2": False, "adj_x1": False, "adj_x2": False},
+        inputs=(2, 4),
+        dtypes=NUMBERS,
+        infer=_infer_product,
+        compute=_product,
+        defaults={"transpose_x1": False, "transpose_x2": False, "adj_x1": False, "adj_x2": False},
         workspace=_product_workspace,
         variant=lambda problem: "unaligned" if _product_workspace(problem) else "",
     ),
     Operator(
         ("Conv2D",),
-        (2, 4),
-        NUMBERS,
-        _infer_convolution,
-        _convolve,
-        {"strides": (1, 1, 1, 1), "pads": (0, 0, 0, 0), "dilations": (1, 1, 1, 1), "groups": 1}
-        | {"data_format": "NCHW"},
+        inputs=(2, 4),
+        dtypes=NUMBERS,
+        infer=_infer_convolution,
+        compute=_convolve,
+        defaults={
+            "strides": (1, 1, 1, 1),
+            "pads": (0, 0, 0, 0),
+            "dilations": (1, 1, 1, 1),
+            "groups": 1,
+            "data_format": "NCHW",
+        },
         workspace=_convolution_workspace,
     ),
 ]

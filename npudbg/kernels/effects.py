@@ -1,4 +1,4 @@
-"""What a task does to its operands. A run and a rebuild of memory both compute through here."""
+"""What a task does to its operands. A live run, a replay and the debugger's view of memory all compute here."""
 
 import math
 import os
@@ -18,13 +18,14 @@ from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limit
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
 _BYTE = np.dtype(np.uint8)
-_MOST_RUNS = 1 << 14
+_MOST_PIECES = 1 << 14
 
 
 class Operand(NamedTuple):
-    """A tensor in its place: device, pinned, pageable or constant. `pitch` spaces a 2-D copy's rows.
+    """A tensor and where it lies. `space` is device, pinned, pageable or constant.
 
-    `strides`, in bytes and none negative, are those of a view that is not laid out in order.
+    `pitch` is the distance between the rows of a 2-D copy. `strides` are given for a view that is not contiguous.
+    They count bytes, and none is negative.
     """
 
     spec: Spec
@@ -35,7 +36,7 @@ class Operand(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        """From the first byte to the last."""
+        """The distance from its first byte to just past its last, with any gaps."""
         if self.strides and self.spec.elements:
             steps = zip(self.spec.shape, self.strides, strict=True)
             return sum((size - 1) * stride for size, stride in steps) + self.spec.item_bytes
@@ -45,20 +46,27 @@ class Operand(NamedTuple):
         return (height - 1) * self.pitch + width
 
     def runs(self) -> list[tuple[int, int, int, int]]:
-        """Its bytes, as (start, width, pitch, rows). A view of too many pieces counts with its gaps."""
-        start, whole = self.address or 0, self.size_bytes
+        """Return the bytes that it covers, as evenly spaced rows: (start, width, pitch, rows).
+
+        A view that falls into too many pieces counts as one row, gaps included.
+        """
+        start = self.address or 0
+        whole = self.size_bytes
         if self.pitch is not None and self.pitch != self.spec.shape[1]:
             return [(start, self.spec.shape[1], self.pitch, self.spec.shape[0])]
         if not self.strides or not whole:
             return [(start, whole, 0, 1)]
-        width, axes = self.spec.item_bytes, sorted(zip(self.strides, self.spec.shape, strict=True))
+        axes = sorted(zip(self.strides, self.spec.shape, strict=True))
         axes = [(stride, size) for stride, size in axes if stride and size > 1]
+        # The innermost axes that leave no gap make up one row.
+        width = self.spec.item_bytes
         while axes and axes[0][0] <= width:
             stride, size = axes.pop(0)
             width += stride * (size - 1)
-        if not axes or math.prod(size for _, size in axes) > _MOST_RUNS:
+        if not axes or math.prod(size for _, size in axes) > _MOST_PIECES:
             return [(start, whole, 0, 1)]
-        (pitch, rows), starts = axes[0], [start]
+        pitch, rows = axes[0]
+        starts = [start]
         for stride, size in axes[1:]:
             if stride == pitch * rows and len(starts) == 1:
                 rows *= size
@@ -67,7 +75,7 @@ class Operand(NamedTuple):
         return [(first, width, pitch, rows) for first in starts]
 
     def ranges(self) -> list[tuple[int, int]]:
-        """The (start, stop) addresses that it covers."""
+        """Return the (start, stop) addresses of each row that it covers."""
         return [
             (start + row * pitch, start + row * pitch + width)
             for start, width, pitch, rows in self.runs()
@@ -75,7 +83,7 @@ class Operand(NamedTuple):
         ]
 
     def over(self, buffer: Any, offset: int = 0) -> Array:
-        """The tensor as a view of a buffer."""
+        """Return the tensor as a view of a buffer, starting at `offset`."""
         dtype = NUMPY_TYPES[self.spec.dtype]
         if self.spec.elements == 0:
             return np.empty(self.spec.shape, dtype)
@@ -84,29 +92,32 @@ class Operand(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How outputs follow from inputs. `op_type` is None unless the kind is kernel."""
+    """All that is needed to compute a task's outputs from its inputs. `op_type` is None unless `kind` is kernel."""
 
     kind: str
     op_type: str | None
     problem: Problem
     saturates: bool = False
     tiled: TiledKernel | None = None
-    """If it runs instruction by instruction."""
+    """The kernel's instructions, if it runs instruction by instruction."""
     foreign: Foreign | None = None
 
     @property
     def is_users(self) -> bool:
-        """Such a kernel may leave outputs as they were, so what it wrote is recorded as data."""
+        """Whether a user wrote the kernel. It may leave outputs as they were, so they are recorded as data."""
         return self.foreign is not None or (self.tiled is not None and not self.tiled.program.is_built_in)
 
 
 class Result(NamedTuple):
+    """What `evaluate` computed."""
+
     outputs: Sequence[Array]
     magnitude: float | None = None
     """The sum of the float outputs' absolute values: it tells rounding from a real difference."""
     overflowed: int = 0
     """How many values came out as Inf or NaN, before any saturation."""
     run: Run | None = None
+    """The interpreter's state at the end, for a tiled kernel."""
 
 
 def _run_tiled(recipe: Recipe, run: Run, arrays: Sequence[Array | None]) -> list[Array]:
@@ -114,45 +125,47 @@ def _run_tiled(recipe: Recipe, run: Run, arrays: Sequence[Array | None]) -> list
         return run.finish()
     except KernelFault as fault:
         if not recipe.is_users and recipe.op_type:
-            try:  # The fast form knows what the values mean, so it tells the fault better.
+            # The built-in's NumPy form knows what the values mean, so its message is the clearer one.
+            try:
                 registry.compute(recipe.op_type, recipe.problem, arrays)
-            except KernelFault as told:
-                raise KernelFault(str(told), **told.details, instruction=fault.details["instruction"]) from None
+            except KernelFault as clearer:
+                instruction = fault.details["instruction"]
+                raise KernelFault(str(clearer), **clearer.details, instruction=instruction) from None
         raise
 
 
 def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Array] = ()) -> Result:
-    """`before` is what the outputs held, which only a user's kernel needs."""
+    """Compute a task's outputs. `before` is what the outputs held, which only a user's kernel needs."""
     if recipe.kind == "copy":
         return Result([np.asarray(arrays[0])])
-    if recipe.op_type is None:
+    if recipe.op_type is None:  # A memset.
         value = np.uint8(recipe.problem.attrs["value"])
         return Result([np.broadcast_to(value, recipe.problem.outputs[0].shape)])
     run = None
     if recipe.tiled:
-        run = Run(
-            recipe.tiled, arrays, before or [np.zeros(s.shape, NUMPY_TYPES[s.dtype]) for s in recipe.problem.outputs]
-        )
+        before = before or [np.zeros(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in recipe.problem.outputs]
+        run = Run(recipe.tiled, arrays, before)
     with np.errstate(all="ignore"):
         outputs: Sequence[Array]
         if recipe.foreign:
             outputs = recipe.foreign.run(recipe.problem, arrays, before)
+        elif run:
+            outputs = _run_tiled(recipe, run, arrays)
         else:
-            outputs = (
-                _run_tiled(recipe, run, arrays) if run else registry.compute(recipe.op_type, recipe.problem, arrays)
-            )
+            outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
         magnitude = magnitude_of(recipe, outputs)
         overflowed = 0
         if magnitude is not None and not math.isfinite(magnitude):
             overflowed = sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in outputs)
         if overflowed and recipe.saturates:
-            specs = recipe.problem.outputs
-            outputs = [_saturated(a) if s.dtype in FLOATS else a for s, a in zip(specs, outputs, strict=True)]
+            pairs = zip(recipe.problem.outputs, outputs, strict=True)
+            outputs = [_saturated(array) if spec.dtype in FLOATS else array for spec, array in pairs]
             magnitude = magnitude_of(recipe, outputs)
     return Result(outputs, magnitude, overflowed, run)
 
 
 def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
+    """Return the sum of the float outputs' absolute values, or None if no output is a float."""
     floats = [array for at, array in enumerate(outputs) if recipe.problem.outputs[at].dtype in FLOATS]
     total = 0.0
     for array in floats:
@@ -163,18 +176,19 @@ def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
 
 
 def _saturated(array: Array) -> Array:
+    """Replace Inf by the type's largest value and NaN by 0, as chips that saturate do."""
     largest = float_limits(array.dtype.name)[0]
     clamped = np.nan_to_num(widened(array), nan=0.0, posinf=largest, neginf=-largest)
     return np.asarray(clamped).astype(array.dtype)
 
 
 def raw_bytes(array: Array) -> memoryview:
-    """The elements in order. It copies only an array that has gaps."""
+    """Return the bytes of the elements in order. Only an array that is not contiguous is copied."""
     return array.ravel().view(_BYTE).data
 
 
 def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
-    """63 bits that stand for the outputs' bytes."""
+    """Return a 63-bit hash of the outputs' bytes."""
     hasher = xxhash.xxh3_64()
     if recipe.kind == "memset":
         hasher.update(f"{outputs[0].size} bytes of {outputs[0].flat[0]}".encode())
@@ -185,6 +199,7 @@ def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
 
 
 def input_digest(inputs: Sequence[Array | None]) -> int:
+    """Return a 63-bit hash of the inputs' bytes."""
     hasher = xxhash.xxh3_64()
     for array in inputs:
         hasher.update(b"" if array is None else raw_bytes(array))
@@ -192,11 +207,12 @@ def input_digest(inputs: Sequence[Array | None]) -> int:
 
 
 def magnitude_bits(magnitude: float | None) -> int:
+    """Return the bits of the double as the integer that a trace stores, or -1 for None."""
     return -1 if magnitude is None else int.from_bytes(struct.pack(">d", magnitude), signed=True)
 
 
 def only_rounding_apart(recipe: Recipe, bits: int | None, other_bits: int | None) -> bool:
-    """Whether two magnitudes are as near as the last bits of the outputs could make them."""
+    """Whether two magnitudes are so near that rounding in the outputs' last bits explains their difference."""
     if bits is None or other_bits is None or min(bits, other_bits) < 0:
         return False
     one, other = struct.unpack("2d", struct.pack("2q", bits, other_bits))
@@ -206,7 +222,7 @@ def only_rounding_apart(recipe: Recipe, bits: int | None, other_bits: int | None
 
 @cache
 def arithmetic() -> str:
-    """Stands for all that decides the last bits of floats here: NumPy, its BLAS and the processor."""
+    """Return a hash of all that decides the last bits of floats on this machine: NumPy, its BLAS and the processor."""
     config = np.show_config("dicts")
     facts = (
         np.__version__,

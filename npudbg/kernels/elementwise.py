@@ -31,22 +31,28 @@ def _variant(problem: Problem) -> str:
 
 
 def _operator(
-    names: str, arity: int, dtypes: Sequence[str], function: Callable[..., Any], gives: str | None = None,
+    names: str,
+    arity: int,
+    dtypes: Sequence[str],
+    function: Callable[..., Any],
+    output_type: str | None = None,
     **defaults: Any,
-) -> Operator:  # fmt: skip
-    """`function` takes the inputs, then the attributes that have defaults. It `gives` their type, unless told."""
+) -> Operator:
+    """Build an operator from a NumPy function, which takes the inputs and then the attributes in `defaults`.
+
+    The result has the inputs' type, unless `output_type` names another.
+    """
 
     def compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
         return [function(*map(widened, arrays), **{name: problem.attrs[name] for name in defaults})]
 
     def infer(problem: Problem) -> list[Spec]:
         _check_attrs(problem.attrs, defaults)
-        return [spec._replace(dtype=gives or spec.dtype) for spec in _infer(problem)]
+        return [spec._replace(dtype=output_type or spec.dtype) for spec in _infer(problem)]
 
     return Operator(
-        tuple(names.split()), (arity, arity), dtypes, infer, compute, defaults,
-        variant=_variant, any_format=True,
-    )  # fmt: skip
+        tuple(names.split()), (arity, arity), dtypes, infer, compute, defaults, variant=_variant, any_format=True
+    )
 
 
 def _check_attrs(attrs: Attrs, defaults: Attrs) -> None:
@@ -104,12 +110,14 @@ def _cast(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     if problem.attrs["truncate"] and x.dtype.kind == "f" and target in FLOATS:
         nearest = x.astype(NUMPY_TYPES[target])
         bits = nearest.view(f"u{nearest.itemsize}")
-        return [np.asarray(bits - (np.abs(widened(nearest)) > np.abs(x))).view(nearest.dtype)]
+        # Where rounding went away from zero, the float just before it is the truncated value.
+        rounded_up = np.abs(widened(nearest)) > np.abs(x)
+        return [np.where(rounded_up, bits - bits.dtype.type(1), bits).view(nearest.dtype)]
     return [x]
 
 
 def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
-    """Towards zero and clamped, with NaN as 0. NumPy leaves those cases to the processor."""
+    """Round towards zero, clamp to the type's range, and make NaN 0. NumPy leaves such cases to the processor."""
     limits = np.iinfo(dtype)
     wide = np.nan_to_num(x.astype(np.float64), nan=0.0)
     too_high = wide >= float(limits.max)
@@ -118,9 +126,11 @@ def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _condition_shape(problem: Problem, by_row: bool) -> tuple[int, ...]:
-    """Select takes a vector that picks whole rows, where SelectV2 broadcasts as NumPy does."""
+    """Return the shape as which the condition broadcasts. In Select, but not SelectV2, a vector picks whole rows."""
     condition, x = problem.input(0).shape, problem.input(1).shape
-    return condition + (1,) * (len(x) - 1) if by_row and condition == x[:1] and len(x) > 1 else condition
+    if by_row and len(x) > 1 and condition == x[:1]:
+        return condition + (1,) * (len(x) - 1)
+    return condition
 
 
 def _select(name: str, by_row: bool) -> Operator:
@@ -175,12 +185,12 @@ OPERATORS = [
     _operator("LogicalNot", 1, EVERY_TYPE, np.logical_not, "bool"),
     Operator(
         ("Cast",),
-        (1, 1),
-        EVERY_TYPE,
-        _infer_cast,
-        _cast,
-        {"truncate": False},
-        ("dst_type",),
+        inputs=(1, 1),
+        dtypes=EVERY_TYPE,
+        infer=_infer_cast,
+        compute=_cast,
+        defaults={"truncate": False},
+        other_attrs=("dst_type",),
         any_format=True,
     ),
     _select("Select", by_row=True),

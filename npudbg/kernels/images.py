@@ -3,53 +3,72 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input
 from npudbg.kernels.tensors import FLOATS, Array, Spec, widened
 
-_WINDOW = ("ksize", "strides", "dilations", "pads")
+_WINDOW_ATTRS = ("ksize", "strides", "dilations", "pads")
 _LARGEST_WINDOW = 1 << 16
 
 
-def _axes(problem: Problem) -> list[tuple[int, int, int, int, int, int]]:
-    """For each spatial axis: the window, stride, dilation, padding before and after, and the output's size."""
-    x, attrs, found = problem.input(0), problem.attrs, []
+class _Axis(NamedTuple):
+    """How a pooling window moves along one spatial axis."""
+
+    window: int
+    stride: int
+    dilation: int
+    pad_before: int
+    pad_after: int
+    output_size: int
+
+    def slices(self) -> list[slice]:
+        """Return, for each position within the window, the elements that it meets as the window moves."""
+        length = (self.output_size - 1) * self.stride + 1
+        starts = (position * self.dilation for position in range(self.window))
+        return [slice(start, start + length, self.stride) for start in starts]
+
+
+def _axes(problem: Problem) -> list[_Axis]:
+    x = problem.input(0)
+    attrs = problem.attrs
     rank = len(x.shape) - 2
-    window, strides, dilations = (attrs.get(name) or (1,) * rank for name in _WINDOW[:3])
+    window, strides, dilations = (attrs.get(name) or (1,) * rank for name in ("ksize", "strides", "dilations"))
     pads = attrs.get("pads") or (0,) * 2 * rank
     if {len(window), len(strides), len(dilations), len(pads) / 2} != {rank} or rank < 1:
         raise bad_attr(f"ksize, strides and dilations need one entry for each spatial axis of {x}, and pads two")
     if min(*window, *strides, *dilations) < 1 or min(pads) < 0 or np.prod(window, dtype=float) > _LARGEST_WINDOW:
         raise bad_attr("ksize, strides and dilations must be positive, and pads not negative")
+    found = []
     for axis, size in enumerate(x.shape[2:]):
-        (before, after), stride = pads[2 * axis : 2 * axis + 2], strides[axis]
-        spare = size + before + after - dilations[axis] * (window[axis] - 1) - 1
-        count = (-(-spare // stride) if attrs["ceil_mode"] else spare // stride) + 1
-        count -= bool(attrs["ceil_mode"]) and (count - 1) * stride >= size + before
+        before, after = pads[2 * axis : 2 * axis + 2]
+        stride = strides[axis]
+        travel = size + before + after - dilations[axis] * (window[axis] - 1) - 1
+        count = travel // stride + 1
+        if attrs["ceil_mode"]:
+            count = (travel + stride - 1) // stride + 1
+            if (count - 1) * stride >= size + before:  # The last window would start in the padding.
+                count -= 1
         if count < 1:
             raise bad_input(f"the window {list(window)} does not fit into {x}")
-        found.append((window[axis], stride, dilations[axis], before, after, count))
+        found.append(_Axis(window[axis], stride, dilations[axis], before, after, count))
     return found
 
 
 def _infer_pool(problem: Problem) -> list[Spec]:
     x = problem.input(0)
-    return [Spec(x.dtype, (*x.shape[:2], *(axis[-1] for axis in _axes(problem))))]
+    return [Spec(x.dtype, (*x.shape[:2], *(axis.output_size for axis in _axes(problem))))]
 
 
 def _slide(problem: Problem, x: Array, join: np.ufunc, padding: float, beyond: float) -> Any:
-    """`beyond` fills what a last window reaches past the padding."""
+    """Join the elements of each window. `beyond` is the value of what a last window covers past the padding."""
     axes = _axes(problem)
-    x = np.pad(x, [(0, 0), (0, 0), *(axis[3:5] for axis in axes)], constant_values=padding)
-    x = np.pad(x, [(0, 0), (0, 0), *((0, axis[1] - 1) for axis in axes)], constant_values=beyond)
-    parts = [
-        [slice(at * dilation, at * dilation + (count - 1) * stride + 1, stride) for at in range(window)]
-        for window, stride, dilation, _, _, count in axes
-    ]
-    return reduce(join, (x[:, :, *where] for where in product(*parts)))
+    x = np.pad(x, [(0, 0), (0, 0), *((axis.pad_before, axis.pad_after) for axis in axes)], constant_values=padding)
+    x = np.pad(x, [(0, 0), (0, 0), *((0, axis.stride - 1) for axis in axes)], constant_values=beyond)
+    positions = product(*(axis.slices() for axis in axes))
+    return reduce(join, (x[:, :, *position] for position in positions))
 
 
 def _max_pool(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
@@ -58,7 +77,8 @@ def _max_pool(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
 
 def _average_pool(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     x = widened(arrays[0])
-    counts = _slide(problem, np.ones((1, 1, *x.shape[2:]), x.dtype), np.add, not problem.attrs["exclusive"], 0)
+    weight_of_padding = 0 if problem.attrs["exclusive"] else 1
+    counts = _slide(problem, np.ones((1, 1, *x.shape[2:]), x.dtype), np.add, weight_of_padding, 0)
     return [_slide(problem, x, np.add, 0, 0) / counts]
 
 
@@ -76,9 +96,9 @@ def _batch_norm(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
 
 
 OPERATORS = [
-    Operator(("MaxPool",), (1, 1), FLOATS, _infer_pool, _max_pool, {"ceil_mode": False}, _WINDOW),
+    Operator(("MaxPool",), (1, 1), FLOATS, _infer_pool, _max_pool, {"ceil_mode": False}, _WINDOW_ATTRS),
     Operator(
-        ("AvgPool",), (1, 1), FLOATS, _infer_pool, _average_pool, {"ceil_mode": False, "exclusive": True}, _WINDOW
+        ("AvgPool",), (1, 1), FLOATS, _infer_pool, _average_pool, {"ceil_mode": False, "exclusive": True}, _WINDOW_ATTRS
     ),
     Operator(("BNInfer",), (5, 5), FLOATS, _infer_norm, _batch_norm, {"epsilon": 1e-5}),
 ]

@@ -1,4 +1,4 @@
-"""Reads the kernels of an operator library: a Python module, or a shared object. It registers nothing."""
+"""Reads the kernels of an operator library, which is a Python module or a shared object. The runtime registers them."""
 
 import _ctypes
 import ctypes
@@ -24,14 +24,21 @@ from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Array, Spec
 
 ABI = 1
 _MOST_OPERANDS = 64
-_MARGIN_BYTES, _UNTOUCHED = 1 << 16, 0xA5
-"""Around each output of native code, so that an overrun is seen and harms nothing."""
+_MARGIN_BYTES = 1 << 16
+"""The size of the margins around each output of native code, so that an overrun is seen and harms nothing."""
+_UNTOUCHED = 0xA5
+"""The byte that fills the margins."""
 
 
+# These four structures are those of npudbg_kernel.h.
 class _Tensor(Structure):
     _fields_ = (
-        ("data", c_void_p), ("shape", POINTER(c_int64)), ("elements", c_int64), ("rank", c_int32), ("dtype", c_int32),
-    )  # fmt: skip
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("elements", c_int64),
+        ("rank", c_int32),
+        ("dtype", c_int32),
+    )
 
 
 class _Attr(Structure):
@@ -40,25 +47,34 @@ class _Attr(Structure):
 
 class _Call(Structure):
     _fields_ = (
-        ("inputs", POINTER(_Tensor)), ("outputs", POINTER(_Tensor)), ("attrs", POINTER(_Attr)),
-        ("attr_count", c_int32), ("message", c_char * 256),
-    )  # fmt: skip
+        ("inputs", POINTER(_Tensor)),
+        ("outputs", POINTER(_Tensor)),
+        ("attrs", POINTER(_Attr)),
+        ("attr_count", c_int32),
+        ("message", c_char * 256),
+    )
 
 
 class _Kernel(Structure):
     _fields_ = (
-        ("name", c_char_p), ("inputs", c_int32), ("outputs", c_int32),
+        ("name", c_char_p),
+        ("inputs", c_int32),
+        ("outputs", c_int32),
         ("run", ctypes.PYFUNCTYPE(c_int32, POINTER(_Call))),
-    )  # fmt: skip
+    )
 
 
 class Entry(NamedTuple):
+    """One kernel of a library: its function, and how many inputs and outputs it has."""
+
     run: Callable[[Sequence[Array], Sequence[Array], Attrs], object]
     inputs: int
     outputs: int
 
 
 class Rejected(NpuError):
+    """A file cannot be loaded as a library."""
+
     def __init__(self, path: Path, why: str) -> None:
         super().__init__(Code.INVALID_FILE, f"cannot load the library {path}: {why}")
 
@@ -72,9 +88,10 @@ class LibraryCode:
     is_open: bool = True
 
     def close(self) -> None:
-        was_open, self.is_open = self.is_open, False
-        if was_open and self.handle:
-            _ctypes.dlclose(self.handle)
+        if self.is_open:
+            self.is_open = False
+            if self.handle:
+                _ctypes.dlclose(self.handle)
 
     def _run(self, entry: Entry, problem: Problem, arrays: Sequence[Any], before: Sequence[Array]) -> list[Array]:
         if not self.is_open:
@@ -92,13 +109,13 @@ class LibraryCode:
         entry = self.kernels[name]
 
         def infer(problem: Problem) -> Sequence[Spec]:
-            first = [problem.input(slot) for slot in range(entry.inputs)][0]  # noqa: RUF015 - none may be missing
+            inputs = [problem.input(slot) for slot in range(entry.inputs)]  # This raises if one is missing.
             if len(problem.outputs) not in (0, entry.outputs):
                 raise bad_input(f"it has {entry.outputs} outputs, not {len(problem.outputs)}")
             for spec in problem.outputs:
                 if spec.dtype not in EVERY_TYPE or min(spec.shape, default=0) < 0:
                     raise bad_input(f"an output cannot be {spec}")
-            return problem.outputs or [Spec(first.dtype, first.shape)] * entry.outputs
+            return problem.outputs or [Spec(inputs[0].dtype, inputs[0].shape)] * entry.outputs
 
         foreign = Foreign(partial(self._run, entry))
         return Operator(
@@ -119,7 +136,7 @@ def _python_entry(path: Path, name: str, given: Any) -> Entry:
     return Entry(lambda sources, targets, attrs: function(*sources, *targets, **attrs), inputs, outputs)
 
 
-def _python(path: Path, source: bytes) -> LibraryCode:
+def _read_python(path: Path, source: bytes) -> LibraryCode:
     names: dict[str, Any] = {"__name__": path.stem, "__file__": str(path)}
     try:
         exec(compile(source, str(path.absolute()), "exec", dont_inherit=True), names)
@@ -132,12 +149,22 @@ def _python(path: Path, source: bytes) -> LibraryCode:
 
 
 def _tensors(arrays: Sequence[Array]) -> Any:
-    return (_Tensor * len(arrays))(
-        *(
-            _Tensor(a.ctypes.data, (c_int64 * a.ndim)(*a.shape), a.size, a.ndim, TYPE_NUMBERS[a.dtype.name])
-            for a in arrays
-        )
-    )
+    """Describe the arrays as a C array of tensors."""
+    tensors = []
+    for array in arrays:
+        shape = (c_int64 * array.ndim)(*array.shape)
+        tensors.append(_Tensor(array.ctypes.data, shape, array.size, array.ndim, TYPE_NUMBERS[array.dtype.name]))
+    return (_Tensor * len(tensors))(*tensors)
+
+
+def _check_margins(padded: Array, slot: int) -> None:
+    """Raise a fault if a kernel has written into the margins around an output."""
+    margins = {"past the end of": padded[-_MARGIN_BYTES:], "before": padded[_MARGIN_BYTES - 1 :: -1]}
+    for where, margin in margins.items():
+        written = np.flatnonzero(margin != _UNTOUCHED)
+        if written.size:
+            reach = int(written[-1]) + 1
+            raise KernelFault(f"it wrote {reach:,} bytes {where} out{slot}", operand=f"out{slot}", overrun=True)
 
 
 def _run_native(function: Any, inputs: Sequence[Array], outputs: Sequence[Array], attrs: Attrs) -> None:
@@ -146,22 +173,26 @@ def _run_native(function: Any, inputs: Sequence[Array], outputs: Sequence[Array]
         for name, value in attrs.items()
         for item in np.ravel(value).tolist()
     ]
-    rooms = [np.full(array.nbytes + 2 * _MARGIN_BYTES, _UNTOUCHED, np.uint8) for array in outputs]
-    targets = [np.ndarray(a.shape, a.dtype, room, _MARGIN_BYTES) for a, room in zip(outputs, rooms, strict=True)]
+    buffers = [np.full(array.nbytes + 2 * _MARGIN_BYTES, _UNTOUCHED, np.uint8) for array in outputs]
+    targets = [
+        np.ndarray(array.shape, array.dtype, buffer, _MARGIN_BYTES)
+        for array, buffer in zip(outputs, buffers, strict=True)
+    ]
     for target, output in zip(targets, outputs, strict=True):
         target[...] = output
     call = _Call(_tensors(inputs), _tensors(targets), (_Attr * len(items))(*items), len(items))
     if status := function(ctypes.byref(call)):
         raise KernelFault(call.message.decode("utf-8", "replace") or f"it returned {status}")
-    for slot, (output, target, room) in enumerate(zip(outputs, targets, rooms, strict=True)):
-        for where, margin in (("past the end of", room[-_MARGIN_BYTES:]), ("before", room[_MARGIN_BYTES - 1 :: -1])):
-            for reach in np.flatnonzero(margin != _UNTOUCHED)[-1:].tolist():
-                raise KernelFault(f"it wrote {reach + 1:,} bytes {where} out{slot}", operand=f"out{slot}", overrun=True)
-        output[...] = target
+    for slot, output in enumerate(outputs):
+        _check_margins(buffers[slot], slot)
+        output[...] = targets[slot]
 
 
-def _native(path: Path) -> LibraryCode:
-    """It is loaded from a copy, so that the file can be rebuilt meanwhile, and first in a process that may crash."""
+def _read_native(path: Path) -> LibraryCode:
+    """Load a shared object.
+
+    A copy is loaded, so that the file can be rebuilt meanwhile. Another process tries it first, in case it crashes.
+    """
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         copy = shutil.copy(path, folder)
         trial = [sys.executable, "-I", "-S", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", copy]
@@ -178,7 +209,8 @@ def _native(path: Path) -> LibraryCode:
         _check_version(path, shared.npudbg_abi())
         shared.npudbg_kernels.restype = POINTER(_Kernel)
         table = shared.npudbg_kernels()
-        for kernel in takewhile(lambda one: one.name, (table[at] for at in count())) if table else ():
+        listed = (table[index] for index in count()) if table else ()
+        for kernel in takewhile(lambda kernel: kernel.name, listed):  # An entry without a name ends the table.
             name = kernel.name.decode("utf-8", "replace")
             if not kernel.run or name in code.kernels:
                 raise Rejected(path, f"its kernel {name!r} has no function, or comes twice")
@@ -191,11 +223,12 @@ def _native(path: Path) -> LibraryCode:
 
 def read_library(path: Path) -> LibraryCode:
     try:
-        code = _python(path, path.read_bytes()) if path.suffix == ".py" else _native(path)
+        code = _read_python(path, path.read_bytes()) if path.suffix == ".py" else _read_native(path)
     except OSError as error:
         raise Rejected(path, error.strerror or str(error)) from None
     for name, entry in code.kernels.items():
-        if not (isinstance(name, str) and name and all(1 <= n <= _MOST_OPERANDS for n in entry[1:])):
+        counts_fit = 1 <= entry.inputs <= _MOST_OPERANDS and 1 <= entry.outputs <= _MOST_OPERANDS
+        if not (isinstance(name, str) and name and counts_fit):
             code.close()
             raise Rejected(path, f"its kernel {name!r} needs a name, and from 1 to {_MOST_OPERANDS} inputs and outputs")
     if not code.kernels:

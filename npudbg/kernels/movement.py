@@ -17,13 +17,15 @@ from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Spec
 
 
 def gather_axes(problem: Problem) -> tuple[int, int]:
+    """Return the axis that a gather indexes, and the number of batch dimensions."""
     x, indices = problem.input(0), problem.input(1)
     if indices.dtype not in INTEGERS:
         raise bad_type(f"the indices are {indices.dtype}, but must be integers")
     if not x.shape:
         raise bad_input("it cannot gather from a scalar")
     batch = problem.attrs["batch_dims"]
-    batch += len(indices.shape) if batch < 0 else 0
+    if batch < 0:
+        batch += len(indices.shape)
     axis = axis_of((problem.integers(2, "axis") or [batch])[0], len(x.shape))
     if not 0 <= batch <= min(axis, len(indices.shape)) or x.shape[:batch] != indices.shape[:batch]:
         raise bad_attr(f"batch_dims {batch} does not fit {x}, {indices} and axis {axis}")
@@ -49,8 +51,12 @@ def _gather(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
         others = f" ({bad.size - 1:,} more are out of range)" if bad.size > 1 else ""
         raise KernelFault(
             f"index in1{where} = {value} is outside the valid range {lowest}..{rows - 1}{others}",
-            operand="in1", element=element, value=value, valid=[lowest, rows - 1], position=int(bad[0]),
-        )  # fmt: skip
+            operand="in1",
+            element=element,
+            value=value,
+            valid=[lowest, rows - 1],
+            position=int(bad[0]),
+        )
     indices = indices.astype(np.intp)
     if not batch:
         return [np.take(x, indices, axis)]
@@ -92,16 +98,22 @@ def _infer_transpose(problem: Problem) -> list[Spec]:
 
 
 def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
-    """The axis is an attribute, or else one integer before (Concat) or after (ConcatV2) the tensors."""
+    """Build a concatenation. Its axis is an attribute, or an input before (Concat) or after (ConcatV2) the tensors."""
 
     def axis_slots(problem: Problem) -> list[int]:
-        slot = 0 if axis_first else len(problem.inputs) - 1
-        spec, other = problem.input(slot), problem.input(len(problem.inputs) - 1 - slot)
-        named = "concat_dim" in problem.attrs or "axis" in problem.attrs
-        integer = spec.dtype in ("int32", "int64") and spec.shape in ((), (1,))
-        return [slot] if integer and len(problem.inputs) > 1 and (not named or spec.dtype != other.dtype) else []
+        """Return the slot of the input that holds the axis, in a list that is empty if none does."""
+        last = len(problem.inputs) - 1
+        slot = 0 if axis_first else last
+        candidate = problem.input(slot)
+        tensor = problem.input(last - slot)
+        has_attribute = "concat_dim" in problem.attrs or "axis" in problem.attrs
+        is_one_integer = candidate.dtype in ("int32", "int64") and candidate.shape in ((), (1,))
+        if is_one_integer and last > 0 and (not has_attribute or candidate.dtype != tensor.dtype):
+            return [slot]
+        return []
 
     def layout(problem: Problem) -> tuple[list[int], int]:
+        """Return the slots of the tensors to join, and the axis."""
         given = axis_slots(problem)
         slots = [slot for slot in range(len(problem.inputs)) if slot not in given]
         axis = problem.integers(given[0] if given else len(problem.inputs), "concat_dim", "axis") or [0]
@@ -110,7 +122,7 @@ def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
     def infer(problem: Problem) -> list[Spec]:
         slots, axis = layout(problem)
         shapes = [problem.input(slot).shape for slot in slots]
-        if len({(len(s), s[:axis], s[axis + 1 :]) for s in shapes}) > 1 or not shapes[0]:
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1 or not shapes[0]:
             raise bad_input(f"shapes {[list(shape) for shape in shapes]} do not join along axis {axis}")
         joined = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
         return [Spec(problem.same_type(*slots), joined)]
@@ -120,9 +132,15 @@ def _concat(names: tuple[str, ...], axis_first: bool) -> Operator:
         return [np.concatenate([arrays[slot] for slot in slots], axis)]
 
     return Operator(
-        names, (1, 4096), EVERY_TYPE, infer, compute,
-        other_attrs=("concat_dim", "axis"), parameters=axis_slots, typed_by=-1 if axis_first else 0,
-    )  # fmt: skip
+        names,
+        (1, 4096),
+        EVERY_TYPE,
+        infer,
+        compute,
+        other_attrs=("concat_dim", "axis"),
+        parameters=axis_slots,
+        typed_by=-1 if axis_first else 0,
+    )
 
 
 OPERATORS = [

@@ -1,4 +1,4 @@
-"""What an operator is made of."""
+"""The types that describe an operator and one use of it, and helpers for checking its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Problem:
         return self.inputs[slot] if slot < len(self.inputs) else None
 
     def integers(self, slot: int, *attr_names: str) -> list[int] | None:
-        """A small integer parameter, given as an input or as an attribute. None if it is neither."""
+        """Return a list of integers that is given as an input or as an attribute, or None if it is neither."""
         spec = self.optional(slot)
         if spec is None:
             given = next((self.attrs[name] for name in attr_names if self.attrs.get(name) is not None), None)
@@ -65,13 +65,14 @@ class Problem:
         return [int(item) for item in np.frombuffer(spec.constant, NUMPY_TYPES[spec.dtype])]
 
     def same_type(self, *slots: int) -> str:
+        """Return the type that these inputs share, or raise if they differ."""
         found = {spec.dtype for slot in slots if (spec := self.optional(slot))}
         if len(found) > 1:
             raise bad_input(f"its inputs mix {' and '.join(sorted(found))}; cast them to one type")
         return self.input(slots[0]).dtype
 
     def declared_type(self, allowed: Sequence[str], default: str, slot: int = 0) -> str:
-        """The declared type of an output, where the operator can produce it."""
+        """Return the declared type of an output if it is among `allowed`, and otherwise `default`."""
         declared = self.outputs[slot].dtype if slot < len(self.outputs) else default
         return declared if declared in allowed else default
 
@@ -93,25 +94,28 @@ class Foreign:
 
 @dataclass(frozen=True)
 class Operator:
-    """`infer` validates a problem and gives its outputs; `compute` gives their values, in any dtype."""
+    """An entry of the registry. `infer` validates a problem and describes its outputs; `compute` gives their values."""
 
     names: tuple[str, ...]
     inputs: tuple[int, int]
-    """The fewest and the most."""
+    """The fewest and the most inputs that it takes."""
     dtypes: Sequence[str]
-    """Of the input in `typed_by`."""
+    """The types that the input in slot `typed_by` may have."""
     infer: Infer
     compute: Compute | None
-    """None for a user's kernel, which has `tiling` or `foreign` in its place."""
+    """Its results are cast to the outputs' types. A user's kernel has `tiling` or `foreign` instead."""
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
-    """Those that it reads, but that have no default."""
+    """The attributes that it reads, but that have no default."""
     parameters: Callable[[Problem], Sequence[int]] = lambda _: ()
     """The inputs whose values decide shapes."""
     workspace: Callable[[Problem], int] = lambda _: 0
+    """The bytes of scratch memory that it needs."""
     variant: Callable[[Problem], str] = lambda _: ""
+    """A suffix for the kernel's name, such as `unaligned`."""
     typed_by: int = 0
     any_format: bool = False
+    """Whether it also takes the tiled formats, such as FRACTAL_NZ."""
     picks_from: tuple[int, ...] = ()
     """The inputs of which it reads only a part."""
     tiling: Callable[[Chip, Problem], "Tiling"] | None = None
@@ -142,6 +146,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def axis_of(axis: int, rank: int) -> int:
+    """Return the axis counted from the front. A scalar counts as having one dimension."""
     if not -max(rank, 1) <= axis < max(rank, 1):
         raise bad_attr(f"axis {axis} is outside a tensor of {rank} dimensions")
     return int(axis) % max(rank, 1)

@@ -1,6 +1,7 @@
 """Reductions, and the normalisations that are built on them."""
 
 from collections.abc import Callable, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, bad_input, broadcast
 from npudbg.kernels.tensors import FLOATS, NUMBERS, Array, Shape, Spec, widened
 
-_SPLIT_ELEMENTS = 1 << 16  # From here on, cores share a row and meet in the workspace.
+_SPLIT_ELEMENTS = 1 << 16  # A row this long is split among cores, which join their sums in the workspace.
 _PARTIAL_SUM_BYTES = 64 * 32
 
 
@@ -17,6 +18,7 @@ def _axes(given: Sequence[int], rank: int) -> Shape:
 
 
 def _reduced(shape: Shape, axes: Shape, keep: bool = True) -> Shape:
+    """Return the shape after a reduction, whose axes become 1 or, without `keep`, go."""
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
 
 
@@ -30,7 +32,8 @@ def _reduction_axes(problem: Problem) -> Shape:
 
 def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_elements: bool = False) -> Operator:
     def infer(problem: Problem) -> list[Spec]:
-        x, axes = problem.input(0), _reduction_axes(problem)
+        x = problem.input(0)
+        axes = _reduction_axes(problem)
         if needs_elements and any(x.shape[axis] == 0 for axis in axes):
             raise bad_input(f"{x} has no elements to reduce")
         keep = problem.attrs["keep_dims"] or problem.attrs.get("keepdims", False)
@@ -55,8 +58,11 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
 
 
 def _mean(x: Array, axes: Shape) -> Any:
-    count, total = int(np.prod([x.shape[axis] for axis in axes])), x.sum(axes, keepdims=True)
-    return total / count if x.dtype.kind == "f" else (total - np.fmod(total, count)) // count
+    count = int(np.prod([x.shape[axis] for axis in axes]))
+    total = x.sum(axes, keepdims=True)
+    if x.dtype.kind == "f":
+        return total / count
+    return (total - np.fmod(total, count)) // count  # Integers round towards zero, as in C.
 
 
 def softmax_axes(problem: Problem) -> Shape:
@@ -71,15 +77,18 @@ def _infer_softmax(problem: Problem) -> list[Spec]:
 
 
 def _softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
-    x, axes = widened(arrays[0]), softmax_axes(problem)
+    x = widened(arrays[0])
+    axes = softmax_axes(problem)
     powers = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
     return [powers / powers.sum(axes, keepdims=True)]
 
 
 def _log_softmax(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
-    x, axes = widened(arrays[0]), softmax_axes(problem)
+    x = widened(arrays[0])
+    axes = softmax_axes(problem)
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
-    is_largest = shifted == 0  # Its 1 is kept out of the sum, where it would swallow the small ones.
+    # The largest element adds exp(0) = 1, which would round the small terms away. log1p adds it back exactly.
+    is_largest = shifted == 0
     rest = np.where(is_largest, 0, np.exp(shifted)).sum(axes, keepdims=True)
     return [shifted - np.log1p(rest + (is_largest.sum(axes, x.dtype, keepdims=True) - 1))]
 
@@ -94,13 +103,15 @@ def _check_scales(problem: Problem) -> None:
 
 
 def layer_axes(problem: Problem) -> Shape:
-    """From `begin_norm_axis` on. Without it, the dimensions that gamma covers."""
-    rank, gamma = len(problem.input(0).shape), problem.optional(1)
-    covered = len(np.trim_zeros([size - 1 for size in gamma.shape], "f")) if gamma else 1
+    """Return the axes to normalise: those from `begin_norm_axis` on or, without it, those that gamma covers."""
+    rank = len(problem.input(0).shape)
+    gamma = problem.optional(1)
+    covered = len(list(dropwhile(lambda size: size == 1, gamma.shape))) if gamma else 1
     return tuple(range(axis_of(problem.attrs.get("begin_norm_axis", -max(covered, 1)), rank), rank))
 
 
 def _norm_outputs(problem: Problem, statistics: int, default: str) -> list[Spec]:
+    """Describe the normalised tensor and its statistics, such as the mean, whose type is `default` unless declared."""
     _check_scales(problem)
     x = problem.input(0)
     shape = _reduced(x.shape, layer_axes(problem))
@@ -109,7 +120,8 @@ def _norm_outputs(problem: Problem, statistics: int, default: str) -> list[Spec]
 
 
 def _layer_norm(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
-    x, axes = widened(arrays[0]), layer_axes(problem)
+    x = widened(arrays[0])
+    axes = layer_axes(problem)
     mean = _mean(x, axes)
     variance = _mean(np.square(x - mean), axes)
     y = (x - mean) / np.sqrt(variance + problem.attrs["epsilon"])

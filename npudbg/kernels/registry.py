@@ -38,13 +38,15 @@ _LARGEST_TENSOR = 1 << 48
 
 
 class Kernel(NamedTuple):
+    """The kernel that was picked for a problem."""
+
     name: str
     cost: Cost
     workspace_bytes: int
 
 
 def register(operator: Operator) -> None:
-    """A user's operator. It replaces an earlier one of its name, but never a built-in."""
+    """Add a user's operator. It replaces an earlier one of its name, but never a built-in."""
     name = operator.names[0]
     if name in OPERATORS and OPERATORS[name].compute:
         raise NpuError(Code.INVALID_PARAM, f"{name} is a built-in operator. Give the kernel another name")
@@ -62,7 +64,7 @@ def find(op_type: str) -> Operator:
 
 
 def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outputs: Sequence[Spec] = ()) -> Problem:
-    """The problem with default attributes filled in, after the checks that all operators share."""
+    """Make the checks that all operators share, and return the problem with its default attributes filled in."""
     operator = find(op_type)
     fewest, most = operator.inputs
     if not fewest <= len(inputs) <= most:
@@ -87,7 +89,11 @@ def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outpu
 def _same_kind(value: object, default: object) -> bool:
     if isinstance(default, float):
         return isinstance(value, int | float)
-    return isinstance(value, int if isinstance(default, int) else str if isinstance(default, str) else tuple | list)
+    if isinstance(default, int):
+        return isinstance(value, int)
+    if isinstance(default, str):
+        return isinstance(value, str)
+    return isinstance(value, tuple | list)
 
 
 def check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
@@ -104,7 +110,7 @@ def check_spec(op_type: str, operator: Operator, name: str, spec: Spec) -> None:
 
 
 def infer(op_type: str, problem: Problem) -> Sequence[Spec]:
-    """The outputs that the problem leads to. Raises UnknownValue if device memory decides them."""
+    """Describe the problem's outputs. Raises UnknownValue if device memory decides them."""
     try:
         return find(op_type).infer(problem)
     except NpuError as error:
@@ -126,7 +132,7 @@ def _check_outputs(op_type: str, problem: Problem) -> None:
 
 
 def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
-    """The kernel for a problem with declared outputs, once it is found valid."""
+    """Validate a problem whose outputs are declared, and return its kernel."""
     operator = find(op_type)
     if not problem.outputs:
         raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type} needs an output")
@@ -135,7 +141,8 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     except UnknownValue:  # The kernel checks them when it has read the value.
         for slot, spec in enumerate(problem.outputs):
             check_spec(op_type, operator, f"out{slot}", spec)
-    if not chip.features.bf16 and any(s and s.dtype == "bfloat16" for s in (*problem.inputs, *problem.outputs)):
+    operands = (*problem.inputs, *problem.outputs)
+    if not chip.features.bf16 and any(spec and spec.dtype == "bfloat16" for spec in operands):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
     dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
     work = describe(op_type, [spec for spec in problem.inputs if spec], problem.outputs)
@@ -145,10 +152,11 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
 
 
 def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
-    """The values of the declared outputs."""
+    """Compute the values of the declared outputs."""
     operator = OPERATORS[op_type]
     assert operator.compute
     given = [slot for slot in operator.parameters(problem) if problem.optional(slot)]
+    # Inputs that decide shapes and lie in device memory are known only now, so the outputs are checked now.
     late = [slot for slot in given if problem.input(slot).constant is None]
     if late:
         inputs = list(problem.inputs)

@@ -13,11 +13,12 @@ _Shapes = Callable[..., Sequence[Shape]]
 
 
 def _operator(name: str, shapes: _Shapes, values: Callable[..., Sequence[Array]], *attrs: str, **more: Any) -> Operator:
-    """`shapes` takes the input's shape and `values` the input, each followed by the attributes."""
+    """Build an operator of one input. `shapes` takes its shape and `values` its array, each followed by `attrs`."""
 
     def given(problem: Problem) -> list[Any]:
-        for missing in (attr for attr in attrs if attr not in problem.attrs):
-            raise bad_attr(f"the attribute {missing} is missing")
+        for attr in attrs:
+            if attr not in problem.attrs:
+                raise bad_attr(f"the attribute {attr} is missing")
         return [problem.attrs[attr] for attr in attrs]
 
     def infer(problem: Problem) -> list[Spec]:
@@ -47,12 +48,12 @@ def _broadcast(old: Shape, wanted: Shape) -> list[Shape]:
     return [wanted]
 
 
-def _strides(begin: Shape, end: Shape, strides: Shape) -> tuple[slice, ...]:
+def _slices(begin: Shape, end: Shape, strides: Shape) -> tuple[slice, ...]:
     return tuple(slice(*each) for each in zip(begin, end, strides, strict=True))
 
 
 def _strided(shape: Shape, *limits: Shape) -> list[Shape]:
-    return [tuple(len(range(size)[part]) for size, part in zip(shape, _strides(*limits), strict=True))]
+    return [tuple(len(range(size)[part]) for size, part in zip(shape, _slices(*limits), strict=True))]
 
 
 def _parts(shape: Shape, sizes: Shape, axis: int) -> list[Shape]:
@@ -74,7 +75,8 @@ def _multiplied(shape: Shape, multiples: Shape) -> list[Shape]:
 
 def _repeat(x: Array, multiples: Shape) -> list[Array]:
     for axis, times in enumerate(multiples):
-        x = x if times == 1 else np.repeat(x, times, axis)
+        if times != 1:
+            x = np.repeat(x, times, axis)
     return [x]
 
 
@@ -82,7 +84,7 @@ OPERATORS = [
     _operator("Reshape", _reshaped, lambda x, _: [x], "shape"),
     _operator("BroadcastTo", _broadcast, lambda x, shape: [np.broadcast_to(x, shape)], "shape"),
     _operator(
-        "StridedSlice", _strided, lambda x, *limits: [x[_strides(*limits)]], "begin", "end", "strides", picks_from=(0,)
+        "StridedSlice", _strided, lambda x, *limits: [x[_slices(*limits)]], "begin", "end", "strides", picks_from=(0,)
     ),
     _operator(
         "SplitV", _parts, lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis), "size_splits", "split_dim"

@@ -14,15 +14,24 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 NUMBERS = FLOATS + INTEGERS
 EVERY_TYPE = (*NUMBERS, "bool")
 _EXTRA_TYPES = (
-    "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu",
-    "float4_e2m1fn", "int4", "uint4", "int2", "uint2",
-)  # fmt: skip
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn",
+    "int4",
+    "uint4",
+    "int2",
+    "uint2",
+)
 STORED_TYPES = (*EVERY_TYPE, *_EXTRA_TYPES[1:])
-"""Those that an operand can have. Built-in kernels take only EVERY_TYPE. No element is less than a byte."""
+"""The types that an operand can have. Built-in kernels take only EVERY_TYPE. Each element takes a byte or more."""
 
 
 class _NumpyTypes(dict[str, np.dtype[Any]]):
-    """Importing ml_dtypes takes most of a second, so it waits until one of its types is used."""
+    """NumPy's types by name. Importing ml_dtypes takes most of a second, so that waits until one of its is used."""
 
     def __missing__(self, name: str) -> np.dtype[Any]:
         if name not in _EXTRA_TYPES:
@@ -34,23 +43,54 @@ class _NumpyTypes(dict[str, np.dtype[Any]]):
 
 NUMPY_TYPES = _NumpyTypes({name: np.dtype(name) for name in EVERY_TYPE if name != "bfloat16"})
 
-# AscendCL's numbers. Operators' attributes use them too.
+# AscendCL's numbers for element types. Operators' attributes use them too.
 TYPE_NAMES = {
-    0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32",
-    9: "int64", 10: "uint64", 11: "float64", 12: "bool", 13: "string", 16: "complex64", 17: "complex128",
-    27: "bfloat16", 29: "int4", 30: "uint1", 33: "complex32", 34: "hifloat8", 35: "float8_e5m2",
+    0: "float32",
+    1: "float16",
+    2: "int8",
+    3: "int32",
+    4: "uint8",
+    6: "int16",
+    7: "uint16",
+    8: "uint32",
+    9: "int64",
+    10: "uint64",
+    11: "float64",
+    12: "bool",
+    13: "string",
+    16: "complex64",
+    17: "complex128",
+    27: "bfloat16",
+    29: "int4",
+    30: "uint1",
+    33: "complex32",
+    34: "hifloat8",
+    35: "float8_e5m2",
     36: "float8_e4m3fn",
-}  # fmt: skip
+}
 TYPE_NUMBERS = dict.fromkeys(STORED_TYPES, -1) | {name: number for number, name in TYPE_NAMES.items()}
 FORMAT_NAMES = {
-    -1: "ND", 0: "NCHW", 1: "NHWC", 2: "ND", 3: "NC1HWC0", 4: "FRACTAL_Z", 12: "NC1HWC0_C04", 16: "HWCN",
-    27: "NDHWC", 29: "FRACTAL_NZ", 30: "NCDHW", 32: "NDC1HWC0", 33: "FRACTAL_Z_3D", 35: "NC", 47: "NCL",
-}  # fmt: skip
+    -1: "ND",
+    0: "NCHW",
+    1: "NHWC",
+    2: "ND",
+    3: "NC1HWC0",
+    4: "FRACTAL_Z",
+    12: "NC1HWC0_C04",
+    16: "HWCN",
+    27: "NDHWC",
+    29: "FRACTAL_NZ",
+    30: "NCDHW",
+    32: "NDC1HWC0",
+    33: "FRACTAL_Z_3D",
+    35: "NC",
+    47: "NCL",
+}
 TILED_FORMATS = ("NC1HWC0", "FRACTAL_Z", "NC1HWC0_C04", "FRACTAL_NZ", "NDC1HWC0", "FRACTAL_Z_3D")
 
 
 class Spec(NamedTuple):
-    """A tensor without its place. `constant` holds its bytes when they are known at launch."""
+    """A tensor's type, shape and format, with no address. `constant` holds its bytes when they are known at launch."""
 
     dtype: str
     shape: Shape
@@ -74,12 +114,12 @@ class Spec(NamedTuple):
 
 
 def widened(array: Array) -> Array:
-    """Narrow floats as float32, in which cores compute; others as they are."""
+    """Convert narrow floats to float32, in which cores compute, and leave other types as they are."""
     return array.astype(np.float32) if array.itemsize <= 2 and array.dtype.kind not in "iub" else array
 
 
 def float_limits(dtype: str) -> tuple[float, float]:
-    """A float type's largest value, and its step above 1."""
+    """Return a float type's largest value, and the distance from 1 to its next value."""
     if dtype == "bfloat16":
         return (2 - 2.0**-7) * 2.0**127, 2.0**-7
     info = np.finfo(NUMPY_TYPES[dtype])
