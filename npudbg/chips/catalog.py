@@ -17,7 +17,7 @@ DEFAULT_CHIP = "Ascend910B3"
 VERSION = 1
 _FOLDER = Path(__file__).parent
 _LARGEST_FILE = 1 << 20
-_FAMILIES = {"310b": "310b1", "310p": "310p3", "a2": "910b3", "a3": "910_9391"}
+_SHORT_NAMES = {"310b": "310b1", "310p": "310p3", "a2": "910b3", "a3": "910_9391"}
 
 
 def chip_names() -> list[str]:
@@ -25,7 +25,7 @@ def chip_names() -> list[str]:
 
 
 def load_chip(name_or_path: str) -> Chip:
-    """A built-in chip by its name (any letter case, `Ascend` optional), or a user's TOML file."""
+    """Load a built-in chip by its name (any letter case, `Ascend` optional), or a user's TOML file."""
     path = _built_in(name_or_path)
     if path is None:
         path = Path(name_or_path)
@@ -43,11 +43,15 @@ def load_chip(name_or_path: str) -> Chip:
 
 
 def toml_lines(fields: dict[str, Any], table: str = "") -> list[str]:
+    """Write fields as TOML. `table` is the name of the table that holds them, with a dot at its end."""
     fields = msgspec.to_builtins(fields)
     plain = {key: value for key, value in fields.items() if not isinstance(value, dict)}
-    lines = ["", f"[{table[:-1]}]"] * bool(table and plain)
+    lines = ["", f"[{table[:-1]}]"] if table and plain else []
     lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in plain.items()]
-    return lines + [line for key in fields if key not in plain for line in toml_lines(fields[key], f"{table}{key}.")]
+    for key, value in fields.items():
+        if key not in plain:
+            lines += toml_lines(value, f"{table}{key}.")
+    return lines
 
 
 def as_toml(chip: Chip) -> str:
@@ -56,7 +60,7 @@ def as_toml(chip: Chip) -> str:
 
 def _built_in(name: str) -> Path | None:
     short = name.strip().lower().removeprefix("ascend")
-    wanted = "ascend" + _FAMILIES.get(short, short)
+    wanted = "ascend" + _SHORT_NAMES.get(short, short)
     return next((_FOLDER / f"{known}.toml" for known in chip_names() if known.lower() == wanted), None)
 
 
@@ -65,6 +69,7 @@ def _unknown(name: str) -> str:
 
 
 def explain(error: msgspec.ValidationError) -> str:
+    """Reword msgspec's message for someone who is editing a TOML file."""
     text = re.sub(r" - at `\$\.?(.*)`", r" at `\1`", str(error))
     return text.replace("Object contains unknown", "unknown").replace("Object missing", "missing")
 
@@ -97,6 +102,7 @@ def check_version(path: Path, fields: dict[str, Any], kind: str = "chip") -> Non
 
 
 def _fields(path: Path) -> dict[str, Any]:
+    """Read a chip's file, with its sizes parsed and the fields of its base and its fitted families merged in."""
     fields = read_toml(path)
     check_version(path, fields)
     for section in filter(lambda value: isinstance(value, dict), fields.values()):

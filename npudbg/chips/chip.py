@@ -16,7 +16,7 @@ Share = Annotated[float, Meta(ge=0.001, le=1)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A table of a TOML file. An unknown key in it is an error."""
 
 
 class Cores(Section, frozen=True):
@@ -103,7 +103,8 @@ class Chip(Section, frozen=True):
     families: dict[str, Family]
 
     def __post_init__(self) -> None:
-        for name in sorted(set(FAMILIES) ^ set(self.families)):
+        if mismatched := set(FAMILIES) ^ set(self.families):
+            name = min(mismatched)
             raise ValueError(f"{'missing' if name in FAMILIES else 'unknown'} family `{name}`")
 
     @property

@@ -1,4 +1,4 @@
-"""Raw counts as msprof's metrics, by its formulas. The analytic model and tiled kernels both count into `Counts`."""
+"""Turns raw counts into msprof's metrics, by its formulas. The analytic model and tiled kernels supply the counts."""
 
 import re
 from collections import Counter as Tally
@@ -12,22 +12,25 @@ CUBE_PIPES = ("mac", "scalar", "mte1", "mte2", "fixpipe")
 VECTOR_PIPES = ("vec", "scalar", "mte2", "mte3")
 PIPE_RATIO = re.compile(r"(?:ai[cv]_)?(mac|vec|scalar|mte[123]|fixpipe)(?:_exe)?_ratio")
 _FLOPS = {"mac_fp16": 8192, "mac_int8": 16384, "vec_fp16": 128, "vec_fp32": 64, "vec_int32": 64, "vec_misc": 32}
+_VECTOR_CLASSES = {"float16": "vec_fp16", "float32": "vec_fp32", "bfloat16": "vec_fp32", "int32": "vec_int32"}
 _CACHE_LINE_BYTES = 512
 
 
 class Counter(NamedTuple):
-    """A metric of a kernel that runs alone on recently used data, and how it moves when the kernel is held up."""
+    """A metric of a kernel that runs alone on recently used data, and how it changes when the kernel is delayed."""
 
     value: float
     per_cold_ns: float = 0
+    """Its growth for each nanosecond that is lost to inputs that are not in L2."""
     per_shared_ns: float = 0
+    """Its growth for each nanosecond that is lost to sharing the bandwidth with other tasks."""
     over_ns: float = 0
     """For a rate or a ratio: the time that it is taken over, which grows by the delay."""
 
 
 @dataclass
 class Counts:
-    """Sums over all blocks."""
+    """What a kernel did, summed over all its blocks."""
 
     on_cube: bool
     blocks: int
@@ -41,7 +44,7 @@ class Counts:
 
 
 class Traffic(NamedTuple):
-    """What reaches device memory past L2, and what comes on top if no input is in L2."""
+    """The bytes that miss L2 and reach device memory, and the further bytes and time if no input is in L2."""
 
     read_bytes: int = 0
     written_bytes: int = 0
@@ -50,21 +53,23 @@ class Traffic(NamedTuple):
 
 
 def step_class(dtype: str, on_cube: bool) -> str:
+    """Return the class under which msprof counts a step on elements of this type."""
     if on_cube:
         return "mac_int8" if "int" in dtype else "mac_fp16"
-    return {"float16": "vec_fp16", "float32": "vec_fp32", "bfloat16": "vec_fp32", "int32": "vec_int32"}.get(
-        dtype, "vec_misc"
-    )
+    return _VECTOR_CLASSES.get(dtype, "vec_misc")
 
 
 def _bandwidths(counts: Counts, split: bool) -> dict[str, float]:
-    """Bytes by the name of the metric."""
+    """Return the bytes behind each bandwidth metric."""
 
     def moved(source: str = "", target: str = "") -> float:
         return sum(n for (a, b), n in counts.moved.items() if source in ("", a) and target in ("", b))
 
     found = {"l2_read": moved("gm"), "l2_write": moved(target="gm")}
-    for place in ("l1", "l0a", "l0b", "l0c") * counts.on_cube + ("ub",) * (not (counts.on_cube and split)):
+    places = ["l1", "l0a", "l0b", "l0c"] if counts.on_cube else []
+    if not (counts.on_cube and split):
+        places.append("ub")
+    for place in places:
         found |= {f"{place}_read": moved(place), f"{place}_write": moved(target=place)}
     found = {f"{name}_bw": count for name, count in found.items()}
     if counts.on_cube:
@@ -76,7 +81,7 @@ def _bandwidths(counts: Counts, split: bool) -> dict[str, float]:
 
 
 def _memory(chip: Chip, counts: Counts, traffic: Traffic, core_ns: float) -> dict[str, Counter]:
-    """The groups Memory, MemoryL0, MemoryUB and MemoryAccess, and the write half of L2Cache."""
+    """Return the metrics of the groups Memory, MemoryL0, MemoryUB and MemoryAccess, and the write half of L2Cache."""
     per_byte = chip.cores.clock_mhz * 1e6 / counts.cycles / 2**30
     cold = traffic.cold_bytes / max(traffic.cold_ns, 1)
     found = {
@@ -95,8 +100,9 @@ def _memory(chip: Chip, counts: Counts, traffic: Traffic, core_ns: float) -> dic
 
 
 def _own_metrics(chip: Chip, counts: Counts, traffic: Traffic, core_ns: float) -> dict[str, Counter]:
-    """Those that msprof does not have."""
-    moved, found = counts.moved, {}
+    """Return the metrics that npudbg adds to msprof's."""
+    moved = counts.moved
+    found = {}
     if loaded := sum(n for (source, _), n in moved.items() if source == "gm"):
         cold = traffic.cold_bytes / max(traffic.cold_ns, 1)
         found["l2_miss_rate"] = Counter(min(traffic.read_bytes / loaded, 1), cold / loaded)
@@ -110,19 +116,35 @@ def _own_metrics(chip: Chip, counts: Counts, traffic: Traffic, core_ns: float) -
     return found
 
 
-def metrics(chip: Chip, counts: Counts, traffic: Traffic, duration_ns: int) -> dict[str, Counter]:
-    suffix, cube, cycles = chip.features.counter_suffix, counts.on_cube, counts.cycles
-    prefix = "" if suffix or not chip.split else "aic_" if cube else "aiv_"
-    cores, per_ns = chip.cores.cube if cube or not chip.split else chip.cores.vector, chip.cores.clock_mhz / 1000
-    waves = ceil(counts.blocks / cores)
-    core_ns, growth = cycles / per_ns / counts.blocks * waves, per_ns * counts.blocks / waves
-    found = {"total_cycles": Counter(round(cycles), growth, growth)}
-    pipes = (CUBE_PIPES if cube else VECTOR_PIPES) if chip.split else (*CUBE_PIPES, "vec", "mte3")
+def _pipe_metrics(chip: Chip, counts: Counts, core_ns: float) -> dict[str, Counter]:
+    """Return each pipe's busy time and ratio."""
+    pipes: tuple[str, ...] = (*CUBE_PIPES, "vec", "mte3")
+    if chip.split:
+        pipes = CUBE_PIPES if counts.on_cube else VECTOR_PIPES
+    suffix = chip.features.counter_suffix
+    found = {}
     for pipe in pipes:
         if pipe != "fixpipe" or chip.features.fixpipe:
-            ratio, waits = counts.busy[pipe] / cycles, float(pipe == "mte2")  # A delay is spent on loading.
-            found[f"{pipe}{suffix}_time(us)"] = Counter(ratio * core_ns / 1000, waits / 1000, waits / 1000)
-            found[f"{pipe}{suffix}_ratio"] = Counter(ratio, waits / core_ns, waits / core_ns, core_ns)
+            ratio = counts.busy[pipe] / counts.cycles
+            delay_share = 1.0 if pipe == "mte2" else 0.0  # A delay is spent on loading.
+            found[f"{pipe}{suffix}_time(us)"] = Counter(ratio * core_ns / 1000, delay_share / 1000, delay_share / 1000)
+            found[f"{pipe}{suffix}_ratio"] = Counter(ratio, delay_share / core_ns, delay_share / core_ns, core_ns)
+    return found
+
+
+def metrics(chip: Chip, counts: Counts, traffic: Traffic, duration_ns: int) -> dict[str, Counter]:
+    """Return a kernel's counters under msprof's column names."""
+    cube = counts.on_cube
+    cycles = counts.cycles
+    prefix = ""
+    if chip.split and not chip.features.counter_suffix:
+        prefix = "aic_" if cube else "aiv_"
+    cores = chip.cores.cube if cube or not chip.split else chip.cores.vector
+    per_ns = chip.cores.clock_mhz / 1000
+    waves = ceil(counts.blocks / cores)
+    core_ns = cycles / per_ns / counts.blocks * waves
+    growth = per_ns * counts.blocks / waves  # The cycles that a nanosecond of delay adds.
+    found = {"total_cycles": Counter(round(cycles), growth, growth)} | _pipe_metrics(chip, counts, core_ns)
     classes = [name for name in _FLOPS if name.startswith("mac") == cube]
     found |= {f"{name}_ratio": Counter(counts.executed[name] / cycles, 0, 0, core_ns) for name in classes}
     flops = sum(_FLOPS[name] * counts.executed[name] for name in classes)

@@ -26,7 +26,8 @@ _RULES = [
     ("transpose", "permute|transpose|spaceto|tospace|im2col|col2im|reverse|^roll|^flip", 2),
     (
         "slice",
-        "slice|concat|^cat$|^stack$|constantpad|selectback|split|^(un)?pack|^pad|pad(v\\d|d)?$|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache",
+        "slice|concat|^cat$|^stack$|constantpad|selectback|split|^(un)?pack|^pad|pad(v\\d|d)?$"
+        "|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache",
         1,
     ),
     ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zero|^ones|^full|^arange", 1),
@@ -50,12 +51,10 @@ FAMILIES = tuple(dict.fromkeys(family for family, _, _ in _RULES))
 
 @cache
 def kind_of(op_type: str) -> Kind:
-    name = (
-        op_type.lower()
-        .rpartition("::")[2]
-        .replace("_", "")
-        .removeprefix("aclnn")
-        .removeprefix("foreach")
-        .removeprefix("inplace")
-    )
-    return next((Kind(family, n) for family, pattern, n in _RULES if re.search(pattern, name)), Kind("elementwise", 1))
+    name = op_type.lower().rpartition("::")[2].replace("_", "")
+    for prefix in ("aclnn", "foreach", "inplace"):
+        name = name.removeprefix(prefix)
+    for family, pattern, steps in _RULES:
+        if re.search(pattern, name):
+            return Kind(family, steps)
+    return Kind("elementwise", 1)

@@ -16,7 +16,7 @@ _BOUNDS = ((800, 40_000), (5, 1000), (0.02, 0.95), (0.2, 0.95), (0.02, 0.99))
 # What it costs to move each by a factor of e from its start, in units of one kernel's log error. Large kernels
 # say little about the fixed cost, so that is held more firmly.
 _PULL = (0.4, 0.1, 0.1, 0.4, 0.1)
-# Their instructions are known and issue near the peak rate. Without this floor, a fit blames arithmetic for L2 misses.
+# These families' instructions issue near the peak rate. Without this floor, a fit blames arithmetic for L2 misses.
 _LEAST_EFFICIENCY = {"elementwise": 0.45, "cast": 0.45, "copy": 0.45, "fill": 0.45}
 _NOISE = 0.05  # Errors below this count quadratically and those above it linearly, so that outliers weigh little.
 _STEPS = (0.8, 0.4, 0.2, 0.1, 0.05, 0.02)
@@ -30,6 +30,7 @@ class Sample(NamedTuple):
 
 
 def _loss(values: Sequence[float], start: Sequence[float], samples: Sequence[Sample]) -> float:
+    """Return how badly the parameters fit the samples, plus a penalty for their distance from the start."""
     family = Family(*values)
     errors = (log(estimate(chip, family, work).total_ns / measured_ns) for chip, work, measured_ns in samples)
     moved = sum(pull * log(now / max(first, 0.001)) ** 2 for pull, now, first in zip(_PULL, values, start, strict=True))
@@ -37,12 +38,13 @@ def _loss(values: Sequence[float], start: Sequence[float], samples: Sequence[Sam
 
 
 def _fit_family(start: Family, samples: Sequence[Sample]) -> Family:
-    """A pattern search on the logarithms. It also moves pairs, since parameters trade against each other."""
+    """Fit one family by a pattern search on the logarithms. Pairs move too, since parameters trade off."""
     first: tuple[float, ...] = structs.astuple(start)
     lows, highs = map(list, zip(*_BOUNDS, strict=True))
     lows[2] = _LEAST_EFFICIENCY.get(samples[0].work.family, lows[2])
     values = [min(max(value, low), high) for value, low, high in zip(first, lows, highs, strict=True)]
-    best, axes = _loss(values, first, samples), range(len(values))
+    best = _loss(values, first, samples)
+    axes = range(len(values))
     moves = [{i: sign} for i in axes for sign in (1, -1)]
     moves += [{i: one, j: other} for i in axes for j in range(i) for one in (1, -1) for other in (1, -1)]
     for step in _STEPS:
@@ -57,7 +59,7 @@ def _fit_family(start: Family, samples: Sequence[Sample]) -> Family:
 
 
 def fit(start: Mapping[str, Family], samples: Sequence[Sample]) -> dict[str, Family]:
-    """A family with no samples keeps its start, and one with few stays near it."""
+    """Fit every family. One with no samples keeps its start, and one with few stays near it."""
     usable = [sample for sample in samples if sample.work.core != "aicpu" and sample.measured_ns > 0]
     members = {name: [sample for sample in usable if sample.work.family == name] for name in start}
     return {name: _fit_family(start[name], members[name]) if members[name] else start[name] for name in start}
@@ -69,14 +71,14 @@ def error(families: Mapping[str, Family], sample: Sample) -> float:
 
 
 def folds(samples: Sequence[Sample]) -> list[int]:
-    """A fold for each sample. Kernels that do the same work share one, so that a held-out shape is really unseen."""
-    distinct = sorted({(s.work.family, s.work.read_bytes + s.work.written_bytes, s.work.operations) for s in samples})
-    fold = {key: index % FOLDS for index, key in enumerate(distinct)}
-    return [fold[s.work.family, s.work.read_bytes + s.work.written_bytes, s.work.operations] for s in samples]
+    """Give each sample a fold. Kernels that do the same work share one, so that a held-out shape is really unseen."""
+    keys = [(work.family, work.read_bytes + work.written_bytes, work.operations) for _, work, _ in samples]
+    fold = {key: index % FOLDS for index, key in enumerate(sorted(set(keys)))}
+    return [fold[key] for key in keys]
 
 
 def held_out_error(start: Mapping[str, Family], samples: Sequence[Sample]) -> float:
-    """The median error on samples that were left out of the fit, in turn."""
+    """Return the median error on samples that were left out of the fit, in turn."""
     placed = list(zip(folds(samples), samples, strict=True))
     fits = [fit(start, [sample for fold, sample in placed if fold != out]) for out in range(FOLDS)]
     return median(error(fits[fold], sample) for fold, sample in placed)

@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import pairwise
+from math import ceil
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -18,7 +19,7 @@ Numbers = tuple[int, ...]
 
 
 class Wire(Section, frozen=True):
-    """The latency is from device to device."""
+    """A kind of link. Its latency counts from device to device, through any switch."""
 
     kind: Annotated[str, Meta(min_length=1, max_length=16)]
     gbps: Rate
@@ -56,8 +57,8 @@ class Server(Section, frozen=True):
         reached = {0}
         for _ in self.links:
             reached.update(*(group.mesh for group in self.links if reached.intersection(group.mesh)))
-        for device in set(everyone) - reached:
-            raise ValueError(f"no link leads from device 0 to device {device}")
+        if unreached := set(everyone) - reached:
+            raise ValueError(f"no link leads from device 0 to device {min(unreached)}")
 
 
 def server_names() -> list[str]:
@@ -76,7 +77,8 @@ def load_server(name_or_path: str) -> Server:
     if path.suffix.lower() != ".toml" and not path.exists():
         known = f"{suggestion(name_or_path, server_names())} Pass {', '.join(server_names())}, or a TOML file."
         raise NpudbgError(f"Unknown topology {name_or_path!r}.{known}")
-    check_version(path, fields := read_toml(path, "topology"), "topology")
+    fields = read_toml(path, "topology")
+    check_version(path, fields, "topology")
     try:
         return msgspec.convert(fields, Server)
     except msgspec.ValidationError as error:
@@ -84,13 +86,16 @@ def load_server(name_or_path: str) -> Server:
 
 
 def server_for(chip: Chip) -> Server:
+    """Return the server that such a chip is usually in."""
     if chip.memory.kind != "HBM":
         return _preset("pcie")
-    return _preset("a3" if chip.dies > 1 else "910b" if chip.split else "910a")
+    if chip.dies > 1:
+        return _preset("a3")
+    return _preset("910b" if chip.split else "910a")
 
 
 class Link(NamedTuple):
-    """One direction, between devices such as `d3` and switches."""
+    """One direction of a link. Each end is a device, such as `d3`, or a switch."""
 
     source: str
     target: str
@@ -107,14 +112,18 @@ class Route(NamedTuple):
     def kind(self) -> str:
         return "+".join(dict.fromkeys(link.kind for link in self.links))
 
+    def followed_by(self, other: "Route") -> "Route":
+        return Route(self.links + other.links, self.latency_ns + other.latency_ns, min(self.gbps, other.gbps))
+
     def time_ns(self, size_bytes: float) -> float:
         return self.latency_ns + size_bytes / self.gbps
 
 
 class Topology:
     def __init__(self, server: Server, devices: int) -> None:
-        self.server, self.devices = server, devices
-        self.servers = -(-devices // server.devices)
+        self.server = server
+        self.devices = devices
+        self.servers = ceil(devices / server.devices)
         self.numa_nodes = self.servers * len(server.numa)
         self.route = cache(self._route)
 
@@ -122,6 +131,7 @@ class Topology:
         return device // self.server.devices
 
     def _group_of(self, groups: tuple[Numbers, ...], device: int) -> int:
+        """Return the number of the device's group, counted across all servers."""
         index = next((at for at, group in enumerate(groups) if device % self.server.devices in group), 0)
         return self.server_of(device) * max(len(groups), 1) + index
 
@@ -132,27 +142,32 @@ class Topology:
         return self._group_of(self.server.domains, device)
 
     def numa_distance(self, node: int, device: int) -> int:
-        """0 for the device's own node, 1 for another of its server, and 2 for one of another server."""
-        return (node != self.numa_of(device)) + (node // len(self.server.numa) != self.server_of(device))
+        """Return 0 for the device's own node, 1 for another of its server, and 2 for one of another server."""
+        if node == self.numa_of(device):
+            return 0
+        return 1 if node // len(self.server.numa) == self.server_of(device) else 2
 
     def _hop(self, wire: Wire, source: int, target: int, switch: str | None) -> Route:
-        stops = [f"d{source}", *filter(None, [switch]), f"d{target}"]
+        stops = [f"d{source}", switch, f"d{target}"] if switch else [f"d{source}", f"d{target}"]
         links = tuple(Link(a, b, wire.kind, wire.gbps) for a, b in pairwise(stops))
         return Route(links, wire.latency_ns, wire.gbps)
 
     def _route(self, source: int, target: int) -> Route:
-        """The fewest hops, and of two ways to hop the first in the file. Devices pass traffic on."""
+        """Find the route with the fewest hops. Devices pass traffic on, and of two links the first in the file wins."""
         if self.server_of(source) != self.server_of(target):
             return self._hop(self.server.network, source, target, "network")
         base = source - source % self.server.devices
-        found, frontier = {source: Route((), 0, float("inf"))}, [source]
+        found = {source: Route((), 0, float("inf"))}
+        frontier = [source]
         while target not in found:
             here = frontier.pop(0)
             for index, group in enumerate(self.server.links):
+                members = [base + number for number in group.mesh]
+                if here not in members:
+                    continue
                 switch = f"switch {self.server_of(source)}.{index}" if group.switched else None
-                for there in [base + n for n in group.mesh if base + n not in found] * (here - base in group.mesh):
-                    before, hop = found[here], self._hop(group, here, there, switch)
-                    latency_ns, gbps = before.latency_ns + hop.latency_ns, min(before.gbps, hop.gbps)
-                    found[there] = Route(before.links + hop.links, latency_ns, gbps)
-                    frontier.append(there)
+                for there in members:
+                    if there not in found:
+                        found[there] = found[here].followed_by(self._hop(group, here, there, switch))
+                        frontier.append(there)
         return found[target]

@@ -23,6 +23,8 @@ class Shaped(Protocol):
 
 
 class Work(NamedTuple):
+    """The amount of work in one kernel, which is all that the cost model looks at."""
+
     family: str
     core: Literal["cube", "vector", "aicpu"]
     read_bytes: int
@@ -30,7 +32,7 @@ class Work(NamedTuple):
     operations: int
     """Multiply-adds on a cube core, else steps on single elements."""
     elements: int
-    """Of the largest tensor that it goes through."""
+    """The elements of the largest tensor that it goes through."""
     dtype: str
 
 
@@ -48,11 +50,12 @@ def _bytes(tensors: Sequence[Shaped]) -> int:
 
 
 def _padded(size: int) -> int:
-    return -(-abs(size) // CUBE_STEP) * CUBE_STEP
+    """Round a size up to whole tiles of the cube."""
+    return (abs(size) + CUBE_STEP - 1) // CUBE_STEP * CUBE_STEP
 
 
 def _matrices(tensor: Shaped) -> tuple[int, int, int]:
-    """How many there are, and the two sizes of each."""
+    """Return how many matrices a tensor holds, and the two sizes of each."""
     shape = [1, 1, *map(abs, tensor.shape)]
     if "FRACTAL" in tensor.format and len(shape) >= 6:
         return prod(shape[:-4]), shape[-3] * shape[-2], shape[-4] * shape[-1]
@@ -60,10 +63,15 @@ def _matrices(tensor: Shaped) -> tuple[int, int, int]:
 
 
 def _product(inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
-    """Each of M, K and N is in two of the three matrices, whichever way they are transposed."""
+    """Return the multiply-adds of a matrix product.
+
+    Each of M, K and N is in two of the three matrices, however they are transposed. So M × K × N is the square root
+    of the product of all their sizes.
+    """
     if len(inputs) < 2:
         return 0
-    (count_a, *a), (count_b, *b) = _matrices(inputs[0]), _matrices(inputs[1])
+    count_a, *a = _matrices(inputs[0])
+    count_b, *b = _matrices(inputs[1])
     if not outputs:
         inner = next((size for size in (a[1], a[0]) if size in b), a[1])
         return max(count_a, count_b) * prod(map(_padded, a + b)) // max(_padded(inner), 1)
@@ -75,27 +83,29 @@ def _product(inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
 
 
 def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
-    """Every position of the convolved image meets every weight, in the backward passes too."""
+    """Return the multiply-adds of a convolution, in which every position of the image meets every weight."""
     data = [tensor for tensor in inputs if len(tensor.shape) >= 3]
     if len(data) < 2:
         return 0
     result = outputs[0] if outputs else data[0]
     if "convolution_backward" in name and len(data) > 2:  # One pass for each gradient that it gives.
-        passes = sum(len(tensor.shape) >= 3 for tensor in outputs)
+        passes = len([tensor for tensor in outputs if len(tensor.shape) >= 3])
         return passes * _convolution("", data[1:], data[:1])
     if "filter" in name or "weight" in name:
         weights, image = result, data[1]
     elif "backprop" in name:
         weights, image = data[0], data[1]
+    elif "transpose" in name or "deconv" in name:
+        weights, image = data[1], data[0]
     else:
-        weights, image = data[1], data[0] if "transpose" in name or "deconv" in name else result
+        weights, image = data[1], result
     shape = [abs(size) for size in image.shape]
     if "C1HWC0" in image.format and len(shape) >= 5:
         positions = prod(shape) // max(shape[-4] * shape[-1], 1)
     else:
         channels = weights.shape[-1 if weights.format == "HWCN" else 0]
-        last = image.format.endswith("C") or (shape[1] != channels == shape[-1])
-        positions = prod(shape) // max(shape[-1 if last else 1], 1)
+        channels_last = image.format.endswith("C") or (shape[1] != channels == shape[-1])
+        positions = prod(shape) // max(shape[-1 if channels_last else 1], 1)
     if "FRACTAL" in weights.format:
         return positions * _elements(weights)
     channel_axes = {"HWCN": (2, 3), "NHWC": (0, 3)}.get(weights.format, (0, 1))
@@ -103,21 +113,28 @@ def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped])
 
 
 def _attention(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
-    """Two products forwards and five backwards. A mask is taken to be causal, which halves them."""
+    """Return the multiply-adds of attention: two products forwards, and five backwards.
+
+    A mask is taken to be causal, which halves them.
+    """
     if len(inputs) < 2 or len(inputs[0].shape) < 2 or not inputs[1].shape:
         return 0
     query, key = inputs[0].shape, inputs[1].shape
-    statistics = [t.shape for t in (*outputs, *inputs[3:]) if len(t.shape) == 4 and t.shape[3] == 8]
+    # The softmax's statistics, [batch, heads, length, 8], tell which of the query's sizes is the sequence's length.
+    statistics = [tensor.shape for tensor in (*outputs, *inputs[3:]) if len(tensor.shape) == 4 and tensor.shape[3] == 8]
     candidates = query[1:3] if len(query) == 4 else query[:2]
     length = statistics[0][2] if statistics and statistics[0][2] in query else max(candidates)
     keys = key[query.index(length)] if len(key) == len(query) else length
     if length == 1 or "incre" in name:
         keys = max(key[1:-1], default=1)
-    masked = length > 1 and any(t.dtype in ("bool", "uint8") and len(t.shape) >= 2 for t in inputs[3:])
-    return (5 if re.search("grad|backward", name) else 2) * _elements(inputs[0]) * abs(keys) // (2 if masked else 1)
+    masked = length > 1 and any(tensor.dtype in ("bool", "uint8") and len(tensor.shape) >= 2 for tensor in inputs[3:])
+    products = 5 if re.search("grad|backward", name) else 2
+    operations = products * _elements(inputs[0]) * abs(keys)
+    return operations // 2 if masked else operations
 
 
 def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> tuple[int, int]:
+    """Return the bytes that a kernel reads and writes. One that indexes touches only a part of its largest input."""
     read, written = _bytes(inputs), _bytes(outputs)
     largest = max((_bytes([tensor]) for tensor in inputs), default=0)
     if not outputs:  # It works in place, on all but the last of its large inputs.
@@ -133,27 +150,34 @@ def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence
 
 
 def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
-    (family, steps), name = kind_of(op_type), op_type.lower()
-    data = [t for t in inputs if t.shape and t.dtype != "bool" and (family != "convolution" or len(t.shape) > 1)]
+    family, steps = kind_of(op_type)
+    name = op_type.lower()
+    data = [
+        tensor
+        for tensor in inputs
+        if tensor.shape and tensor.dtype != "bool" and (family != "convolution" or len(tensor.shape) > 1)
+    ]
     dtype = next((tensor.dtype for tensor in (*data, *outputs, *inputs)), "float16")
     read, written = _traffic(family, name, inputs, outputs)
-    widest = max((item_bytes(t.dtype) for t in (*data[:1], *outputs[:1])), default=2)
+    widest = max((item_bytes(tensor.dtype) for tensor in (*data[:1], *outputs[:1])), default=2)
     elements = min(max(map(_elements, (*inputs, *outputs)), default=0), int(max(read, written, 1) / item_bytes(dtype)))
     if family == "pool" and data:  # The mask of a backward pass is declared far larger than it is.
-        elements, read = _elements(data[0]), min(read, 3 * _bytes(data[:1]))
+        elements = _elements(data[0])
+        read = min(read, 3 * _bytes(data[:1]))
     if "foreach" in name:
         elements = int(written / widest)
     if family == "layout" and any("FRACTAL_Z" in tensor.format for tensor in (*inputs, *outputs)):
         steps *= _WEIGHT_LAYOUT_PASSES
     if family == "elementwise":  # An operand that is broadcast, or of another type, is first made to fit.
-        steps += sum(1 < _elements(tensor) < elements or tensor.dtype != dtype for tensor in data[:3])
+        steps += len([tensor for tensor in data[:3] if 1 < _elements(tensor) < elements or tensor.dtype != dtype])
     if family not in CUBE_FAMILIES:
         core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
         return Work(family, core, read, written, int(elements * steps), elements, dtype)
     if family == "matmul":
-        operations = _product(
-            inputs[-2:] if re.match("aten::b?add", name) else inputs, outputs
-        )  # There a bias is first.
+        has_bias_first = re.match("aten::b?add", name)
+        operations = _product(inputs[-2:] if has_bias_first else inputs, outputs)
+    elif family == "convolution":
+        operations = _convolution(name, inputs, outputs)
     else:
-        operations = (_convolution if family == "convolution" else _attention)(name, inputs, outputs)
+        operations = _attention(name, inputs, outputs)
     return Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, operations, elements, dtype)
