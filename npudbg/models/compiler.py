@@ -1,4 +1,4 @@
-"""From a file to a compiled model, and from that to the program for particular inputs."""
+"""Compiles a file into a model, and a model into the program for particular input shapes."""
 
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -12,7 +12,7 @@ from npudbg.errors import NpudbgError
 from npudbg.kernels.tensors import NUMPY_TYPES, STORED_TYPES, Array, Spec
 from npudbg.models import graph as container
 from npudbg.models import settings as options
-from npudbg.models.graph import Graph, Node
+from npudbg.models.graph import Graph, Node, Port
 from npudbg.models.schedule import Schedule, schedule
 from npudbg.models.settings import Settings
 from npudbg.models.specialise import Kernel, Walk, with_onnx
@@ -21,16 +21,21 @@ _MOST_PROGRAMS = 256
 
 
 class Program(NamedTuple):
+    """The kernels that a model runs for particular input shapes."""
+
     schedule: Schedule
     outputs: list[tuple[str, Spec | None]]
-    """Each one's tensor. It has no spec if a node before it fails."""
+    """Each output's tensor and its spec, which is None if a node before it fails."""
     constants: dict[str, Array]
-    """What was folded for these shapes."""
+    """The tensors that became constants for these shapes."""
 
 
 class Model:
+    """A graph and the block of bytes that holds its weights."""
+
     def __init__(self, graph: Graph, block: bytes | memoryview) -> None:
-        self.graph, self.block = graph, block
+        self.graph = graph
+        self.block = block
         self.values: dict[str, Array] = {
             name: np.ndarray(weight.shape, NUMPY_TYPES[weight.dtype], block, weight.offset)
             for name, weight in graph.weights.items()
@@ -39,8 +44,9 @@ class Model:
         self._references: dict[int, Any] = {}
 
     def program(self, inputs: Sequence[Spec], values: Sequence[Array] | None = None) -> Program | None:
-        """None if it takes the inputs' values to know the shapes."""
-        key, names = tuple(inputs), [port.tensor for port in self.graph.inputs]
+        """Return the program for these inputs, or None if the shapes depend on `values` and none are given."""
+        key = tuple(inputs)
+        names = [port.tensor for port in self.graph.inputs]
         if values is None and key in self._programs:
             return self._programs[key]
         known = None if values is None else dict(zip(names, values, strict=True))
@@ -53,24 +59,35 @@ class Model:
         return found
 
     def _scheduled(self, walk: Walk) -> Program:
-        kernels, outputs = walk.kernels, {}
+        kernels = walk.kernels
+        outputs = {}
         made = {name for kernel in kernels for name, _ in kernel.outputs}
         for at, port in enumerate(self.graph.outputs):
-            name, spec = port.tensor, None if walk.is_cut_short else walk.specs.get(port.tensor)
+            name = port.tensor
+            spec = None if walk.is_cut_short else walk.specs.get(name)
             if spec is None and not walk.is_cut_short:
                 raise NpudbgError(f"no node gives the output {port.name!r}")
-            if spec is None or name not in made or name in outputs:  # Then it takes a copy to fill the buffer.
-                name, flat = f"output {at}", Spec("uint8", (spec.size_bytes if spec else 0,))
-                seen_as = spec if spec and spec.dtype in ("float32", "float16", "int32", "int64") else flat
-                copy = ((port.tensor, seen_as),), ((name, seen_as),), (("shape", seen_as.shape),)
-                kernels += [Kernel(port.name, "Reshape", *copy)] * bool(spec)
+            # An output that is an input, a constant or another output needs a copy into its own buffer.
+            if spec is None or name not in made or name in outputs:
+                name = f"output {at}"
+                if spec:
+                    kernels.append(_copy(port, name, spec))
             outputs[name] = spec
         folded = {name: value for name, value in walk.constants.items() if name not in self.values}
         return Program(schedule(kernels, outputs), list(outputs.items()), folded)
 
 
+def _copy(port: Port, target: str, spec: Spec) -> Kernel:
+    """Return a kernel that copies an output's tensor. Less common types are copied as bytes."""
+    if spec.dtype not in ("float32", "float16", "int32", "int64"):
+        spec = Spec("uint8", (spec.size_bytes,))
+    return Kernel(port.name, "Reshape", ((port.tensor, spec),), ((target, spec),), (("shape", spec.shape),))
+
+
 def _needed(nodes: Sequence[Node], graph: Graph) -> list[Node]:
-    wanted, kept = {port.tensor for port in graph.outputs}, []
+    """Keep the nodes that the graph's outputs depend on."""
+    wanted = {port.tensor for port in graph.outputs}
+    kept = []
     for node in reversed(nodes):
         if wanted.intersection(filter(None, node.outputs)):
             kept.append(node)
@@ -79,12 +96,13 @@ def _needed(nodes: Sequence[Node], graph: Graph) -> list[Node]:
 
 
 def _in_order(graph: Graph, constants: dict[str, Array]) -> list[Node]:
-    """As in the file, if that is an order in which they can run."""
+    """Return the nodes in an order in which they can run: the file's own, if that is one."""
     makers = {name: at for at, node in enumerate(graph.nodes) for name in node.outputs if name}
     given = {"", *constants, *makers, *(port.tensor for port in graph.inputs)}
     for node in graph.nodes:
-        for name in set(node.inputs) - given:
-            raise NpudbgError(f"the node {node.name!r} ({node.op}) reads {name!r}, which nothing gives")
+        for name in node.inputs:
+            if name not in given:
+                raise NpudbgError(f"the node {node.name!r} ({node.op}) reads {name!r}, which nothing gives")
     needs = {at: [makers[name] for name in node.inputs if name in makers] for at, node in enumerate(graph.nodes)}
     if all(need < at for at in needs for need in needs[at]):
         return graph.nodes
@@ -95,9 +113,10 @@ def _in_order(graph: Graph, constants: dict[str, Array]) -> list[Node]:
 
 
 def _folded(graph: Graph, constants: dict[str, Array]) -> Model:
+    """Compute what is constant, drop the nodes that are then unused, and pack the weights."""
     graph.nodes = _needed(_in_order(graph, constants), graph)
     walk = Walk(graph, constants, {port.tensor: port.spec for port in graph.inputs if port.spec})
-    graph.nodes = _needed(walk.left, graph)
+    graph.nodes = _needed(walk.unfolded, graph)
     used = [*(name for node in graph.nodes for name in node.inputs), *(port.tensor for port in graph.outputs)]
     weights = {name: walk.constants[name] for name in used if name in walk.constants}
     for name, value in weights.items():
@@ -110,7 +129,7 @@ def _folded(graph: Graph, constants: dict[str, Array]) -> Model:
 
 
 def _measure(model: Model, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...] | None, ...]:
-    """The outputs' shapes for these of the inputs. It makes sure that the workspace is large enough for them."""
+    """Return the outputs' shapes for these input shapes, and grow the graph's workspace to fit them."""
     graph = model.graph
     program = model.program([Spec(port.dtype, shape) for port, shape in zip(graph.inputs, shapes, strict=True)])
     if program is None:
@@ -123,14 +142,16 @@ def compile_onnx(data: bytes, folder: Path | None, settings: Settings) -> Model:
     graph, constants = with_onnx("onnx_file").read(data, folder)
     before = [port.shape for port in graph.inputs]
     options.apply(graph, settings)
-    model, graph.chip = _folded(graph, constants), settings.soc_version
+    model = _folded(graph, constants)
+    graph.chip = settings.soc_version
+    # If the options changed a size that the file had fixed, the file's output shapes no longer hold.
     pairs = zip(before, graph.inputs, strict=True)
     if any(-1 != old != new for shape, port in pairs for old, new in zip(shape or (), port.shape or (), strict=False)):
         graph.outputs = [structs.replace(port, shape=port.shape and (-1,) * len(port.shape)) for port in graph.outputs]
     graph.gears = [structs.replace(gear, outputs=_measure(model, gear.inputs)) for gear in graph.gears]
     if all(port.spec for port in graph.inputs):
         shapes = _measure(model, [port.shape for port in graph.inputs])
-        graph.outputs = [structs.replace(p, shape=shape) for p, shape in zip(graph.outputs, shapes, strict=True)]
+        graph.outputs = [structs.replace(port, shape=shape) for port, shape in zip(graph.outputs, shapes, strict=True)]
     elif all(port.spec or (port.bounds and all(high >= 0 for _, high in port.bounds)) for port in graph.inputs):
         largest = tuple(tuple(high for _, high in port.bounds) or port.shape for port in graph.inputs)
         graph.gears = graph.gears or [container.Gear((), largest, _measure(model, largest))]
@@ -138,7 +159,7 @@ def compile_onnx(data: bytes, folder: Path | None, settings: Settings) -> Model:
 
 
 def model_from(data: bytes, name: str, folder: Path | None, settings: Settings | None = None) -> Model:
-    """From the bytes of a compiled model or of an ONNX one."""
+    """Load the bytes of a compiled model, or compile those of an ONNX one."""
     if container.is_vendors(data):
         raise NpudbgError(f"{container.vendor_advice(name)}.")
     if data.startswith(container.MAGIC):

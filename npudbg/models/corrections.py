@@ -15,20 +15,26 @@ _RECENT_OPSET = 19
 
 
 class Restated(NamedTuple):
+    """The node to give to the reference in place of the original."""
+
     proto: onnx.NodeProto
     opset: int
     around: Callable[[Run, Sequence[Any]], list[Array]] = lambda run, arrays: run(arrays)
-    """Gives the original's outputs, with the help of runs of the new node."""
+    """Computes the original's outputs from its inputs and a function that runs the new node."""
 
 
-def _with(
+def _changed(
     proto: onnx.NodeProto, attrs: dict[str, Any], op_type: str = "", inputs: Sequence[str] = ()
 ) -> onnx.NodeProto:
     return helper.make_node(op_type or proto.op_type, inputs or proto.input, proto.output, **attrs)
 
 
 def _by_group(groups: int, run: Run, arrays: Sequence[Any]) -> list[Array]:
-    parts = [[None] * groups if one is None else np.split(one, groups, int(at == 0)) for at, one in enumerate(arrays)]
+    """Run a grouped transposed convolution one group at a time."""
+    parts: list[Any] = []
+    for slot, array in enumerate(arrays):
+        channel_axis = 1 if slot == 0 else 0
+        parts.append([None] * groups if array is None else np.split(array, groups, channel_axis))
     return [np.concatenate([run(group)[0] for group in zip(*parts, strict=True)], 1)]
 
 
@@ -38,14 +44,15 @@ def _as_matrix(axis: int, run: Run, arrays: Sequence[Any]) -> list[Array]:
 
 
 def restated(proto: onnx.NodeProto, opset: int) -> Restated:
-    op, attrs = proto.op_type, {one.name: helper.get_attribute_value(one) for one in proto.attribute}
+    op = proto.op_type
+    attrs = {attr.name: helper.get_attribute_value(attr) for attr in proto.attribute}
     if op in ("Resize", "Upsample") and opset < 11 and len(proto.input) == 2:
         attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return Restated(_with(proto, attrs, "Resize", [proto.input[0], "", proto.input[1]]), _RECENT_OPSET)
+        return Restated(_changed(proto, attrs, "Resize", [proto.input[0], "", proto.input[1]]), _RECENT_OPSET)
     if op in ("QuantizeLinear", "DequantizeLinear"):
         return Restated(proto, max(opset, _RECENT_OPSET))
     if op == "Hardmax" and opset < 13:
-        return Restated(_with(proto, {"axis": 1}), 13, lambda *given: _as_matrix(attrs.get("axis", 1), *given))
+        return Restated(_changed(proto, {"axis": 1}), 13, lambda *given: _as_matrix(attrs.get("axis", 1), *given))
     if op == "ConvTranspose" and attrs.get("group", 1) > 1:
-        return Restated(_with(proto, attrs | {"group": 1}), opset, lambda *given: _by_group(attrs["group"], *given))
+        return Restated(_changed(proto, attrs | {"group": 1}), opset, lambda *given: _by_group(attrs["group"], *given))
     return Restated(proto, opset)

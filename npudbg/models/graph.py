@@ -19,14 +19,15 @@ _HEADER = struct.Struct("<8sIQQ")  # The magic, the version, the graph's length,
 _VENDOR_MAGIC = b"IMOD"
 
 Size = Annotated[int, Meta(ge=0, le=1 << 48)]
+GearKind = Literal["", "batch", "image", "dims"]
 
 
 class Port(Struct, frozen=True):
-    """An input or output. A size of -1 is open, and may have bounds. With no shape even the rank is."""
+    """An input or output. A size of -1 is chosen at run time, within any bounds. With no shape, so is the rank."""
 
     name: str
     tensor: str
-    """Its name among the nodes."""
+    """The name by which the nodes refer to it."""
     dtype: str
     shape: Shape | None
     bounds: tuple[tuple[int, int], ...] = ()
@@ -70,7 +71,7 @@ class Graph(Struct):
     outputs: list[Port]
     nodes: list[Node]
     weights: dict[str, Weight] = {}
-    gear_kind: Literal["", "batch", "image", "dims"] = ""
+    gear_kind: GearKind = ""
     gears: list[Gear] = []
     workspace_bytes: Size = 0
     chip: str = ""
@@ -81,18 +82,28 @@ class Graph(Struct):
 
 
 def pack(graph: Graph, values: dict[str, Array]) -> bytes:
-    """The block of bytes that these weights lie in. The graph learns where."""
-    pieces, offset, graph.weights = [], 0, {}
+    """Pack the weights into one block of bytes, and note their offsets in the graph."""
+    graph.weights = {}
+    pieces = []
+    offset = 0
     for name, value in values.items():
         graph.weights[name] = Weight(value.dtype.name, value.shape, offset)
-        pieces += [value.tobytes(), bytes(-value.nbytes % 64)]
-        offset += value.nbytes + len(pieces[-1])
+        padding = bytes(-value.nbytes % 64)
+        pieces += [value.tobytes(), padding]
+        offset += value.nbytes + len(padding)
     return b"".join(pieces)
 
 
+def _padding_after(graph_bytes: int) -> int:
+    """Return the bytes between the graph and the weights, which start at an aligned offset."""
+    return -(_HEADER.size + graph_bytes) % ALIGNMENT
+
+
 def encode(graph: Graph, block: bytes | memoryview) -> list[bytes | memoryview]:
-    described, hasher = msgspec.msgpack.encode(graph), xxhash.xxh3_64()
-    body = [described, bytes(-(_HEADER.size + len(described)) % ALIGNMENT), block]
+    """Return the pieces of a model's file: the header, the graph, padding and the weights."""
+    described = msgspec.msgpack.encode(graph)
+    body = [described, bytes(_padding_after(len(described))), block]
+    hasher = xxhash.xxh3_64()
     for part in body:
         hasher.update(part)
     return [_HEADER.pack(MAGIC, MODEL_VERSION, len(described), hasher.intdigest()), *body]
@@ -126,10 +137,13 @@ def decode(data: bytes, name: str) -> tuple[Graph, memoryview]:
     try:
         graph = msgspec.msgpack.decode(body[:length], type=Graph)
         typed: list[Port | Weight] = [*graph.inputs, *graph.outputs, *graph.weights.values()]
-        if any(one.dtype not in STORED_TYPES for one in typed):
+        if any(tensor.dtype not in STORED_TYPES for tensor in typed):
             raise damaged("an element type is unknown")
-        block = body[length + -(_HEADER.size + length) % ALIGNMENT :]
-        if any(w.offset + Spec(w.dtype, w.shape).size_bytes > len(block) for w in graph.weights.values()):
+        block = body[length + _padding_after(length) :]
+        if any(
+            weight.offset + Spec(weight.dtype, weight.shape).size_bytes > len(block)
+            for weight in graph.weights.values()
+        ):
             raise damaged("a weight lies outside it")
         return graph, block
     except (ValueError, RecursionError) as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +13,38 @@ from npudbg.kernels.tensors import TYPE_NUMBERS, Array, Shape, Spec
 from npudbg.models.graph import Node
 
 ONNX_TYPES = {
-    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
-    11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16",
-}  # fmt: skip
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    16: "bfloat16",
+}
 
 
 class Call(NamedTuple):
-    """The operator takes the node's inputs at `slots`. It may see them, and give its output, in other shapes."""
+    """The registry's operator that computes a node. It takes the node's inputs at `slots`."""
 
     op_type: str
     slots: Sequence[int]
     attrs: dict[str, Any]
-    seen_as: Sequence[Shape] = ()
-    gives: Shape | None = None
+    input_shapes: Sequence[Shape] = ()
+    """The shapes as which the operator sees its first inputs, where they differ from the node's."""
+    output_shape: Shape | None = None
+    """The shape of the node's output, where it differs from the operator's."""
 
 
 @dataclass
 class Use:
+    """A node with the specs of its inputs, and the values of those that are known."""
+
     node: Node
     opset: int
     specs: Sequence[Spec | None]
@@ -49,7 +64,7 @@ class Use:
         return tuple(value) if isinstance(value, list) else value
 
     def given(self, slot: int, name: str = "") -> tuple[Any, ...] | None:
-        """A parameter that is an input, or in older opsets an attribute."""
+        """Return a parameter that is an input or, in older opsets, an attribute."""
         if slot not in self.slots:
             return None if name not in self.node.attrs else tuple(np.ravel(self.attr(name)).tolist())
         value = self.values[slot]
@@ -62,6 +77,8 @@ Rule = Callable[[Use], Call | None]
 
 
 def _same(op_type: str, *attrs: str, **defaults: Any) -> Rule:
+    """Return the rule for a node that maps straight onto an operator, as long as it has only these attributes."""
+
     def rule(use: Use) -> Call | None:
         if set(use.node.attrs) - {*attrs, *defaults}:
             return None
@@ -75,23 +92,27 @@ def _reshape(shape: Sequence[int]) -> Call:
 
 
 def _to_shape(use: Use) -> Call:
-    keeps_zero, old = use.attr("allowzero", 0), use.shape()
+    keeps_zero = use.attr("allowzero", 0)  # Otherwise a size of 0 means the input's size on that axis.
+    old = use.shape()
     return _reshape([size if size or keeps_zero else old[at] for at, size in enumerate(use.given(1, "shape") or ())])
 
 
 def _flatten(use: Use) -> Call:
-    shape, axis = use.shape(), use.attr("axis", 1)
+    shape = use.shape()
+    axis = use.attr("axis", 1)
     return _reshape([prod(shape[:axis]), prod(shape[axis:])])
 
 
 def _squeeze(use: Use) -> Call:
-    shape, axes = use.shape(), use.given(1, "axes")
+    shape = use.shape()
+    axes = use.given(1, "axes")
     gone = [axis_of(axis, len(shape)) for axis in axes] if axes else [at for at, n in enumerate(shape) if n == 1]
     return _reshape([size for at, size in enumerate(shape) if at not in gone])
 
 
 def _unsqueeze(use: Use) -> Call:
-    shape, axes = list(use.shape()), use.given(1, "axes") or ()
+    shape = list(use.shape())
+    axes = use.given(1, "axes") or ()
     for axis in sorted(axis_of(axis, len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return _reshape(shape)
@@ -105,27 +126,41 @@ def _cast(use: Use) -> Call | None:
 
 def _matmul(use: Use) -> Call:
     a, b = use.shape(0), use.shape(1)
-    shape = (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[-1:] * (len(b) > 1))
-    return Call("MatMul", [0, 1], {}, [a if a[1:] else (1, *a), b if b[1:] else (*b, 1)], shape)
+    # A vector is seen as one row on the left or one column on the right, and that axis is not in the result.
+    rows = a[-2:-1]
+    columns = b[-1:] if len(b) > 1 else ()
+    matrices = [a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)]
+    return Call("MatMul", [0, 1], {}, matrices, (*broadcast(a[:-2], b[:-2]), *rows, *columns))
 
 
 def _gemm(use: Use) -> Call | None:
     if use.attr("alpha", 1) != 1 or use.attr("beta", 1) != 1:
         return None
-    return Call("MatMul", use.slots, {f"transpose_x{n}": bool(use.attr(f"trans{x}")) for n, x in ((1, "A"), (2, "B"))})
+    return Call(
+        "MatMul", use.slots, {"transpose_x1": bool(use.attr("transA")), "transpose_x2": bool(use.attr("transB"))}
+    )
 
 
 def _window(use: Use, window: Shape) -> tuple[Shape, Shape, Shape]:
-    """Strides, dilations, and the padding before and after each axis in turn."""
-    rank, mode = len(window), use.attr("auto_pad", "NOTSET")
-    strides, dilations = use.attr("strides", (1,) * rank), use.attr("dilations", (1,) * rank)
-    given, pads = use.attr("pads", (0,) * 2 * rank), []
+    """Return the strides, the dilations, and the padding before and after each axis in turn."""
+    rank = len(window)
+    mode = use.attr("auto_pad", "NOTSET")
+    strides = use.attr("strides", (1,) * rank)
+    dilations = use.attr("dilations", (1,) * rank)
+    given = use.attr("pads", (0,) * 2 * rank)
+    pads = []
     for axis, size in enumerate(use.shape()[2:]):
-        total = max(
-            (-(-size // strides[axis]) - 1) * strides[axis] + (window[axis] - 1) * dilations[axis] + 1 - size, 0
-        )
-        same = [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
-        pads += same if mode.startswith("SAME") else [0, 0] if mode == "VALID" else [given[axis], given[axis + rank]]
+        last_start = (ceil(size / strides[axis]) - 1) * strides[axis]
+        total = max(last_start + (window[axis] - 1) * dilations[axis] + 1 - size, 0)
+        smaller, larger = total // 2, total - total // 2
+        if mode == "SAME_UPPER":
+            pads += [smaller, larger]
+        elif mode.startswith("SAME"):
+            pads += [larger, smaller]
+        elif mode == "VALID":
+            pads += [0, 0]
+        else:
+            pads += [given[axis], given[axis + rank]]
     return strides, dilations, tuple(pads)
 
 
@@ -135,11 +170,15 @@ def _convolution(use: Use) -> Call | None:
         raise NpudbgError(f"its input has {x[1]} channels, but its weights take {weights[1] * use.attr('group', 1)}")
     if len(x) not in (3, 4):
         return None
-    (strides, dilations, pads), one = _window(use, weights[2:]), (1,) * (4 - len(x))
-    attrs = {"strides": strides + one, "dilations": dilations + one, "pads": pads + (0, 0) * len(one)}
+    strides, dilations, pads = _window(use, weights[2:])
+    groups = use.attr("group", 1)
+    if len(x) == 4:
+        attrs = {"strides": strides, "dilations": dilations, "pads": pads, "groups": groups}
+        return Call("Conv2D", use.slots, attrs)
+    # A convolution of one dimension runs on an image that is one element wide.
+    attrs = {"strides": (*strides, 1), "dilations": (*dilations, 1), "pads": (*pads, 0, 0), "groups": groups}
     length = (x[2] + pads[0] + pads[1] - dilations[0] * (weights[2] - 1) - 1) // strides[0] + 1
-    gives = (x[0], weights[0], length) if one else None
-    return Call("Conv2D", use.slots, attrs | {"groups": use.attr("group", 1)}, [x + one, weights + one], gives)
+    return Call("Conv2D", use.slots, attrs, [(*x, 1), (*weights, 1)], (x[0], weights[0], length))
 
 
 def _pool(op_type: str) -> Rule:
@@ -148,7 +187,8 @@ def _pool(op_type: str) -> Rule:
         if use.attr("count_include_pad") and use.attr("ceil_mode") and use.attr("dilations"):
             return None
         attrs: dict[str, Any] = dict(zip(("strides", "dilations", "pads"), _window(use, window), strict=True))
-        attrs |= {"exclusive": not use.attr("count_include_pad")} if op_type == "AvgPool" else {}
+        if op_type == "AvgPool":
+            attrs["exclusive"] = not use.attr("count_include_pad")
         rounds_up = bool(use.attr("ceil_mode")) and use.attr("auto_pad", "NOTSET") == "NOTSET"
         return Call(op_type, [0], attrs | {"ksize": window, "ceil_mode": rounds_up})
 
@@ -189,24 +229,30 @@ def _clip(use: Use) -> Call | None:
 
 
 def _slice(use: Use) -> Call:
-    shape, starts, ends = use.shape(), use.given(1, "starts") or (), use.given(2, "ends") or ()
-    axes, steps = use.given(3, "axes") or range(len(starts)), use.given(4) or (1,) * len(starts)
+    shape = use.shape()
+    starts = use.given(1, "starts") or ()
+    ends = use.given(2, "ends") or ()
+    axes = use.given(3, "axes") or range(len(starts))
+    steps = use.given(4) or (1,) * len(starts)
     limits = [[0, size, 1] for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         limits[axis] = [max(start, -shape[axis]), end, step]
-    return Call("StridedSlice", [0], dict(zip(("begin", "end", "strides"), zip(*limits, strict=True), strict=True)))
+    begin, end, strides = zip(*limits, strict=True)
+    return Call("StridedSlice", [0], {"begin": begin, "end": end, "strides": strides})
 
 
 def _split(use: Use) -> Call:
-    axis, count = use.attr("axis", 0), len(use.node.outputs)
+    axis = use.attr("axis", 0)
+    count = len(use.node.outputs)
     size = use.shape()[axis]
-    each = -(-size // count)
+    each = ceil(size / count)
     sizes = use.given(1, "split") or tuple(max(min(each, size - each * at), 0) for at in range(count))
     return Call("SplitV", [0], {"size_splits": sizes, "split_dim": axis})
 
 
 def _pad(use: Use) -> Call | None:
-    rank, pads = len(use.shape()), use.given(1, "pads") or ()
+    rank = len(use.shape())
+    pads = use.given(1, "pads") or ()
     if use.attr("mode", "constant") != "constant":
         return None
     paddings = [(0, 0)] * rank
@@ -231,9 +277,16 @@ _AS_THEY_ARE = (
     "Sin Softplus Sqrt Sub Tanh"
 )
 _RENAMED = {
-    "And": "LogicalAnd", "Or": "LogicalOr", "Not": "LogicalNot", "Max": "Maximum", "Min": "Minimum", "Sum": "Add",
-    "LessOrEqual": "LessEqual", "GreaterOrEqual": "GreaterEqual", "Where": "SelectV2",
-}  # fmt: skip
+    "And": "LogicalAnd",
+    "Or": "LogicalOr",
+    "Not": "LogicalNot",
+    "Max": "Maximum",
+    "Min": "Minimum",
+    "Sum": "Add",
+    "LessOrEqual": "LessEqual",
+    "GreaterOrEqual": "GreaterEqual",
+    "Where": "SelectV2",
+}
 RULES: dict[str, Rule] = {
     **{name: _same(name) for name in _AS_THEY_ARE.split()},
     **{name: _same(own) for name, own in _RENAMED.items()},

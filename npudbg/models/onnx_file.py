@@ -27,6 +27,7 @@ def shape_of(kind: onnx.TypeProto) -> tuple[int, ...] | None:
 
 
 def _unsupported(kind: onnx.TypeProto) -> str | None:
+    """Name the type in words if npudbg cannot hold it, and return None if it can."""
     if kind.WhichOneof("value") not in (None, "tensor_type"):
         return f"a {str(kind.WhichOneof('value')).removesuffix('_type').replace('_', ' ')}"
     number = kind.tensor_type.elem_type
@@ -40,10 +41,16 @@ def _port(value: onnx.ValueInfoProto, side: str) -> Port:
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [g for attr in node.attribute for g in (*attr.graphs, *[attr.g] * attr.HasField("g"))]
+    graphs: list[onnx.GraphProto] = []
+    for attr in node.attribute:
+        graphs += attr.graphs
+        if attr.HasField("g"):
+            graphs.append(attr.g)
+    return graphs
 
 
 def _outer_names(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the tensors of the enclosing graph that a node's subgraphs use."""
     for graph in _subgraphs(node):
         own = {"", *(one.name for one in (*graph.input, *graph.initializer))}
         own.update(name for inner in graph.node for name in inner.output)
@@ -58,7 +65,7 @@ def _node(node: onnx.NodeProto, index: int) -> Node:
             attrs[attr.name] = helper.get_attribute_value(attr)
         elif attr.type == AttributeProto.STRING:
             attrs[attr.name] = attr.s.decode("utf-8", "replace")
-    if node.op_type in _RANDOM and "seed" not in attrs:  # The same program gives the same rows.
+    if node.op_type in _RANDOM and "seed" not in attrs:  # With a seed, every run gives the same values.
         node.attribute.append(helper.make_attribute("seed", float(index)))
     op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
     inputs = (*node.input, *dict.fromkeys(_outer_names(node)))
@@ -67,7 +74,7 @@ def _node(node: onnx.NodeProto, index: int) -> Node:
 
 
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Inference runs without the large weights, which it would copy twice."""
+    """Infer the types of all tensors. The large weights are left out, since inference would copy them twice."""
     light = helper.make_graph(model.graph.node, "g", model.graph.input, model.graph.output)
     for tensor in model.graph.initializer:
         if tensor.ByteSize() <= 1024:
@@ -91,16 +98,18 @@ def _parsed(data: bytes, folder: Path | None) -> onnx.ModelProto:
 def _read(model: onnx.ModelProto) -> tuple[Graph, dict[str, Array]]:
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     inputs = [_port(one, "input") for one in model.graph.input if one.name not in values]
-    nodes, typed = [], _with_types(model).graph
+    typed = _with_types(model).graph
+    nodes = []
     for index, node in enumerate(model.graph.node):
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             values[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
         else:
             nodes.append(_node(node, index))
     makers = {name: node for node in nodes for name in node.outputs}
-    varying = {port.name for port in inputs}
+    varying = {port.name for port in inputs}  # The rest is folded, so it may be of any type.
     for known in nodes:
-        varying.update(known.outputs if varying.intersection(known.inputs) else ())
+        if varying.intersection(known.inputs):
+            varying.update(known.outputs)
     for value in typed.value_info:
         if value.name in varying and value.name in makers and (what := _unsupported(value.type)):
             maker = makers[value.name]
@@ -110,7 +119,7 @@ def _read(model: onnx.ModelProto) -> tuple[Graph, dict[str, Array]]:
 
 
 def read(data: bytes, folder: Path | None) -> tuple[Graph, dict[str, Array]]:
-    """Weights that are stored apart are looked for in the folder."""
+    """Read an ONNX file's bytes. Weights that lie in other files are looked for in `folder`."""
     try:
         return _read(_parsed(data, folder))
     except (NpudbgError, MemoryError):

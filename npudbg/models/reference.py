@@ -1,4 +1,4 @@
-"""The long tail of ONNX operators, computed by `onnx.reference` as AI CPU kernels."""
+"""Runs the ONNX operators that the registry lacks through `onnx.reference`, as AI CPU kernels."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from npudbg.models.graph import Node
 from npudbg.models.onnx_file import dtype_name, shape_of
 
 _MOST_PARAMETER_VALUES = 1024
-# Their own rule of inference gives a shape that the values may contradict.
+# For these operators, ONNX's shape inference gives a shape that the values may contradict.
 _BY_VALUES = ("If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress")
 
 
@@ -28,13 +28,17 @@ def _cause(error: Exception) -> str:
 
 
 class ReferenceNode:
+    """One node as the reference runs it."""
+
     def __init__(self, node: Node, opsets: dict[str, int]) -> None:
-        self.node, self._opsets = node, opsets
+        self.node = node
+        self._opsets = opsets
         self.foreign = Foreign(self._run, on_aicpu=True)
         self._evaluators: dict[tuple[str, ...], ReferenceEvaluator] = {}
         try:
             self._proto = onnx.NodeProto.FromString(node.proto)
-            domain = self._proto.domain = "" if self._proto.domain == "ai.onnx" else self._proto.domain
+            domain = "" if self._proto.domain == "ai.onnx" else self._proto.domain
+            self._proto.domain = domain
             self._schema = onnx.defs.get_schema(self._proto.op_type, opsets[domain], domain)
             self._restated = restated(self._proto, opsets.get("", 0))
         except Exception:
@@ -42,7 +46,7 @@ class ReferenceNode:
 
     def _types(self, specs: Sequence[Spec | None]) -> dict[str, onnx.TypeProto]:
         return {
-            name: helper.make_tensor_type_proto(_number(spec.dtype), spec.shape)
+            name: helper.make_tensor_type_proto(_type_number(spec.dtype), spec.shape)
             for name, spec in zip(self.node.inputs, specs, strict=True)
             if spec
         }
@@ -60,7 +64,7 @@ class ReferenceNode:
         return self._evaluators[key]
 
     def infer(self, specs: Sequence[Spec | None], values: Sequence[Array | None]) -> list[Spec] | None:
-        """None if values that are not known decide the shapes."""
+        """Return the outputs' specs, or None if values that are not known decide them."""
         self.evaluator(specs)
         if self.node.op in _BY_VALUES:
             return None
@@ -75,7 +79,7 @@ class ReferenceNode:
                 self._schema, self._proto, self._types(specs), data, opset_imports=imports
             )
         except Exception as error:
-            if len(data) == len(self._types(specs)):  # Running it is more lenient, and has the last word.
+            if len(data) == len(self._types(specs)):  # All inputs are known, and running the node may yet work.
                 return None
             raise NpudbgError(_cause(error)) from None
         specs_found = []
@@ -87,11 +91,13 @@ class ReferenceNode:
         return specs_found
 
     def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
-        evaluator = self.evaluator([None if a is None else Spec(a.dtype.name, a.shape) for a in arrays])
+        evaluator = self.evaluator([None if array is None else Spec(array.dtype.name, array.shape) for array in arrays])
 
         def run(given: Sequence[Array | None]) -> list[Array]:
             # Copies, since some of its operators write into their inputs.
-            feeds = {name: a.copy() for name, a in zip(self.node.inputs, given, strict=True) if a is not None}
+            feeds = {
+                name: array.copy() for name, array in zip(self.node.inputs, given, strict=True) if array is not None
+            }
             results: Any = evaluator.run(None, feeds)
             return [np.asarray(result) for result in results]
 
@@ -105,12 +111,14 @@ class ReferenceNode:
         results = self.compute(arrays)
         if [result.size for result in results] != [spec.elements for spec in problem.outputs]:
             planned = ", ".join(map(str, problem.outputs))
-            raise KernelFault(f"it gave the shapes {[list(r.shape) for r in results]}, but {planned} was planned")
+            raise KernelFault(
+                f"it gave the shapes {[list(result.shape) for result in results]}, but {planned} was planned"
+            )
         return [
             result.astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
             for result, spec in zip(results, problem.outputs, strict=True)
         ]
 
 
-def _number(dtype: str) -> int:
+def _type_number(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

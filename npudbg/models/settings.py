@@ -8,11 +8,16 @@ from msgspec import structs
 
 from npudbg.errors import NpudbgError
 from npudbg.kernels.tensors import Shape
-from npudbg.models.graph import Gear, Graph, Node, Port
+from npudbg.models.graph import Gear, GearKind, Graph, Node, Port
 from npudbg.models.lowering import ONNX_TYPES
 from npudbg.text import suggestion
 
 _OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "UINT8": "uint8", "INT8": "int8"}
+_GEAR_OPTIONS: dict[GearKind, str] = {
+    "batch": "dynamic_batch_size",
+    "image": "dynamic_image_size",
+    "dims": "dynamic_dims",
+}
 _MOST_GEARS = 100
 
 
@@ -46,35 +51,41 @@ def _set_shapes(graph: Graph, text: str) -> None:
         if not colon or (sizes.strip() and len(matches) < len(found)):
             raise NpudbgError(f"--input_shape has {entry!r}. Write it like x:1,3,224,224;y:-1,8 or with a range, 1~8")
         at = _index(graph.inputs, name.strip(), "input_shape")
-        old, shape = graph.inputs[at].shape, tuple(-1 if match[2] else int(match[1]) for match in matches)
+        old = graph.inputs[at].shape
+        shape = tuple(-1 if match[2] else int(match[1]) for match in matches)
         if old is not None and len(old) != len(shape):
             raise NpudbgError(f"--input_shape gives {name!r} {len(shape)} sizes, but its shape is {list(old)}")
-        bounds = tuple((max(int(match[1]), 0), int(match[2] or match[1])) for match in matches) * ("~" in sizes)
+        bounds: tuple[tuple[int, int], ...] = ()
+        if "~" in sizes:
+            bounds = tuple((max(int(match[1]), 0), int(match[2] or match[1])) for match in matches)
         graph.inputs[at] = structs.replace(graph.inputs[at], shape=shape, bounds=bounds)
 
 
 def _filled(graph: Graph, kind: str, sizes: Shape) -> Iterator[Shape]:
+    """Yield each input's shape with a gear's sizes in its open axes."""
     rest = list(sizes)
     for port in graph.inputs:
         shape = port.shape or ()
         open_axes = [axis for axis, size in enumerate(shape) if size == -1]
-        if open_axes and {"batch": open_axes != [0], "image": len(open_axes) != 2, "dims": False}[kind]:
+        fits = {"batch": open_axes == [0], "image": len(open_axes) == 2, "dims": True}[kind]
+        if open_axes and not fits:
             wanted = "only its first size" if kind == "batch" else "its height and width"
             raise NpudbgError(f"the input {port.name!r} is {list(shape)}. Give --input_shape with -1 for {wanted}")
-        rest = rest if kind == "dims" else list(sizes)
+        if kind != "dims":  # Every input takes the same batch or image size.
+            rest = list(sizes)
         yield tuple(rest.pop(0) if size == -1 else size for size in shape)
 
 
 def _set_gears(graph: Graph, settings: Settings) -> None:
-    options = {"batch": "dynamic_batch_size", "image": "dynamic_image_size", "dims": "dynamic_dims"}
-    given = [(kind, option) for kind, option in options.items() if getattr(settings, option)]
-    if given[1:]:
+    given = [(kind, option) for kind, option in _GEAR_OPTIONS.items() if getattr(settings, option)]
+    if len(given) > 1:
         raise NpudbgError(f"--{given[0][1]} and --{given[1][1]} exclude each other. Give one")
     for kind, option in given:
         count = sum((port.shape or ()).count(-1) for port in graph.inputs)
         if not count:
             raise NpudbgError(f"--{option} needs an open size. Mark it with -1 in --input_shape")
-        text, count = getattr(settings, option), {"batch": 1, "image": 2}.get(kind, count)
+        count = {"batch": 1, "image": 2}.get(kind, count)  # The sizes in one gear.
+        text = getattr(settings, option)
         entries = _entries(text.replace(",", ";") if kind == "batch" else text)
         for entry in entries or [""]:
             if not re.fullmatch(",".join([r"\s*0*[1-9]\d{0,8}\s*"] * count), entry) or len(entries) > _MOST_GEARS:
@@ -82,7 +93,7 @@ def _set_gears(graph: Graph, settings: Settings) -> None:
                 raise NpudbgError(f"--{option} has {entry!r}. Give up to {_MOST_GEARS} choices, like {example}")
         choices = dict.fromkeys(tuple(map(int, entry.split(","))) for entry in entries)
         graph.gears = [Gear(sizes, tuple(_filled(graph, kind, sizes)), ()) for sizes in choices]
-        graph.gear_kind = "batch" if kind == "batch" else "image" if kind == "image" else "dims"
+        graph.gear_kind = kind
 
 
 def _cast(source: str, target: str, dtype: str) -> Node:
@@ -93,7 +104,8 @@ def _cast(source: str, target: str, dtype: str) -> Node:
 def _set_types(graph: Graph, settings: Settings) -> None:
     for name in _entries(settings.input_fp16_nodes):
         at = _index(graph.inputs, name, "input_fp16_nodes")
-        port, outer = graph.inputs[at], f"{name} as float16"
+        port = graph.inputs[at]
+        outer = f"{name} as float16"
         if port.dtype not in ("float16", "float32", "float64"):
             raise NpudbgError(f"--input_fp16_nodes names {name!r}, which is {port.dtype}. Name inputs that are floats")
         if port.dtype != "float16":
@@ -104,17 +116,22 @@ def _set_types(graph: Graph, settings: Settings) -> None:
         if word.upper() not in _OUTPUT_TYPES:
             raise NpudbgError(f"--output_type has {entry!r}. Give {', '.join(_OUTPUT_TYPES)}, or NODE:INDEX:TYPE")
         for at in [_output_at(graph, where)] if where else range(len(graph.outputs)):
-            port, dtype = graph.outputs[at], _OUTPUT_TYPES[word.upper()]
+            port = graph.outputs[at]
+            dtype = _OUTPUT_TYPES[word.upper()]
             if port.dtype != dtype and (where or "float" in port.dtype):
                 graph.nodes.append(_cast(port.name, f"{port.name} as {dtype}", dtype))
                 graph.outputs[at] = structs.replace(port, dtype=dtype, tensor=f"{port.name} as {dtype}")
 
 
 def _output_at(graph: Graph, where: str) -> int:
+    """Return the index of the output that is written as NODE:INDEX, as OUTPUT:INDEX or by its name alone."""
     name, _, slot = where.rpartition(":")
-    made = [node.outputs[int(slot) :][:1] for node in graph.nodes if node.name == name and slot.isdecimal()]
-    names = [port.name for port in graph.outputs]
-    return _index(graph.outputs, made[0][0] if made and made[0] else name if name in names else where, "output_type")
+    node = next((node for node in graph.nodes if node.name == name), None)
+    if node and slot.isdecimal() and int(slot) < len(node.outputs):
+        where = node.outputs[int(slot)]
+    elif any(port.name == name for port in graph.outputs):
+        where = name
+    return _index(graph.outputs, where, "output_type")
 
 
 def apply(graph: Graph, settings: Settings) -> None:

@@ -36,6 +36,7 @@ class Kernel(NamedTuple):
 
 
 def with_onnx(module: str) -> Any:
+    """Import a module of this package that needs onnx, which is optional."""
     try:
         return import_module(f"npudbg.models.{module}")
     except ImportError:
@@ -47,20 +48,30 @@ def spec_of(array: Array) -> Spec:
 
 
 class Walk:
-    """With the inputs' `values` it also computes every node, for the shapes that depend on them."""
+    """One pass over a graph's nodes, made when it is constructed.
+
+    Given the inputs' `values`, it also computes every node, to learn the shapes that depend on them.
+    """
 
     def __init__(
-        self, graph: Graph, constants: dict[str, Array], inputs: dict[str, Spec],
-        values: dict[str, Array] | None = None, references: "dict[int, ReferenceNode] | None" = None,
-    ) -> None:  # fmt: skip
-        self.graph, self.constants, self._computes = graph, dict(constants), values is not None
+        self,
+        graph: Graph,
+        constants: dict[str, Array],
+        inputs: dict[str, Spec],
+        values: dict[str, Array] | None = None,
+        references: "dict[int, ReferenceNode] | None" = None,
+    ) -> None:
+        self.graph = graph
+        self.constants = dict(constants)
+        self._computes = values is not None
         self.specs = {name: spec_of(value) for name, value in constants.items()} | inputs
         self.kernels: list[Kernel] = []
-        self.left: list[Node] = []
+        self.unfolded: list[Node] = []
         """The nodes that were not folded."""
         self.open_at: Node | None = None
-        """The first whose shapes are not known."""
+        """The first node whose shapes are not known."""
         self.is_cut_short = False
+        """Whether a node failed on the given values, which ended the walk."""
         self._known = self.constants | (values or {})
         self._references = {} if references is None else references
         for node in graph.nodes:
@@ -78,10 +89,11 @@ class Walk:
         return self._references[id(node)]
 
     def _leave_open(self, node: Node) -> None:
+        """Keep a node for a later walk, in which its shapes are known."""
         if node.op not in RULES:
-            self._reference(node)
+            self._reference(node)  # This raises if there is no such operator.
         self.open_at = self.open_at or node
-        self.left.append(node)
+        self.unfolded.append(node)
 
     def _visit(self, node: Node) -> None:
         if any(name and name not in self.specs for name in node.inputs):
@@ -91,7 +103,9 @@ class Walk:
         names = [name for name in node.outputs if name]
         if node.op in ("Shape", "Size") and use.slots:
             shape = use.shape()[use.attr("start", 0) : use.attr("end")]
-            return self._learn(names, [np.array(shape if node.op == "Shape" else prod(shape), np.int64)], True)
+            return self._learn(
+                names, [np.array(shape if node.op == "Shape" else prod(shape), np.int64)], are_constant=True
+            )
         is_constant = all(name in self.constants for name in node.inputs if name)
         try:
             kernel = self._native(use, names) or self._foreign(use, names, is_constant)
@@ -106,7 +120,7 @@ class Walk:
                 if spec.dtype not in STORED_TYPES:
                     raise NpudbgError(f"its tensor {name!r} is of the type {spec.dtype}")
             self.kernels.append(kernel)
-            self.left.append(node)
+            self.unfolded.append(node)
             self.specs.update(kernel.outputs)
         if (folds or self._computes) and names[0] not in self._known:
             self._evaluate(kernel, names, folds)
@@ -114,13 +128,15 @@ class Walk:
 
     def _learn(self, names: Sequence[str], values: Sequence[Array], are_constant: bool) -> None:
         for name, value in zip(names, values, strict=True):
-            self._known[name], self.specs[name] = value, spec_of(value)
+            self._known[name] = value
+            self.specs[name] = spec_of(value)
             if are_constant:
                 self.constants[name] = value
 
     def _evaluate(self, kernel: Kernel, names: Sequence[str], folds: bool) -> None:
-        arrays = [one and self._known[one[0]].reshape(one[1].shape) for one in kernel.inputs]
-        specs, outputs = [one and one[1] for one in kernel.inputs], [spec for _, spec in kernel.outputs]
+        arrays = [operand and self._known[operand[0]].reshape(operand[1].shape) for operand in kernel.inputs]
+        specs = [operand and operand[1] for operand in kernel.inputs]
+        outputs = [spec for _, spec in kernel.outputs]
         try:
             with np.errstate(all="ignore"):
                 if kernel.foreign:
@@ -136,6 +152,7 @@ class Walk:
             self._learn(names, values, folds)
 
     def _native(self, use: Use, names: Sequence[str]) -> Kernel | None:
+        """Return the registry's kernel for a node, or None if it has none for this case."""
         node = use.node
         fits = node.op == "Split" or list(node.outputs[:1]) == names
         if node.op not in RULES or not fits or any(spec and spec.dtype not in EVERY_TYPE for spec in use.specs):
@@ -145,18 +162,20 @@ class Walk:
             if call is None:
                 return None
             specs = [self.specs[node.inputs[slot]] for slot in call.slots]
-            specs[: len(call.seen_as)] = [spec._replace(shape=s) for spec, s in zip(specs, call.seen_as, strict=False)]
+            for slot, shape in enumerate(call.input_shapes):
+                specs[slot] = specs[slot]._replace(shape=shape)
             results = registry.infer(call.op_type, registry.problem_for(call.op_type, specs, call.attrs))
         except (NpuError, ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
             return None  # The reference may know this case, or else says what is wrong with it.
-        outputs = [spec if call.gives is None else spec._replace(shape=call.gives) for spec in results]
+        outputs = [spec if call.output_shape is None else spec._replace(shape=call.output_shape) for spec in results]
         inputs = tuple((node.inputs[slot], spec) for slot, spec in zip(call.slots, specs, strict=True))
         attrs = tuple(sorted(call.attrs.items()))
         return Kernel(node.name, call.op_type, inputs, tuple(zip(names, outputs, strict=False)), attrs)
 
     def _foreign(self, use: Use, names: Sequence[str], is_constant: bool) -> Kernel | None:
-        """None if it had to be folded to learn its shapes."""
-        node, reference = use.node, self._reference(use.node)
+        """Return the reference's kernel for a node, or None if the node had to be folded to learn its shapes."""
+        node = use.node
+        reference = self._reference(node)
         outputs = reference.infer(use.specs, use.values)
         if outputs is None and not (is_constant or self._computes):
             raise UnknownValue(node.name)
