@@ -10,7 +10,8 @@ from npudbg.analysis.kernel import Inside, OpenKernel
 from npudbg.analysis.memory import failures
 from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.work import work_of
-from npudbg.diagnosis.codes import FATAL, Code, error_bits_meaning, meaning
+from npudbg.diagnosis.codes import FATAL, Code, meaning
+from npudbg.diagnosis.error_bits import error_bits_meaning
 from npudbg.errors import NpudbgError
 from npudbg.text import size
 from npudbg.trace.ranges import Ranges

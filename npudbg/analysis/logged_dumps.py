@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from npudbg.diagnosis import logged
-from npudbg.diagnosis.codes import error_bits_meaning, meaning
+from npudbg.diagnosis.codes import meaning
+from npudbg.diagnosis.error_bits import error_bits_meaning
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Error
 

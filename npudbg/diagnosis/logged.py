@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from npudbg.diagnosis.codes import error_bits_meaning, meaning
+from npudbg.diagnosis.codes import meaning
+from npudbg.diagnosis.error_bits import bits_from_words, error_bits_meaning
 from npudbg.diagnosis.verdicts import Verdict, judge
 from npudbg.text import size
 
@@ -32,7 +33,7 @@ def bits_of(details: Details) -> int | None:
     """Newer releases give the mask as three words, of which the older field holds only the first."""
     try:
         words = [int(word, 0) for word in details["facts"].get("error_words", "").split(", ") if word]
-        return sum(word << 64 * at for at, word in enumerate(words)) or int(details["facts"]["error_bits"], 0)
+        return (bits_from_words(words) if words else 0) or int(details["facts"]["error_bits"], 0)
     except (KeyError, ValueError):
         return None
 

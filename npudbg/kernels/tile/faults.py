@@ -1,6 +1,6 @@
 """The faults of instructions, with a card's error bits."""
 
-from npudbg.diagnosis.codes import bit_named
+from npudbg.diagnosis.error_bits import bit_named
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tile.program import ALIGNMENT_BYTES, CUBE, PIPES, SCALAR, VECTOR, Program, View
 from npudbg.text import size

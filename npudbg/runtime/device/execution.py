@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from npudbg._core.engine import Task
-from npudbg.diagnosis.codes import MTE_BAD_ADDRESS, fault_code
+from npudbg.diagnosis.codes import fault_code
+from npudbg.diagnosis.error_bits import MTE_BAD_ADDRESS
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
