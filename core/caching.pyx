@@ -7,14 +7,23 @@ from npudbg._core.blocks cimport Block, bin_from, find, round_up
 
 from npudbg._core.allocator import BestFit
 
-cdef uint64_t UNLIMITED = 1ULL << 62, LARGE_SEGMENT = 20 * MIB, BASE_ALIGNMENT = 16384
+cdef uint64_t UNLIMITED = 1ULL << 62
+cdef uint64_t LARGE_SEGMENT = 20 * MIB
+cdef uint64_t BASE_ALIGNMENT = 16384
+
+
+cdef inline bint is_small(uint64_t key) noexcept:
+    """Whether a key is of the small pool."""
+    return key & 1
 
 
 cdef inline bint is_whole(const Block *block) noexcept:
+    """Whether a block covers its whole segment."""
     return block.lower == NULL and block.higher == NULL
 
 
 cdef list gather(Block *node, list found):
+    """Append the mapped blocks of a treap to a list, as (when it was freed, address, pointer)."""
     while node != NULL:
         if not node.unmapped:
             found.append((node.freed_at, node.address, <uintptr_t>node))
@@ -24,8 +33,9 @@ cdef list gather(Block *node, list found):
 
 
 cdef class Caching(Allocator):
-    """A key is twice the stream, plus 1 for the small pool: a free block serves only its own.
+    """torch_npu's default allocator, which keeps freed blocks for later requests of the same stream and pool.
 
+    A block's key is twice its stream, plus 1 for the small pool.
     `placements` may list the (address, size) that the driver gave each segment in a recorded run.
     """
 
@@ -43,7 +53,8 @@ cdef class Caching(Allocator):
         self.collect_above = UNLIMITED
         if garbage_collection_threshold and memory_fraction is not None:
             self.collect_above = int(garbage_collection_threshold * self.allowed)
-        self.placements, self.placed = [], set()
+        self.placements = []
+        self.placed = set()
 
     cdef int _tier(self, Block *block) noexcept:
         return block.key & 1
@@ -52,7 +63,7 @@ cdef class Caching(Allocator):
         return round_up(size + 32, 512)
 
     cdef uint64_t _key(self, uint64_t size, uint64_t stream) noexcept:
-        return 2 * (stream & 0x7FFFFFFF) + (size <= MIB)
+        return 2 * (stream & 0x7FFFFFFF) + (1 if size <= MIB else 0)
 
     cdef Block *_take(self, uint64_t size, uint64_t stream, int pages) except? NULL:
         size = self._rounded(size)
@@ -60,7 +71,7 @@ cdef class Caching(Allocator):
         cdef Block *block = self._cached(key, size)
         self.ticks += 1
         if block != NULL:
-            self.withdraw(block)
+            self.remove_free(block)
         else:
             if self.reserved_bytes > self.collect_above:
                 self._collect()
@@ -73,22 +84,30 @@ cdef class Caching(Allocator):
         return NULL if block == NULL else self._cut(block, size)
 
     cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
+        """Return the cached block that serves a request, or NULL. max_split_size_mb rules out those far too large."""
         cdef Block *block = self.fitting(key, size)
-        if block != NULL and block.size >= (self.max_split if size < self.max_split else size + LARGE_SEGMENT):
-            return NULL
-        return block
+        cdef uint64_t too_large = self.max_split if size < self.max_split else size + LARGE_SEGMENT
+        return NULL if block == NULL or block.size >= too_large else block
 
     cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
-        if block.size - size >= 512 if block.key & 1 else size < self.max_split and block.size - size > MIB:
-            self.offer(self.split(block, size))
+        """Split off the part of a block that the request does not need, if that is worth keeping."""
+        cdef bint splits
+        if is_small(block.key):
+            splits = block.size - size >= 512
+        else:
+            splits = size < self.max_split and block.size - size > MIB
+        if splits:
+            self.add_free(self.split(block, size))
         return block
 
     cdef uint64_t _segment_bytes(self, uint64_t size) noexcept:
-        return PAGE if size <= MIB else LARGE_SEGMENT if size < 10 * MIB else round_up(size, PAGE)
+        if size <= MIB:
+            return PAGE
+        return LARGE_SEGMENT if size < 10 * MIB else round_up(size, PAGE)
 
     cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
-        """A block that fits, from memory that was not reserved before."""
-        cdef uint64_t address, start
+        """Return a block that fits, from memory that was not reserved before."""
+        cdef uint64_t address, start, length
         cdef Block *place
         size = self._segment_bytes(size)
         if self.reserved_bytes + size > self.allowed or self.budget.reserved_bytes + size > self.budget.capacity:
@@ -99,32 +118,32 @@ cdef class Caching(Allocator):
         else:
             if self.addresses is None:  # The driver maps pages anywhere, so it has addresses to spare.
                 start = self.budget.claim(3 * self.budget.capacity)
-                address = self.budget.next_address - start
-                self.addresses = BestFit(Budget(address, start, 2 * address))
+                length = self.budget.next_address - start
+                self.addresses = BestFit(Budget(length, start, 2 * length))
                 self.addresses.changes = None
             place = self.addresses.take(size, 0, NORMAL_ONLY | UNPADDED)
             if place == NULL:
                 return NULL
             address = place.address
         self.reserve(key & 1, address, size)
-        return self.new(key, address, size)
+        return self.new_block(key, address, size)
 
     cdef int _give(self, Block *block) except -1:
         block = self.merged(block)
         block.freed_at = self.ticks
-        self.offer(block)
+        self.add_free(block)
         return 0
 
     cdef int _release(self, Block *block) except -1:
-        """Give back what can go of a free block: here all of it, if it is a whole segment."""
+        """Give a free block back to the device, if it is a whole segment."""
         if is_whole(block):
-            self.withdraw(block)
+            self.remove_free(block)
             self.unreserve(block.key & 1, block.address, block.size)
             if block.address in self.placed:
                 self.placed.remove(block.address)
             else:
                 self.addresses.give(block.address)
-            self.drop(block)
+            self.recycle(block)
         return 0
 
     cdef list _longest_unused_first(self):
@@ -142,12 +161,14 @@ cdef class Caching(Allocator):
                 self._release(<Block *><uintptr_t>block)
 
     cdef int _collect(self) except -1:
+        """Release large segments until no more is reserved than garbage_collection_threshold allows."""
         for block in self._longest_unused_first():
-            if self.reserved_bytes > self.collect_above and not (<Block *><uintptr_t>block).key & 1:
+            if self.reserved_bytes > self.collect_above and not is_small((<Block *><uintptr_t>block).key):
                 self._release(<Block *><uintptr_t>block)
         return 0
 
     cdef bint _release_oversize(self, uint64_t key, uint64_t size) except -1:
+        """Release cached blocks above max_split_size_mb to make room for a request. Return whether any went."""
         cdef uint64_t before = self.reserved_bytes
         cdef Block *block = self.fitting(key, max(size, self.max_split))
         cdef list oversize = []
@@ -164,7 +185,7 @@ cdef class Caching(Allocator):
 
 
 cdef class Expandable(Caching):
-    """Each stream and pool has one long range, whose pages are mapped on demand.
+    """Expandable segments: each stream and pool has one long range of addresses, whose pages are mapped on demand.
 
     Unmapped blocks sit in the same index with rank 0, so they come out in address order.
     """
@@ -174,15 +195,19 @@ cdef class Expandable(Caching):
 
     def __init__(self, Budget budget, segment_size_mb=20, **options):
         Caching.__init__(self, budget, **options)
-        self.large_page, self.starts = int(segment_size_mb) * MIB, {}
+        self.large_page = int(segment_size_mb) * MIB
+        self.starts = {}
+
+    cdef uint64_t _page_bytes(self, uint64_t key) noexcept:
+        return PAGE if is_small(key) else self.large_page
 
     cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
-        """A block next to unmapped space ranks by what it could grow to, so it is used last."""
+        """Return the best cached block. One next to unmapped space ranks by what it could grow to, so it goes last."""
         cdef Block *block = self.fitting(key, size)
         cdef Block *following
         while block != NULL:
             following = find(&self.indexes[key % INDEXES], key, block.size, block.address + 1)
-            if following == NULL or reach(following) >= reach(block):
+            if following == NULL or grown_size(following) >= grown_size(block):
                 break
             block = following
         return block
@@ -191,82 +216,88 @@ cdef class Expandable(Caching):
         cdef uint64_t gap = round_up(block.address, BASE_ALIGNMENT) - block.address
         if size >= PAGE and gap and gap + size <= block.size:
             block = self.split(block, gap)
-            self.offer(block.lower)
+            self.add_free(block.lower)
         if block.size - size >= 512:
-            self.offer(self.split(block, size))
+            self.add_free(self.split(block, size))
         return block
 
-    cdef Block *_room(self, uint64_t key, uint64_t size) except? NULL:
-        """The lowest run of free and unmapped blocks that is long enough."""
+    cdef Block *_free_run(self, uint64_t key, uint64_t size) except? NULL:
+        """Return the first block of the lowest run of free and unmapped blocks that is long enough."""
         cdef Block *gap
         cdef Block *start
         cdef Block *block
-        cdef uint64_t length, page = PAGE if key & 1 else self.large_page
+        cdef uint64_t length
+        cdef uint64_t page = self._page_bytes(key)
         if key not in self.starts:
             self.starts[key] = self.budget.claim(self.budget.capacity // 8 * 9 + page)
             length = (self.budget.next_address - self.starts[key]) // page * page
             if length:
-                block = self.new(key, self.starts[key], length)
+                block = self.new_block(key, self.starts[key], length)
                 block.unmapped = True
-                self.offer(block)
+                self.add_free(block)
         gap = self.fitting(key, 0)
         while gap != NULL and gap.unmapped:
             start = block = gap.lower if gap.lower != NULL and not gap.lower.used else gap
             length = 0
             while block != NULL and not block.used and length < size:
-                length, block = length + block.size, block.higher
+                length += block.size
+                block = block.higher
             if length >= size:
                 return start
             gap = find(&self.indexes[key % INDEXES], key, 0, gap.address + 1)
         return NULL
 
     cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
-        cdef uint64_t wanted, page = PAGE if key & 1 else self.large_page
-        cdef Block *block = self._room(key, size)
+        """Map pages until a free block is large enough, and return it."""
+        cdef uint64_t wanted
+        cdef uint64_t page = self._page_bytes(key)
+        cdef Block *block = self._free_run(key, size)
         cdef Block *gap
         while block != NULL and (block.unmapped or block.size < size):
             gap = block if block.unmapped else block.higher
             wanted = min(round_up(size - (0 if block.unmapped else block.size), page), gap.size)
             if self.reserved_bytes + wanted > self.allowed or not self.reserve(key & 1, gap.address, wanted):
                 return NULL
-            self.withdraw(gap)
+            self.remove_free(gap)
             if gap.size > wanted:
-                self.offer(self.split(gap, wanted))
+                self.add_free(self.split(gap, wanted))
             gap.unmapped = False
             block = self.merged(gap)
-            self.offer(block)
+            self.add_free(block)
         if block != NULL:
-            self.withdraw(block)
+            self.remove_free(block)
         return block
 
     cdef int _release(self, Block *block) except -1:
-        """Unmap its whole pages."""
-        cdef uint64_t page = PAGE if block.key & 1 else self.large_page, base = self.starts[block.key]
+        """Unmap the whole pages within a free block."""
+        cdef uint64_t page = self._page_bytes(block.key)
+        cdef uint64_t base = self.starts[block.key]
         cdef uint64_t start = base + round_up(block.address - base, page)
         cdef uint64_t stop = base + (block.address + block.size - base) // page * page
         if start >= stop:
             return 0
-        self.withdraw(block)
+        self.remove_free(block)
         if start > block.address:
             block = self.split(block, start - block.address)
-            self.offer(block.lower)
+            self.add_free(block.lower)
         if block.size > stop - start:
-            self.offer(self.split(block, stop - start))
+            self.add_free(self.split(block, stop - start))
         self.unreserve(block.key & 1, start, stop - start)
         block.unmapped = True
-        self.offer(self.merged(block))
+        self.add_free(self.merged(block))
         return 0
 
     cdef bint _release_oversize(self, uint64_t key, uint64_t size) except -1:
         return False
 
 
-cdef inline uint64_t reach(const Block *block) noexcept:
+cdef inline uint64_t grown_size(const Block *block) noexcept:
+    """Return the size that a block could grow to by mapping the pages above it."""
     return block.size + (block.higher.size if block.higher != NULL and block.higher.unmapped else 0)
 
 
 cdef class Chunked(Caching):
-    """Best fit in chunks of whole pages, for all streams alike. Its owner sees to their order."""
+    """The store of a stream-ordered pool: best fit in chunks of whole pages. The pool keeps the streams in order."""
 
     tiers = ("",)
 
@@ -281,5 +312,5 @@ cdef class Chunked(Caching):
 
     cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
         if block.size > size:
-            self.offer(self.split(block, size))
+            self.add_free(self.split(block, size))
         return block

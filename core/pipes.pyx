@@ -24,9 +24,10 @@ cdef enum:  # The columns of `times`.
     ISSUED, START, END
 
 ctypedef struct Pipe:
-    Py_ssize_t head
-    int64_t free_at, done_at
-    int32_t[PIPES] seen
+    Py_ssize_t head  # Its next instruction.
+    int64_t free_at  # When it can start another.
+    int64_t done_at  # When the results of all that it has started are there.
+    int32_t[PIPES] seen  # For each pipe, the last instruction that it knows to be over.
 
 
 cdef inline void join(int32_t *into, const int32_t *other) noexcept nogil:
@@ -39,8 +40,10 @@ cdef inline void join(int32_t *into, const int32_t *other) noexcept nogil:
 cdef inline bint execute(
     Pipe *pipe, Py_ssize_t i, const int64_t[:, ::1] code, int64_t[:, ::1] times, int32_t[:, ::1] seen
 ) noexcept nogil:
-    """Returns false if it waits for a flag that is not set yet."""
-    cdef int64_t start = max(times[i, ISSUED], pipe.free_at), partner = code[i, PARTNER], end
+    """Run instruction `i` on its pipe. Return false if it waits for a flag that is not set yet."""
+    cdef int64_t start = max(times[i, ISSUED], pipe.free_at)
+    cdef int64_t partner = code[i, PARTNER]
+    cdef int64_t end
     if code[i, KIND] == WAIT:
         times[i, START] = start
         if partner < 0 or times[partner, END] < 0:
@@ -53,7 +56,8 @@ cdef inline bint execute(
     else:
         pipe.free_at = start + code[i, CYCLES]
         end = pipe.done_at = max(pipe.free_at + code[i, LATENCY], pipe.done_at)
-    times[i, START], times[i, END] = start, end
+    times[i, START] = start
+    times[i, END] = end
     join(pipe.seen, &seen[i, 0])
     pipe.seen[code[i, PIPE]] = <int32_t>i
     memcpy(&seen[i, 0], pipe.seen, sizeof(pipe.seen))
@@ -63,7 +67,7 @@ cdef inline bint execute(
 cdef bint issue(
     Pipe *pipes, Py_ssize_t i, const int64_t[:, ::1] code, int64_t[:, ::1] times, int32_t[:, ::1] seen
 ) noexcept nogil:
-    """Returns false if the scalar unit has to wait."""
+    """Have the scalar unit issue instruction `i`. Return false if it has to wait."""
     cdef Pipe *scalar = &pipes[SCALAR]
     cdef int p
     cdef int64_t before = scalar.free_at
@@ -85,7 +89,8 @@ cdef bint issue(
     for p in range(1, PIPES):
         scalar.free_at = max(scalar.free_at, pipes[p].free_at, pipes[p].done_at)
         join(scalar.seen, pipes[p].seen)
-    times[i, END], scalar.seen[SCALAR] = scalar.free_at, <int32_t>i
+    times[i, END] = scalar.free_at
+    scalar.seen[SCALAR] = <int32_t>i
     memcpy(&seen[i, 0], scalar.seen, sizeof(scalar.seen))
     return True
 
@@ -98,7 +103,9 @@ def run(const int64_t[:, ::1] code not None, Py_ssize_t first, Py_ssize_t stop, 
     when it was issued, started and ended; -1 for never. A row of `seen` is, for each pipe, the last of its
     instructions that is bound to be over by then.
     """
-    cdef Py_ssize_t i, count = code.shape[0], issued = first
+    cdef Py_ssize_t i
+    cdef Py_ssize_t count = code.shape[0]
+    cdef Py_ssize_t issued = first
     cdef Pipe[PIPES] pipes
     cdef int p, q
     cdef bint moved = True
@@ -111,15 +118,19 @@ def run(const int64_t[:, ::1] code not None, Py_ssize_t first, Py_ssize_t stop, 
             raise ValueError(f"instruction {i} has an impossible pipe or cost")
         if code[i, PARTNER] != -1 and not first <= code[i, PARTNER] < stop:
             raise ValueError(f"instruction {i} waits for another block")
+    # For each instruction, the next one on its pipe.
     cdef Py_ssize_t *following = <Py_ssize_t *>malloc((stop - first + 1) * sizeof(Py_ssize_t))
     if following == NULL:
         raise MemoryError
     for p in range(PIPES):
-        pipes[p].head, pipes[p].free_at, pipes[p].done_at = stop, 0, 0
+        pipes[p].head = stop
+        pipes[p].free_at = 0
+        pipes[p].done_at = 0
         for q in range(PIPES):
             pipes[p].seen[q] = -1
     for i in reversed(range(first, stop)):
-        following[i - first], pipes[code[i, PIPE]].head = pipes[code[i, PIPE]].head, i
+        following[i - first] = pipes[code[i, PIPE]].head
+        pipes[code[i, PIPE]].head = i
         times[i, ISSUED] = times[i, START] = times[i, END] = -1
     while moved:
         moved = False

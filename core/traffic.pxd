@@ -5,15 +5,18 @@ from libc.stdint cimport int64_t
 @cython.final
 cdef class Bus:
     cdef double bytes_per_ns
-    cdef int64_t l2_bytes, filled_bytes, free_ns
-    cdef list ends
+    cdef int64_t l2_bytes
+    cdef int64_t filled_bytes  # All that has ever come into L2.
+    cdef int64_t free_ns  # When the running tasks' bytes will have been moved.
+    cdef list ends  # When each running task ends.
     cdef dict lines
     cdef public object on_delay, on_start
 
 
 @cython.final
 cdef class Line:
-    cdef int64_t size_bytes, filled_at
+    cdef int64_t size_bytes
+    cdef int64_t filled_at  # The bus's `filled_bytes` at its last use.
 
 
 @cython.final
