@@ -21,12 +21,16 @@ from npudbg.cli.inputs import open_trace
 FITTED = Path(__file__).parent.parent / "npudbg" / "chips" / "fitted"
 PROFILES = {"Ascend910B4": "qwen3-rank0", "Ascend910B2": "cnn-level1"}
 ONE_PASS = ("elementwise", "cast", "copy", "fill", "slice")
-START = {
-    name: Family(4000, 100, 0.7, 0.7, 0.6)
-    if name in CUBE_FAMILIES
-    else Family(1600 if name in ONE_PASS else 3500, 100, 0.5, 0.7, 0.6)
-    for name in FAMILIES
-}
+
+
+def first_guess(family: str) -> Family:
+    if family in CUBE_FAMILIES:
+        return Family(fixed_ns=4000, block_ns=100, compute_efficiency=0.7, memory_efficiency=0.7, l2_hit=0.6)
+    fixed_ns = 1600 if family in ONE_PASS else 3500
+    return Family(fixed_ns, block_ns=100, compute_efficiency=0.5, memory_efficiency=0.7, l2_hit=0.6)
+
+
+START = {family: first_guess(family) for family in FAMILIES}
 
 
 def load(corpus: Path, chip: str, profile: str) -> list[fit.Sample]:
@@ -37,12 +41,12 @@ def load(corpus: Path, chip: str, profile: str) -> list[fit.Sample]:
 def calibrate(samples: list[fit.Sample]) -> dict[str, dict[str, Family]]:
     shared = fit.fit(START, samples)
     return {"shared": shared} | {
-        chip: fit.fit(shared, [s for s in samples if s.chip.name == chip]) for chip in PROFILES
+        chip: fit.fit(shared, [sample for sample in samples if sample.chip.name == chip]) for chip in PROFILES
     }
 
 
 def held_out(samples: list[fit.Sample]) -> dict[str, dict[str, list[float]]]:
-    """Errors by chip and family. A held-out shape is left out of both stages."""
+    """Return the errors by chip and family. A held-out shape is left out of both stages."""
     placed = list(zip(fit.folds(samples), samples, strict=True))
     fits = [calibrate([sample for fold, sample in placed if fold != out]) for out in range(fit.FOLDS)]
     errors: dict[str, dict[str, list[float]]] = {chip: defaultdict(list) for chip in PROFILES}
@@ -58,7 +62,11 @@ def main(corpus: Path) -> None:
         lines = ["# Written by scripts/calibrate.py.", *toml_lines({"families": families})]
         (FITTED / f"{name}.toml").write_text("\n".join(lines) + "\n")
     errors = held_out(samples)
-    print("| Family | " + " | ".join(f"{profile} on {chip[6:]}" for chip, profile in PROFILES.items()) + " |")
+    print(
+        "| Family | "
+        + " | ".join(f"{profile} on {chip.removeprefix('Ascend')}" for chip, profile in PROFILES.items())
+        + " |"
+    )
     print("| --- | --- | --- |")
     for family in (*sorted(FAMILIES), "all"):
         cells = [f"{median(own):.0%} ({len(own)})" if (own := errors[chip][family]) else "" for chip in PROFILES]

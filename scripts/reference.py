@@ -31,7 +31,9 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def command_line() -> str:
-    context, commands, options = click.Context(root), [], {}
+    context = click.Context(root)
+    commands = []
+    options = {}
     for name in root.list_commands(context):
         command = root.get_command(context, name)
         usage = " ".join(command.collect_usage_pieces(context)[1:])
@@ -44,7 +46,10 @@ def command_line() -> str:
 
 
 def debugger_commands() -> str:
-    rows = [(f"`{c.usage}`", f"`{c.alias}`" if c.alias else "", c.meaning) for c in COMMANDS.values()]
+    rows = [
+        (f"`{command.usage}`", f"`{command.alias}`" if command.alias else "", command.meaning)
+        for command in COMMANDS.values()
+    ]
     return table(("Command", "Short", "Does"), rows)
 
 
@@ -72,13 +77,18 @@ def acl_calls() -> str:
     )
 
 
+def _types_in_a_word(dtypes: Iterable[str]) -> str:
+    if "bool" in dtypes:
+        return "all"
+    return "numbers" if "int8" in dtypes else "floats"
+
+
 def operators() -> str:
     rows = []
     for operator in {operator.names: operator for operator in OPERATORS.values()}.values():
         attrs = [f"`{name}={value}`" for name, value in operator.defaults.items()]
         attrs += [f"`{name}`" for name in operator.other_attrs]
-        types = "all" if "bool" in operator.dtypes else "numbers" if "int8" in operator.dtypes else "floats"
-        rows.append((", ".join(operator.names), types, ", ".join(attrs)))
+        rows.append((", ".join(operator.names), _types_in_a_word(operator.dtypes), ", ".join(attrs)))
     return table(("Operator", "Types", "Attributes"), rows)
 
 

@@ -1,4 +1,4 @@
-"""Rebuilds the sample traces in traces/. Those named after a format are frozen, and it leaves them alone."""
+"""Rebuilds the sample traces in traces/. Those named after a format are frozen, and stay as they are."""
 
 import sqlite3
 from contextlib import closing
@@ -14,7 +14,7 @@ _PATHS = {"_stack": "file", "_frame": "file", "_source": "file", "_meta": "value
 
 
 def record(name: str, path: Path) -> None:
-    """With the names of source files in place of their paths."""
+    """Record a demo, and replace the paths of its source files by their names."""
     record_demo(name, FOLDER, path, replace=True)
     with closing(sqlite3.connect(path)) as db, db:
         for table, column in _PATHS.items():

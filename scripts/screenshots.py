@@ -41,7 +41,10 @@ async def take(name: str, app: NpudbgApp, size: tuple[int, int], steps: list[str
         driver = Driver(pilot)
         await driver.settle()
         for step in steps:
-            await (driver.command(step[1:]) if step.startswith(":") else driver.press(step))
+            if step.startswith(":"):
+                await driver.command(step[1:])
+            else:
+                await driver.press(step)
         picture = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)  # No remote fonts.
         picture = picture.replace("Fira Code,", "Fira Code, DejaVu Sans Mono,")
         (ROOT / "screenshots" / f"{name}.svg").write_text(picture.replace("<text ", '<text xml:space="preserve" '))
@@ -54,8 +57,10 @@ def main() -> None:
         for name, (demo, size, steps) in SHOTS.items():
             if demo == "live":
                 app = live_app_for(DEMOS["serve"].path)
-            elif demo is None or DEMOS[demo].can_run:
-                app = app_for(record_demo(demo, Path(folder))[0]) if demo else NpudbgApp()
+            elif demo is None:
+                app = NpudbgApp()
+            elif DEMOS[demo].can_run:
+                app = app_for(record_demo(demo, Path(folder))[0])
             else:
                 print(f"Kept {name}.svg, since its demo needs {DEMOS[demo].needs}.")
                 continue

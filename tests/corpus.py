@@ -32,7 +32,7 @@ def content(path):
 
 
 def imported(*paths):
-    """Into the test's own folder."""
+    """Import files into a new trace in the test's own folder, and open it."""
     target = Path(f"imported-{len(list(Path().glob('imported-*')))}.db")
     convert(find_sources(list(map(Path, paths))), target, "test", lambda _: None)
     return Trace(target)
@@ -43,7 +43,7 @@ def rows(trace, statement):
 
 
 def profile_folder(folder, run):
-    """Links to one run's files, laid out as torch_npu does."""
+    """Make a folder of links to one run's files, laid out as torch_npu does."""
     for entry in (entry for entry in FILES if entry["run"] == run):
         inner = "PROF_1_x/mindstudio_profiler_output" if "PROF_" in entry["path"] else "ASCEND_PROFILER_OUTPUT"
         link = Path(folder, "" if entry["kind"] == "run_info" else inner, Path(entry["file"]).name)

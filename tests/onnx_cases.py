@@ -43,7 +43,7 @@ def _array(value):
 
 
 def outcome(case, folder):
-    """passed, refused (with a message, before anything ran) or wrong."""
+    """Return the verdict and its reason. A case is passed, refused with a message before anything ran, or wrong."""
     path = Path(folder, "case.onnx")
     path.write_bytes(case.model.SerializeToString())
     try:
@@ -70,7 +70,8 @@ def outcomes(chosen, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         found = outcomes(cases(), scratch)
-    for name, (verdict, why) in found.items() if "-v" in sys.argv else ():
-        print(*[verdict, name, why] * (verdict != "passed"), end="\n" * (verdict != "passed"))
+    for name, (verdict, why) in found.items():
+        if "-v" in sys.argv and verdict != "passed":
+            print(verdict, name, why)
     for title, chosen in (("common operators", list(filter(is_common, cases()))), ("all", cases())):
         print(f"{title}: {len(chosen)} cases,", dict(Counter(found[case.name][0] for case in chosen)))

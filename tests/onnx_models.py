@@ -13,7 +13,10 @@ class Net:
     """Each call such as `net.Relu(x)` adds a node and gives its output. An array becomes a weight."""
 
     def __init__(self, opset=17, **inputs):
-        self.opset, self.nodes, self.weights, self.rng = opset, [], [], np.random.default_rng(0)
+        self.opset = opset
+        self.nodes = []
+        self.weights = []
+        self.rng = np.random.default_rng(0)
         self.inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
             for name, (dtype, shape) in inputs.items()
@@ -68,7 +71,7 @@ def transformer(path, shape=("batch", "length")):
 
 
 def detector(path):
-    """The number of its results depends on the values."""
+    """Write a model whose number of results depends on the values."""
     net = Net(boxes=("float32", (1, 12, 4)), logits=("float32", (1, 1, 12)))
     kept = net.NonMaxSuppression("boxes", net.Sigmoid("logits"), [12], np.float32([0.3]), np.float32([0.5]))
     return net.save(path, net.Relu(net.Gather("boxes", net.Gather(kept, np.int64(2), axis=1), axis=1)))
@@ -79,7 +82,7 @@ def truth(path, **feeds):
 
 
 def recorded(folder, model, feeds, *options, repeats=1):
-    """The outputs of the plain pyACL program, its trace, and the time of each inference."""
+    """Run a model through the plain pyACL program. Return its outputs, its trace and the time of each inference."""
     np.savez(folder / "in.npz", **feeds)
     arguments = RUN_MODEL, model, folder / "in.npz", folder / "out.npz", repeats
     done = npudbg("run", "--force", "-o", folder / "model.db", *options, *arguments)

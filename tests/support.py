@@ -38,9 +38,11 @@ def npudbg(*arguments, status=0, **options):
 
 
 def refused(*arguments, **options):
-    """The one message with which the command turns bad input down."""
+    """Run a command that must refuse its input, and return its one message."""
     done = npudbg(*arguments, status=2, **options)
-    assert done.stdout == "" and done.stderr.startswith("npudbg: ") and done.stderr.count("\n") == 1, done.stderr
+    assert done.stdout == ""
+    assert done.stderr.startswith("npudbg: "), done.stderr
+    assert done.stderr.count("\n") == 1, done.stderr
     return done.stderr
 
 
@@ -82,16 +84,18 @@ def is_running(pid):
 
 
 def ok(result):
+    """Check the `ret` of a pyACL call, and return its other values."""
     *values, ret = result if isinstance(result, tuple) else (None, result)
     assert ret == 0
     return values[0] if len(values) == 1 else tuple(values)
 
 
 class Card:
-    """pyACL with the boilerplate folded away."""
+    """The `acl` module, with helpers for the steps that every test takes."""
 
     def __init__(self, acl):
-        self.acl, self.rt = acl, acl.rt
+        self.acl = acl
+        self.rt = acl.rt
 
     def stream(self):
         return ok(self.rt.create_stream())
@@ -113,11 +117,13 @@ class Card:
         return desc, self.acl.create_data_buffer(pointer, like.nbytes)
 
     def attrs(self, **values):
-        op, attr = self.acl.op, self.acl.op.create_attr()
+        op = self.acl.op
+        attr = op.create_attr()
         for name, value in values.items():
             kind = type(value[0] if isinstance(value, list) and value else value).__name__
             kind = {"str": "string", "list": "int"}.get(kind, kind)
-            ok(getattr(op, f"set_attr_{'list_' * isinstance(value, list)}{kind}")(attr, name, value))
+            setter = f"set_attr_list_{kind}" if isinstance(value, list) else f"set_attr_{kind}"
+            ok(getattr(op, setter)(attr, name, value))
         return attr
 
     def execute(self, op_type, inputs, outputs, stream=0, **attrs):
@@ -126,7 +132,7 @@ class Card:
         return self.acl.op.execute_v2(op_type, *lists, self.attrs(**attrs), stream)
 
     def compute(self, op_type, inputs, like, format=2, **attrs):
-        """The operator's outputs, declared like these arrays."""
+        """Run an operator and return its outputs, which are declared like the arrays in `like`."""
         targets = [self.upload(np.zeros_like(array)) for array in like]
         sources = [self.describe(self.upload(array), array, format) for array in inputs]
         ret = self.execute(op_type, sources, list(map(self.describe, targets, like)), **attrs)

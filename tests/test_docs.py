@@ -36,7 +36,8 @@ def test_shell_examples_run(page):
     done = subprocess.run(
         ["sh", "-ec", "".join(blocks(page, "sh"))], env=os.environ | {"PATH": path}, capture_output=True
     )
-    assert done.returncode == 0 and done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
 
 
 def test_the_python_and_chip_examples_work(tmp_path):
@@ -45,7 +46,8 @@ def test_the_python_and_chip_examples_work(tmp_path):
         for block in blocks(page, "python"):
             subprocess.run([sys.executable, "-c", block], check=True)
     (tmp_path / "small.toml").write_text(*blocks("chips.md", "toml"))
-    assert load_chip("small.toml").limits.streams == 16 and (tmp_path / "api.db").exists()
+    assert load_chip("small.toml").limits.streams == 16
+    assert (tmp_path / "api.db").exists()
     (tmp_path / "pairs.toml").write_text(*blocks("devices.md", "toml"))
     assert load_server("pairs.toml").devices == 4
 

@@ -23,7 +23,8 @@ def write_model(path: Path) -> Path:
         Node("ReduceMean", "pool", ("mixed",), ("mean",), {"axes": [1], "keepdims": 0}),
         Node("MatMul", "head", ("mean", "w3"), ("scores",), {}),
     ]
-    inputs, outputs = [Port("ids", "ids", "int64", (-1, LENGTH))], [Port("scores", "scores", "float32", (-1, CLASSES))]
+    inputs = [Port("ids", "ids", "int64", (-1, LENGTH))]
+    outputs = [Port("scores", "scores", "float32", (-1, CLASSES))]
     gears = [Gear((batch,), ((batch, LENGTH),), ((batch, CLASSES),)) for batch in (1, 2, 4)]
     model = Graph({"": 13}, inputs, outputs, nodes, {}, "batch", gears, 1 << 18)
     path.write_bytes(b"".join(graph.encode(model, graph.pack(model, weights))))

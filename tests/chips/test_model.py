@@ -75,12 +75,14 @@ def test_l2_follows_recent_use_and_running_kernels_share_the_bandwidth():
         other.launch("MatMul", Tensor.empty((16, 32768), "float16"), weights)
         one.launch("Relu", big, out=big)
     cold, warm, alone, evicted, _, shared = (ns for (ns,) in sql("t.db", "SELECT dur_ns FROM tasks"))
-    assert warm < cold == evicted and shared > 1.2 * alone
+    assert warm < cold == evicted
+    assert shared > 1.2 * alone
     metric = "SELECT value FROM pmc_samples WHERE metric = '{}' ORDER BY task_id"
     misses, latencies, times = (
         [v for (v,) in sql("t.db", metric.format(m))] for m in ("l2_miss_rate", "hbm_latency(ns)", "aiv_time(us)")
     )
-    assert misses[1] < misses[0] == pytest.approx(1, abs=0.01) and latencies[5] > latencies[2]
+    assert misses[1] < misses[0] == pytest.approx(1, abs=0.01)
+    assert latencies[5] > latencies[2]
     assert times[0] - times[1] == pytest.approx((cold - warm) / 1000, abs=0.002)
 
 
@@ -91,4 +93,5 @@ def test_samples_add_up_to_the_bytes_moved():
         "SELECT sum(size_bytes) FROM operands o JOIN tasks t ON t.id = task_id AND t.name = 'D2H' AND o.name = 'in0'",
     )
     ((sampled, peak),) = sql("t.db", "SELECT sum(value) * 5000, max(value) FROM counters WHERE name = 'device to host'")
-    assert sampled == pytest.approx(moved, rel=1e-3) and peak <= 32
+    assert sampled == pytest.approx(moved, rel=1e-3)
+    assert peak <= 32

@@ -30,7 +30,9 @@ class AnyAllocator(RuleBasedStateMachine):
     def allocate(self, sizes, stream):
         for size in sizes:
             if found := self.allocator.allocate(size, stream):
-                assert found[1] >= size and found[0] % 64 == 0 and found[0] not in self.live
+                assert found[1] >= size
+                assert found[0] % 64 == 0
+                assert found[0] not in self.live
                 self.live[found[0]] = found[1:]
 
     @precondition(lambda self: self.live)

@@ -11,5 +11,6 @@ def test_distilgpt2_generates_the_tokens_that_it_does_on_the_cpu(tmp_path):
     prelude = "import torch_npu\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n"
     done = npudbg("run", "-o", "gpt.db", write_program(tmp_path, source, prelude=prelude))
     on_cpu, on_npu = done.stdout.splitlines()
-    assert on_cpu == on_npu and sql("gpt.db", "SELECT * FROM findings") == []
+    assert on_cpu == on_npu
+    assert sql("gpt.db", "SELECT * FROM findings") == []
     assert sql("gpt.db", "SELECT count(*) FROM tasks WHERE node LIKE '%transformer.h.5.mlp.c_fc'") == [(24,)]

@@ -14,7 +14,8 @@ def test_a_real_model_matches_onnxruntime_and_its_trace_replays_and_steps(fetch,
     (got,), trace, _ = recorded(tmp_path, "model.om", feeds, repeats=3)
     error = np.abs(got - truth(source, **feeds)[0]).max()
     print(f"{fetch.__name__}: largest difference {error:.1e}")
-    assert error < 1e-3 and sql(trace, "SELECT * FROM findings") == []
+    assert error < 1e-3
+    assert sql(trace, "SELECT * FROM findings") == []
     assert trace.stat().st_size < 1.1 * (tmp_path / "model.om").stat().st_size + (8 << 20)
     assert json.loads(npudbg("replay", "--json", trace).stdout)["identical"]
     [(last,)] = sql(trace, "SELECT max(id) FROM tasks WHERE kind = 'kernel'")

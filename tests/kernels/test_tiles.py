@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
+def own_registry():
     before = dict(registry.OPERATORS)
     yield
     registry.OPERATORS.clear()
@@ -54,7 +54,9 @@ def test_tiled_built_ins_equal_the_fast_ones_and_have_no_hazard(op_type, arrays,
     kernel, wanted = TiledKernel.decode(TiledKernel(program).encode()), registry.compute(op_type, problem, arrays)
     run = Run(kernel, arrays, [np.full_like(array, 7) for array in wanted])
     for got, want in zip(run.finish(), wanted, strict=True):
-        tolerance = (2e-3 if want.itemsize == 2 else 1e-5) * ("MatMul" in op_type and want.dtype.kind == "f")
+        tolerance = 0
+        if "MatMul" in op_type and want.dtype.kind == "f":  # Tiles sum their products in another order.
+            tolerance = 2e-3 if want.itemsize == 2 else 1e-5
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), tolerance, tolerance)
     assert hazards.find(kernel, run.offset_of) == []
 

@@ -36,9 +36,11 @@ def test_a_compiled_model_runs_unmodified_and_its_trace_steps_and_replays(tmp_pa
     rows = sql(trace, "SELECT id, model, execution, resource FROM tasks WHERE name IN ('tail', 'head')")
     assert [row[1:] for row in rows] == [("cnn.om", n, core) for n in (1, 2) for core in ("aicpu", "cube")]
     replies = batch(trace, "break op head", "continue", "print out0")
-    assert replies[1]["task_id"] == rows[1][0] and np.array_equal(np.float32(replies[2]["values"]), got)
+    assert replies[1]["task_id"] == rows[1][0]
+    assert np.array_equal(np.float32(replies[2]["values"]), got)
     result = json.loads(npudbg("replay", "--json", trace).stdout)
-    assert result["identical"] and result["outputs_not_compared"] == 0
+    assert result["identical"]
+    assert result["outputs_not_compared"] == 0
     assert json.loads(npudbg("replay", "--json", "--seed", "5", trace).stdout)["identical"]
 
 
@@ -113,7 +115,7 @@ def _reaches(steps, without=None):
 def test_a_schedule_keeps_every_order_with_no_spare_event_and_no_shared_live_bytes(seed):
     rng, kernels = random.Random(seed), []
     for index in range(rng.randint(1, 30)):
-        reads = rng.choices(kernels, k=rng.randint(0, 2) * bool(kernels))
+        reads = rng.choices(kernels, k=rng.randint(0, 2)) if kernels else []
         output = f"t{index}", Spec("uint8", (rng.choice([1, 512, 700, 4000]),))
         kernels.append(Kernel(f"n{index}", "Add", tuple(one.outputs[0] for one in reads), (output,), ()))
     plan = schedule(kernels, ())

@@ -53,7 +53,8 @@ def test_gears_resize_at_run_time(card, tmp_path, kind):
     }[kind]
     model, desc = load(card, compiled(source, input_shape=f"x:{shape}", **option))
     index = ok(mdl.get_input_index_by_name(desc, "ascend_mbatch_shape_data"))
-    assert mdl.get_input_size_by_index(desc, 0) == 4 * np.prod(gears[1]) and mdl.get_num_inputs(desc) == 2
+    assert mdl.get_input_size_by_index(desc, 0) == 4 * np.prod(gears[1])
+    assert mdl.get_num_inputs(desc) == 2
     listed, choose = {
         "batch": (ok(mdl.get_dynamic_batch(desc))["batch"], lambda d, s: mdl.set_dynamic_batch_size(model, d, 1, s[0])),
         "image": (ok(mdl.get_dynamic_hw(desc, -1))["hw"], lambda d, s: mdl.set_dynamic_hw_size(model, d, 1, *s[2:])),
@@ -67,7 +68,8 @@ def test_gears_resize_at_run_time(card, tmp_path, kind):
         x = RNG.standard_normal(gear, np.float32)
         inputs, _ = dataset(card, x, np.zeros(mdl.get_input_size_by_index(desc, index), np.uint8))
         outputs, (target,) = dataset(card, np.zeros(mdl.get_output_size_by_index(desc, 0), np.uint8))
-        assert choose(inputs, (7, 3, 7, 7)) in (145013, 145000) and choose(inputs, gear) == 0
+        assert choose(inputs, (7, 3, 7, 7)) in (145013, 145000)
+        assert choose(inputs, gear) == 0
         assert ok(mdl.get_cur_output_dims(desc, 0))["dims"] == [gear[0], 10]
         ok(mdl.execute(model, inputs, outputs))
         np.testing.assert_allclose(card.download(target, (gear[0], 10), np.float32), truth(source, x=x)[0], atol=1e-5)
@@ -88,9 +90,8 @@ def test_open_shapes_and_a_buffer_that_is_too_small(card, tmp_path):
     np.testing.assert_allclose(card.download(target, (2, 5, 16), np.float32), truth(source, ids=ids)[0], atol=1e-5)
     assert mdl.execute(model, inputs, dataset(card, np.zeros(80, np.float32))[0]) == 100018
     [(kind, message)] = errors(card.finish())
-    assert (
-        kind == "out-of-bounds" and "float32[2, 5, 16], which needs 640 bytes, but its buffer holds 320 (al" in message
-    )
+    assert kind == "out-of-bounds"
+    assert "float32[2, 5, 16], which needs 640 bytes, but its buffer holds 320 (al" in message
 
 
 def test_a_fault_on_a_side_stream_gives_507011_once_and_names_its_node(card, tmp_path):
@@ -112,8 +113,10 @@ def test_a_fault_on_a_side_stream_gives_507011_once_and_names_its_node(card, tmp
     ok(mdl.execute(model, dataset(card, np.array([1, 2]))[0], outputs))
     trace = card.finish()
     [dump] = json.loads(npudbg("dump", "--json", trace, status=None).stdout)["dumps"]
-    assert (dump["code"], dump["node"], dump["core_code"]) == (507011, "lookup", 507035) and dump["report_stack"]
-    assert sql(trace, "SELECT status FROM tasks WHERE op_type = 'Add'") == [("dropped",), ("ok",)] and replays(trace)
+    assert (dump["code"], dump["node"], dump["core_code"]) == (507011, "lookup", 507035)
+    assert dump["report_stack"]
+    assert sql(trace, "SELECT status FROM tasks WHERE op_type = 'Add'") == [("dropped",), ("ok",)]
+    assert replays(trace)
 
 
 def test_memory_belongs_to_the_loader_or_to_the_caller(card, tmp_path):
@@ -135,7 +138,8 @@ def test_memory_belongs_to_the_loader_or_to_the_caller(card, tmp_path):
     ok(card.rt.destroy_context(context))
     assert (mdl.unload(second), mdl.unload(first), mdl.unload(first)) == (0, 0, 145003)
     weights = sql(card.finish(), "SELECT context, address, free_ns NOT NULL FROM allocations WHERE purpose = 'weight'")
-    assert [row[::2] for row in weights] == [(1, 1), (2, 1)] and weights[0][1] != weights[1][1]
+    assert [row[::2] for row in weights] == [(1, 1), (2, 1)]
+    assert weights[0][1] != weights[1][1]
 
 
 @pytest.mark.parametrize("seed", [0, 3])
@@ -166,7 +170,8 @@ def test_unloading_drains_other_threads_and_leaks_nothing(boot, tmp_path, seed):
     trace = card.finish()
     assert sql(trace, "SELECT kind, message FROM findings") == []
     assert sql(trace, "SELECT count(*) FROM allocations WHERE free_ns IS NULL") == [(0,)]
-    assert sql(trace, "SELECT count(*) FROM streams WHERE destroyed_ns IS NULL") == [(1,)] and replays(trace)
+    assert sql(trace, "SELECT count(*) FROM streams WHERE destroyed_ns IS NULL") == [(1,)]
+    assert replays(trace)
 
 
 @pytest.mark.parametrize(
