@@ -9,6 +9,7 @@ from npudbg.cli.inputs import importing, tell_notes
 from npudbg.cli.output import PATH, force_option, note, output_option
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
+from npudbg.trace.queries import imports
 from npudbg.trace.reader import Trace
 from npudbg.trace.writer import check_output, free_name
 
@@ -32,6 +33,6 @@ def command(paths: tuple[Path, ...], output: Path | None, force: bool) -> None:
     tell_notes(output)
     with Trace(output) as trace:
         counts = {"task": trace.extent[0], "fault": trace.error_count()}
-        counts["memory event"] = trace.value("SELECT coalesce(max(id), 0) FROM _memory_event")
+        counts["memory event"] = imports.memory_event_count(trace)
     found = ", ".join(counted(count, noun) for noun, count in counts.items() if count or noun == "task")
     note(f"Imported {counted(len(sources), 'file')}: {found}. Next: npudbg open {quote(str(output))}")

@@ -32,7 +32,7 @@ class Import:
         self.runs, self.folder, self.progress = runs_of(sources), folder, progress
         self.builder = Builder(folder / "trace.db", len(self.runs) > 1)
         self.staging, self.collectives, self.logs = Staging(folder), Collectives(), LogReader()
-        self.snapshots: list[snapshot.SnapshotReader] = []
+        self.snapshots: list[snapshot.DeviceHistory] = []
         self.dumps: list[tensor_dump.Dump] = []
         self._read_bytes = 0
         self._total_bytes = sum(source.path.stat().st_size for run in self.runs for source in run.sources)
@@ -51,7 +51,6 @@ class Import:
             summaries.read_tasks(builder, self.staging, self.collectives, run, Table(source))
         elif kind == "chrome":
             chrome.read(source)
-            chrome.finish()
         elif kind == "communication":
             read_communication(builder, self.staging, self.collectives, run, source)
         elif kind in ("op_statistic", "step_trace_time"):
@@ -61,8 +60,7 @@ class Import:
         elif kind == "memory_record":
             memory_totals.read_memory_record(builder, run, Table(source))
         elif kind == "snapshot":
-            with _as_snapshot(source):
-                self.snapshots.append(snapshot.load_snapshot(builder, run, source))
+            self.snapshots += snapshot.read_snapshot(builder, run, source)
         elif kind == "log":
             builder.note(source, "read", "lines", self.logs.read(source))
         elif kind == "dump":
@@ -81,8 +79,7 @@ class Import:
             for source in run.left_out:
                 self.builder.note(source, "left out", "another file of the same run says it already")
         if self.snapshots:
-            with _as_snapshot(self.snapshots[0].source):
-                snapshot.write_snapshots(self.builder, self.snapshots)
+            snapshot.write_histories(self.builder, self.snapshots)
 
     def write(self, title: str) -> None:
         builder, count = self.builder, max(self.staging.count, 1)
@@ -91,10 +88,10 @@ class Import:
         starts = [
             start for start in (timeline.earliest_ns, *(dump.time_ns for dump in self.dumps)) if start is not None
         ]
-        origin = builder.start_at(min(starts, default=None))
-        weaver = timeline.write(origin, lambda done: self.progress(f"writing, {min(done / count, 1):.0%}"))
+        origin = builder.start_clock(min(starts, default=None))
+        timeline.write(origin, lambda done: self.progress(f"writing, {min(done / count, 1):.0%}"))
         pairs = faults.join(self.logs.merged(), self.dumps)
-        tensor_dump.write_dumps(builder, self.dumps, origin, weaver.task_count + 1)
+        tensor_dump.write_dumps(builder, self.dumps, origin)
         faults.write_faults(builder, pairs)
         chips = [chip for chip in (*(run.chip for run in self.runs), self.logs.chip) if chip]
         kinds = sorted({source.kind for run in self.runs for source in run.sources})
@@ -102,16 +99,6 @@ class Import:
         builder.facts["first_task_ns"] = timeline.first_task_ns or 0
         self.progress("indexing")
         builder.finish()
-
-
-@contextmanager
-def _as_snapshot(source: Source) -> Iterator[None]:
-    """A pickle can hold anything anywhere."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError) as error:
-        problem = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise source.refuse(f"is a damaged memory snapshot ({problem})") from None
 
 
 @contextmanager
@@ -140,7 +127,7 @@ def convert(sources: list[Source], target: Path, title: str, progress: Progress)
                 job.read()
                 job.write(title)
             finally:
-                job.builder.db.close()
+                job.builder.close()
             os.replace(Path(folder, "trace.db"), target)
     except (OSError, sqlite3.OperationalError) as error:
         cause = getattr(error, "strerror", error)

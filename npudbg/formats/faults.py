@@ -1,39 +1,58 @@
-"""Joins logged faults to their dumps, and writes both as errors."""
-
-import json
+"""Joins the faults that logs tell of to their dumps, and writes them into the trace."""
 
 from npudbg.diagnosis import logged
 from npudbg.formats.builder import Builder
 from npudbg.formats.logged_faults import Fault
 from npudbg.formats.tensor_dump import Dump
+from npudbg.trace.importing.records import LoggedFault
 
 
-def _fits(fault: Fault, dump: Dump) -> bool:
-    if fault.facts.get("dump_file", "").rpartition("/")[2] == dump.source.path.name.removesuffix(".gz"):
+def _belong_together(fault: Fault, dump: Dump) -> bool:
+    """Return whether the log names the dump's file, or both tell of the same task."""
+    if fault.facts.get("dump_file", "").rpartition("/")[2] == dump.source.unpacked_name:
         return True
-    is_there = dump.stream in (None, fault.stream) and dump.device in (None, fault.device)
-    return dump.task is not None and fault.task == dump.task and is_there
+    is_same_place = dump.stream in (None, fault.stream) and dump.device in (None, fault.device)
+    return dump.task is not None and fault.task == dump.task and is_same_place
 
 
 def join(faults: list[Fault], dumps: list[Dump]) -> list[tuple[Fault, Dump | None]]:
-    """An exception dump that no log mentions is a fault of its own."""
-    pairs, left = [], list(dumps)
+    """Pair each fault with its dump, which learns the fault's kernel and place.
+
+    An exception dump that no log mentions becomes a fault of its own.
+    """
+    pairs = []
+    unclaimed = list(dumps)
     for fault in faults:
-        dump = next((dump for dump in left if _fits(fault, dump)), None)
+        dump = next((dump for dump in unclaimed if _belong_together(fault, dump)), None)
         if dump:
-            left.remove(dump)
-            dump.name, dump.is_exception = fault.kernel or dump.name, True
-            dump.device, dump.stream = fault.device, fault.stream if dump.stream is None else dump.stream
+            unclaimed.remove(dump)
+            dump.name = fault.kernel or dump.name
+            dump.is_exception = True
+            dump.device = fault.device
+            if dump.stream is None:
+                dump.stream = fault.stream
         pairs.append((fault, dump))
-    for dump in left:
+    for dump in unclaimed:
         if dump.is_exception:
-            pairs.append((Fault(0, dump.source.path.name, None, dump.device, dump.stream, dump.task, dump.name), dump))
+            file = dump.source.path.name
+            fault = Fault(line=0, file=file, device=dump.device, stream=dump.stream, task=dump.task, kernel=dump.name)
+            pairs.append((fault, dump))
     return pairs
 
 
 def write_faults(builder: Builder, pairs: list[tuple[Fault, Dump | None]]) -> None:
     for fault, dump in pairs:
-        details = fault.details() | {"dump": dump and dump.source.path.name, "is_consequence": fault.is_consequence}
-        device = next(iter(fault.devices), None) if fault.device is None else fault.device
-        row = next(iter(fault.codes), None), dump and dump.task_id, logged.headline(details), json.dumps(details)
-        builder.row("_logged", builder.add("_error", None, *row, None, device), fault.stream, fault.kernel)
+        details = fault.details()
+        details["dump"] = dump.source.path.name if dump else None
+        details["is_consequence"] = fault.is_consequence
+        builder.add_logged_fault(
+            LoggedFault(
+                code=next(iter(fault.codes), None),
+                message=logged.headline(details),
+                details=details,
+                device=next(iter(fault.devices), None) if fault.device is None else fault.device,
+                stream=fault.stream,
+                kernel=fault.kernel,
+                task_id=dump.task_id if dump else None,
+            )
+        )

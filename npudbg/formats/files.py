@@ -83,10 +83,26 @@ class Source:
         except OSError as error:
             raise self.refuse(f"cannot be read: {error.strerror}", "Check the path and its permissions") from None
 
+    @property
+    def unpacked_name(self) -> str:
+        return self.path.name.removesuffix(".gz")
+
+    def is_packed(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(2) == b"\x1f\x8b"
+
+    def copy_to(self, target: Path) -> None:
+        with target.open("wb") as file:
+            file.writelines(self.pieces())
+
+    def text(self) -> str:
+        return decoded(b"".join(self.text_pieces()))
+
     def head(self) -> bytes:
         return next(self.pieces(HEAD_BYTES), b"")
 
-    def whole(self, most_bytes: int) -> bytes:
+    def whole(self) -> bytes:
+        most_bytes = 4 << 30 if self.kind == "snapshot" else 8 << 30
         pieces, total = [], 0
         for piece in self.pieces():
             pieces.append(piece)

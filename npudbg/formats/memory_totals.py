@@ -1,6 +1,7 @@
-"""operator_memory and memory_record, as tables or from a database. They have sizes and totals, but no addresses."""
+"""Reads operator_memory and memory_record, from tables or a database. They have sizes and totals, but no addresses."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,57 +9,84 @@ from npudbg.formats.builder import Builder
 from npudbg.formats.runs import Run
 from npudbg.formats.summaries import finish_table
 from npudbg.formats.tables import Table
+from npudbg.trace.importing.records import Allocation, MemoryEvent
 from npudbg.trace.rows import MemoryAction
 
 TOTALS = ("allocated", "reserved", "active")
 Totals = list[int | None]
+"""The bytes of a pool that are allocated, reserved and active."""
 
 
-class Life(NamedTuple):
-    """Times outside the capture are None."""
+class Lifetime(NamedTuple):
+    """One allocation. A time that lies outside the capture is None."""
 
     device: int | None
     name: str | None
     size_bytes: int
     alloc_ns: int | None
     free_ns: int | None
-    totals: tuple[Totals, Totals]
-    """Just after the allocation, and just after the free."""
+    totals_after_alloc: Totals
+    totals_after_free: Totals
+
+
+class _Change(NamedTuple):
+    time_ns: int
+    action: MemoryAction
+    allocation_id: int
+    allocation: Allocation
+    totals: Totals
 
 
 def add_totals(builder: Builder, device: int, component: str, time_ns: int, totals: Totals) -> None:
     for name, value in zip(TOTALS, totals, strict=True):
         if value is not None:
-            builder.row("_sample", builder.once("_series", device, component, f"{name}_bytes"), time_ns, value)
+            builder.add_sample(builder.series(device, component, f"{name}_bytes"), time_ns, value)
 
 
-def add_lives(builder: Builder, run: Run, lives: list[Life], with_totals: bool) -> None:
-    """One that began before the capture begins with it."""
-    first = min((time for life in lives for time in (life.alloc_ns, life.free_ns) if time is not None), default=0)
-    events = []
-    for life in lives:
-        device, born = builder.device(run, life.device), first if life.alloc_ns is None else life.alloc_ns
-        pool = "GE" if (life.name or "").startswith("cann::") else "PTA"
-        died = None if life.free_ns is None else max(life.free_ns, born)
-        life_id = builder.add(
-            "_allocation", device, pool, None, life.size_bytes, life.size_bytes, None, "buffer", born, None, died,
-            None, None, None, None, life.name,
-        )  # fmt: skip
-        for action, time_ns, totals in zip(
-            (MemoryAction.ALLOC, MemoryAction.FREE), (born, died), life.totals, strict=True
-        ):
-            if time_ns is not None:
-                events.append((time_ns, action.value, life_id, device, pool, life.size_bytes, totals))
-    held: dict[int, int] = {}
-    for time_ns, number, life_id, device, pool, size_bytes, totals in sorted(events):
-        held[device] = held.get(device, 0) + (-size_bytes if number else size_bytes)
-        total = min(held[device], 1 << 62) if totals[0] is None else totals[0]
-        pool_id = builder.once("_pool", device, pool)
-        builder.add(
-            "_memory_event", time_ns, device, pool_id, number, None, size_bytes, life_id, None, total, size_bytes, 0
+def _add_allocations(builder: Builder, run: Run, lifetimes: list[Lifetime]) -> list[_Change]:
+    """Add the allocations, and return their starts and ends. One that began before the capture begins with it."""
+    times = (time for life in lifetimes for time in (life.alloc_ns, life.free_ns) if time is not None)
+    capture_start_ns = min(times, default=0)
+    changes = []
+    for life in lifetimes:
+        alloc_ns = capture_start_ns if life.alloc_ns is None else life.alloc_ns
+        free_ns = None if life.free_ns is None else max(life.free_ns, alloc_ns)
+        allocation = Allocation(
+            device=builder.device(run, life.device),
+            pool="GE" if (life.name or "").startswith("cann::") else "PTA",
+            address=None,
+            size_bytes=life.size_bytes,
+            actual_bytes=life.size_bytes,
+            alloc_ns=alloc_ns,
+            name=life.name,
         )
+        allocation_id = builder.add_allocation(allocation, free_ns)
+        changes.append(_Change(alloc_ns, MemoryAction.ALLOC, allocation_id, allocation, life.totals_after_alloc))
+        if free_ns is not None:
+            changes.append(_Change(free_ns, MemoryAction.FREE, allocation_id, allocation, life.totals_after_free))
+    return sorted(changes)
+
+
+def add_lifetimes(builder: Builder, run: Run, lifetimes: list[Lifetime], with_totals: bool) -> None:
+    """Add allocations with their memory events, and if asked also their totals as counters."""
+    held_bytes: Counter[int] = Counter()
+    for time_ns, action, allocation_id, allocation, totals in _add_allocations(builder, run, lifetimes):
+        device = allocation.device
+        held_bytes[device] += allocation.size_bytes if action == MemoryAction.ALLOC else -allocation.size_bytes
+        stated_bytes = totals[TOTALS.index("allocated")]
+        event = MemoryEvent(
+            time_ns=time_ns,
+            device=device,
+            pool=allocation.pool,
+            action=action,
+            size_bytes=allocation.size_bytes,
+            actual_bytes=allocation.size_bytes,
+            allocated_bytes=min(held_bytes[device], 1 << 62) if stated_bytes is None else stated_bytes,
+            allocation_id=allocation_id,
+        )
+        builder.add_memory_event(event)
         if with_totals:
-            add_totals(builder, device, pool, time_ns, totals)
+            add_totals(builder, device, allocation.pool, time_ns, totals)
 
 
 def _device(table: Table, row: list[str]) -> int | None:
@@ -83,8 +111,8 @@ def read_operator_memory(builder: Builder, run: Run, table: Table) -> None:
             table.unreadable += 1
         else:
             totals = _totals(table, row, "allocation"), _totals(table, row, "release")
-            lives.append(Life(_device(table, row), table.text(row, "name"), abs(size_bytes), born, died, totals))
-    add_lives(builder, run, lives, with_totals=not run.of_kind("memory_record"))
+            lives.append(Lifetime(_device(table, row), table.text(row, "name"), abs(size_bytes), born, died, *totals))
+    add_lifetimes(builder, run, lives, with_totals=not run.of_kind("memory_record"))
     finish_table(builder, table, len(lives))
 
 

@@ -32,6 +32,12 @@ class Run:
     """From the numbers in its files to the trace's."""
     left_out: list[Source] = field(default_factory=list)
 
+    def main_device(self) -> int:
+        """Return the device that is meant where a file of this run names none."""
+        if self.own_device is not None:
+            return self.own_device
+        return next(iter(self.devices), self.rank or 0)
+
     def of_kind(self, kind: str) -> list[Source]:
         return [source for source in self.sources if source.kind == kind]
 

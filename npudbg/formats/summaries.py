@@ -13,6 +13,7 @@ from npudbg.formats.collectives import Collectives
 from npudbg.formats.runs import Run
 from npudbg.formats.staging import Staging, Track
 from npudbg.formats.tables import KINDS, Table, key_of
+from npudbg.trace.importing.records import OperatorStatistic, StepTimes
 
 _ALIASES = {
     "OP Type": "optype|type",
@@ -124,8 +125,8 @@ def read_totals(builder: Builder, run: Run, table: Table) -> None:
             continue
         device, count = builder.device(run, table.identifier(row, "deviceid")), count + 1
         if is_steps:
-            builder.row("_step", device, table.text(row, "step"), *spent)
+            builder.add_step_times(device, StepTimes(table.text(row, "step"), *spent))
         else:
             facts = table.text(row, "optype"), table.text(row, "coretype"), table.scaled(row, "count")
-            builder.row("_op_statistic", device, *facts, *spent)
+            builder.add_operator_statistic(device, OperatorStatistic(*facts, *spent))
     finish_table(builder, table, count)

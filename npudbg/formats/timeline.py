@@ -1,10 +1,12 @@
-"""From staged events to the rows of tasks, calls, spans and counters."""
+"""Turns staged events into the trace's tasks, calls, spans and counters.
 
-import re
+The first pass decides what each event is, and sorts the events into batches of rising time. The second pass joins the
+rows of summary tables to the tasks that they describe, and hands each batch to the weaver in core/weave.pyx.
+"""
+
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,21 +15,26 @@ from npudbg._core.weave import Weaver
 from npudbg.formats import descriptions
 from npudbg.formats.builder import Builder
 from npudbg.formats.collectives import Collectives
-from npudbg.formats.staging import Batches, Staging, parsed
+from npudbg.formats.lookup import KINDS_BY_CATEGORY, Lookup
+from npudbg.formats.runs import Run
+from npudbg.formats.staging import NOT_GIVEN, Batches, Staging
 from npudbg.kernels.tensors import Array
-from npudbg.text import storable
-from npudbg.trace.writer import insert_flat
 
-TYPE, TRACK, TIME, DURATION, NAME, CATEGORY, HARDWARE_ID, STREAM, DEVICE, _, ABOUT, EXTRA, _ = map(int, Field)
-_TASK = (
-    "stream_id launch_id position start_ns end_ns busy_ns hardware_id? submit_ns call_id? span_id? stack_id? status=0"
-)
-_CALL = "thread_id name_id start_ns end_ns stack_id? repeats=1"
-_SPAN = "kind name thread_id depth start_ns end_ns stack_id?"
-_WORK = {"kernel": "kernel", "gpu_memcpy": "copy", "memcpy": "copy", "gpu_memset": "memset", "memset": "memset"}
+# Plain integers index an array faster than the members of an enumeration.
+TYPE = int(Field.TYPE)
+TRACK = int(Field.TRACK)
+TIME = int(Field.TIME)
+DURATION = int(Field.DURATION)
+NAME = int(Field.NAME)
+CATEGORY = int(Field.CATEGORY)
+HARDWARE_ID = int(Field.HARDWARE_ID)
+ABOUT = int(Field.ABOUT)
+EXTRA = int(Field.EXTRA)
+
 _TYPES_BY_ROLE = {"runtime": Type.CALL, "framework": Type.OPERATOR, "": Type.OPERATOR}
-_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
-_TWINS_APART_NS = (0, -1, 1, -2, 2)
+_TOLERANCE_NS = 2
+"""A table and a timeline round differently, so their times for one task differ by up to this much."""
+_OFFSETS_NEAREST_FIRST_NS = sorted(range(-_TOLERANCE_NS, _TOLERANCE_NS + 1), key=abs)
 
 
 def _least(known: int | None, new: int) -> int:
@@ -35,7 +42,8 @@ def _least(known: int | None, new: int) -> int:
 
 
 def _type_by_category(category: str) -> int:
-    if category in _WORK:
+    """Return the type of a slice as its Kineto category tells it, or SLICE if the category does not tell."""
+    if category in KINDS_BY_CATEGORY:
         return Type.TASK
     if category.endswith(("runtime", "_driver")):
         return Type.CALL
@@ -44,187 +52,177 @@ def _type_by_category(category: str) -> int:
     return Type.PYTHON if category == "python_function" else Type.SLICE
 
 
-class Lookup:
-    """What the weaver asks for."""
-
-    def __init__(self, builder: Builder, staging: Staging) -> None:
-        self.builder, self.staging = builder, staging
-        self._threads: dict[object, tuple[int, list[Any], list[Any], list[Any]]] = {}
-
-    def thread(self, track_id: int) -> tuple[Any, ...]:
-        """The runtime's and the framework's tracks of one thread differ in their process."""
-        track, builder = self.staging.tracks[track_id], self.builder
-        key = track.run, track.thread
-        if key not in self._threads:
-            name = track.name or f"thread {track.thread}"
-            name = f"d{builder.device(track.run)} {name}" if builder.several_runs else name
-            self._threads[key] = builder.add("_thread", name, 0), [], [], []
-        return *self._threads[key], track.role != "framework"
-
-    def name(self, text_id: int) -> int:
-        return self.builder.name(self.staging.text(text_id))
-
-    def span(self, name_id: int, category_id: int) -> tuple[str, str]:
-        return storable(self.staging.text(category_id).lower() or "range"), storable(self.staging.text(name_id))
-
-    def stack(self, key: int | tuple[int, ...]) -> int:
-        texts = re.split(r";\s*", self.staging.text(key)) if isinstance(key, int) else map(self.staging.text, key)
-        frames = [(found[1], int(found[2]), found[3]) for text in texts if (found := _FRAME.fullmatch(text.strip()))]
-        return self.builder.stack(frames) if frames else -1
-
-    def launch(self, name_id: int, category_id: int, about_id: int) -> tuple[int, bool, bool]:
-        about, category = self.staging.about(about_id), self.staging.text(category_id).lower()
-        if category in _WORK:
-            about.setdefault("Kind", _WORK[category])
-        launch_id, kind = descriptions.add_launch(self.builder, descriptions.known(self.staging.text(name_id)), about)
-        return launch_id, kind in ("kernel", "copy", "memset", "collective"), kind == "collective"
-
-    def stream(self, track_id: int, device: int, number: int | None, is_collective: bool) -> int:
-        """-1 leaves the number to the track, and -2 says that it is unknown."""
-        track = self.staging.tracks[track_id]
-        if number == -1:
-            found = re.fullmatch(r"\D*([0-9]{1,18})", track.thread)
-            number = int(found[1]) if found else None
-        number = None if number == -2 else number
-        device = self.builder.device(track.run, device if device >= 0 else track.device)
-        lane = -1 if is_collective and number is None else None
-        return self.builder.once("_stream", device, number, None, lane, False, 0, None, 0, None)
+def _weaving_order(rows: Array) -> Array:
+    """Return the indices of the rows that the weaver takes, in the order that it needs."""
+    types = rows[:, TYPE]
+    durations = rows[:, DURATION]
+    is_task = types == Type.TASK
+    is_flow = types >= Type.FLOW_START
+    is_flow_end_on_device = (types == Type.FLOW_END) & (rows[:, EXTRA] == 0)
+    phase = np.select([is_task, is_flow_end_on_device], [2, 1], 0)
+    times = np.where(is_task, rows[:, TIME] + durations, rows[:, TIME])
+    order = np.lexsort((-types, -durations, is_flow, times, phase))  # The last key counts most.
+    return order[~np.isin(types[order], (Type.SAMPLE, Type.SKIPPED))]
 
 
 class Timeline:
+    """All staged events. Creating it makes the first pass, and `write` makes the second."""
+
     def __init__(self, builder: Builder, staging: Staging, collectives: Collectives, folder: Path) -> None:
-        self.builder, self.staging, self.collectives = builder, staging, collectives
+        self.earliest_ns: int | None = None
+        """The first time of any event, on the files' clock."""
+        self.first_task_ns: int | None = None
+        """The first start of a task, counted from the origin. It is known after `write`."""
+        self._builder = builder
+        self._staging = staging
+        self._collectives = collectives
         self._batches = Batches(folder, staging.edges())
         self._roles = np.array([track.role for track in staging.tracks], str)
-        self._by_category: dict[int, int] = {}
-        self._with_tasks: set[object] = set()
-        self._by_name: dict[tuple[object, str], deque[Array]] = defaultdict(deque)
+        self._types_by_category: dict[int, int] = {}
+        self._runs_with_timeline: set[Run] = set()
+        self._rounded_details: dict[tuple[Run, str], deque[Array]] = defaultdict(deque)
         self._series: dict[tuple[int, ...], int] = {}
-        self.earliest_ns: int | None = None
-        self.first_task_ns: int | None = None
         for rows in staging.stored():
             self._classify(rows)
-            self._sort_out(rows[rows[:, TYPE] != Type.SKIPPED])
+            self._sort_into_batches(rows[rows[:, TYPE] != Type.SKIPPED])
 
     def _classify(self, rows: Array) -> None:
+        """Give each slice its type: by its hardware id if it has one, else by its category, else by its track."""
         slices = np.flatnonzero(rows[:, TYPE] == Type.SLICE)
-        categories, which = np.unique(rows[slices, CATEGORY], return_inverse=True)
-        for category in set(categories.tolist()) - set(self._by_category):
-            self._by_category[category] = _type_by_category(self.staging.text(category).lower())
-        types = np.array([self._by_category[category] for category in categories.tolist()], np.int64)[which]
         tracks = rows[slices, TRACK]
-        by_role = np.array([_TYPES_BY_ROLE.get(role, Type.SKIPPED) for role in self._roles.tolist()])[tracks]
-        types = np.where(types == Type.SLICE, by_role, types)
-        types[np.isin(self._roles, ("device", ""))[tracks] & (rows[slices, HARDWARE_ID] != -1)] = Type.TASK
+        categories, category_of_slice = np.unique(rows[slices, CATEGORY], return_inverse=True)
+        for category in set(categories.tolist()) - set(self._types_by_category):
+            self._types_by_category[category] = _type_by_category(self._staging.text(category).lower())
+        by_category = np.array([self._types_by_category[category] for category in categories.tolist()], np.int64)
+        by_role = np.array([_TYPES_BY_ROLE.get(role, Type.SKIPPED) for role in self._roles.tolist()])
+        types = by_category[category_of_slice]
+        types = np.where(types == Type.SLICE, by_role[tracks], types)
+        may_be_on_device = np.isin(self._roles, ("device", ""))[tracks]
+        types[may_be_on_device & (rows[slices, HARDWARE_ID] != NOT_GIVEN)] = Type.TASK
         rows[slices, TYPE] = types
-        for row in rows[slices[(self._roles == "communication")[tracks]]].tolist():
-            if (name := self.staging.text(row[NAME])).lower().startswith("hcom"):
-                track = self.staging.tracks[row[TRACK]]
-                op_type = self.staging.about(row[ABOUT]).get("OP Type")
-                self.collectives.add(
-                    track.run, track.device, name, descriptions.known(op_type), row[TIME], row[DURATION]
-                )
+        self._collect_collectives(rows[slices[(self._roles == "communication")[tracks]]])
         for track_id, count in Counter(tracks[types == Type.SKIPPED].tolist()).items():
-            track = self.staging.tracks[track_id]
-            self.builder.note(
-                track.source, "left out", f"slices of {track.process} that are no work of their own", count
-            )
+            track = self._staging.tracks[track_id]
+            what = f"slices of {track.process} that are no work of their own"
+            self._builder.note(track.source, "left out", what, count)
+        # The EXTRA of a flow's end tells the weaver whether the flow ends on the host.
         ends = rows[:, TYPE] == Type.FLOW_END
         rows[ends, EXTRA] = (self._roles == "framework")[rows[ends, TRACK]]
 
-    def _sort_out(self, rows: Array) -> None:
-        is_task, is_detail = rows[:, TYPE] == Type.TASK, rows[:, TYPE] == Type.DETAIL
-        self._with_tasks |= {self.staging.tracks[track].run for track in np.unique(rows[is_task, TRACK]).tolist()}
+    def _collect_collectives(self, rows: Array) -> None:
+        for row in rows.tolist():
+            name = self._staging.text(row[NAME])
+            if name.lower().startswith("hcom"):
+                track = self._staging.tracks[row[TRACK]]
+                op_type = descriptions.known(self._staging.about(row[ABOUT]).get("OP Type"))
+                self._collectives.add(track.run, track.device, name, op_type, row[TIME], row[DURATION])
+
+    def _run_and_name(self, row: Array) -> tuple[Run, str]:
+        return self._staging.tracks[row[TRACK]].run, self._staging.text(row[NAME])
+
+    def _sort_into_batches(self, rows: Array) -> None:
+        """Tasks go into batches by their end, and all other events by their start."""
+        if len(rows) == 0:
+            return
+        is_task = rows[:, TYPE] == Type.TASK
+        is_detail = rows[:, TYPE] == Type.DETAIL
+        for track_id in np.unique(rows[is_task, TRACK]).tolist():
+            self._runs_with_timeline.add(self._staging.tracks[track_id].run)
         for row in rows[is_detail & (self._roles == "rounded")[rows[:, TRACK]]]:
-            self._by_name[self.staging.tracks[row[TRACK]].run, self.staging.text(row[NAME])].append(row)
-        if len(rows):
-            self.earliest_ns = _least(self.earliest_ns, int(rows[:, TIME].min()))
-            self._batches.add(rows, rows[:, TIME] + rows[:, DURATION] * (is_task | is_detail))
+            self._rounded_details[self._run_and_name(row)].append(row)
+        starts = rows[:, TIME]
+        self.earliest_ns = _least(self.earliest_ns, int(starts.min()))
+        self._batches.add(rows, np.where(is_task | is_detail, starts + rows[:, DURATION], starts))
 
     def _join_details(self, rows: Array) -> None:
-        """A summary's row describes the task that starts with it. Without one it is a task itself."""
-        details, tracks = np.flatnonzero(rows[:, TYPE] == Type.DETAIL), self.staging.tracks
+        """Let each row of a summary describe the task with the same times. A row with no such task becomes one."""
+        details = np.flatnonzero(rows[:, TYPE] == Type.DETAIL)
         if len(details) == 0:
             return
-        tasks, starts = np.flatnonzero(rows[:, TYPE] == Type.TASK), defaultdict(list)
-        for at in tasks[np.argsort(rows[tasks, TIME], kind="stable")].tolist():
-            starts[tracks[rows[at, TRACK]].run, int(rows[at, TIME])].append(at)
-        for at, row in zip(details.tolist(), rows[details].tolist(), strict=True):
+        tracks = self._staging.tracks
+        undescribed: dict[tuple[Run, int], list[int]] = defaultdict(list)
+        for task in np.flatnonzero(rows[:, TYPE] == Type.TASK).tolist():
+            undescribed[tracks[rows[task, TRACK]].run, int(rows[task, TIME])].append(task)
+
+        def take_task(run: Run, start_ns: int, duration_ns: int) -> int | None:
+            for offset_ns in _OFFSETS_NEAREST_FIRST_NS:
+                candidates = undescribed.get((run, start_ns + offset_ns), [])
+                for task in candidates:
+                    if abs(rows[task, DURATION] - duration_ns) <= _TOLERANCE_NS:
+                        candidates.remove(task)
+                        return task
+            return None
+
+        for detail, row in zip(details.tolist(), rows[details].tolist(), strict=True):
             track = tracks[row[TRACK]]
-            has_timeline = track.run in self._with_tasks
-            is_collective = dict(self.staging.texts[row[ABOUT]]).get("Kind") == "collective"
-            near = (twin for apart in _TWINS_APART_NS for twin in starts.get((track.run, row[TIME] + apart), ()))
-            twin = next(
-                (t for t in near if abs(rows[t, DURATION] - row[DURATION]) <= 2 and rows[t, TYPE] == Type.TASK), None
-            )
-            if has_timeline and (track.role == "rounded" or is_collective):
-                rows[at, TYPE] = Type.SKIPPED
-            elif twin is None:
-                rows[at, TYPE] = Type.TASK
-                self.builder.note(track.source, "repaired", "rows that the timeline lacks, added", int(has_timeline))
+            if track.run not in self._runs_with_timeline:
+                rows[detail, TYPE] = Type.TASK
+            elif track.role == "rounded" or self._staging.about(row[ABOUT]).get("Kind") == "collective":
+                # Rounded rows are joined by name, and the timeline has a collective as the tasks that make it up.
+                rows[detail, TYPE] = Type.SKIPPED
+            elif (task := take_task(track.run, row[TIME], row[DURATION])) is not None:
+                rows[detail, TYPE] = Type.SKIPPED
+                self._describe(rows[task], rows[detail])
             else:
-                starts[track.run, int(rows[twin, TIME])].remove(twin)
-                rows[at, TYPE] = Type.SKIPPED
-                self._describe(rows[twin], rows[at])
+                rows[detail, TYPE] = Type.TASK
+                self._builder.note(track.source, "repaired", "rows that the timeline lacks, added", 1)
 
     def _describe(self, task: Array, detail: Array) -> None:
-        own, more = self.staging.about(task[ABOUT]), self.staging.about(detail[ABOUT])
-        task[ABOUT] = self.staging.intern(tuple({**{k: str(v) for k, v in own.items()}, **more}.items()))
-        task[NAME], task[EXTRA] = detail[NAME] or task[NAME], detail[EXTRA]
+        """Give a task the name, the description and the counters of a summary's row."""
+        about = {key: str(value) for key, value in self._staging.about(task[ABOUT]).items()}
+        about |= self._staging.about(detail[ABOUT])
+        task[ABOUT] = self._staging.intern(tuple(about.items()))
+        task[NAME] = detail[NAME] or task[NAME]
+        task[EXTRA] = detail[EXTRA]
 
-    def _join_by_name(self, rows: Array, order: Array) -> None:
-        """Where a spreadsheet rounded the times, the n-th row of a name is the n-th task of that name."""
-        for at in order[rows[order, TYPE] == Type.TASK].tolist():
-            run = self.staging.tracks[rows[at, TRACK]].run
-            if run in self._with_tasks and (waiting := self._by_name.get((run, self.staging.text(rows[at, NAME])))):
-                self._describe(rows[at], waiting.popleft())
+    def _join_rounded_details(self, rows: Array, order: Array) -> None:
+        """Where a spreadsheet rounded the times, let the n-th row of a name describe the n-th task of that name."""
+        for task in order[rows[order, TYPE] == Type.TASK].tolist():
+            run, name = self._run_and_name(rows[task])
+            if run in self._runs_with_timeline and (waiting := self._rounded_details.get((run, name))):
+                self._describe(rows[task], waiting.popleft())
 
-    def _write_samples(self, rows: Array, origin: int) -> None:
-        ids = []
-        for key in map(tuple, rows[:, [TRACK, NAME, CATEGORY]].tolist()):
-            if key not in self._series:
-                track = self.staging.tracks[key[0]]
-                names = map(self.staging.text, key[1:])
-                self._series[key] = self.builder.once("_series", self.builder.device(track.run, track.device), *names)
-            ids.append(self._series[key])
+    def _series_id(self, key: tuple[int, ...]) -> int:
+        if key not in self._series:
+            track_id, name_id, series_id = key
+            track = self._staging.tracks[track_id]
+            device = self._builder.device(track.run, track.device)
+            self._series[key] = self._builder.series(device, self._staging.text(name_id), self._staging.text(series_id))
+        return self._series[key]
+
+    def _write_samples(self, rows: Array, origin_ns: int) -> None:
+        series_ids = map(self._series_id, map(tuple, rows[:, [TRACK, NAME, CATEGORY]].tolist()))
+        times = (rows[:, TIME] - origin_ns).tolist()
         values = np.ascontiguousarray(rows[:, DURATION]).view(np.float64).tolist()
-        flat = [cell for row in zip(ids, (rows[:, TIME] - origin).tolist(), values, strict=True) for cell in row]
-        insert_flat(self.builder.db, "_sample", ("series_id", "time_ns", "value"), flat)
+        self._builder.write_samples([cell for row in zip(series_ids, times, values, strict=True) for cell in row])
 
-    def _write_counters(self, counted: list[tuple[int, int]]) -> None:
+    def _write_counters(self, counted_tasks: list[tuple[int, int]]) -> None:
         flat: list[object] = []
-        for task_id, extra in counted:
-            given = parsed(self.staging.texts[extra]) if extra > 0 else None
-            names, values = (extra < 0 and self.staging.counters[-extra]) or ((), ())
-            for name, value in given.items() if isinstance(given, dict) else zip(names, values, strict=True):
+        for task_id, extra in counted_tasks:
+            for name, value in self._staging.counters(extra):
                 if isinstance(value, float | int) and abs(value) < 1 << 62:
-                    flat += (task_id, self.builder.name(name), int(value) if name.endswith("cycles") else value)
-        insert_flat(self.builder.db, "_task_counter", ("task_id", "name_id", "value"), flat, "REPLACE")
-        counted.clear()
+                    flat += (task_id, self._builder.name(name), int(value) if name.endswith("cycles") else value)
+        self._builder.write_task_counters(flat)
 
-    def write(self, origin: int, progress: Callable[[int], object]) -> Weaver:
-        weaver, done, db = Weaver(Lookup(self.builder, self.staging), origin), 0, self.builder.db
+    def write(self, origin_ns: int, progress: Callable[[int], object]) -> None:
+        """Write all events, and call `progress` now and then with the number that are done."""
+        weaver = Weaver(Lookup(self._builder, self._staging), origin_ns)
+        done = 0
         for rows in self._batches:
             self._join_details(rows)
-            self._write_samples(rows[rows[:, TYPE] == Type.SAMPLE], origin)
-            types, starts, durations = rows[:, TYPE], rows[:, TIME], rows[:, DURATION]
-            is_task = types == Type.TASK
-            phase = np.where(is_task, 2, (types == Type.FLOW_END) & (rows[:, EXTRA] == 0))
-            is_flow = types >= Type.FLOW_START
-            order = np.lexsort((-types, -durations, is_flow, starts + durations * is_task, phase))
-            order = order[~np.isin(types[order], (Type.SAMPLE, Type.SKIPPED))]
-            if is_task.any():
-                self.first_task_ns = _least(self.first_task_ns, int(starts[is_task].min()) - origin)
-            if self._by_name:
-                self._join_by_name(rows, order)
+            self._write_samples(rows[rows[:, TYPE] == Type.SAMPLE], origin_ns)
+            task_starts = rows[rows[:, TYPE] == Type.TASK, TIME]
+            if len(task_starts):
+                self.first_task_ns = _least(self.first_task_ns, int(task_starts.min()) - origin_ns)
+            order = _weaving_order(rows)
+            if self._rounded_details:
+                self._join_rounded_details(rows, order)
             weaver.weave(rows, order)
-            for table, columns, flat in (
-                ("_task", _TASK, weaver.tasks),
-                ("_call", _CALL, weaver.calls),
-                ("_span", _SPAN, weaver.spans),
-            ):
-                insert_flat(db, table, tuple(columns.split()), flat)
-                flat.clear()
+            self._builder.write_tasks(weaver.tasks)
+            self._builder.write_calls(weaver.calls)
+            self._builder.write_spans(weaver.spans)
             self._write_counters(weaver.counted)
-            progress(done := done + len(rows))
-        return weaver
+            for written in (weaver.tasks, weaver.calls, weaver.spans, weaver.counted):
+                written.clear()
+            done += len(rows)
+            progress(done)

@@ -1,0 +1,44 @@
+"""Collects the rows of an import, and inserts them in large batches."""
+
+import sqlite3
+from collections import defaultdict
+
+from npudbg.text import storable
+from npudbg.trace.recording import Recording
+
+_ROWS_HELD = 20_000
+_NO_DATA_LIMIT = 1 << 62
+
+
+class RowBuffer(Recording):
+    """A `Recording` that writes straight into a database, since an import has no other process to send rows to."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        super().__init__(None, _NO_DATA_LIMIT)
+        self._db = db
+        self._held: dict[str, list[tuple[object, ...]]] = defaultdict(list)
+        self._ids_by_values: dict[tuple[object, ...], int] = {}
+
+    @property
+    def keeps_data(self) -> bool:
+        return True
+
+    def row(self, table: str, *values: object) -> None:
+        rows = self._held[table]
+        rows.append(values)
+        if len(rows) >= _ROWS_HELD or table == "_blob":  # Blobs are too large to hold many of.
+            self.flush()
+
+    def once(self, table: str, *values: object) -> int:
+        """Return the id of the row with these values, and add the row if it is new."""
+        key = table, *values
+        if key not in self._ids_by_values:
+            self._ids_by_values[key] = self.add(table, *values)
+        return self._ids_by_values[key]
+
+    def flush(self) -> None:
+        for table, rows in self._held.items():
+            statement = f"INSERT OR REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})"
+            storable_rows = ([storable(value) if type(value) is str else value for value in row] for row in rows)
+            self._db.executemany(statement, storable_rows)
+        self._held.clear()
