@@ -1,4 +1,8 @@
-"""A trace as Chrome trace events, laid out as msprof does, so that Perfetto and npudbg both read it."""
+"""Writes a trace as Chrome trace events, laid out as msprof does, so that both Perfetto and npudbg read it.
+
+The format demands that the slices of one thread nest. A slice that would cross another goes into a further row, which
+has a `tid` of its own and a name like "main (2)".
+"""
 
 import json
 from collections import defaultdict
@@ -7,12 +11,16 @@ from functools import lru_cache
 from typing import IO, Any
 
 from npudbg.formats.descriptions import about_launch
+from npudbg.trace.queries import exports
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call, Span, Task
 
-_PYTHON, _CANN, _FIRST_DEVICE = 1, 2, 10
-_PROCESSES = {"Ascend Hardware": 0, "Communication": 1, "Counters": 2}
+_PYTHON_PID = 1
+_CANN_PID = 2
+_FIRST_DEVICE_PID = 10
+_DEVICE_PROCESSES = ("Ascend Hardware", "Communication", "Counters")
 Event = dict[str, Any]
+"""An event whose `ts` and `dur` are still in nanoseconds."""
 
 
 def microseconds(time_ns: int) -> str:
@@ -20,116 +28,161 @@ def microseconds(time_ns: int) -> str:
 
 
 def _pid(device: int | None, process: str) -> int:
-    return _FIRST_DEVICE + len(_PROCESSES) * (device or 0) + _PROCESSES[process]
+    return _FIRST_DEVICE_PID + len(_DEVICE_PROCESSES) * (device or 0) + _DEVICE_PROCESSES.index(process)
 
 
-def _named(pid: int, tid: int, what: str, name: str) -> Event:
-    return {"ph": "M", "pid": pid, "tid": tid, "name": what, "args": {"labels" if "labels" in what else "name": name}}
+def _metadata(pid: int, tid: int, what: str, text: str) -> Event:
+    key = "labels" if what == "process_labels" else "name"
+    return {"ph": "M", "pid": pid, "tid": tid, "name": what, "args": {key: text}}
 
 
-class Rows:
-    """A viewer nests the slices of one row, so those that overlap go into further rows. They come by start."""
+class _Rows:
+    """Finds a row for each slice of one thread or stream. Slices must come by their start, the longer one first."""
 
-    def __init__(self) -> None:
-        self._ends: dict[object, list[int]] = defaultdict(list)
-        self._tids: dict[object, int] = {}
+    def __init__(self, allows_nesting: bool) -> None:
+        self._allows_nesting = allows_nesting
+        self._open_ends: list[list[int]] = []
+        """For each row, the ends of the slices that are open in it, outermost first."""
 
-    def place(self, pid: int, name: str, start_ns: int, end_ns: int) -> tuple[int, list[Event]]:
-        """The row's tid, and the event that names it if it is new."""
-        ends = self._ends[pid, name]
-        at = next((at for at, end in enumerate(ends) if end <= start_ns), len(ends))
-        ends[at : at + 1], is_new = [end_ns], (pid, name, at) not in self._tids
-        tid = self._tids.setdefault((pid, name, at), len(self._tids) + 1)
-        return tid, [_named(pid, tid, "thread_name", name + f" ({at + 1})" * (at > 0))] * is_new
+    def place(self, start_ns: int, end_ns: int) -> int:
+        """Return the number of the first row in which the slice fits."""
+        for row, ends in enumerate(self._open_ends):
+            while ends and ends[-1] <= start_ns:
+                ends.pop()
+            if not ends or (self._allows_nesting and end_ns <= ends[-1]):
+                ends.append(end_ns)
+                return row
+        self._open_ends.append([end_ns])
+        return len(self._open_ends) - 1
 
 
 class ChromeWriter:
     def __init__(self, trace: Trace) -> None:
-        self.trace, self._rows, self._flows = trace, Rows(), 0
+        self._trace = trace
         self._about = lru_cache(20_000)(lambda launch_id: about_launch(trace.launch(launch_id)))
+        self._flow_count = 0
+        self._host_rows: dict[tuple[int, int], _Rows] = defaultdict(lambda: _Rows(allows_nesting=True))
+        self._device_rows: dict[tuple[int, str], _Rows] = defaultdict(lambda: _Rows(allows_nesting=False))
+        self._last_tid = max(trace.threads, default=0)
+        self._further_tids: dict[tuple[int, object, int], int] = {}
+        self._names_of_further_rows: list[Event] = []
+        self._moved: dict[tuple[int, int], int] = {}
+        """The tid of each span and call that is not in its thread's own row, by its pid and its id."""
 
-    def _stack(self, stack_id: int | None) -> Event:
-        frames = ";\r\n".join(f"{f.file}({f.line}): {f.function}" for f in self.trace.stack(stack_id))
-        return {"Call stack": frames} if frames else {}
+    def _further_tid(self, pid: int, owner: object, name: str, row: int) -> int:
+        """Return the tid of a row that is not a host thread's own. `owner` is the thread or stream that it is for."""
+        if (pid, owner, row) not in self._further_tids:
+            self._last_tid += 1
+            self._further_tids[pid, owner, row] = self._last_tid
+            shown = f"{name} ({row + 1})" if row else name
+            self._names_of_further_rows.append(_metadata(pid, self._last_tid, "thread_name", shown))
+        return self._further_tids[pid, owner, row]
 
-    def _flow(self, category: str, start: Event, end: Event) -> Iterator[Event]:
-        self._flows += 1
-        for phase, place in (("s", start), ("f", end)):
-            yield {"ph": phase, "bp": "e", "cat": category, "name": category, "id": self._flows} | place
+    def _host_slice(self, pid: int, event: Span | Call, name: str) -> Event:
+        """Return the slice of a span or a call. One that never ended lasts to the end of the trace."""
+        end_ns = max(self._trace.extent[1] if event.end_ns is None else event.end_ns, event.start_ns)
+        tid = event.thread_id
+        if row := self._host_rows[pid, tid].place(event.start_ns, end_ns):
+            thread = self._trace.threads.get(tid)
+            tid = self._further_tid(pid, tid, thread.name if thread else f"thread {tid}", row)
+            self._moved[pid, event.id] = tid
+        frames = [f"{frame.file}({frame.line}): {frame.function}" for frame in self._trace.stack(event.stack_id)]
+        args = {"Call stack": ";\r\n".join(frames)} if frames else {}
+        times = {"ts": event.start_ns, "dur": end_ns - event.start_ns}
+        return {"ph": "X", "name": name, "pid": pid, "tid": tid, "args": args} | times
+
+    def _device_slice(self, pid: int, lane: str, name: str, start_ns: int, duration_ns: int, args: Event) -> Event:
+        row = self._device_rows[pid, lane].place(start_ns, start_ns + duration_ns)
+        tid = self._further_tid(pid, lane, lane, row)
+        return {"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start_ns, "dur": duration_ns, "args": args}
+
+    def _flow(self, category: str, pid: int, cause: Span | Call, task_slice: Event) -> Iterator[Event]:
+        """Yield the two ends of the arrow from a span or a call to the task that it launched."""
+        self._flow_count += 1
+        shared = {"bp": "e", "cat": category, "name": category, "id": self._flow_count}
+        tid = self._moved.get((pid, cause.id), cause.thread_id)
+        yield {"ph": "s", "pid": pid, "tid": tid, "ts": cause.start_ns} | shared
+        yield {"ph": "f", "pid": task_slice["pid"], "tid": task_slice["tid"], "ts": task_slice["ts"]} | shared
+
+    def _names(self) -> Iterator[Event]:
+        for device in exports.devices(self._trace):
+            for process in _DEVICE_PROCESSES:
+                yield _metadata(_pid(device, process), 0, "process_name", process)
+                yield _metadata(_pid(device, process), 0, "process_labels", f"NPU {device}")
+        for pid, process in ((_PYTHON_PID, "Python"), (_CANN_PID, "CANN")):
+            yield _metadata(pid, 0, "process_name", process)
+            for thread in self._trace.threads.values():
+                yield _metadata(pid, thread.id, "thread_name", thread.name)
 
     def _host(self) -> Iterator[Event]:
-        end_ns = self.trace.extent[1]
-        for pid, name in ((_PYTHON, "Python"), (_CANN, "CANN")):
-            yield _named(pid, 0, "process_name", name)
-            yield from (_named(pid, t.id, "thread_name", t.name) for t in self.trace.threads.values())
-        for span in map(Span._make, self.trace.rows("SELECT * FROM _span")):
-            place = {"pid": _PYTHON, "tid": span.thread_id, "ts": span.start_ns, "cat": span.kind, "name": span.name}
-            took = max((end_ns if span.end_ns is None else span.end_ns) - span.start_ns, 0)
-            yield {"ph": "X", "dur": took, "args": self._stack(span.stack_id)} | place
-        for call in map(Call._make, self.trace.rows("SELECT * FROM _call")):
-            place = {"pid": _CANN, "tid": call.thread_id, "ts": call.start_ns, "name": self.trace.name(call.name_id)}
-            took = max((end_ns if call.end_ns is None else call.end_ns) - call.start_ns, 0)
-            yield {"ph": "X", "dur": took, "args": self._stack(call.stack_id) | {"result": call.result}} | place
+        for span in exports.spans_by_start(self._trace):
+            yield self._host_slice(_PYTHON_PID, span, span.name) | {"cat": span.kind}
+        for call in exports.calls_by_start(self._trace):
+            event = self._host_slice(_CANN_PID, call, self._trace.name(call.name_id))
+            event["args"]["result"] = call.result
+            yield event
+
+    def _task_args(self, task: Task) -> Event:
+        ids = {"Task Id": self._trace.hardware_id(task), "Physic Stream Id": self._trace.stream(task.stream_id).number}
+        args: Event = {key: "N/A" if value is None else value for key, value in ids.items()}
+        args |= self._about(task.launch_id)
+        args["status"] = task.status
+        if counters := self._trace.task_counters(task):
+            args["Counters"] = counters
+        return args
 
     def _tasks(self) -> Iterator[Event]:
-        trace = self.trace
-        for task in map(Task._make, trace.rows("SELECT * FROM _task WHERE start_ns <= end_ns ORDER BY start_ns, id")):
-            stream, plan, start_ns = trace.stream(task.stream_id), trace.plan_of(task), task.start_ns or 0
-            pid = _pid(stream.device, "Ascend Hardware")
-            tid, naming = self._rows.place(pid, trace.stream_name(stream.id), start_ns, task.moment.time_ns)
-            ids = {"Task Id": trace.hardware_id(task), "Physic Stream Id": stream.number}
-            args: Event = {key: "N/A" if value is None else value for key, value in ids.items()}
-            args |= self._about(task.launch_id) | {"status": task.status}
-            if counters := trace.task_counters(task):
-                args["Counters"] = counters
-            place = {"pid": pid, "tid": tid, "ts": start_ns}
-            yield from (*naming, {"ph": "X", "name": plan.name, "dur": task.duration_ns, "args": args} | place)
+        trace = self._trace
+        for task in exports.tasks_by_start(trace):
+            event = self._device_slice(
+                pid=_pid(trace.stream(task.stream_id).device, "Ascend Hardware"),
+                lane=trace.stream_name(task.stream_id),
+                name=trace.plan_of(task).name,
+                start_ns=task.start_ns or 0,
+                duration_ns=task.duration_ns or 0,
+                args=self._task_args(task),
+            )
+            yield event
             if call := trace.call(task.call_id):
-                yield from self._flow("HostToDevice", {"pid": _CANN, "tid": call.thread_id, "ts": call.start_ns}, place)
+                yield from self._flow("HostToDevice", _CANN_PID, call, event)
             if span := trace.span(task.span_id):
-                yield from self._flow("async_npu", {"pid": _PYTHON, "tid": span.thread_id, "ts": span.start_ns}, place)
+                yield from self._flow("async_npu", _PYTHON_PID, span, event)
 
     def _collectives(self) -> Iterator[Event]:
-        sql = """SELECT device, name, op_type, start_ns, dur_ns FROM _collective
-                 WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective') ORDER BY start_ns"""
-        for device, name, op_type, start_ns, duration_ns in self.trace.rows(sql):
+        for device, name, op_type, start_ns, duration_ns in exports.collectives_without_tasks(self._trace):
             pid = _pid(device, "Communication")
-            tid, naming = self._rows.place(pid, "communication", start_ns, start_ns + duration_ns)
-            place = {"pid": pid, "tid": tid, "ts": start_ns, "dur": duration_ns}
-            yield from (*naming, {"ph": "X", "name": name, "args": {"OP Type": op_type}} | place)
+            yield self._device_slice(pid, "communication", name, start_ns, duration_ns, {"OP Type": op_type})
 
     def _counters(self) -> Iterator[Event]:
-        sql = """SELECT device, name, series, time_ns, value FROM _sample JOIN _series ON id = series_id
-                 UNION ALL SELECT device, 'HBM', 'allocated', time_ns, allocated_bytes FROM _memory_event
-                 WHERE device NOT NULL AND address NOT NULL"""
-        for device, name, series, time_ns, value in self.trace.rows(sql):
+        for device, name, series, time_ns, value in exports.samples(self._trace):
             if value is not None and abs(value) < 1e300:
-                yield {
-                    "ph": "C",
-                    "pid": _pid(device, "Counters"),
-                    "tid": 0,
-                    "ts": time_ns,
-                    "name": name,
-                    "args": {series: value},
-                }
+                pid = _pid(device, "Counters")
+                yield {"ph": "C", "pid": pid, "tid": 0, "ts": time_ns, "name": name, "args": {series: value}}
 
     def events(self) -> Iterator[Event]:
-        sql = " UNION ".join(f"SELECT device FROM {table}" for table in ("_stream", "_series", "_pool", "_collective"))
-        for device in (device for (device,) in self.trace.rows(sql) if device is not None):
-            for process in _PROCESSES:
-                yield _named(_pid(device, process), 0, "process_name", process)
-                yield _named(_pid(device, process), 0, "process_labels", f"NPU {device}")
-        for part in (self._host, self._tasks, self._collectives, self._counters):
-            yield from part()
+        yield from self._names()
+        yield from self._host()
+        yield from self._tasks()
+        yield from self._collectives()
+        yield from self._counters()
+        yield from self._names_of_further_rows
+
+
+def _as_json(event: Event) -> str:
+    """Return the event with its times in microseconds. They are written by hand, since a float would lose digits."""
+    rest = dict(event)
+    times = "".join(f'"{key}":{microseconds(rest.pop(key))},' for key in ("ts", "dur") if key in rest)
+    return "{" + times + json.dumps(rest, separators=(",", ":")).removeprefix("{")
 
 
 def write_chrome(trace: Trace, file: IO[str]) -> int:
-    """Times count from the trace's start, so that a viewer's doubles hold every nanosecond."""
+    """Write all events, and return their number. Times count from zero, so that a viewer's doubles hold them."""
     facts = {key: trace.meta.get(key, "0") for key in ("source", "chip", "origin_ns")}
     file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(facts)}, "traceEvents": [\n')
     count = 0
-    for count, event in enumerate(ChromeWriter(trace).events(), 1):
-        times = "".join(f'"{key}":{microseconds(event.pop(key))},' for key in ("ts", "dur") if key in event)
-        file.write(f"{',' * (count > 1)}{{{times}{json.dumps(event, separators=(',', ':'))[1:]}\n")
+    for event in ChromeWriter(trace).events():
+        separator = "," if count else ""
+        file.write(f"{separator}{_as_json(event)}\n")
+        count += 1
     file.write("]}\n")
     return count
