@@ -115,7 +115,7 @@ def tiled_operators() -> str:
 
 
 def recipes() -> str:
-    return "```sql\n" + "\n\n".join(f"-- {title}{sql};" for title, sql in RECIPES.items()) + "\n```"
+    return "```sql\n" + "\n\n".join(f"-- {title}\n{sql};" for title, sql in RECIPES.items()) + "\n```"
 
 
 PARTS = {

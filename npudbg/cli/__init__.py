@@ -13,7 +13,7 @@ import click
 
 from npudbg import __version__
 from npudbg.cli.streams import ReaderLeft, guard_standard_streams
-from npudbg.errors import NpudbgError
+from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import plain_lines
 
 COMMANDS = (
@@ -96,12 +96,12 @@ def main() -> None:
         command = error.ctx.command_path if error.ctx else "npudbg"
         problem = " ".join(error.format_message().split()).rstrip(".")
         _fail(f"{problem}. See `{command} --help`.", 2)
+    except (click.Abort, KeyboardInterrupt, Cancelled):
+        _fail("Interrupted.", 128 + signal.SIGINT)
     except NpudbgError as error:
         _fail(str(error), 2)
     except MemoryError:
         _fail("There is not enough memory for this input. Free some, raise `ulimit -v`, or give a smaller input.", 2)
-    except (click.Abort, KeyboardInterrupt):
-        _fail("Interrupted.", 128 + signal.SIGINT)
     except ReaderLeft:
         status = 128 + signal.SIGPIPE
     sys.exit(status or 0)

@@ -10,6 +10,7 @@ from pathlib import Path
 from npudbg.cli.output import ProgressLine, note
 from npudbg.formats.files import Source
 from npudbg.formats.inputs import Progress, cached_trace, find_sources
+from npudbg.trace import opening
 from npudbg.trace.reader import Trace
 
 STDIN = Path("-")
@@ -38,9 +39,18 @@ def tell_notes(path: Path) -> None:
         note("The view import_notes has more such notes.")
 
 
+def _prepare(path: Path) -> None:
+    """Migrate or recover a trace if it needs that, and warn if it may lack rows."""
+    with ProgressLine() as line:
+        warnings = opening.prepare(path, lambda text: line.show(f"migrating {path.name}: {text}. Ctrl-C cancels."))
+    for warning in warnings:
+        note(warning)
+
+
 def trace_path(*paths: Path) -> Path:
     with importing(paths) as (sources, title, progress):
         if len(sources) == 1 and sources[0].kind == "trace" and sources[0].path in paths:
+            _prepare(sources[0].path)
             return sources[0].path
         path = cached_trace(sources, title, progress)
     tell_notes(path)

@@ -15,7 +15,7 @@ from npudbg.cli.inputs import trace_path
 from npudbg.cli.output import PATH, is_json_strict, json_option, with_finite_numbers
 from npudbg.cli.tables import print_rows
 from npudbg.text import csv_cell
-from npudbg.trace import format, query
+from npudbg.trace import opening, query
 
 _ROWS_FOR_WIDTHS = 1000
 
@@ -67,9 +67,8 @@ def command(path: Path, sql: str, as_csv: bool, as_json: bool) -> None:
     """
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
-    with closing(format.connect(trace_path(path))) as db:
+    with closing(opening.connect(trace_path(path))) as db:
         query.forbid_changes(db)
-        db.set_progress_handler(lambda: 0, 100_000)  # Python then sees Ctrl-C during a long statement.
         names, cursor = query.execute(db, sql)
         with query.explained():
             first_rows = cursor.fetchmany(_ROWS_FOR_WIDTHS)

@@ -1,4 +1,4 @@
-"""Whole tables and queries of integers, as arrays."""
+"""Whole tables and queries of integers, as one array for each column."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -12,11 +12,12 @@ from npudbg.trace.reader import Trace
 
 Numbers = NDArray[np.int64]
 NULL = -(1 << 62)
-_FEWEST_WORTH_PAGES = 20_000
+"""Stands for SQL's NULL in the arrays of `whole`."""
+_FEWEST_ROWS_READ_FROM_PAGES = 20_000
 
 
 def table(trace: Trace, sql: str, columns: int) -> Numbers:
-    """The result of a query, by column."""
+    """Return the result of a query that selects this many columns of integers."""
     try:
         return np.fromiter(chain.from_iterable(trace.rows(sql)), np.int64).reshape(-1, columns).T
     except (TypeError, ValueError, OverflowError):
@@ -24,30 +25,34 @@ def table(trace: Trace, sql: str, columns: int) -> Numbers:
 
 
 def from_pages(trace: Trace, name: str, columns: Sequence[str]) -> Numbers | None:
-    """None while part of the trace is in its write-ahead log, or if the pages are not as they were written."""
-    if trace.value("PRAGMA journal_mode") == "wal":
+    """Read columns of a table straight from the file's pages, which is much faster than a cursor.
+
+    Return None while part of the trace is in its write-ahead log, or if the pages are not as npudbg writes them.
+    """
+    if trace.value("PRAGMA journal_mode") == "wal" or trace.value("PRAGMA page_size") != PAGE_BYTES:
         return None
-    names = [row[1] for row in trace.rows(f"PRAGMA table_info({name})")]
-    page_bytes, pages = trace.value("PRAGMA page_size"), trace.value("PRAGMA page_count")
-    root = trace.value("SELECT rootpage FROM sqlite_master WHERE type = 'table' AND name = ?", name)
-    count = trace.value(f"SELECT coalesce(max(rowid), 0) FROM {name}")
-    if page_bytes != PAGE_BYTES or not isinstance(root, int):
+    stored_columns = [column for _, column, *_ in trace.rows(f"PRAGMA table_info({name})")]
+    root_page = trace.value("SELECT rootpage FROM sqlite_master WHERE type = 'table' AND name = ?", name)
+    if not isinstance(root_page, int) or not set(columns) <= set(stored_columns):
         return None
-    if not (0 < count < pages * page_bytes // len(names) and set(columns) <= set(names)):
+    page_count = trace.value("PRAGMA page_count")
+    row_count = trace.value(f"SELECT coalesce(max(rowid), 0) FROM {name}")
+    if not 0 < row_count < page_count * PAGE_BYTES // len(stored_columns):
         return None
-    found, numbers = np.empty((len(columns), count), np.int64), [names.index(column) for column in columns]
+    values = np.empty((len(columns), row_count), np.int64)
+    numbers = [stored_columns.index(column) for column in columns]
     try:
-        with trace.path.open("rb") as file:
-            read = tables.read(file.fileno(), page_bytes, pages, root, numbers, found, NULL)
+        with trace.file.open("rb") as file:
+            rows_read = tables.read(file.fileno(), PAGE_BYTES, page_count, root_page, numbers, values, NULL)
     except OSError:
         return None
-    return found if read == count else None
+    return values if rows_read == row_count else None
 
 
 def whole(trace: Trace, name: str, columns: Sequence[str]) -> Numbers:
-    """By column, in the order of ids, which count from 1. NULL comes as `NULL`."""
-    is_large = (trace.value(f"SELECT max(rowid) FROM {name}") or 0) >= _FEWEST_WORTH_PAGES
-    if is_large and (found := from_pages(trace, name, columns)) is not None:
-        return found
-    listed = ", ".join(f"coalesce({column}, {NULL})" for column in columns)
-    return np.ascontiguousarray(table(trace, f"SELECT {listed} FROM {name} ORDER BY rowid", len(columns)))
+    """Return columns of a whole table whose ids count from 1, in the order of the ids."""
+    is_large = (trace.value(f"SELECT max(rowid) FROM {name}") or 0) >= _FEWEST_ROWS_READ_FROM_PAGES
+    if is_large and (values := from_pages(trace, name, columns)) is not None:
+        return values
+    selected = ", ".join(f"coalesce({column}, {NULL})" for column in columns)
+    return np.ascontiguousarray(table(trace, f"SELECT {selected} FROM {name} ORDER BY rowid", len(columns)))

@@ -13,8 +13,8 @@ SELECT task_id, code, stream, line, message FROM errors""",
 SELECT name, result, count(*) AS calls, line, message
 FROM api_calls WHERE result != 0 AND message IS NOT NULL GROUP BY name, result, stack_id""",
     "Busy time by stream": """
-SELECT device, stream, count(*) AS tasks, sum(iif(kind = 'wait', 0, dur_ns)) AS busy_ns,
-       sum(iif(kind = 'wait', dur_ns, 0)) AS blocked_ns
+SELECT device, stream, count(*) AS tasks, sum(CASE kind WHEN 'wait' THEN 0 ELSE dur_ns END) AS busy_ns,
+       sum(CASE kind WHEN 'wait' THEN dur_ns ELSE 0 END) AS blocked_ns
 FROM tasks GROUP BY device, stream""",
     "Contention": """
 SELECT id AS task_id, name, resource, contention_ns, waited_for_task_id

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 REQUESTS_THREAD = "(requests)"
 """The thread whose spans are a server's requests."""
+FIRST_PROCESS = 1
+"""The id of the process that every trace has. In a recorded run, it is the program itself."""
 WORK_KINDS = ("kernel", "copy", "memset", "collective")
 """The kinds of tasks that keep a stream busy. The others only order them."""
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
@@ -133,6 +135,7 @@ class Stream(NamedTuple):
     stack_id: int | None
     created_ns: int
     destroyed_ns: int | None
+    process_id: int = FIRST_PROCESS
 
 
 class Signal(NamedTuple):
@@ -150,6 +153,7 @@ class Thread(NamedTuple):
     id: int
     name: str
     start_ns: int
+    process_id: int = FIRST_PROCESS
 
 
 class Call(NamedTuple):

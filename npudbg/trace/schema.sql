@@ -1,4 +1,5 @@
--- Private tables. They are narrow, and whatever repeats is stored once; views.sql widens them again.
+-- The private tables. They are narrow, and whatever repeats is stored once; views.sql widens them again.
+-- A change here needs a step in migrations.py. A new column goes last, where ALTER TABLE puts it.
 -- Times count from `origin_ns` in _meta, which is 0 unless the trace was imported.
 
 CREATE TABLE _meta (key TEXT PRIMARY KEY, value);
@@ -23,13 +24,18 @@ CREATE TABLE _frame (
 ) WITHOUT ROWID;
 CREATE INDEX _frame_by_line ON _frame (line);
 
-CREATE TABLE _thread (id INTEGER PRIMARY KEY, name TEXT NOT NULL, start_ns INTEGER NOT NULL);
+-- Every trace has the process 1.
+CREATE TABLE _process (id INTEGER PRIMARY KEY, rank INTEGER, command TEXT, exit_code INTEGER);
+
+CREATE TABLE _thread (
+    id INTEGER PRIMARY KEY, name TEXT NOT NULL, start_ns INTEGER NOT NULL, process_id INTEGER NOT NULL DEFAULT 1
+);
 
 -- One row per lifetime. A thread's synchronous copies run on a stream of their own, with no number.
 CREATE TABLE _stream (
     id INTEGER PRIMARY KEY, device INTEGER, number INTEGER, context_id INTEGER, thread_id INTEGER,
     is_default INTEGER NOT NULL, priority INTEGER NOT NULL, stack_id INTEGER, created_ns INTEGER NOT NULL,
-    destroyed_ns INTEGER
+    destroyed_ns INTEGER, process_id INTEGER NOT NULL DEFAULT 1
 );
 
 -- Events and notifies.
@@ -217,7 +223,7 @@ CREATE TABLE _candidate (
 ) WITHOUT ROWID;
 CREATE INDEX _decision_by_task ON _decision (task_id);
 
--- The rest is filled by imports, and _collective by runs too.
+-- Only imports fill the tables below, except for _collective, which runs fill too.
 
 CREATE TABLE _logged (error_id INTEGER PRIMARY KEY, stream INTEGER, kernel TEXT);
 

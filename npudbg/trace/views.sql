@@ -1,12 +1,21 @@
 -- The public SQL interface. The comments feed the schema browser and docs/sql.md:
 -- one above each view, and one behind each column.
--- An import puts its file's clock back by replacing the markers behind times.
+-- The markers behind times are replaced in an import, to put its file's own clock back.
+-- SQLite before 3.32 has no iif(), so write CASE.
 
 -- Facts about the run.
 CREATE VIEW meta AS SELECT
     key,   -- `format_version`, `source`, `status`, `chip`, `program`, `exit_code` and others
     value  -- its value, as text
 FROM _meta;
+
+-- The processes of the job. An import has one for each rank.
+CREATE VIEW processes AS SELECT
+    id,        -- order of starts, from 1
+    rank,      -- its global rank; NULL outside a distributed job, or if unknown
+    command,   -- its command line, quoted as for a shell; NULL if unknown, as in an import
+    exit_code  -- as a shell gives it, so 128 plus the signal if one ended it; NULL while it runs, or if unknown
+FROM _process;
 
 -- Work on the device, one row per task.
 CREATE VIEW tasks AS SELECT
@@ -16,7 +25,7 @@ CREATE VIEW tasks AS SELECT
     p.kind AS kind,                   -- kernel, copy, memset, record, wait, callback, collective or control
     coalesce(n.name, p.name) AS name, -- its node or module; else the kernel that was picked, or what the task does
     p.op_type AS op_type,             -- the operator; NULL unless a kernel or collective whose type is known
-    iif(coalesce(t.call_id, t.span_id), t.submit_ns /*+origin*/, NULL)
+    CASE WHEN coalesce(t.call_id, t.span_id) THEN t.submit_ns /*+origin*/ END
         AS submit_ns,                 -- when the host queued it, in ns; NULL if an import does not say
     t.start_ns /*+origin*/ AS start_ns,  -- when it started, in ns; NULL if it never did
     t.end_ns /*+origin*/ AS end_ns,  -- when it ended and took effect, in ns; NULL while pending
@@ -29,7 +38,7 @@ CREATE VIEW tasks AS SELECT
     p.units AS units,                 -- cores or copy engines that it occupies
     t.start_ns - t.ready_ns AS contention_ns,  -- time at the head of its stream waiting for those, in ns
     t.cause_id AS waited_for_task_id, -- the record that released it, or the task that freed its resource; else NULL
-    iif(t.ready_ns IS NULL AND t.status IN (0, 1), t.hardware_id, t.position & 65535)
+    CASE WHEN t.ready_ns IS NULL AND t.status IN (0, 1) THEN t.hardware_id ELSE t.position & 65535 END
         AS hardware_id,               -- its 16-bit id within the stream, as logs print it
     t.call_id AS call_id,             -- the `api_calls.id` that submitted it
     t.span_id AS span_id,             -- in an import, the `spans.id` of the operator that launched it
@@ -37,11 +46,14 @@ CREATE VIEW tasks AS SELECT
     n.name AS node,                   -- the model's node, or the path of its PyTorch module; else NULL
     x.model AS model,                 -- the model or captured graph that it ran in; else NULL
     x.number AS execution,            -- which run of that model, from 1
-    n.forward_stack_id AS forward_stack_id  -- for a backward operator, the stack of its forward one; else NULL
+    n.forward_stack_id AS forward_stack_id,  -- for a backward operator, the stack of its forward one; else NULL
+    s.process_id AS process,          -- the `processes.id` that submitted it
+    r.rank AS rank                    -- that process's global rank; NULL outside a distributed job, or if unknown
 FROM _task t
 LEFT JOIN _node n ON n.launch_id = t.launch_id
 LEFT JOIN _execution x ON x.call_id = t.call_id
 LEFT JOIN _stream s ON s.id = t.stream_id
+LEFT JOIN _process r ON r.id = s.process_id
 LEFT JOIN _launch l ON l.id = t.launch_id
 LEFT JOIN _plan p ON p.id = l.plan_id
 LEFT JOIN _stack k ON k.id = t.stack_id;
@@ -81,7 +93,7 @@ FROM _request r LEFT JOIN _execution x ON x.call_id = r.call_id LEFT JOIN _stack
 -- What each task reads and writes.
 CREATE VIEW operands AS SELECT
     t.id AS task_id,             -- `tasks.id`
-    iif(o.is_output, 'out', 'in') || o.slot AS name,  -- in0, in1, out0 and so on
+    CASE WHEN o.is_output THEN 'out' ELSE 'in' END || o.slot AS name,  -- in0, in1, out0 and so on
     o.dtype AS dtype,            -- NumPy's name for the element type; uint8 for a copy
     o.shape AS shape,            -- a JSON array
     o.format AS format,          -- ND, NCHW, NHWC and so on
@@ -113,8 +125,9 @@ LEFT JOIN _name w ON w.id = m.name_id;
 CREATE VIEW pmc_samples AS SELECT
     t.id AS task_id,    -- `tasks.id`
     c.metric AS metric, -- msprof's column name, such as `aic_mac_ratio`
-    iif(d.task_id IS NULL, c.value, round((c.value + c.per_cold_ns * d.cold_ns + c.per_shared_ns * d.shared_ns)
-        * iif(c.over_ns, 1.0 * c.over_ns / (c.over_ns + d.cold_ns + d.shared_ns), 1), 3))
+    CASE WHEN d.task_id IS NULL THEN c.value ELSE round(
+        (c.value + c.per_cold_ns * d.cold_ns + c.per_shared_ns * d.shared_ns)
+        * CASE WHEN c.over_ns THEN 1.0 * c.over_ns / (c.over_ns + d.cold_ns + d.shared_ns) ELSE 1 END, 3) END
         AS value        -- in the name's unit; a ratio runs from 0 to 1
 FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan_counter c ON c.plan_id = l.plan_id
 LEFT JOIN _task_delay d ON d.task_id = t.id
@@ -179,7 +192,7 @@ CREATE VIEW findings AS SELECT
     f.id AS id,              -- order of findings
     f.kind AS kind,          -- such as `stream-race`
     f.severity AS severity,  -- error or warning
-    f.summary || iif(instr(f.summary, char(10)), char(10), ' ') || f.advice
+    f.summary || CASE WHEN instr(f.summary, char(10)) THEN char(10) ELSE ' ' END || f.advice
         AS message,          -- what happened, and what to change
     k.file AS file,          -- file of the main site
     k.line AS line,          -- line of the main site
@@ -221,17 +234,19 @@ CREATE VIEW streams AS SELECT
     s.context_id AS context,         -- the context that owns it
     s.is_default AS is_default,      -- 1 for a context's default stream, else 0
     s.priority AS priority,          -- 0 (highest) to 7
-    iif(s.context_id, s.created_ns, NULL) AS created_ns,  -- when it was created, in ns; NULL in an import
+    CASE WHEN s.context_id THEN s.created_ns END AS created_ns,  -- when it was created, in ns; NULL in an import
     s.destroyed_ns AS destroyed_ns,  -- when it was destroyed, in ns; NULL if never
     k.file AS file,                  -- file of the creating call
-    k.line AS line                   -- line of that call
+    k.line AS line,                  -- line of that call
+    s.process_id AS process          -- the `processes.id` that created it
 FROM _stream s LEFT JOIN _stack k ON k.id = s.stack_id WHERE s.number IS NOT NULL;
 
 -- Host threads.
 CREATE VIEW threads AS SELECT
     id,       -- order of starts; the main thread is 0
     name,     -- Python's name for it
-    start_ns /*+origin*/ AS start_ns  -- when it started, or in an import when the capture did, in ns
+    start_ns /*+origin*/ AS start_ns,  -- when it started, or in an import when the capture did, in ns
+    process_id AS process  -- the `processes.id` that it belongs to
 FROM _thread;
 
 -- The frames of recorded Python stacks.

@@ -1,12 +1,12 @@
 """Moves records from the record buffer into a trace file."""
 
-import fcntl
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -18,45 +18,36 @@ from npudbg._core.records import Batch, Drain
 from npudbg.errors import NpudbgError
 from npudbg.text import storable
 from npudbg.trace import checksum
-from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, uri
+from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, require_recent_sqlite, uri
+from npudbg.trace.processes import command_line
+from npudbg.trace.rows import FIRST_PROCESS
+from npudbg.trace.side_files import RecorderLock, is_being_written
 
 BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
 _BYTES_PER_BATCH = 1 << 20
 _ROWS_PER_STATEMENT = 100
 _decode = msgspec.msgpack.Decoder().decode
-# They change nothing. But for a type with no adapter, binding searches at length for each value.
+# These adapters change no value. They only spare sqlite3 a long search for each value of a type that has none.
 sqlite3.register_adapter(type(None), dict[None, None]().get)
 sqlite3.register_adapter(bool, int)
 
 
 def free_name(stem: str, folder: Path = Path()) -> Path:
-    """`stem.db`, or the first of `stem-2.db`, `stem-3.db`, ... that is not taken."""
-    path, number = folder / f"{stem}.db", 1
+    """Return `stem.db`, or else the first of `stem-2.db`, `stem-3.db` and so on that is not taken."""
+    path = folder / f"{stem}.db"
+    number = 1
     while os.path.lexists(path):
         number += 1
         path = folder / f"{stem}-{number}.db"
     return path
 
 
-def _lock_path(path: Path) -> Path:
-    return path.with_name(path.name + "-lock")
-
-
-def is_being_written(path: Path) -> bool:
-    try:
-        with _lock_path(path).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def seal(path: Path, shrink: bool = False) -> None:
     """Fold the write-ahead log into the file, and add the checksum.
 
-    While a reader has it open this fails, and the trace is whole anyway. Most of a small trace is the first page of
-    each table, so `shrink` gives it small pages.
+    Nothing happens while a reader has the file open, and the trace is whole anyway. `shrink` gives the file small
+    pages, since most of a small trace is the first page of each table.
     """
     with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(uri(path, "rw"), timeout=0.2, uri=True)) as db:
         db.execute("PRAGMA synchronous = OFF")
@@ -66,52 +57,88 @@ def seal(path: Path, shrink: bool = False) -> None:
             checksum.write(db, path)
 
 
+def _name_and_value(column: str) -> tuple[str, str]:
+    """Return the name of one of `insert_flat`'s columns, and the SQL for its value."""
+    if column.endswith("?"):
+        return column.removesuffix("?"), "nullif(?,-1)"
+    name, _, constant = column.partition("=")
+    return name, constant or "?"
+
+
 @lru_cache(256)
-def _insert(verb: str, table: str, columns: tuple[str, ...], rows: int) -> str:
-    row = ",".join("nullif(?,-1)" if name.endswith("?") else name.partition("=")[2] or "?" for name in columns)
-    names = ",".join(name.partition("=")[0].rstrip("?") for name in columns)
-    return f"INSERT OR {verb} INTO {table} ({names}) VALUES " + ",".join([f"({row})"] * rows)
+def _insert_statement(on_conflict: str, table: str, columns: tuple[str, ...], row_count: int) -> str:
+    names, values = zip(*map(_name_and_value, columns), strict=True)
+    rows = ",".join([f"({','.join(values)})"] * row_count)
+    return f"INSERT OR {on_conflict} INTO {table} ({','.join(names)}) VALUES {rows}"
 
 
 def insert_flat(
     db: sqlite3.Connection, table: str, columns: tuple[str, ...], values: list[Any], verb: str = "FAIL"
 ) -> None:
-    """Rows that lie end to end. In a column `name?`, -1 means NULL, and binds faster. `name=0` takes no value."""
-    width, at = sum("=" not in name for name in columns), 0
-    for rows in (_ROWS_PER_STATEMENT, 1):
-        step, statement = width * rows, _insert(verb, table, columns, rows)
-        while at + step <= len(values):
-            db.execute(statement, values[at : at + step])
-            at += step
+    """Insert rows whose values lie end to end in one list, many rows to a statement. `verb` resolves conflicts.
+
+    In a column that is written `name?`, -1 stands for NULL, which binds faster. One that is written `name=0` has
+    that value in every row, and none in the list.
+    """
+    width = len([column for column in columns if "=" not in column])
+    most_rows = min(_ROWS_PER_STATEMENT, db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width)
+    start = 0
+    for row_count in (most_rows, 1):
+        statement = _insert_statement(verb, table, columns, row_count)
+        step = width * row_count
+        while start + step <= len(values):
+            db.execute(statement, values[start : start + step])
+            start += step
+
+
+_COLUMNS: dict[str, tuple[str, ...]] = {}
+
+
+def _columns_of(db: sqlite3.Connection, table: str) -> tuple[str, ...]:
+    if table not in _COLUMNS:
+        _COLUMNS[table] = tuple(f'"{name}"' for _, name, *_ in db.execute(f"PRAGMA table_info({table})"))
+    return _COLUMNS[table]
+
+
+def replace_rows(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[object]]) -> None:
+    """Insert rows, each in place of any with the same key. Columns beyond the end of a row get their defaults."""
+    for width, same_width in groupby(rows, len):
+        db.executemany(_insert_statement("REPLACE", table, _columns_of(db, table)[:width], 1), same_width)
 
 
 def create_tables(db: sqlite3.Connection) -> None:
-    """It leaves a transaction open. The views come apart, since an import knows its clock only later."""
+    """Make an empty trace with no views, and leave its transaction open. An import learns its views' clock later."""
+    require_recent_sqlite()
     db.executescript(
         f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; BEGIN;"
         f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};" + SCHEMA.read_text()
     )
     set_meta(db, {"format_version": FORMAT_VERSION, "npudbg_version": __version__, "status": "interrupted"})
+    replace_rows(db, "_process", [(FIRST_PROCESS,)])
 
 
 def set_meta(db: sqlite3.Connection, meta: Mapping[str, object]) -> None:
-    rows = [(key, storable(str(value))) for key, value in meta.items()]
-    db.executemany("INSERT OR REPLACE INTO _meta VALUES (?, ?)", rows)
+    replace_rows(db, "_meta", [(key, storable(str(value))) for key, value in meta.items()])
+
+
+def _another_run_writes(path: Path) -> NpudbgError:
+    return NpudbgError(f"Another run is writing {path}. Choose another name with -o.")
 
 
 def check_output(path: Path, replace: bool) -> None:
+    """Refuse a path that must not be written to. An existing file may be replaced only if `replace` is true."""
     if path.exists() and not path.is_file():
         raise NpudbgError(f"{path} is not a plain file. Give -o the name of a file.")
     if is_being_written(path):
-        raise NpudbgError(f"Another run is writing {path}. Choose another name with -o.")
+        raise _another_run_writes(path)
     if path.exists() and not replace:
         raise NpudbgError(f"{path} exists. Pass --force to replace it, or choose another name with -o.")
 
 
 class TraceWriter:
-    """Owns the output file. Its status stays `interrupted` until `close` says otherwise.
+    """The owner of a trace file while it is recorded. The trace's status is `interrupted` until `close` sets it.
 
-    If the disk fails, recording stops, what was committed stays, and `failure` tells why.
+    If the disk fails, recording stops, what was committed stays, and `failure` says why.
     """
 
     def __init__(self, path: Path, buffer: Any, meta: dict[str, object], replace: bool = False) -> None:
@@ -120,50 +147,42 @@ class TraceWriter:
         self.task_count = 0
         self.failure: str | None = None
         self._committed_at = monotonic()
+        require_recent_sqlite()
         self._claim(replace)
         try:
             self._create(meta)
         except sqlite3.Error as error:
             self._remove_files()
-            self._unlock()
+            self._lock.release()
             raise NpudbgError(f"Cannot write {path}: {error}. Choose another place with -o.") from None
 
     def _claim(self, replace: bool) -> None:
-        path = self.path
-        check_output(path, replace)
+        check_output(self.path, replace)
         try:
-            self._lock = _lock_path(path).open("wb")
-        except OSError as error:
-            raise NpudbgError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.path.is_symlink():  # The link is replaced, so the lock belongs beside it and not beside its target.
+                self.path.unlink()
+            self._lock = RecorderLock(self.path)
+            self._remove_files()
         except BlockingIOError:
-            self._lock.close()
-            raise NpudbgError(f"Another run is writing {path}. Choose another name with -o.") from None
-        self._remove_files()
+            raise _another_run_writes(self.path) from None
+        except OSError as error:
+            raise NpudbgError(f"Cannot write {self.path}: {error.strerror}. Choose another place with -o.") from None
 
     def _remove_files(self) -> None:
         for suffix in ("", "-wal", "-shm", "-journal"):
             self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
 
-    def _unlock(self) -> None:
-        _lock_path(self.path).unlink(missing_ok=True)
-        self._lock.close()
-
     def _create(self, meta: dict[str, object]) -> None:
         self._db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
         create_tables(self._db)
-        self._columns = {
-            table: tuple(row[1] for row in self._db.execute(f"PRAGMA table_info({table})"))
-            for table in ("_task", "_call")
-        }
         set_meta(self._db, meta)
+        self._db.execute("UPDATE _process SET command = ?", (command_line(meta),))
         self._db.executescript(
             f"BEGIN; {VIEWS.read_text()} COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096"
         )
 
     def pump(self, everything: bool = False) -> None:
-        """Write some of what is waiting; with `everything`, write and commit all, pending tasks too."""
+        """Write some of what is waiting. With `everything`, write and commit all of it, pending tasks too."""
         if self.failure:
             return
         try:
@@ -188,23 +207,25 @@ class TraceWriter:
             self._db.rollback()
 
     def _write(self, batch: Batch) -> None:
-        if not (
-            batch.packed or batch.tasks.count or batch.tasks_again.count or batch.calls.count or batch.calls_again.count
-        ):
+        fixed_size_rows = (
+            ("_task", batch.tasks, "FAIL"),
+            ("_task", batch.tasks_again, "REPLACE"),
+            ("_call", batch.calls, "FAIL"),
+            ("_call", batch.calls_again, "REPLACE"),
+        )
+        if not batch.packed and not any(rows.count for _, rows, _ in fixed_size_rows):
             return
         if not self._db.in_transaction:
             self._db.execute("BEGIN")
         tables: dict[str, list[list[object]]] = defaultdict(list)
         for table, row in map(_decode, batch.packed):
             tables[table].append(row)
-        if "_allocation" in tables:  # Most are freed within the batch, and only that row stays.
+        if "_allocation" in tables:  # Most are freed within the batch, and only the later row needs writing.
             tables["_allocation"] = list({row[0]: row for row in tables["_allocation"]}.values())
-        for table, rows in tables.items():
-            marks = ",".join("?" * len(rows[0]))
-            self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
-        for table, new, again in (("_task", batch.tasks, batch.tasks_again), ("_call", batch.calls, batch.calls_again)):
-            insert_flat(self._db, table, *new.flat(self._columns[table]))
-            insert_flat(self._db, table, *again.flat(self._columns[table]), "REPLACE")
+        for table, packed_rows in tables.items():
+            replace_rows(self._db, table, packed_rows)
+        for table, rows, on_conflict in fixed_size_rows:
+            insert_flat(self._db, table, *rows.flat(_columns_of(self._db, table)), on_conflict)
         self.task_count += batch.tasks.count
 
     @property
@@ -218,10 +239,13 @@ class TraceWriter:
         try:
             if not self.failure:
                 set_meta(self._db, meta)
+                if "exit_code" in meta:
+                    sql = "UPDATE _process SET exit_code = ? WHERE id = ?"
+                    self._db.execute(sql, (meta["exit_code"], FIRST_PROCESS))
             self._db.execute("PRAGMA busy_timeout = 200")
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.OperationalError as error:
             self._fail(error)
         self._db.close()
         seal(self.path)
-        self._unlock()
+        self._lock.release()

@@ -18,7 +18,7 @@ from npudbg.trace.queries.stops import findings_version
 from npudbg.trace.queries.task_conditions import Condition, any_of
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Moment, Site, Task
-from npudbg.trace.writer import is_being_written
+from npudbg.trace.side_files import is_being_written
 
 if TYPE_CHECKING:
     from npudbg.analysis.kernel import Inside

@@ -103,7 +103,7 @@ def test_files_that_are_no_trace(demo, tmp_path, command):
         "other.db": "SQLite database",
     }
     for name, complaint in (
-        cases | {"folder": "holds no profile", "cut.db": "damaged", "newer.db": "format 99; this npudbg reads up to 1"}
+        cases | {"folder": "holds no profile", "cut.db": "damaged", "newer.db": "format 99; this npudbg reads up to 2"}
     ).items():
         message = refused(*(part.format(name) for part in command))
         assert complaint in message and name in message

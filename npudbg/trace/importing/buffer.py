@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from npudbg.text import storable
 from npudbg.trace.recording import Recording
+from npudbg.trace.writer import replace_rows
 
 _ROWS_HELD = 20_000
 _NO_DATA_LIMIT = 1 << 62
@@ -38,7 +39,6 @@ class RowBuffer(Recording):
 
     def flush(self) -> None:
         for table, rows in self._held.items():
-            statement = f"INSERT OR REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})"
             storable_rows = ([storable(value) if type(value) is str else value for value in row] for row in rows)
-            self._db.executemany(statement, storable_rows)
+            replace_rows(self._db, table, storable_rows)
         self._held.clear()

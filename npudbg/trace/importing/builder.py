@@ -14,7 +14,7 @@ from typing import Any
 
 import sqlite_utils
 
-from npudbg.trace.format import VIEWS
+from npudbg.trace.format import view_definitions
 from npudbg.trace.importing.buffer import RowBuffer
 from npudbg.trace.importing.records import (
     Allocation,
@@ -239,8 +239,6 @@ class TraceBuilder:
         if not self.memory_has_times:
             self.facts["memory_clock"] = "order"
         set_meta(self._db, self.facts)
-        memory_origin = self._origin_ns if self.memory_has_times else "NULL"
-        views = VIEWS.read_text().replace("/*+origin*/", f"+ {self._origin_ns}")
-        self._db.executescript(views.replace("/*+memory origin*/", f"+ {memory_origin}"))
+        self._db.executescript(view_definitions(self._origin_ns, self.memory_has_times))
         self.close()
         seal(self._path)

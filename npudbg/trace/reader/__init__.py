@@ -4,6 +4,10 @@ These lookups are index seeks, so their time does not grow with the trace. Queri
 screen are in `npudbg.trace.queries`.
 """
 
+from pathlib import Path
+
+from npudbg.trace import opening
+from npudbg.trace.reader.facts import FactLookups
 from npudbg.trace.reader.host import HostLookups
 from npudbg.trace.reader.launches import LaunchLookups
 from npudbg.trace.reader.memory import MemoryLookups
@@ -20,3 +24,10 @@ class Trace(TaskLookups, LaunchLookups, HostLookups, StackLookups, ProblemLookup
         for name in ("meta", "streams", "threads", "extent", "devices"):
             vars(self).pop(name, None)
         self.is_helper.cache_clear()
+
+
+class TraceOutline(FactLookups, ProblemLookups):
+    """A trace that is opened only to be listed. It is not migrated, since these lookups suit every format."""
+
+    def _open(self, path: Path) -> opening.Opened:
+        return opening.open_as_stored(path)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.trace import checksum, format
+from npudbg.trace import format, opening
 from npudbg.trace.query import forbid_changes
 
 Row = TypeVar("Row")
@@ -37,9 +37,17 @@ class TraceFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.db = format.connect(path)
+        """The path that the user gave, which messages name."""
+        opened = self._open(path)
+        self.db = opened.db
+        self.file = opened.file
+        """The file that is read. For a trace of an older format, that is its migrated copy."""
+        self._has_checksum = opened.has_checksum
         forbid_changes(self.db)
         self.blob = lru_cache(64)(self._blob)
+
+    def _open(self, path: Path) -> opening.Opened:
+        return opening.open_file(path)
 
     def __enter__(self) -> Self:
         return self
@@ -62,9 +70,8 @@ class TraceFile:
 
         A file with no valid checksum may hold a value of any type where the code expects a number or a text.
         """
-        with suppress(sqlite3.Error, OSError):
-            if isinstance(error, _ERRORS_FROM_BAD_VALUES) and not checksum.holds(self.db, self.path):
-                return self.damaged(f"it holds a value that cannot be used: {type(error).__name__}: {error}")
+        if isinstance(error, _ERRORS_FROM_BAD_VALUES) and not self._has_checksum:
+            return self.damaged(f"it holds a value that cannot be used: {type(error).__name__}: {error}")
         return None
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Any]:

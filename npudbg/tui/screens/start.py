@@ -19,7 +19,7 @@ from npudbg.demos import DEMOS
 from npudbg.errors import NpudbgError
 from npudbg.runner.demo import record_demo
 from npudbg.text import counted, plain_lines, size
-from npudbg.trace.reader import Trace
+from npudbg.trace.reader import Trace, TraceOutline
 from npudbg.tui.keys import key
 from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.screens.help import help_lines
@@ -48,7 +48,7 @@ def _trace_lines(folder: Path) -> list[Line]:
     lines, width = [], min(max((cell_len(path.name) for path in files), default=0), 32)
     for path in sorted(files, key=lambda path: (-path.stat().st_mtime, path.name))[:_MOST_FILES]:
         try:
-            with Trace(path) as trace:
+            with TraceOutline(path) as trace:
                 faults = trace.error_count()
                 facts = f"{trace.meta.get('chip')} · {trace.meta.get('source')} · {counted(trace.extent[0], 'task')}"
         except NpudbgError:
