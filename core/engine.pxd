@@ -32,10 +32,13 @@ cdef class Stream
 @cython.final
 cdef class Resource:
     cdef readonly int capacity, free
-    cdef list waiting
-    cdef Task freed_by
-    cdef bint dirty
+    cdef Task first, last, freed_by
+    cdef bint is_touched
+    cdef Resource touched_before
     cdef public object choose
+    cdef void _insert(self, Task task, Task ahead) noexcept
+    cdef void _remove(self, Task task) noexcept
+    cdef int _put_choice_first(self) except -1
 
 
 @cython.final
@@ -80,6 +83,7 @@ cdef class Task:
     cdef public bint cancelled
     cdef int64_t visible_ns, limit_ns, ticket
     cdef list waiters
+    cdef Task ahead, behind
     cdef readonly Clock seen
     cpdef Clock stamp(self)
 
@@ -121,7 +125,7 @@ cdef class Engine:
     cdef Recorder recorder
     cdef Due *heap
     cdef Py_ssize_t size, room
-    cdef list dirty
+    cdef Resource touched
     cdef int _push(self, Task task, int64_t time_ns, int64_t phase) except -1
     cdef Task _pop(self)
     cpdef int64_t next_ns(self) except? -1

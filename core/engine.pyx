@@ -14,37 +14,57 @@ from libc.stdlib cimport free, realloc
 
 from npudbg._core.records cimport NONE, SUBMIT, SUBMIT_FIELDS, TASK, TASK_FIELDS
 
-cdef extern from *:
-    """
-    static inline PyObject *take_at(PyObject *list, Py_ssize_t at) {
-        PyObject **items = ((PyListObject *)list)->ob_item, *item = items[at];
-        memmove(items + at, items + at + 1, (Py_SIZE(list) - at - 1) * sizeof(PyObject *));
-        Py_SET_SIZE(list, Py_SIZE(list) - 1);
-        return item;
-    }
-    static inline void rotate_to(PyObject *list, Py_ssize_t at) {
-        PyObject **items = ((PyListObject *)list)->ob_item, *item = items[Py_SIZE(list) - 1];
-        memmove(items + at + 1, items + at, (Py_SIZE(list) - at - 1) * sizeof(PyObject *));
-        items[at] = item;
-    }
-    """
-    # As `pop` and `insert` after `append`. Those give memory back and take it again for every task.
-    object take_at(list items, Py_ssize_t at)
-    void rotate_to(list items, Py_ssize_t at)
-
 cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
 
 
 @cython.final
 cdef class Resource:
-    """Interchangeable units: the cube cores of a device, say, or its host-to-device copy engines.
+    """Interchangeable units, such as the cube cores of a device or its host-to-device copy engines.
 
-    `choose(waiting, the task that last freed it)`, if set, gives the index of the task that goes next.
+    The tasks that wait for it form a queue, linked through their `ahead` and `behind` fields.
+    If `choose(waiting tasks, the task that last freed it)` is set, it gives the index of the task that goes next.
     """
 
     def __cinit__(self, int capacity):
-        self.capacity = self.free = capacity
-        self.waiting = []
+        self.capacity = capacity
+        self.free = capacity
+
+    cdef void _insert(self, Task task, Task ahead) noexcept:
+        """Put the task into the queue just behind `ahead`, or at the front if that is None."""
+        cdef Task behind = self.first if ahead is None else ahead.behind
+        task.ahead = ahead
+        task.behind = behind
+        if ahead is None:
+            self.first = task
+        else:
+            ahead.behind = task
+        if behind is None:
+            self.last = task
+        else:
+            behind.ahead = task
+
+    cdef void _remove(self, Task task) noexcept:
+        if task.ahead is None:
+            self.first = task.behind
+        else:
+            task.ahead.behind = task.behind
+        if task.behind is None:
+            self.last = task.ahead
+        else:
+            task.behind.ahead = task.ahead
+        task.ahead = None
+        task.behind = None
+
+    cdef int _put_choice_first(self) except -1:
+        cdef list waiting = []
+        cdef Task task = self.first
+        while task is not None:
+            waiting.append(task)
+            task = task.behind
+        task = waiting.pop(self.choose(waiting, self.freed_by))
+        self._remove(task)
+        self._insert(task, None)
+        return 0
 
 
 @cython.final
@@ -221,7 +241,6 @@ cdef class Engine:
     def __cinit__(self, Recorder recorder=None, uint64_t seed=0):
         self.recorder = recorder
         self.seed = seed
-        self.dirty = []
 
     def __dealloc__(self):
         cdef Py_ssize_t i
@@ -345,8 +364,7 @@ cdef class Engine:
 
     cdef int _arrive(self, Task task) except -1:
         cdef Launch launch = task.launch
-        cdef list waiting
-        cdef Py_ssize_t at
+        cdef Task ahead
         task.ready_ns = self.now_ns
         if task.seen is task.stream.seen_by_host:
             task.seen = task.stream.seen
@@ -354,12 +372,10 @@ cdef class Engine:
             task.stream.seen_by_host = task.seen
             task.stream._learn(task, task.seen)
         if launch.resource is not None:
-            waiting = launch.resource.waiting
-            at = len(waiting)
-            while at and outranks(task, <Task>waiting[at - 1]):
-                at -= 1
-            waiting.append(task)
-            rotate_to(waiting, at)
+            ahead = launch.resource.last
+            while ahead is not None and outranks(task, ahead):
+                ahead = ahead.ahead
+            launch.resource._insert(task, ahead)
             return self._touch(launch.resource)
         if launch.action != WAIT and launch.action != TAKE:
             return self._start(task)
@@ -413,22 +429,27 @@ cdef class Engine:
         return self._push(task, self.now_ns + duration, END)
 
     cdef int _touch(self, Resource resource) except -1:
-        if not resource.dirty:
-            resource.dirty = True
-            self.dirty.append(resource)
+        """Have the next dispatch look at this resource's queue."""
+        if not resource.is_touched:
+            resource.is_touched = True
+            resource.touched_before = self.touched
+            self.touched = resource
         return 0
 
     cdef int _dispatch(self) except -1:
         """Start queued tasks in rank order. None overtakes, so a wide kernel cannot starve."""
         cdef Resource resource
         cdef Task task
-        while self.dirty:
-            resource = take_at(self.dirty, len(self.dirty) - 1)
-            resource.dirty = False
-            if resource.choose is not None and len(resource.waiting) > 1:
-                resource.waiting.insert(0, resource.waiting.pop(resource.choose(resource.waiting, resource.freed_by)))
-            while resource.waiting and (<Task>resource.waiting[0]).launch.units <= resource.free:
-                task = take_at(resource.waiting, 0)
+        while self.touched is not None:
+            resource = self.touched
+            self.touched = resource.touched_before
+            resource.touched_before = None
+            resource.is_touched = False
+            if resource.choose is not None and resource.first is not resource.last:
+                resource._put_choice_first()
+            while resource.first is not None and resource.first.launch.units <= resource.free:
+                task = resource.first
+                resource._remove(task)
                 resource.free -= task.launch.units
                 if task.ready_ns < self.now_ns:
                     task.cause_id = NONE if resource.freed_by is None else resource.freed_by.id
@@ -440,11 +461,11 @@ cdef class Engine:
         cdef Resource resource = task.launch.resource
         if resource is not None:
             if task.start_ns == NONE:
-                resource.waiting.remove(task)
+                resource._remove(task)
             else:
                 resource.free += task.launch.units
                 resource.freed_by = task
-            if resource.waiting:
+            if resource.first is not None:
                 self._touch(resource)
         elif task.flag is not None and task in task.flag.waiters:
             task.flag.waiters.remove(task)
