@@ -14,6 +14,7 @@ import xxhash
 
 from npudbg._core.records import Recorder
 from npudbg.text import storable
+from npudbg.trace.records import TABLES
 from npudbg.trace.rows import Frame, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
@@ -83,6 +84,18 @@ class Recording:
         row_id = self.new_id(table)
         self.row(table, row_id, *values)
         return row_id
+
+    def next_id(self, kind: type) -> int:
+        """Return the id for a new row of this type from records.py."""
+        return self.new_id(TABLES[kind])
+
+    def latest_id(self, kind: type) -> int:
+        """Return the id that `next_id` last gave for this type, or 0."""
+        return self._ids[TABLES[kind]]
+
+    def write(self, record: tuple[object, ...]) -> None:
+        """Add a row of a type from records.py, or replace the one with the same key."""
+        self.row(TABLES[type(record)], *record)
 
     def meta(self, key: str, value: object) -> None:
         self.row("_meta", key, str(value))
