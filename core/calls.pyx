@@ -10,11 +10,6 @@ from npudbg._core.host cimport Host, Thread
 from npudbg._core.records cimport CALL, CALL_AGAIN, CALL_FIELDS, NONE, Recorder
 from npudbg._core.stacks cimport Stacks
 
-from importlib import import_module
-from os import environ
-
-from npudbg.errors import NpudbgError, NpuError
-
 
 @cython.final
 @cython.freelist(8)
@@ -35,22 +30,28 @@ cdef class Call:
 
 
 cdef class Gate(Host):
-    """Hooks: `describe(name, cost)` gives an entry's (name id, cost in ns), `on_error(thread, error)` hears
-    of each failure, and `on_submit(stream, launch, flag)` may give another (launch, flag) to queue.
-    `deferred` holds program code that runs after the next call of any thread."""
+    """The host threads of a simulation, and the calls that they make.
 
-    cdef public object machine, describe, on_error, on_submit
-    cdef public list deferred
-    cdef public int64_t kernel_limit_ns
+    `process` is the process of the program that this interpreter runs. A call that fails raises `failure_type`,
+    which has a `code`. There are three hooks:
+
+    - `describe(name, cost)` gives the id of an entry's name, and its cost in ns.
+    - `on_error(thread, error)` hears of each call that fails.
+    - `on_submit(stream, launch, flag)` may give another (launch, flag) to queue.
+    """
+
+    cdef public object process, describe, on_error, on_submit
+    cdef object failure_type
     cdef readonly int64_t call_count, kernel_count
     cdef Recorder recorder
     cdef readonly Stacks stacks
     cdef dict idle_calls
 
-    def __init__(self, Engine engine not None, Recorder recorder, Stacks stacks not None):
+    def __init__(self, Engine engine not None, Recorder recorder, Stacks stacks not None, failure_type):
         Host.__init__(self, engine)
-        self.recorder, self.stacks = recorder, stacks
-        self.deferred = []
+        self.recorder = recorder
+        self.stacks = stacks
+        self.failure_type = failure_type
         self.idle_calls = {}
 
     cpdef Call begin(self, Thread me, int64_t name_id, int64_t cost_ns, int64_t stack_id):
@@ -76,8 +77,8 @@ cdef class Gate(Host):
         self.leave(me)
         if call.after is not None:
             call.after()
-        while self.deferred and me.depth == 0:
-            self.deferred.pop(0)()
+        while me.process.deferred and me.depth == 0:
+            me.process.deferred.pop(0)()
         return 0
 
     cdef Call _idle_twin(self, Thread me, Call call):
@@ -141,11 +142,11 @@ cdef class Gate(Host):
         while stream.refusal is None and stream.reap() <= 0:
             self.wait_task(me, stream.head())
         if stream.refusal is not None:
-            raise NpuError(*stream.refusal)
+            raise self.failure_type(*stream.refusal)
         if self.on_submit is not None:
             launch, flag = self.on_submit(stream, launch, flag)
         if launch.is_kernel:
-            limit_ns = self.kernel_limit_ns
+            limit_ns = me.process.kernel_limit_ns
         cdef Task task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
         task.thread, task.seen, task.ordinal = me, me.seen, call.submitted
         call.submitted += 1
@@ -154,6 +155,7 @@ cdef class Gate(Host):
 
 
 cdef Gate active = None
+cdef object start_gate = None
 cdef int overflow
 cdef Py_ssize_t MOST_REPEATS = 20_000
 
@@ -168,11 +170,10 @@ def active_gate():
     return active
 
 
-def needed_gate():
-    """The active gate. In a process that a recorded program started, the first need of one starts its simulation."""
-    if active is None and "NPUDBG_RUN" in environ:
-        import_module("npudbg.runtime.host.processes").join_the_run()
-    return active
+def when_inactive(start):
+    """An entry that finds no active gate calls `start(its name)`, which returns a gate or raises."""
+    global start_gate
+    start_gate = start
 
 
 cdef object unsigned(object value):
@@ -209,7 +210,7 @@ cpdef enum Style:
 
 
 cdef class Entry:
-    """A function that programs call. It runs `body(machine, thread, *arguments)` as one recorded call.
+    """A function that programs call. It runs `body(thread, *arguments)` as one recorded call.
 
     `signature` has a letter per argument: I and K unsigned 32 and 64 bits (they wrap), i and q signed,
     f float, s str, L and Q lists of K and q, O anything; those after | are optional. None checks nothing.
@@ -252,16 +253,14 @@ cdef class Entry:
         return self._parse(arguments)
 
     cdef object _run(self, Gate gate, Thread me, object arguments):
-        return self.body(gate.machine, me, *arguments)
+        return self.body(me, *arguments)
 
     def __call__(self, *arguments, **keywords):
-        cdef Gate gate = needed_gate() if active is None else active
         if keywords:
             raise TypeError(f"{self.name} takes no keyword arguments")
+        cdef Gate gate = active
         if gate is None:
-            raise NpudbgError(
-                f"{self.name} needs a simulated device. Start the program with `npudbg run`, "
-                "or put the call inside `with npudbg.runtime.simulate():`.")
+            gate = start_gate(self.name)
         cdef object prepared = self._prepare(arguments)
         if self.gate is not gate:
             self.name_id, self.cost_ns = gate.describe(self.name, self.cost)
@@ -273,7 +272,7 @@ cdef class Entry:
             call.stack_id = gate.stacks.capture()
             value = self._run(gate, me, prepared)
             code = 0
-        except NpuError as error:
+        except gate.failure_type as error:
             code, value = error.code, self.fallback
             gate.on_error(me, error)
             if self.style == RAISES:
@@ -355,7 +354,7 @@ cdef class LaunchEntry(Entry):
             arguments = prepared if repeat is None else repeat.arguments
             known = self.cache.get((me.context, arguments))
             if known is None:
-                return self.body(gate.machine, me, *arguments)
+                return self.body(me, *arguments)
             repeat = _Repeat.__new__(_Repeat)
             repeat.context, repeat.arguments = me.context, arguments
             repeat.stream, repeat.launch, repeat.operation_id = known

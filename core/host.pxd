@@ -14,8 +14,14 @@ cpdef enum State:
 cdef class Host
 
 
+cdef class Process:
+    cdef public int64_t kernel_limit_ns
+    cdef readonly list deferred
+
+
 cdef class Thread(Waiter):
     cdef readonly int64_t id
+    cdef readonly Process process
     cdef public int64_t clock_ns
     cdef public unsigned long ident
     cdef readonly State state

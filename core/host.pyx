@@ -40,6 +40,17 @@ cdef double seconds(clockid_t clock) noexcept:
     return now.tv_sec + now.tv_nsec * 1e-9
 
 
+cdef class Process:
+    """The part of a process's state that the hot path needs.
+
+    A kernel of the process times out after `kernel_limit_ns`. `deferred` holds code of the program, which runs
+    after the next call of any of its threads.
+    """
+
+    def __cinit__(self):
+        self.deferred = []
+
+
 cdef class Thread(Waiter):
     """A host thread. `signals` holds handlers that wait for a safe moment to run.
 
@@ -54,8 +65,11 @@ cdef class Thread(Waiter):
         self.signals = []
         self.patience, self.busy_patience = GRACE, GRACE_BUSY
 
-    def __init__(self, Host host not None, int64_t id, int64_t clock_ns):
-        self.host, self.id, self.clock_ns = host, id, clock_ns
+    def __init__(self, Host host not None, Process process not None, int64_t id, int64_t clock_ns):
+        self.host = host
+        self.process = process
+        self.id = id
+        self.clock_ns = clock_ns
         host.threads.append(self)
 
     def __dealloc__(self):

@@ -55,14 +55,14 @@ def boot(tmp_path):
 
         def start(chip="Ascend910B3", hbm_bytes=None, set_device=True, **options):
             path = tmp_path / "sim.db"
-            machine = stack.enter_context(in_this_process(Options(chip_with(chip, hbm_bytes), **options), path, True))
+            process = stack.enter_context(in_this_process(Options(chip_with(chip, hbm_bytes), **options), path, True))
 
             def finish():
                 stack.close()
                 return path
 
             card = Card(build())
-            card.machine = machine
+            card.process = process
             card.finish = finish
             if set_device:
                 ok(card.rt.set_device(0))

@@ -13,9 +13,9 @@ def random_program(card, seed, steps, on_task=None):
     """Returns the arena's address. `on_task` gets each task's id and a copy of the arena just after it."""
     rng, rt, size = random.Random(seed), card.rt, ELEMENTS * 4
     arena, pinned, like = ok(rt.malloc(ARENA, 0)), ok(rt.malloc_host(ARENA)), np.zeros(ELEMENTS, np.float32)
-    memory = np.frombuffer(card.machine.devices[0].memory, np.uint8, ARENA)
+    memory = np.frombuffer(card.process.cluster.devices[0].memory, np.uint8, ARENA)
     if on_task:
-        card.machine.engine.on_task = lambda task: on_task(task.id, memory.copy())
+        card.process.cluster.engine.on_task = lambda task: on_task(task.id, memory.copy())
     streams, event = [card.stream() for _ in range(3)], ok(rt.create_event_ex_with_flag(1))
     places = [arena + offset for offset in (0, 128, 256, 1024, 65536 - 128, 70000, 2 * 65536 + 4)]
     operands = [card.describe(place, like) for place in places]

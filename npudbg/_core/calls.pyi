@@ -8,7 +8,6 @@ from npudbg._core.engine import Engine, Flag, Launch, Stream, Task
 from npudbg._core.host import Host, Thread
 from npudbg._core.records import Recorder
 from npudbg._core.stacks import Stacks
-from npudbg.errors import NpuError
 
 @final
 class Call:
@@ -24,16 +23,16 @@ class Call:
 
 @disjoint_base
 class Gate(Host):
-    machine: Any
+    process: Any
     describe: Callable[[str, str], tuple[int, int]]
-    on_error: Callable[[Any, NpuError], object]
+    on_error: Callable[[Any, Any], object]
     on_submit: Callable[[Any, Any, Flag | None], tuple[Launch, Flag | None]] | None
-    deferred: list[Callable[[], object]]
-    kernel_limit_ns: int
     call_count: int
     kernel_count: int
     stacks: Stacks
-    def __init__(self, engine: Engine, recorder: Recorder | None, stacks: Stacks) -> None: ...
+    def __init__(
+        self, engine: Engine, recorder: Recorder | None, stacks: Stacks, failure_type: type[Exception]
+    ) -> None: ...
     def begin(self, me: Thread, name_id: int, cost_ns: int, stack_id: int) -> Call: ...
     def end(self, me: Thread, call: Call, result: int) -> int: ...
     def write_open_calls(self) -> None: ...
@@ -43,6 +42,7 @@ class Gate(Host):
 
 def activate(gate: Gate | None) -> None: ...
 def active_gate() -> Gate | None: ...
+def when_inactive(start: Callable[[str], Gate]) -> None: ...
 
 class Style(IntEnum):
     RAISES = 0
@@ -68,5 +68,3 @@ class Entry:
 @disjoint_base
 class LaunchEntry(Entry):
     cache: dict[object, object]
-
-def needed_gate() -> Gate | None: ...

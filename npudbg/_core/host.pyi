@@ -16,8 +16,14 @@ class State(IntEnum):
 class Closed(SystemExit): ...
 
 @disjoint_base
+class Process:
+    kernel_limit_ns: int
+    deferred: list[Callable[[], object]]
+
+@disjoint_base
 class Thread(Waiter):
     id: int
+    process: Any
     clock_ns: int
     ident: int
     state: State
@@ -29,7 +35,7 @@ class Thread(Waiter):
     adopted: bool
     seen: Clock | None
     def learn(self, more: Clock | None) -> int: ...
-    def __init__(self, host: Host, id: int, clock_ns: int) -> None: ...
+    def __init__(self, host: Host, process: Process, id: int, clock_ns: int) -> None: ...
     def wake_now(self) -> None: ...
 
 @disjoint_base

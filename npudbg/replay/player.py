@@ -1,4 +1,4 @@
-"""Makes recorded calls on a new machine, each on its own thread and in the recorded order.
+"""Makes recorded calls on a new cluster, each on its own thread and in the recorded order.
 
 A call starts as long after the latest call that had ended before it as it did in the recording. So
 the same machine gives the same times, and another keeps every order that the host had seen.
@@ -16,30 +16,21 @@ from npudbg.analysis.work import frozen, work_of
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
 from npudbg.replay.program_memory import Addresses, HostData
+from npudbg.runtime.device.plans import Plans
 from npudbg.runtime.host import threads
 from npudbg.runtime.ops import (
-    affinity,
-    callbacks,
-    collectives,
-    copies,
-    devices,
-    events,
-    graphs,
     launches,
-    memory,
-    pools,
-    spans,
     streams,
 )
+from npudbg.runtime.ops.catalog import OPERATIONS
+from npudbg.runtime.ops.recorded import COMPOUND, compound
+from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import Place
-from npudbg.runtime.state.machine import COMPOUND, OPERATIONS, Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 from npudbg.trace import rows
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call
 
-_MODULES = affinity, callbacks, collectives, copies, devices, events, graphs, memory, pools, spans, streams
-"""Importing them fills OPERATIONS."""
 _POLLS = ("streams.is_idle", "events.is_complete", "events.waits_are_over")
 _COSTS = ("local", "query", "launch", "create")
 _MOST_THREADS = 4096
@@ -67,13 +58,13 @@ class Script:
 
 class Player:
     def __init__(
-        self, trace: Trace, script: Script, machine: Machine, recost: bool,
+        self, trace: Trace, script: Script, cluster: Cluster, recost: bool,
         progress: Callable[[int, int], object] | None,
     ) -> None:  # fmt: skip
-        self.trace, self.script, self.machine, self.recost, self.progress = (
+        self.trace, self.script, self.cluster, self.recost, self.progress = (
             trace,
             script,
-            machine,
+            cluster,
             recost,
             progress,
         )
@@ -81,7 +72,7 @@ class Player:
         self._tasks: dict[int | None, list[rows.Task]] = defaultdict(list)
         for task in trace.all(rows.Task, "SELECT * FROM _task ORDER BY id"):
             self._tasks[task.call_id].append(task)
-        self._addresses, self._data = Addresses(trace), HostData(trace, machine)
+        self._addresses, self._data = Addresses(trace), HostData(trace, cluster)
         sql = """SELECT c.id, address, free_stack_id FROM _allocation JOIN _call c ON c.id = free_call_id
                  WHERE free_stack_id != c.stack_id"""
         self._late_frees = {row[:2]: row[2] for row in trace.rows(sql)}
@@ -94,21 +85,21 @@ class Player:
         self._entered = self._ended = 0
         self._waiting: dict[tuple[str, int], list[HostThread]] = defaultdict(list)
         self._failure: BaseException | None = None
-        self._main = machine.threads[0]
-        machine.recording.reads_sources = False
+        self._main = cluster.gate.current()
+        cluster.recording.reads_sources = False
         for file in trace.all(str, "SELECT file FROM _source"):
-            machine.recording.source(file, trace.source(file) or "")
+            cluster.recording.source(file, trace.source(file) or "")
         if script.holds:
-            machine.on_pause_point = self._apply_holds
-            machine.engine.on_task = lambda task: self._apply_holds("task")
+            cluster.on_pause_point = self._apply_holds
+            cluster.engine.on_task = lambda task: self._apply_holds("task")
 
     def _apply_holds(self, reason: str) -> None:
         for progress, when, device, number, held in self.script.holds:
-            if (progress, when) == (self.machine.engine.progress, reason):
-                streams.hold(self.machine, device, number, held)
+            if (progress, when) == (self.cluster.engine.progress, reason):
+                streams.hold(self.cluster, device, number, held)
 
     def run(self) -> None:
-        machine, by_thread = self.machine, defaultdict(list)
+        by_thread = defaultdict(list)
         for index, call in enumerate(self.script.calls):
             by_thread[call.thread_id].append((index, call))
         recorded = self.trace.all(rows.Thread, "SELECT * FROM _thread WHERE id > 0 ORDER BY id")
@@ -122,11 +113,11 @@ class Player:
             if thread.id == 0 and not calls:
                 continue
             if not calls:
-                machine.recording.row("_thread", machine.recording.new_id("_thread") - 1, *thread[1:])
+                self._main.process.record_thread(thread.name, thread.start_ns)
                 continue
-            me = self._main if thread.id == 0 else machine.new_thread(thread.name, thread.start_ns)
+            me = self._main if thread.id == 0 else self._main.process.new_thread(thread.name, thread.start_ns)
             if me is not self._main:
-                threads.start_as(machine, me, threading.Thread(target=self._play, args=(me, calls), daemon=True))
+                threads.start_as(me, threading.Thread(target=self._play, args=(me, calls), daemon=True))
         self._play(self._main, by_thread.get(0, []))
         self._guarded(self._await_others)
         if self._failure and not isinstance(self._failure, DeadlockError):
@@ -148,7 +139,7 @@ class Player:
         self._main.wake_now()
 
     def _await_others(self) -> None:
-        gate = self.machine.gate
+        gate = self.cluster.gate
         gate.enter(self._main, 0)
         try:
             while not self._failure and (self._ended < len(self._by_end) or self._entered < len(self.script.calls)):
@@ -161,7 +152,7 @@ class Player:
     def _await(self, me: HostThread, what: str, count: int) -> None:
         while (self._entered if what == "entered" else self._ended) < count:
             self._waiting[what, count].append(me)
-            self.machine.gate.wait(me, "its turn in the recorded order")
+            self.cluster.gate.wait(me, "its turn in the recorded order")
 
     def _reached(self, what: str, count: int) -> None:
         for thread in self._waiting.pop((what, count), ()):
@@ -181,19 +172,19 @@ class Player:
     def _name(self, name_id: int) -> tuple[int, int]:
         if name_id not in self._names:
             cost = self.trace.value("SELECT cost FROM _name WHERE id = ?", name_id)
-            self._names[name_id] = self.machine.describe(self.trace.name(name_id), cost if cost in _COSTS else "local")
+            self._names[name_id] = self.cluster.describe(self.trace.name(name_id), cost if cost in _COSTS else "local")
         return self._names[name_id]
 
     def _stack(self, stack_id: int | None) -> int:
         if stack_id not in self._stacks:
-            self._stacks[stack_id] = self.machine.recording.stack(self.trace.stack(stack_id))
+            self._stacks[stack_id] = self.cluster.recording.stack(self.trace.stack(stack_id))
         return self._stacks[stack_id]
 
     def _make(self, me: HostThread, index: int, call: Call) -> None:
-        machine, gate = self.machine, self.machine.gate
+        cluster, gate = self.cluster, self.cluster.gate
         earlier = bisect_right(self._by_end, (call.start_ns, call.id - 1))
         if self._ended < earlier:
-            with threads.inside(machine, me):
+            with threads.inside(me):
                 self._await(me, "ended", earlier)
         end_ns, anchor = self._by_end[earlier - 1] if earlier else (0, 0)
         me.clock_ns = max(me.clock_ns, self._new_ends.get(anchor, 0) + call.start_ns - end_ns)
@@ -201,8 +192,8 @@ class Player:
         if call.result in _POINTER_CODES and any(_is_place(a) and a[0] == "pageable" for a in arguments):
             name = ""  # The program's own pointer was bad.
         name_id, cost_ns = self._name(call.name_id)
-        start_ns = max(me.clock_ns, machine.engine.now_ns)
-        with threads.inside(machine, me, cost_ns):  # Its id comes after the wait, so that ids keep the order.
+        start_ns = max(me.clock_ns, cluster.engine.now_ns)
+        with threads.inside(me, cost_ns):  # Its id comes after the wait, so that ids keep the order.
             self._await(me, "entered", index)
             new = gate.begin(me, name_id, 0, self._stack(call.stack_id))
         new.start_ns = start_ns
@@ -210,7 +201,7 @@ class Player:
             self._entered += 1
             self._reached("entered", self._entered)
             if call.id in self.script.skipped:
-                machine.handles.skip()
+                me.process.handles.skip()
             elif name:
                 self._data.expect(new.id, self._tasks.get(call.id, []))
                 (self._compound if name == COMPOUND else self._operate)(me, call, name, arguments)
@@ -242,7 +233,7 @@ class Player:
     def _compound(self, me: HostThread, call: Call, _: str, steps: tuple[int, ...]) -> None:
         """The steps after one that failed are those that cleaned up."""
 
-        def all_steps(machine: Machine, me: HostThread) -> None:
+        def all_steps(me: HostThread) -> None:
             failures = []
             for step in steps:
                 try:
@@ -254,15 +245,15 @@ class Player:
             if call.result and call.result < Code.INTERNAL_ERROR:
                 raise NpuError(call.result, "the call refused its arguments")
 
-        compound(all_steps)(self.machine, me)
+        compound(all_steps)(me)
 
     def _operate(self, me: HostThread, call: Call, name: str, arguments: tuple[Any, ...]) -> None:
-        machine, tasks = self.machine, self._tasks.get(call.id, [])[me.call.submitted : me.call.submitted + 1]
+        cluster, tasks = self.cluster, self._tasks.get(call.id, [])[me.call.submitted : me.call.submitted + 1]
         launch_id = arguments[1] if name == launches.LAUNCH else tasks[0].launch_id if tasks else None
-        machine.stored_cost = None
+        cluster.part(Plans).stored_cost = None
         if launch_id and not self.recost:
             plan = self.trace.launch(launch_id).plan
-            machine.stored_cost = self._cost(plan.id), plan.workspace_bytes
+            cluster.part(Plans).stored_cost = self._cost(plan.id), plan.workspace_bytes
         if name == launches.LAUNCH:
             return self._launch(me, *arguments)
         if name not in OPERATIONS:
@@ -272,12 +263,12 @@ class Player:
         if name.startswith("memory.free") and (freed_at := self._late_frees.get((call.id, arguments[0][1]))):
             me.call.stack_id = self._stack(freed_at)
         try:
-            value = OPERATIONS[name](machine, me, *given)
+            value = OPERATIONS[name](me, *given)
         finally:
             me.call.stack_id = own_stack_id
         while name in _POLLS and not value:  # The program went on only when it was true.
-            machine.gate.spend(me, machine.chip.costs.query_ns)
-            value = OPERATIONS[name](machine, me, *given)
+            cluster.gate.spend(me, cluster.chip.costs.query_ns)
+            value = OPERATIONS[name](me, *given)
         if name.startswith(("memory.allocate", "pools.allocate")):
             self._addresses.allocated(call.id, value)
         return None
@@ -295,10 +286,10 @@ class Player:
             for at, operand in enumerate(operands)
         ]
         keeps, launch = work.recipe.tiled and (work.recipe.is_users or not self.recost), self.trace.launch(launch_id)
-        self.machine.stored_kernel = (work.recipe, launch.plan.name) if keeps else None
+        self.cluster.part(Plans).stored_kernel = (work.recipe, launch.plan.name) if keeps else None
         forward = launch.forward_stack_id and self._stack(launch.forward_stack_id)
         strides = [operand and operand.strides for operand in operands]
-        launches.launch(self.machine, me, stream_handle, request, places, launch.node, forward, strides)
+        launches.launch(me, stream_handle, request, places, launch.node, forward, strides)
 
 
 class _Abandoned(Exception):

@@ -10,9 +10,10 @@ from npudbg.analysis import values
 from npudbg.kernels import effects
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.device import execution
+from npudbg.runtime.device.execution import executor_of
+from npudbg.runtime.device.operands import arrays_of
+from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import Place, Region
-from npudbg.runtime.state.machine import Machine
 from npudbg.runtime.state.work import work_of
 from npudbg.trace import rows
 from npudbg.trace.ranges import Ranges
@@ -76,14 +77,14 @@ class HostData:
     Where those are missing, the task's outputs and all that follows from them get no value and no hash.
     """
 
-    def __init__(self, trace: Trace, machine: Machine) -> None:
-        self._trace, self._machine = trace, machine
+    def __init__(self, trace: Trace, cluster: Cluster) -> None:
+        self._trace, self._cluster = trace, cluster
         self._recorded: dict[int, list[rows.Task]] = {}
         self._outputs: list[Array] | KernelFault = []
         self.kernels = [Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)]
         """What stands in for foreign code."""
         self._unknown = Ranges()
-        machine.compute = self._compute
+        executor_of(cluster).compute = self._compute
 
     def expect(self, call_id: int, recorded: list[rows.Task]) -> None:
         if recorded:
@@ -97,8 +98,8 @@ class HostData:
     def _recall(self, task: Task, recorded: rows.Task) -> bool:
         """What a foreign kernel did in the recording holds only for the same inputs."""
         trace, work = self._trace, work_of(task)
-        if not work.device.has_framework:  # There the order of launches alone decides the inputs.
-            digest = effects.input_digest(execution.arrays_of(self._machine, task)[: len(work.inputs)])
+        if not work.share.has_framework:  # There the order of launches alone decides the inputs.
+            digest = effects.input_digest(arrays_of(self._cluster, task)[: len(work.inputs)])
             if trace.value("SELECT digest FROM _task_input WHERE task_id = ?", recorded.id) != digest:
                 return False
         if (error := trace.error_of(recorded)) and "injected" not in trace.parse(error.details):
@@ -111,7 +112,7 @@ class HostData:
 
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
         work = work_of(task)
-        on_board = self._machine.options.run_mode == "device" or bool(work.device.exposed)
+        on_board = self._cluster.options.run_mode == "device" or bool(work.device.exposed)
         for slot, operand in enumerate(work.inputs):
             if operand is None or operand.space == "constant" or operand.size_bytes == 0:
                 continue
@@ -119,7 +120,7 @@ class HostData:
             wanted = recorded and (on_board or not on_device)
             data = values.recorded(self._trace, recorded, False, slot, operand) if recorded and wanted else None
             if data is not None:
-                target = execution.arrays_of(self._machine, task, writable=True)[slot]
+                target = arrays_of(self._cluster, task, writable=True)[slot]
                 assert target is not None
                 target[...] = data
                 if on_device and operand.ranges()[0] not in work.device.exposed:
@@ -134,9 +135,9 @@ class HostData:
         if known and work_of(task).plan.recipe.foreign:
             known = recorded is not None and self._recall(task, recorded)
         if known:
-            execution.compute(self._machine, task)
+            executor_of(self._cluster).compute_values(task)
         else:
-            self._machine.checkpoints.active = False
+            executor_of(self._cluster).checkpoints.active = False
         if self._unknown or not known:
             writes = [part for out in work_of(task).outputs if out.space == "device" for part in out.ranges()]
             (self._unknown.remove if known else self._unknown.add)(writes)

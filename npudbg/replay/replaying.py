@@ -16,7 +16,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
 from npudbg.replay.player import Player, Script
 from npudbg.runtime.host.simulation import in_this_process
-from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.cluster import Cluster
 from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END
@@ -33,20 +33,20 @@ def codes(trace: Trace) -> list[int]:
     return trace.all(int, "SELECT code FROM _error ORDER BY id") + trace.all(int, sql)
 
 
-def _carry_findings(trace: Trace, machine: Machine) -> None:
+def _carry_findings(trace: Trace, cluster: Cluster) -> None:
     """Those about the program's order and its memory, which hold under any schedule and which no replay can find."""
     # The main thread's wait for the others is no call, so there a replay ends where the run hung.
-    hangs_at_a_join = any(t.call for t in machine.threads.values()) and not any(
-        one.kind == "deadlock" for one in machine.findings.known.values()
+    hangs_at_a_join = any(t.call for t in cluster.threads) and not any(
+        one.kind == "deadlock" for one in cluster.findings.known.values()
     )
     for old in trace.findings():
         sites = [
-            s._replace(stack_id=s.stack_id and machine.recording.stack(trace.stack(s.stack_id)))
+            s._replace(stack_id=s.stack_id and cluster.recording.stack(trace.stack(s.stack_id)))
             for s in trace.sites(old)
         ]
         is_fault = any(site.role == "fault" for site in sites)
         is_carried = old.kind in _CARRIED or (old.kind == "deadlock" and hangs_at_a_join)
-        if is_carried and not is_fault and (new := machine.findings.first(old.kind, "recorded", old.id)):
+        if is_carried and not is_fault and (new := cluster.findings.first(old.kind, "recorded", old.id)):
             new.count, new.time_ns = old.repeats, old.time_ns
             new.tell(old.summary, old.advice, sites, old.severity == "error")
 
@@ -58,13 +58,14 @@ def play(
     meta: dict[str, object] = {
         key: trace.meta[key] for key in ("program", "program_file", "arguments") if key in trace.meta
     }
-    with in_this_process(options, output, replace, meta | {"replay_of": origin or trace.path.name}, True) as machine:
+    with in_this_process(options, output, replace, meta | {"replay_of": origin or trace.path.name}, True) as process:
+        cluster = process.cluster
         if script.holds:
-            machine.recording.meta("holds", json.dumps(script.holds))
-        player = Player(trace, script, machine, recost, progress)
+            cluster.recording.meta("holds", json.dumps(script.holds))
+        player = Player(trace, script, cluster, recost, progress)
         player.run()
         if carries_findings:
-            _carry_findings(trace, machine)
+            _carry_findings(trace, cluster)
     return player
 
 

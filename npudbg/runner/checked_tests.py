@@ -17,8 +17,8 @@ from npudbg.analysis import findings
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.errors import NpudbgError
 from npudbg.frontends import standins
-from npudbg.runtime.host import threads
 from npudbg.runtime.host.simulation import in_this_process
+from npudbg.runtime.host.standard_library import in_virtual_time
 from npudbg.settings.options import Options, chip_with
 from npudbg.text import parse_size, storable
 from npudbg.trace.reader import Trace
@@ -35,7 +35,7 @@ class CheckedTests:
         self._undo, self._collecting = ExitStack(), ExitStack()
         self._scratch = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="npudbg-")), "test.db")
         self._undo.enter_context(pytest.MonkeyPatch.context()).syspath_prepend(Path(standins.__file__).parent)
-        self._undo.enter_context(threads.in_virtual_time())  # So that locks made on import order threads too.
+        self._undo.enter_context(in_virtual_time())  # So that locks made on import order threads too.
         self._undo.push(self._collecting)
 
     def close(self) -> None:

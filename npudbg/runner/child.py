@@ -16,7 +16,7 @@ from npudbg._core.records import Recorder
 from npudbg.frontends import standins
 from npudbg.runner.control import Control
 from npudbg.runner.job import Job
-from npudbg.runtime.host.processes import Process
+from npudbg.runtime.host.lifetime import LifelongSimulation
 from npudbg.trace.recording import is_own_frame
 
 
@@ -24,9 +24,9 @@ class Child:
     def __init__(self, job: Job) -> None:
         die_at_end_of(job.lifeline_fd)
         os.set_inheritable(job.lifeline_fd, False)
-        self.simulation = Process(job.options, Recorder(mmap.mmap(job.buffer_fd, 0))).simulation
+        self.simulation = LifelongSimulation(job.options, Recorder(mmap.mmap(job.buffer_fd, 0))).simulation
         os.close(job.buffer_fd)
-        self.recording = self.simulation.machine.recording
+        self.recording = self.simulation.cluster.recording
         self.control = None if job.control_fd is None else Control(self.simulation, job.control_fd)
         if self.control:
             os.register_at_fork(after_in_child=self.control.detach)

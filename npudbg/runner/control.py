@@ -18,20 +18,20 @@ from npudbg.trace.rows import FIRST_NONFINITE
 class Control:
     def __init__(self, simulation: Simulation, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._simulation, self._machine = simulation, simulation.machine
+        self._simulation, self._cluster = simulation, simulation.cluster
         self._socket = socket.socket(fileno=descriptor)
         self._orders = self._socket.makefile("rb")
         self._watching = True
         self._dull: set[tuple[int, int, int]] = set()
         self._holds: list[tuple[int, str, int, int, bool]] = []
-        self._machine.debugged = True
-        self._machine.engine.on_task = self._after_task
-        self._machine.on_pause_point = self.pause
+        self._simulation.is_debugged = True
+        self._cluster.engine.on_task = self._after_task
+        self._cluster.on_pause_point = self.pause
 
     def detach(self) -> None:
-        self._machine.debugged = False
-        self._machine.engine.on_task = None
-        self._machine.on_pause_point = lambda reason: None
+        self._simulation.is_debugged = False
+        self._cluster.engine.on_task = None
+        self._cluster.on_pause_point = lambda reason: None
 
     def _asked_to_pause(self) -> bool:
         try:
@@ -62,8 +62,8 @@ class Control:
                     self._dull.clear()
                 return order
             if isinstance(order, Hold):  # It changes the schedule, so a replay must do the same.
-                self._holds.append((self._machine.engine.progress, reason, order.device, order.number, order.held))
-                self._machine.recording.meta("holds", json.dumps(self._holds))
-                streams.hold(self._machine, order.device, order.number, order.held)
+                self._holds.append((self._cluster.engine.progress, reason, order.device, order.number, order.held))
+                self._cluster.recording.meta("holds", json.dumps(self._holds))
+                streams.hold(self._cluster, order.device, order.number, order.held)
                 self._send(reason, task_id)
         os._exit(1)  # The parent has gone.

@@ -10,8 +10,7 @@ from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup
 from npudbg.kernels.tensors import EVERY_TYPE, FORMAT_NAMES, NUMPY_TYPES, TYPE_NAMES, Spec
 from npudbg.runtime.ops import memory
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 UNDEFINED = -1
 _UNKNOWN_RANK = (-2,)
@@ -67,15 +66,15 @@ class TensorDesc:
 
 
 def _getter(kind: type, read: Callable[..., object]) -> Body:
-    return lambda machine, _, handle, *rest: read(lookup(machine, handle, kind), *rest)
+    return lambda me, handle, *rest: read(lookup(me, handle, kind), *rest)
 
 
 def _setter(field: str, convert: Callable[[Any], object] = lambda value: value) -> Body:
-    return lambda machine, _, handle, value: setattr(changing(machine, handle, TensorDesc), field, convert(value))
+    return lambda me, handle, value: setattr(changing(me, handle, TensorDesc), field, convert(value))
 
 
-def _update_buffer(machine: Machine, _: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
-    buffer = changing(machine, handle, DataBuffer)
+def _update_buffer(me: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
+    buffer = changing(me, handle, DataBuffer)
     buffer.pointer, buffer.size_bytes = pointer, size_bytes
 
 
@@ -85,11 +84,11 @@ def _dim(desc: TensorDesc, index: int) -> int:
     return desc.dims[index]
 
 
-def _set_constant(machine: Machine, me: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
-    desc = changing(machine, handle, TensorDesc)
+def _set_constant(me: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
+    desc = changing(me, handle, TensorDesc)
     if pointer == 0 or size_bytes == 0:
         raise NpuError(Code.INVALID_PARAM, "the constant is a null pointer or has no bytes")
-    desc.constant = bytes(memory.host_access(machine, me, machine.locate(pointer), size_bytes, write=False))
+    desc.constant = bytes(memory.host_access(me, me.process.locate(pointer), size_bytes, write=False))
 
 
 def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:
@@ -98,9 +97,9 @@ def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, pairs))
 
 
-def _by_index(machine: Machine, _: HostThread, handle: int, index: int) -> int:
+def _by_index(me: HostThread, handle: int, index: int) -> int:
     """A description that a program created is an array of one."""
-    array = lookup(machine, handle, TensorDesc).array or [handle]
+    array = lookup(me, handle, TensorDesc).array or [handle]
     return array[index] if index < len(array) else 0
 
 

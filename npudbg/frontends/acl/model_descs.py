@@ -11,7 +11,7 @@ from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup
 from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Graph, Port
 from npudbg.runtime.services.models import Loaded
-from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.process import HostThread
 
 _NCHW, _ND = 0, 2
 
@@ -65,7 +65,7 @@ def _dims(name: str, dims: Shape) -> dict[str, Any]:
 
 
 def _getter(read: Callable[..., object], *first: object) -> Body:
-    return lambda machine, _, handle, *rest: read(lookup(machine, handle, ModelDesc), *first, *rest)
+    return lambda me, handle, *rest: read(lookup(me, handle, ModelDesc), *first, *rest)
 
 
 def _of_entry(side: str, read: Callable[[Entry], object]) -> Body:
@@ -97,8 +97,8 @@ def _images(desc: ModelDesc, _: int) -> dict[str, Any]:
     return {"hwCount": len(_gears(desc, "image")), "hw": [list(gear.sizes) for gear in _gears(desc, "image")]}
 
 
-def _dynamic_dims(machine: Machine, _: object, handle: int, __: int, count: int) -> list[dict[str, Any]]:
-    gears = _gears(lookup(machine, handle, ModelDesc), "dims")
+def _dynamic_dims(me: HostThread, handle: int, __: int, count: int) -> list[dict[str, Any]]:
+    gears = _gears(lookup(me, handle, ModelDesc), "dims")
     if count < len(gears):
         raise NpuError(Code.INVALID_PARAM, f"the model has {len(gears)} gears, which is more than {count}")
     return [_dims("", all_dims(gear)) for gear in gears]

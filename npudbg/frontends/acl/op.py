@@ -26,8 +26,7 @@ from npudbg.kernels.operator import UnknownValue, bad_input
 from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Spec
 from npudbg.runtime.ops import launches, memory
 from npudbg.runtime.state.host_memory import Place
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 Ids = tuple[int, ...]
 Attributes = tuple[tuple[str, Any], ...]
@@ -50,15 +49,15 @@ class OpHandle:
     launched: bool = False
 
 
-def _used(machine: Machine, handles: Ids, kind: type[Any]) -> list[Any]:
-    things = [lookup(machine, handle, kind) for handle in handles]
+def _used(me: HostThread, handles: Ids, kind: type[Any]) -> list[Any]:
+    things = [lookup(me, handle, kind) for handle in handles]
     for thing in things:
         thing.launched = True
     return things
 
 
-def _attributes(machine: Machine, handle: int) -> Attributes:
-    return tuple(sorted(_used(machine, (handle,), AttrSet)[0].values.items())) if handle else ()
+def _attributes(me: HostThread, handle: int) -> Attributes:
+    return tuple(sorted(_used(me, (handle,), AttrSet)[0].values.items())) if handle else ()
 
 
 def _with_value(spec: Spec, view: Callable[[int], memoryview]) -> Spec:
@@ -89,7 +88,7 @@ def _output_specs(descs: Sequence[TensorDesc]) -> tuple[Spec, ...]:
 
 
 def _infer(
-    machine: Machine, op_type: str, inputs: Sequence[Spec | None], places: Sequence[Place], attrs: Attributes,
+    me: HostThread, op_type: str, inputs: Sequence[Spec | None], places: Sequence[Place], attrs: Attributes,
     outputs: Sequence[TensorDesc],
 ) -> None:  # fmt: skip
     """Fill in the outputs' descriptions. Inputs that decide a shape are read as they are now."""
@@ -98,7 +97,7 @@ def _infer(
     known = list(inputs)
     for slot in registry.find(op_type).parameters(problem):
         if spec := problem.optional(slot):
-            known[slot] = _with_value(spec, lambda size, slot=slot: memory.peek(machine, places[slot], size))  # type: ignore[misc]
+            known[slot] = _with_value(spec, lambda size, slot=slot: memory.peek(me, places[slot], size))  # type: ignore[misc]
     try:
         produced = registry.infer(op_type, replace(problem, inputs=known))
     except UnknownValue as name:
@@ -110,51 +109,48 @@ def _infer(
     forget_launches()
 
 
-def _places(machine: Machine, buffers: Ids, descs: Sequence[TensorDesc], what: str) -> list[Place]:
+def _places(me: HostThread, buffers: Ids, descs: Sequence[TensorDesc], what: str) -> list[Place]:
     if len(buffers) != len(descs):
         raise NpuError(Code.INVALID_PARAM, f"there are {len(descs)} {what} descriptions but {len(buffers)} buffers")
-    return [machine.locate(buffer.pointer) for buffer in _used(machine, buffers, DataBuffer)]
+    return [me.process.locate(buffer.pointer) for buffer in _used(me, buffers, DataBuffer)]
 
 
-def _launch(machine: Machine, me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int) -> object:
-    sources = _places(machine, in_buffers, op.inputs, "input")
-    targets = _places(machine, out_buffers, op.outputs, "output")
+def _launch(me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int) -> object:
+    sources = _places(me, in_buffers, op.inputs, "input")
+    targets = _places(me, out_buffers, op.outputs, "output")
     inputs = _input_specs(op.inputs, sources)
     if any(desc.is_dynamic for desc in op.outputs):
-        _infer(machine, op.op_type, inputs, sources, op.attrs, op.outputs)
+        _infer(me, op.op_type, inputs, sources, op.attrs, op.outputs)
     request = launches.Request(op.op_type, inputs, _output_specs(op.outputs), op.attrs)
-    known = launches.launch(machine, me, stream, request, sources + targets[: len(request.outputs)])
+    known = launches.launch(me, stream, request, sources + targets[: len(request.outputs)])
     return None if any(desc.on_host for desc in op.inputs) else known
 
 
 def _execute(
-    machine: Machine, me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, out_descs: Ids,
+    me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, out_descs: Ids,
     out_buffers: Ids, attrs: int, stream: int,
 ) -> object:  # fmt: skip
-    inputs, outputs = _used(machine, in_descs, TensorDesc), _used(machine, out_descs, TensorDesc)
-    op = OpHandle(op_type, inputs, outputs, _attributes(machine, attrs))
-    return _launch(machine, me, op, in_buffers, out_buffers, stream)
+    inputs, outputs = _used(me, in_descs, TensorDesc), _used(me, out_descs, TensorDesc)
+    op = OpHandle(op_type, inputs, outputs, _attributes(me, attrs))
+    return _launch(me, op, in_buffers, out_buffers, stream)
 
 
-def _create_handle(machine: Machine, _: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int) -> int:
-    inputs, outputs = ([replace(lookup(machine, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs))
-    op = OpHandle(op_type, inputs, outputs, _attributes(machine, attrs))
+def _create_handle(me: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int) -> int:
+    inputs, outputs = ([replace(lookup(me, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs))
+    op = OpHandle(op_type, inputs, outputs, _attributes(me, attrs))
     registry.find(op_type)
     if not any(desc.is_dynamic for desc in outputs):
         specs = [desc.spec() for desc in inputs]
         problem = registry.problem_for(op_type, specs, dict(op.attrs), _output_specs(outputs))
-        registry.pick(machine.chip, op_type, problem)
-    return state(machine).handles.add(op)
+        registry.pick(me.cluster.chip, op_type, problem)
+    return state(me).handles.add(op)
 
 
-def _execute_handle(
-    machine: Machine, me: HostThread, handle: int, in_buffers: Ids, out_buffers: Ids, stream: int
-) -> object:
-    return _launch(machine, me, _used(machine, (handle,), OpHandle)[0], in_buffers, out_buffers, stream)
+def _execute_handle(me: HostThread, handle: int, in_buffers: Ids, out_buffers: Ids, stream: int) -> object:
+    return _launch(me, _used(me, (handle,), OpHandle)[0], in_buffers, out_buffers, stream)
 
 
 def _cast(
-    machine: Machine,
     me: HostThread,
     src_desc: int,
     src: int,
@@ -163,27 +159,27 @@ def _cast(
     truncate: int,
     stream: int,
 ) -> object:
-    source, target = _used(machine, (src_desc, dst_desc), TensorDesc)
+    source, target = _used(me, (src_desc, dst_desc), TensorDesc)
     op = OpHandle("Cast", [source], [target], (("dst_type", target.dtype), ("truncate", bool(truncate))))
-    return _launch(machine, me, op, (src,), (dst,), stream)
+    return _launch(me, op, (src,), (dst,), stream)
 
 
 def _infer_shape(
-    machine: Machine, _: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, count: int, out_descs: Ids,
+    me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, count: int, out_descs: Ids,
     attrs: int,
 ) -> None:  # fmt: skip
     if count != len(out_descs):
         raise NpuError(Code.INVALID_PARAM, f"{count} outputs are announced, but {len(out_descs)} are given")
-    inputs, outputs = ([lookup(machine, h, TensorDesc) for h in ids] for ids in (in_descs, out_descs))
-    sources = _places(machine, in_buffers, inputs, "input")
-    _infer(machine, op_type, _input_specs(inputs, sources), sources, _attributes(machine, attrs), outputs)
+    inputs, outputs = ([lookup(me, h, TensorDesc) for h in ids] for ids in (in_descs, out_descs))
+    sources = _places(me, in_buffers, inputs, "input")
+    _infer(me, op_type, _input_specs(inputs, sources), sources, _attributes(me, attrs), outputs)
 
 
-def _load(machine: Machine, _: HostThread, pointer: int, size_bytes: int) -> None:
+def _load(me: HostThread, pointer: int, size_bytes: int) -> None:
     """Operators are built in, so the compiled model's bytes only have to be there."""
     if pointer == 0 or size_bytes == 0:
         raise NpuError(Code.INVALID_PARAM, "the model is a null pointer or has no bytes")
-    memory.peek(machine, machine.locate(pointer), size_bytes)
+    memory.peek(me, me.process.locate(pointer), size_bytes)
 
 
 def _text(value: object) -> str:
@@ -210,12 +206,12 @@ def _list_of(convert: Callable[[Any], object]) -> Callable[[Any], tuple[object, 
 
 
 def _attr_setter(name: str, convert: Callable[[Any], object]) -> Body:
-    def set_attr(machine: Machine, _: HostThread, handle: int, key: str, value: object) -> int:
+    def set_attr(me: HostThread, handle: int, key: str, value: object) -> int:
         try:
             converted = convert(value)
         except TypeError:
             raise TypeError(f"acl.op.{name} args parse failed") from None
-        changing(machine, handle, AttrSet).values[key] = converted
+        changing(me, handle, AttrSet).values[key] = converted
         return handle
 
     return set_attr

@@ -6,8 +6,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup, state
 from npudbg.runtime.ops import spans, streams
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 
 @dataclass
@@ -28,55 +27,55 @@ class StepInfo:
 
 
 def _set_ready(ready: bool) -> Body:
-    def switch(machine: Machine, *_: object) -> None:
-        if state(machine).profiler_ready == ready:
+    def switch(me: HostThread, *_: object) -> None:
+        if state(me).profiler_ready == ready:
             code = Code.PROF_ALREADY_RUN if ready else Code.PROF_NOT_RUN
             raise NpuError(code, f"the profiler is {'already' if ready else 'not'} initialised")
-        state(machine).profiler_ready = ready
+        state(me).profiler_ready = ready
 
     return switch
 
 
-def _create_config(machine: Machine, _: HostThread, device_list: tuple[int, ...], *__: int) -> int:
+def _create_config(me: HostThread, device_list: tuple[int, ...], *__: int) -> int:
     if not device_list:
         raise NpuError(Code.INVALID_PARAM, "the list of devices is empty")
     for number in device_list:
-        machine.device(number)
-    return state(machine).handles.add(Config())
+        me.cluster.device(number)
+    return state(me).handles.add(Config())
 
 
 def _set_running(running: bool) -> Body:
-    def switch(machine: Machine, me: HostThread, handle: int) -> None:
-        config = lookup(machine, handle, Config)
-        if not state(machine).profiler_ready:
+    def switch(me: HostThread, handle: int) -> None:
+        config = lookup(me, handle, Config)
+        if not state(me).profiler_ready:
             raise NpuError(Code.PROF_NOT_RUN, "the profiler is not initialised. Call acl.prof.init first")
         if config.running == running:
             code = Code.PROF_ALREADY_RUN if running else Code.PROF_NOT_RUN
             raise NpuError(code, f"profiling has {'already' if running else 'not'} been started")
         config.running = running
-        spans.mark(machine, me, "mark", "profiling starts" if running else "profiling stops")
+        spans.mark(me, "mark", "profiling starts" if running else "profiling stops")
 
     return switch
 
 
-def _set_message(machine: Machine, _: HostThread, handle: int, message: str, length: int) -> None:
+def _set_message(me: HostThread, handle: int, message: str, length: int) -> None:
     # Programs pass len(message), which counts characters and would cut Chinese text in bytes.
-    lookup(machine, handle, Stamp).message = message[:length]
+    lookup(me, handle, Stamp).message = message[:length]
 
 
-def _mark_stream(machine: Machine, me: HostThread, message: str, stream: int) -> None:
-    streams.find(machine, me, stream, any_context=True)
-    spans.mark(machine, me, "mark", message)
+def _mark_stream(me: HostThread, message: str, stream: int) -> None:
+    streams.find(me, stream, any_context=True)
+    spans.mark(me, "mark", message)
 
 
-def _step(machine: Machine, me: HostThread, handle: int, tag: int, _: int) -> None:
-    info = lookup(machine, handle, StepInfo)
+def _step(me: HostThread, handle: int, tag: int, _: int) -> None:
+    info = lookup(me, handle, StepInfo)
     if tag != (info.span is not None):
         raise NpuError(Code.INVALID_PARAM, "a step's tags are ACL_STEP_START (0), then ACL_STEP_END (1)")
     if info.span is None:
-        info.span = spans.start(machine, me, "step", f"step {machine.recording.new_id('step')}")
+        info.span = spans.start(me, "step", f"step {me.cluster.recording.new_id('step')}")
     else:
-        spans.stop(machine, me, info.span)
+        spans.stop(me, info.span)
         info.span = None
 
 
@@ -91,14 +90,14 @@ PROF.code("set_config", "is", lambda *_: None, "local")
 PROF.value("create_stamp", "", creator(Stamp))
 PROF.value("destroy_stamp", "K", destroyer(Stamp), None)
 PROF.code("set_stamp_trace_message", "KsK", _set_message, "local")
-PROF.code("mark", "K", lambda m, me, stamp: spans.mark(m, me, "mark", lookup(m, stamp, Stamp).message), "local")
+PROF.code("mark", "K", lambda me, stamp: spans.mark(me, "mark", lookup(me, stamp, Stamp).message), "local")
 PROF.code("mark_ex", "sK", _mark_stream, "local")
-PROF.code("push", "K", lambda m, me, stamp: spans.push(m, me, lookup(m, stamp, Stamp).message), "local")
+PROF.code("push", "K", lambda me, stamp: spans.push(me, lookup(me, stamp, Stamp).message), "local")
 PROF.code("pop", "", spans.pop, "local")
 PROF.values(
     "range_start",
     "K",
-    lambda m, me, stamp: spans.start(m, me, "range", lookup(m, stamp, Stamp).message),
+    lambda me, stamp: spans.start(me, "range", lookup(me, stamp, Stamp).message),
     "local",
 )
 PROF.code("range_stop", "K", spans.stop, "local")

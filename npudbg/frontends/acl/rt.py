@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from npudbg._core.calls import Entry, Style
 from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, lookup, state
+from npudbg.runtime.host.entries import Entry, Style
 from npudbg.runtime.ops import callbacks, copies, devices, events, memory, streams
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread, Notify, Stream
+from npudbg.runtime.state.objects import Notify, Stream
+from npudbg.runtime.state.process import HostThread, Report
 
 _NO_VALUE = 0xFFFFFFFF
 _STREAM_ATTRIBUTES = {1: ("failureMode", "stop_on_failure"), 2: ("overflowSwitch", "overflow_switch")}
@@ -23,25 +23,25 @@ _DDR_ATTRIBUTES, _HBM_ATTRIBUTES = (0, 2, 3, 6, 7), (1, 4, 5, 8, 9)
 
 def _with(body: Body, *last: object) -> Body:
     """The operation with its last arguments fixed."""
-    return lambda machine, me, *first: body(machine, me, *first, *last)
+    return lambda me, *first: body(me, *first, *last)
 
 
 def _located(body: Body, *positions: int) -> Body:
     """The operation on raw pointers at these positions."""
 
-    def translated(machine: Machine, me: HostThread, *arguments: Any) -> object:
-        return body(machine, me, *[machine.locate(a) if i in positions else a for i, a in enumerate(arguments)])
+    def translated(me: HostThread, *arguments: Any) -> object:
+        return body(me, *[me.process.locate(a) if i in positions else a for i, a in enumerate(arguments)])
 
     return translated
 
 
 def _status(body: Body, complete: int) -> Body:
-    return lambda machine, me, handle: complete if body(machine, me, handle) else 1 - complete
+    return lambda me, handle: complete if body(me, handle) else 1 - complete
 
 
-def _device_info(machine: Machine, _: HostThread, number: int, attribute: int) -> int:
-    machine.device(number)
-    chip = machine.chip
+def _device_info(me: HostThread, number: int, attribute: int) -> int:
+    me.cluster.device(number)
+    chip = me.cluster.chip
     values = {1: chip.cores.aicpu, 101: chip.cores.cube, 102: chip.cores.cube, 201: chip.cores.vector}
     values |= {204: chip.buffers.ub_bytes, 301: chip.memory.size_bytes, 302: chip.memory.l2_bytes}
     if attribute not in values:
@@ -49,20 +49,20 @@ def _device_info(machine: Machine, _: HostThread, number: int, attribute: int) -
     return values[attribute]
 
 
-def _utilization(machine: Machine, _: HostThread, number: int) -> dict[str, int]:
+def _utilization(me: HostThread, number: int) -> dict[str, int]:
     """The percentage of each kind of core that is busy now; -1 where the chip has none."""
-    device, rates = machine.device(number), {}
+    device, rates = me.cluster.device(number), {}
     for name in ("cube", "vector", "aicpu"):
         cores = device.resources.get(name)
         rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
-    used = 100 * device.allocated_bytes // machine.chip.memory.size_bytes
+    used = 100 * device.allocated_bytes // me.cluster.chip.memory.size_bytes
     return rates | {"memory_utilization": used, "utilization_extend": 0}
 
 
-def _set_saturation(machine: Machine, me: HostThread, mode: int) -> None:
+def _set_saturation(me: HostThread, mode: int) -> None:
     if mode not in (0, 1):
         raise NpuError(Code.INVALID_PARAM, f"{mode} is no overflow mode")
-    devices.set_saturation(machine, me, mode == 0)
+    devices.set_saturation(me, mode == 0)
 
 
 def _stream_attribute(attribute: int) -> tuple[str, str]:
@@ -71,42 +71,42 @@ def _stream_attribute(attribute: int) -> tuple[str, str]:
     return _STREAM_ATTRIBUTES[attribute]
 
 
-def _set_attribute(machine: Machine, me: HostThread, stream: int, attribute: int, values: object) -> None:
+def _set_attribute(me: HostThread, stream: int, attribute: int, values: object) -> None:
     key, setting = _stream_attribute(attribute)
     if not isinstance(values, dict) or not isinstance(values.get(key), int):
         raise TypeError(f"acl.rt.set_stream_attribute args parse failed: expected {{{key!r}: int}}")
-    streams.configure(machine, me, stream, setting, values[key])
+    streams.configure(me, stream, setting, values[key])
 
 
-def _get_attribute(machine: Machine, me: HostThread, stream: int, attribute: int) -> dict[str, int]:
+def _get_attribute(me: HostThread, stream: int, attribute: int) -> dict[str, int]:
     key, setting = _stream_attribute(attribute)
-    return {key: streams.setting_of(machine, me, stream, setting)}
+    return {key: streams.setting_of(me, stream, setting)}
 
 
-def _memory_info(machine: Machine, me: HostThread, attribute: int) -> tuple[int, int]:
+def _memory_info(me: HostThread, attribute: int) -> tuple[int, int]:
     if attribute not in _DDR_ATTRIBUTES + _HBM_ATTRIBUTES:
         raise NpuError(Code.INVALID_PARAM, f"{attribute} is no memory attribute")
-    found = memory.usage(machine, me)
-    return (0, 0) if attribute in _DDR_ATTRIBUTES and machine.chip.memory.kind == "HBM" else found
+    found = memory.usage(me)
+    return (0, 0) if attribute in _DDR_ATTRIBUTES and me.cluster.chip.memory.kind == "HBM" else found
 
 
-def _enable_peer(machine: Machine, me: HostThread, peer: int, flags: int) -> None:
+def _enable_peer(me: HostThread, peer: int, flags: int) -> None:
     if flags:
         raise NpuError(Code.INVALID_PARAM, "the flags of peer access must be 0")
-    devices.set_peer_access(machine, me, peer, True)
+    devices.set_peer_access(me, peer, True)
 
 
-def _thread_id(machine: Machine, os_id: int) -> int:
+def _thread_id(me: HostThread, os_id: int) -> int:
     """A thread's logical id. A number that belongs to no live thread gets a negative one of its own."""
-    known = state(machine).thread_ids
-    live = next((thread.id for thread in machine.threads.values() if os_id in thread.os_ids), None)
+    known = state(me).thread_ids
+    live = next((thread.id for thread in me.process.threads.values() if os_id in thread.os_ids), None)
     if live is not None:
         known[os_id] = live
     return known.setdefault(os_id, -1 - len(known))
 
 
 def _by_thread(body: Body) -> Body:
-    return lambda machine, me, os_id, stream: body(machine, me, _thread_id(machine, os_id), stream)
+    return lambda me, os_id, stream: body(me, _thread_id(me, os_id), stream)
 
 
 def _shielded(function: Callable[[], object]) -> None:
@@ -116,20 +116,18 @@ def _shielded(function: Callable[[], object]) -> None:
         traceback.print_exc()
 
 
-def _launch_callback(
-    machine: Machine, me: HostThread, function: object, argument: object, block_type: int, stream: int
-) -> None:
+def _launch_callback(me: HostThread, function: object, argument: object, block_type: int, stream: int) -> None:
     if not callable(function):
         raise TypeError("acl.rt.launch_callback args parse failed: the callback is not callable")
     if block_type not in (0, 1):
         raise NpuError(Code.INVALID_PARAM, f"{block_type} is no block type")
-    callbacks.attach(callbacks.launch(machine, me, stream, block_type == 1), partial(function, argument))
+    callbacks.attach(callbacks.launch(me, stream, block_type == 1), partial(function, argument))
 
 
 _callback_returned = Entry("(callback returned)", callbacks.finish, "local", Style.CODE)
 
 
-def _run_reports(reports: list[callbacks.Report]) -> None:
+def _run_reports(reports: list[Report]) -> None:
     for task, function in reports:
         try:
             if function:
@@ -139,8 +137,8 @@ def _run_reports(reports: list[callbacks.Report]) -> None:
                 _callback_returned(task.stream.id)
 
 
-def _process_report(machine: Machine, me: HostThread, timeout_ms: int) -> None:
-    me.call.after = partial(_run_reports, callbacks.collect(machine, me, timeout_ms))
+def _process_report(me: HostThread, timeout_ms: int) -> None:
+    me.call.after = partial(_run_reports, callbacks.collect(me, timeout_ms))
 
 
 @dataclass
@@ -153,7 +151,7 @@ class ExceptionInfo:
     error_code: int
 
 
-def _set_exception_callback(machine: Machine, _: HostThread, function: object = None) -> None:
+def _set_exception_callback(me: HostThread, function: object = None) -> None:
     if function is not None and not callable(function):
         raise TypeError("acl.rt.set_exception_info_callback args parse failed: the callback is not callable")
 
@@ -161,12 +159,12 @@ def _set_exception_callback(machine: Machine, _: HostThread, function: object = 
         stream, thread = cast(Stream, task.stream), cast(HostThread, task.thread)
         number = _NO_VALUE if stream.number is None else stream.number
         info = ExceptionInfo(task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code)
-        _shielded(partial(cast(Body, function), state(machine).handles.add(info)))
+        _shielded(partial(cast(Body, function), state(me).handles.add(info)))
 
-    machine.exception_callback = None if function is None else tell
+    me.process.exception_callback = None if function is None else tell
 
 
-def _last_error(_: Machine, me: HostThread, level: int, clear: bool) -> int:
+def _last_error(me: HostThread, level: int, clear: bool) -> int:
     if level != 0:
         return Code.INVALID_PARAM.value
     code, me.last_error = me.last_error, 0 if clear else me.last_error
@@ -177,21 +175,21 @@ RT = Table("acl.rt")
 RT.code("set_device", "i", devices.set_device, "create")
 RT.code("reset_device", "i", _with(devices.reset_device, False), "create")
 RT.code("reset_device_force", "i", _with(devices.reset_device, True), "create")
-RT.values("get_device", "", lambda m, me: devices.current_context(m, me).device.number)
-RT.values("get_device_count", "", lambda m, _: len(m.devices), "local")
-RT.values("get_run_mode", "", lambda m, _: int(m.options.run_mode == "host"), "local")
+RT.values("get_device", "", lambda me: devices.current_context(me).device.number)
+RT.values("get_device_count", "", lambda me: len(me.cluster.devices), "local")
+RT.values("get_run_mode", "", lambda me: int(me.cluster.options.run_mode == "host"), "local")
 RT.code("synchronize_device", "", _with(devices.synchronize, -1))
 RT.code("synchronize_device_with_timeout", "i", devices.synchronize)
-RT.values("query_device_status", "i", lambda m, _, number: int(m.device(number).broken_by is not None))
+RT.values("query_device_status", "i", lambda me, number: int(me.cluster.device(number).broken_by is not None))
 RT.values("get_device_info", "Ki", _device_info)
 RT.values("get_device_utilization_rate", "i", _utilization, fallback={})
 RT.values("device_get_stream_priority_range", "", lambda *_: (streams.LOWEST_PRIORITY, 0), "local")
 RT.code("set_device_sat_mode", "i", _set_saturation)
-RT.values("get_device_sat_mode", "", lambda m, me: int(not devices.current_context(m, me).device.saturates))
+RT.values("get_device_sat_mode", "", lambda me: int(not devices.current_context(me).share.saturates))
 RT.values("create_context", "i", devices.create_context, "create")
 RT.code("destroy_context", "K", devices.destroy_context, "create")
 RT.code("set_context", "K", devices.set_context)
-RT.values("get_context", "", lambda m, me: devices.current_context(m, me).handle)
+RT.values("get_context", "", lambda me: devices.current_context(me).handle)
 
 RT.values("create_stream", "", _with(streams.create, 0, 0), "create")
 RT.values("create_stream_with_config", "qK", streams.create, "create")
@@ -202,11 +200,11 @@ RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
 RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
 RT.values("stream_query", "K", _status(streams.is_idle, 0))
 RT.values("stream_get_id", "K", streams.number_of)
-RT.code("set_stream_failure_mode", "KK", lambda m, me, s, on: streams.configure(m, me, s, "stop_on_failure", on))
+RT.code("set_stream_failure_mode", "KK", lambda me, s, on: streams.configure(me, s, "stop_on_failure", on))
 RT.code(
     "set_stream_overflow_switch",
     "KK",
-    lambda m, me, s, on: streams.configure(m, me, s, "overflow_switch", on),
+    lambda me, s, on: streams.configure(me, s, "overflow_switch", on),
 )
 RT.values("get_stream_overflow_switch", "K", _with(streams.setting_of, "overflow_switch"))
 RT.code("set_stream_attribute", "KiO", _set_attribute)
@@ -217,8 +215,8 @@ RT.code("get_overflow_status", "KKK", _located(copies.read_overflow_status, 0), 
 RT.code("reset_overflow_status", "K", copies.reset_overflow_status, "launch")
 
 RT.values("create_event", "", _with(events.create, "plain", events.SYNC | events.TIME_LINE), "create")
-RT.values("create_event_with_flag", "I", lambda m, me, flags: events.create(m, me, "flagged", flags), "create")
-RT.values("create_event_ex_with_flag", "I", lambda m, me, flags: events.create(m, me, "ex", flags), "create")
+RT.values("create_event_with_flag", "I", lambda me, flags: events.create(me, "flagged", flags), "create")
+RT.values("create_event_ex_with_flag", "I", lambda me, flags: events.create(me, "ex", flags), "create")
 RT.code("destroy_event", "K", events.destroy)
 RT.code("record_event", "KK", events.record, "launch")
 RT.code("reset_event", "KK", events.reset, "launch")
@@ -229,16 +227,16 @@ RT.values("query_event", "K", _status(events.is_complete, 0))
 RT.values("query_event_status", "K", _status(events.is_complete, 1))
 RT.values("query_event_wait_status", "K", _status(events.waits_are_over, 0))
 RT.values("event_elapsed_time", "KK", events.elapsed_ms, fallback=0.0)
-RT.values("event_get_timestamp", "K", lambda m, me, event: events.timestamp_ns(m, me, event) // 1000)
-RT.values("create_notify", "K", lambda m, me, _: events.create_notify(m, me), "create")
+RT.values("event_get_timestamp", "K", lambda me, event: events.timestamp_ns(me, event) // 1000)
+RT.values("create_notify", "K", lambda me, _: events.create_notify(me), "create")
 RT.code("record_notify", "KK", events.record_notify, "launch")
 RT.code("wait_and_reset_notify", "KKI", events.wait_notify, "launch")
 RT.code("destroy_notify", "K", events.destroy_notify)
-RT.values("get_notify_id", "K", lambda m, _, notify: m.handles.get(notify, Notify).hardware_id)
+RT.values("get_notify_id", "K", lambda me, notify: me.process.handles.get(notify, Notify).hardware_id)
 
 RT.values("malloc malloc_cached", "Ki", _with(memory.allocate, True), "create")
 RT.values("malloc_align32", "Ki", _with(memory.allocate, False), "create")
-RT.values("malloc_host", "K", lambda m, me, size: memory.allocate_pinned(m, me, size).pointer, "create")
+RT.values("malloc_host", "K", lambda me, size: memory.allocate_pinned(me, size).pointer, "create")
 RT.code("free", "K", _located(memory.free, 0), "launch")
 RT.code("free_host", "K", _located(memory.free_pinned, 0), "launch")
 RT.code("memcpy", "KKKKi", _located(_with(copies.copy, None), 0, 2))
@@ -249,7 +247,9 @@ RT.code("memset", "KKqK", _located(_with(copies.memset, None), 0))
 RT.code("memset_async", "KKqKK", _located(copies.memset, 0), "launch")
 RT.code("mem_flush mem_invalidate", "KK", _located(memory.maintain_cache, 0))
 RT.values("get_mem_info", "i", _memory_info, fallback=(0, 0))
-RT.values("device_can_access_peer", "ii", lambda m, _, one, other: int(m.device(one) is not m.device(other)))
+RT.values(
+    "device_can_access_peer", "ii", lambda me, one, other: int(me.cluster.device(one) is not me.cluster.device(other))
+)
 RT.code("device_enable_peer_access", "iK", _enable_peer)
 RT.code("device_disable_peer_access", "i", _with(devices.set_peer_access, False))
 
@@ -262,12 +262,12 @@ for _field in ExceptionInfo.__annotations__:
     RT.value(
         f"get_{_field}_from_exception_info",
         "K",
-        lambda m, _, info, field=_field: getattr(lookup(m, info, ExceptionInfo), field),
+        lambda me, info, field=_field: getattr(lookup(me, info, ExceptionInfo), field),
         _NO_VALUE,
     )
 RT.value("peek_at_last_error", "i", _with(_last_error, False))
 RT.value("get_last_error", "i", _with(_last_error, True))
 
 MEDIA = Table("acl.media")
-MEDIA.values("dvpp_malloc", "K", lambda m, me, size: memory.allocate_in(m, me, "dvpp", size), "create")
+MEDIA.values("dvpp_malloc", "K", lambda me, size: memory.allocate_in(me, "dvpp", size), "create")
 MEDIA.code("dvpp_free", "K", _located(_with(memory.free, "dvpp"), 0), "launch")

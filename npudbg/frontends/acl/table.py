@@ -4,11 +4,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
-from npudbg._core.calls import Entry, LaunchEntry, Style
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
+from npudbg.runtime.host.entries import Entry, LaunchEntry, Style
 from npudbg.runtime.state.handles import Handles
-from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.process import HostThread
 from npudbg.text import suggestion
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class UnsupportedCall(NpudbgError, AttributeError):
 
 
 class Table:
-    """The functions of one module. A body takes the machine and the calling thread first.
+    """The functions of one module. A body takes the calling thread first.
 
     Signatures are those of `Entry`. A cost is local, query, launch or create.
     """
@@ -53,8 +53,8 @@ class Table:
     def launching(self, name: str, signature: str, body: Body) -> None:
         """A function that queues a kernel. Its body returns what a repeat needs, or None."""
 
-        def remembering(machine: Machine, me: Any, *arguments: object) -> None:
-            known = body(machine, me, *arguments)
+        def remembering(me: HostThread, *arguments: object) -> None:
+            known = body(me, *arguments)
             if known:
                 if len(entry.cache) >= 100_000:
                     entry.cache.clear()
@@ -81,7 +81,7 @@ class Table:
 
 
 class State:
-    """What the stand-in keeps for one machine."""
+    """What the stand-in keeps for one process."""
 
     def __init__(self) -> None:
         self.handles = Handles(0x7B00_0000)
@@ -91,15 +91,12 @@ class State:
         forget_launches()
 
 
-def state(machine: Machine) -> State:
-    found: State | None = machine.front_ends.get("acl")
-    if found is None:
-        found = machine.front_ends["acl"] = State()
-    return found
+def state(me: HostThread) -> State:
+    return me.process.part(State)
 
 
-def lookup(machine: Machine, handle: int, kind: type[T]) -> T:
-    return state(machine).handles.get(handle, kind, Code.INVALID_PARAM)
+def lookup(me: HostThread, handle: int, kind: type[T]) -> T:
+    return state(me).handles.get(handle, kind, Code.INVALID_PARAM)
 
 
 def forget_launches() -> None:
@@ -108,21 +105,21 @@ def forget_launches() -> None:
         entry.cache.clear()
 
 
-def changing(machine: Machine, handle: int, kind: type[T]) -> T:
+def changing(me: HostThread, handle: int, kind: type[T]) -> T:
     """The object behind a handle, which the caller is about to change."""
-    thing = lookup(machine, handle, kind)
+    thing = lookup(me, handle, kind)
     if getattr(thing, "launched", False):
         forget_launches()
     return thing
 
 
 def creator(kind: Callable[..., object]) -> Body:
-    return lambda machine, _, *arguments: state(machine).handles.add(kind(*arguments))
+    return lambda me, *arguments: state(me).handles.add(kind(*arguments))
 
 
 def destroyer(kind: type) -> Body:
-    def destroy(machine: Machine, _: object, handle: int) -> None:
-        changing(machine, handle, kind)
-        state(machine).handles.remove(handle)
+    def destroy(me: HostThread, handle: int) -> None:
+        changing(me, handle, kind)
+        state(me).handles.remove(handle)
 
     return destroy

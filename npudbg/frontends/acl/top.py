@@ -11,16 +11,15 @@ from npudbg.errors import NpuError
 from npudbg.frontends.acl.descriptors import item_bytes
 from npudbg.frontends.acl.table import Table
 from npudbg.runtime.ops import devices, spans
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 _INTERFACE_VERSION = (1, 0, 0)
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 
 
-def _init(machine: Machine, me: HostThread, path: str = "") -> None:
-    if not path or machine.init_count:
-        return devices.initialize(machine, me, "", None)
+def _init(me: HostThread, path: str = "") -> None:
+    if not path or devices.is_initialized(me):
+        return devices.initialize(me, "", None)
     try:
         raw = Path(path).read_bytes()
     except (OSError, ValueError):
@@ -31,31 +30,31 @@ def _init(machine: Machine, me: HostThread, path: str = "") -> None:
         default_device = None if named is None else int(named)
     except (ValueError, AttributeError, TypeError, RecursionError, OverflowError) as error:
         raise NpuError(Code.PARSE_FILE, f"{path} is no valid configuration: {error}") from None
-    return devices.initialize(machine, me, hashlib.sha256(raw).hexdigest()[:16], default_device)
+    return devices.initialize(me, hashlib.sha256(raw).hexdigest()[:16], default_device)
 
 
-def _recent_error_text(_: Machine, me: HostThread) -> str | None:
+def _recent_error_text(me: HostThread) -> str | None:
     text, me.error_text = me.error_text, None
     return text
 
 
-def _log(machine: Machine, me: HostThread, level: int, message: str) -> None:
-    spans.mark(machine, me, "log", f"{_LOG_LEVELS[level] if 0 <= level < 4 else level}: {message}")
+def _log(me: HostThread, level: int, message: str) -> None:
+    spans.mark(me, "log", f"{_LOG_LEVELS[level] if 0 <= level < 4 else level}: {message}")
 
 
-def _to_half(_: Machine, __: HostThread, value: float) -> int:
+def _to_half(_: HostThread, value: float) -> int:
     with np.errstate(over="ignore"):
         return int(np.float32(value).astype(np.float16).view(np.uint16))
 
 
 TOP = Table("acl")
 TOP.code("init", "|s", _init, "create")
-TOP.code("finalize", "", lambda m, me: devices.finalize(m, me, False), "create")
-TOP.values("finalize_reference", "", lambda m, me: devices.finalize(m, me, True), "create")
-TOP.value("get_soc_name", "", lambda m, _: m.chip.name)
+TOP.code("finalize", "", lambda me: devices.finalize(me, False), "create")
+TOP.values("finalize_reference", "", lambda me: devices.finalize(me, True), "create")
+TOP.value("get_soc_name", "", lambda me: me.cluster.chip.name)
 TOP.value("get_recent_err_msg", "", _recent_error_text)
 TOP.values("get_version", "", lambda *_: _INTERFACE_VERSION, "local")
 TOP.value("app_log", "is", _log, None)
-TOP.value("data_type_size", "i", lambda _, __, dtype: item_bytes(dtype))
+TOP.value("data_type_size", "i", lambda _, dtype: item_bytes(dtype))
 TOP.value("float_to_float16", "f", _to_half)
-TOP.value("float16_to_float", "K", lambda _, __, bits: float(np.uint16(bits & 0xFFFF).view(np.float16)))
+TOP.value("float16_to_float", "K", lambda _, bits: float(np.uint16(bits & 0xFFFF).view(np.float16)))

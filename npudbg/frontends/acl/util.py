@@ -15,8 +15,7 @@ from npudbg.kernels.tensors import Array
 from npudbg.runtime.host import threads
 from npudbg.runtime.ops import memory
 from npudbg.runtime.state.host_memory import Region, region_of
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 _BY_NUMBER = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQefdgFDG"}
 
@@ -33,35 +32,35 @@ def _warn(me: HostThread, *messages: str) -> None:
     me.call.after = warn
 
 
-def _bytes_to_ptr(machine: Machine, _: HostThread, data: object) -> int:
+def _bytes_to_ptr(me: HostThread, data: object) -> int:
     if not isinstance(data, bytes):
         raise ValueError(f"acl.util.bytes_to_ptr takes bytes, not {type(data).__name__}")
     pointer = bytes_address(data)
-    machine.host_memory.show(Region(pointer, len(data), data))
+    me.process.host_memory.show(Region(pointer, len(data), data))
     return pointer
 
 
-def _reach(machine: Machine, me: HostThread, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
+def _reach(me: HostThread, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
     try:
-        return memory.host_access(machine, me, machine.locate(pointer), size_bytes, write)
+        return memory.host_access(me, me.process.locate(pointer), size_bytes, write)
     except NpuError as error:
         raise BadAddress(error.code, f"acl.util.{name}: {error.message}") from None
 
 
-def _ptr_to_bytes(machine: Machine, me: HostThread, pointer: int, size_bytes: int) -> bytes:
-    return bytes(_reach(machine, me, "ptr_to_bytes", pointer, size_bytes, False)) if size_bytes else b""
+def _ptr_to_bytes(me: HostThread, pointer: int, size_bytes: int) -> bytes:
+    return bytes(_reach(me, "ptr_to_bytes", pointer, size_bytes, False)) if size_bytes else b""
 
 
-def _show(machine: Machine, array: Array) -> int:
+def _show(me: HostThread, array: Array) -> int:
     if region := region_of(array):
-        machine.host_memory.show(region)
-    return _simulated(machine, array)
+        me.process.host_memory.show(region)
+    return _simulated(me, array)
 
 
-def _simulated(machine: Machine, array: Array) -> int:
+def _simulated(me: HostThread, array: Array) -> int:
     """The array's pointer. A view of device memory, in run mode device, gives the device's address."""
     pointer: int = array.ctypes.data
-    for device in machine.devices:
+    for device in me.cluster.devices:
         if device.exposed:
             offset = pointer - device.memory.pointer
             if 0 <= offset < device.memory.size:
@@ -75,27 +74,27 @@ def _array(name: str, value: object) -> Array:
     return value
 
 
-def _numpy_to_ptr(machine: Machine, me: HostThread, value: object) -> int:
+def _numpy_to_ptr(me: HostThread, value: object) -> int:
     array = _array("numpy_to_ptr", value)
     gaps = [] if array.flags.c_contiguous else ["acl.util.numpy_to_ptr: the array is not contiguous"]
     _warn(me, "acl.util.numpy_to_ptr is deprecated; use acl.util.bytes_to_ptr", *gaps)
-    return _show(machine, array)
+    return _show(me, array)
 
 
-def _numpy_contiguous_to_ptr(machine: Machine, me: HostThread, value: object) -> tuple[int, Array]:
+def _numpy_contiguous_to_ptr(me: HostThread, value: object) -> tuple[int, Array]:
     array = np.asarray(_array("numpy_contiguous_to_ptr", value), order="C")
     _warn(me, "acl.util.numpy_contiguous_to_ptr is deprecated; use acl.util.bytes_to_ptr")
-    return _show(machine, array), array
+    return _show(me, array), array
 
 
-def _ptr_to_numpy(machine: Machine, me: HostThread, pointer: int, shape: object, number: int) -> Array:
+def _ptr_to_numpy(me: HostThread, pointer: int, shape: object, number: int) -> Array:
     if not isinstance(shape, tuple) or not all(isinstance(size, int | np.integer) for size in shape):
         raise TypeError("acl.util.ptr_to_numpy args parse failed: the shape must be a tuple of integers")
     if number not in _BY_NUMBER or min(shape, default=0) < 0:
         raise ValueError(f"acl.util.ptr_to_numpy: {shape} and {number} are no shape and NumPy type number")
     _warn(me, "acl.util.ptr_to_numpy is deprecated; use acl.util.ptr_to_bytes")
     size_bytes = math.prod(map(int, shape)) * _BY_NUMBER[number].itemsize
-    view = _reach(machine, me, "ptr_to_numpy", pointer, size_bytes, True) if size_bytes else bytearray()
+    view = _reach(me, "ptr_to_numpy", pointer, size_bytes, True) if size_bytes else bytearray()
     return np.frombuffer(view, _BY_NUMBER[number]).reshape(shape)
 
 
@@ -115,20 +114,20 @@ class _Worker(threading.Thread):
             raise
 
 
-def _start_thread(machine: Machine, me: HostThread, function: object, argument: object) -> int:
+def _start_thread(me: HostThread, function: object, argument: object) -> int:
     if not callable(function):
         raise TypeError("acl.util.start_thread args parse failed: the function is not callable")
     worker = _Worker(function, argument)
-    threads.start(machine, me, worker)
-    state(machine).threads[worker.ident or 0] = worker
+    threads.start(me, worker)
+    state(me).threads[worker.ident or 0] = worker
     return worker.ident or 0
 
 
-def _stop_thread(machine: Machine, me: HostThread, ident: int) -> None:
-    worker: _Worker | None = state(machine).threads.pop(ident, None)
+def _stop_thread(me: HostThread, ident: int) -> None:
+    worker: _Worker | None = state(me).threads.pop(ident, None)
     if worker is None or worker is threading.current_thread():
         raise NpuError(Code.INVALID_PARAM, "the id is not that of another thread from start_thread")
-    threads.join(machine, me, worker)
+    threads.join(me, worker)
     if worker.failure:
         raise RuntimeError(f"acl.util.stop_thread: {worker.name} raised {worker.failure!r}") from worker.failure
 

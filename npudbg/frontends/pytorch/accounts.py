@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from npudbg.errors import NpudbgError
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import Allocation, Device
+from npudbg.runtime.state.devices import DeviceShare
+from npudbg.runtime.state.objects import Allocation
 from npudbg.settings.policies import parse_policy
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.rows import MemoryAction
@@ -46,8 +46,11 @@ def _size(count: int) -> str:
 class Account:
     """One device's. `pointer` is where its memory lies in this process."""
 
-    def __init__(self, machine: Machine, device: Device) -> None:
-        self.machine, self.device, self.pointer = machine, device, device.memory.expose()
+    def __init__(self, share: DeviceShare) -> None:
+        self.share = share
+        self.cluster = share.process.cluster
+        self.device = share.device
+        self.pointer = share.device.memory.expose()
         self.reset_peaks()
         self.failures = 0
         self.history: deque[tuple[Event, int]] | None = None
@@ -57,7 +60,7 @@ class Account:
         self._starts: dict[int, int] = {}
         """The stack that reserved each segment."""
         self._unclaimed: list[Event] = []
-        device.on_memory_event = self._note
+        self.share.on_memory_event = self._note
 
     def _note(self, *event: Any) -> None:
         action, pool, address, size_bytes, stream_key, stack_id = event
@@ -80,7 +83,7 @@ class Account:
 
     @property
     def reserved_bytes(self) -> int:
-        return self.device.main.allocator.reserved_bytes
+        return self.share.main.allocator.reserved_bytes
 
     @property
     def free_bytes(self) -> int:
@@ -97,9 +100,10 @@ class Account:
         asked = 2 << 20 if rounded <= _SMALL_BYTES else 20 << 20 if rounded < 10 << 20 else -(-rounded >> 21) << 21
         return (
             f"NPU out of memory. Tried to allocate {_size(asked)} (NPU {device.number}; "
-            f"{_size(self.machine.chip.memory.size_bytes)} total capacity; {_size(device.allocated_bytes)} already "
-            f"allocated; {_size(device.main.allocator.allocated_bytes)} current active; {_size(self.free_bytes)} free; "
-            f"{_size(self.reserved_bytes)} reserved in total by PyTorch). `npudbg memory` gives the cause."
+            f"{_size(self.cluster.chip.memory.size_bytes)} total capacity; {_size(device.allocated_bytes)} already "
+            f"allocated; {_size(self.share.main.allocator.allocated_bytes)} current active; "
+            f"{_size(self.free_bytes)} free; {_size(self.reserved_bytes)} reserved in total by PyTorch). "
+            "`npudbg memory` gives the cause."
         )
 
     def statistics(self) -> dict[str, int]:
@@ -107,9 +111,9 @@ class Account:
         found = {
             "allocated_bytes.all.current": device.allocated_bytes, "allocated_bytes.all.peak": self.peaks["allocated"],
             "reserved_bytes.all.current": self.reserved_bytes, "reserved_bytes.all.peak": self.peaks["reserved"],
-            "active_bytes.all.current": device.main.allocator.allocated_bytes, "num_ooms": self.failures,
+            "active_bytes.all.current": self.share.main.allocator.allocated_bytes, "num_ooms": self.failures,
             "requested_bytes.all.current": sum(one.size_bytes for one in live), "allocation.all.current": len(live),
-            "active.all.current": len(live) + len(device.deferred),
+            "active.all.current": len(live) + len(self.share.deferred),
         }  # fmt: skip
         segments = self.segments(with_frames=False)
         found["segment.all.current"] = len(segments)
@@ -122,11 +126,11 @@ class Account:
         return dict(sorted(found.items()))
 
     def _frames(self, stack_id: int | None) -> list[dict[str, Any]]:
-        frames = self.machine.recording.frames(stack_id)
+        frames = self.cluster.recording.frames(stack_id)
         return [{"filename": file, "line": line, "name": name} for file, line, name in frames]
 
     def _stream(self, key: int) -> int:
-        return self.machine.streams[key].handle if key in self.machine.streams else 0
+        return self.cluster.streams[key].handle if key in self.cluster.streams else 0
 
     def _blocks(self, start: int, stop: int, inside: list[Allocation], with_frames: bool) -> list[dict[str, Any]]:
         blocks = []
@@ -143,8 +147,10 @@ class Account:
         return blocks
 
     def segments(self, with_frames: bool = True) -> list[dict[str, Any]]:
-        device, found, grows = self.device, [], self.device.main.name == "expandable"
-        held = sorted([*device.allocations.values(), *(one for one, _ in device.deferred)], key=lambda a: -a.address)
+        device, found, grows = self.device, [], self.share.main.name == "expandable"
+        held = sorted(
+            [*device.allocations.values(), *(one for one, _ in self.share.deferred)], key=lambda a: -a.address
+        )
         extents = []
         for (_, stream_key), ranges in self._segments.items():
             for low, high in ranges:
@@ -168,7 +174,7 @@ class Account:
         return found
 
     def trace(self) -> list[dict[str, Any]]:
-        grows, found = self.device.main.name == "expandable", []
+        grows, found = self.share.main.name == "expandable", []
         pending: set[int | None] = set()
         history, owner = list(self.history or ()), 0
         owners = [owner := event[4] if event[0] == MemoryAction.ALLOC else owner for event, _ in reversed(history)]

@@ -40,7 +40,7 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return len(current().machine.devices)
+    return len(current().cluster.devices)
 
 
 def current_device() -> int:
@@ -69,7 +69,7 @@ def device_of(tensor: Any) -> Any:
 
 def get_device_properties(device: Any = None) -> SimpleNamespace:
     current().index(device)
-    chip = current().machine.chip
+    chip = current().cluster.chip
     units = chip.units()
     return SimpleNamespace(
         name=chip.name, total_memory=chip.memory.size_bytes, cube_core_num=units.get("cube", 0),
@@ -82,7 +82,7 @@ def get_device_name(device: Any = None) -> str:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return current().machine.chip.features.bf16
+    return current().cluster.chip.features.bf16
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -94,7 +94,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def set_option(option: dict[str, Any]) -> None:
-    current().machine.tell(f"torch.npu.set_option has no effect here: {', '.join(map(str, option))}")
+    current().cluster.tell(f"torch.npu.set_option has no effect here: {', '.join(map(str, option))}")
 
 
 class mstx:

@@ -29,10 +29,11 @@ from npudbg.frontends.pytorch.storage import (
 )
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.runtime.device.execution import too_large
+from npudbg.runtime.device.plans import work_on
 from npudbg.runtime.ops import launches
 from npudbg.runtime.ops import streams as runtime_streams
-from npudbg.runtime.state.objects import HostThread
-from npudbg.runtime.state.work import work_on
+from npudbg.runtime.ops.recorded import note_operation
+from npudbg.runtime.state.process import HostThread
 
 # These do not read the tensor that they write, or not all of it.
 _WRITE_ONLY = re.compile(
@@ -85,7 +86,7 @@ class Operator:
         if self.is_bulk:  # Autograd leaves this to their kernels.
             torch.autograd.graph.increment_version(arguments[0])
         if self.is_unmodelled:
-            use.session.machine.tell(f"{self.name} has no cost model: its time counts only its memory traffic.")
+            use.session.cluster.tell(f"{self.name} has no cost model: its time counts only its memory traffic.")
         return self.call(use.session, use, handle)
 
 
@@ -265,16 +266,16 @@ def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:
     path, forward_stack_id = lineage.origin(session, me.call.stack_id)
     if not (use.inputs or use.outputs):
         return result
-    machine, stream = session.machine, runtime_streams.find(session.machine, me, handle)
+    stream = runtime_streams.find(me, handle)
     inputs, outputs = (tuple([view.operand for view in side if view.operand]) for side in (use.inputs, use.outputs))
     foreign = Foreign(partial(_raise, use.fault)) if use.fault else _AS_COMPUTED
     specs = tuple([one.spec for one in inputs]), tuple([one.spec for one in outputs])
     plan = launches.plan(
-        machine, launches.Request(operator.name, *specs, tuple(use.attributes), foreign), stream.saturates
+        session.cluster, launches.Request(operator.name, *specs, tuple(use.attributes), foreign), stream.saturates
     )
-    work = work_on(machine, stream.context.device, plan, inputs, outputs, path, forward_stack_id)
-    machine.note_operation(me, launches.LAUNCH, (handle, work.id))
-    runtime_streams.submit_with(machine, me, stream, work, {})
+    work = work_on(stream.context.share, plan, inputs, outputs, path, forward_stack_id)
+    note_operation(me, launches.LAUNCH, (handle, work.id))
+    runtime_streams.submit_with(me, stream, work, {})
     if use.waits:
-        runtime_streams.synchronize(machine, me, handle, -1)
+        runtime_streams.synchronize(me, handle, -1)
     return result

@@ -151,7 +151,7 @@ def _patch_scaler() -> None:
     @wraps(scale)
     def scaled(self: Any, outputs: Any) -> Any:
         if self.is_enabled() and active_gate() is not None:
-            current().machine.scales_loss = True
+            current().cluster.observer.loss_is_scaled()
         return scale(self, outputs)
 
     torch.amp.GradScaler.scale = scaled

@@ -15,7 +15,7 @@ _known: dict[Hashable, tuple[Any, object]] = {}
 
 
 def warn(session: Session) -> None:
-    session.machine.tell(
+    session.cluster.tell(
         "under --timing-only no values are computed, so every value that the program reads from the npu is 0. "
         "A branch or a shape that depends on one may differ from a real run's."
     )
@@ -27,12 +27,12 @@ def count_branch(session: Session) -> None:
     session.branches[stack_id] += 1
     if session.branches[stack_id] in (_BRANCHES_TO_WARN, _BRANCHES_TO_STOP):
         text = (
-            f"{session.machine.recording.site(stack_id)} has tested a value of the npu {session.branches[stack_id]:,} "
+            f"{session.cluster.recording.site(stack_id)} has tested a value of the npu {session.branches[stack_id]:,} "
             "times, and under --timing-only it is always False. If a loop waits for it, give that a fixed length."
         )
         if session.branches[stack_id] == _BRANCHES_TO_STOP:
             raise RuntimeError(text)
-        session.machine.tell(text)
+        session.cluster.tell(text)
 
 
 def without_data(lowered: dict[str, Any]) -> Any:

@@ -45,7 +45,7 @@ def manual_seed_all(seed: int) -> None:
     if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # It seeds the CPU next.
         _states.clear()
     else:
-        _seed(range(len(current().machine.devices)), seed)
+        _seed(range(len(current().cluster.devices)), seed)
 
 
 def initial_seed() -> int:

@@ -1,4 +1,4 @@
-"""What the front end knows about one machine, and the gate through which its calls reach the runtime."""
+"""What the front end knows about one process, and the gate through which its calls reach the runtime."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from npudbg._core.calls import Entry, active_gate, needed_gate
+from npudbg._core.calls import active_gate
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.frontends.pytorch.accounts import Account, allocator_setting
+from npudbg.runtime.host.entries import Entry, needed_gate
 from npudbg.runtime.ops import devices, memory
+from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.state.host_memory import Place
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread, Process
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -44,9 +45,12 @@ class _PerThread(threading.local):
 
 
 class Session:
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self.gate, self.thread = machine, machine.gate, _PerThread()
-        self.timing_only = machine.options.timing_only
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.cluster = process.cluster
+        self.gate = process.cluster.gate
+        self.thread = _PerThread()
+        self.timing_only = self.cluster.options.timing_only
         self.accounts: dict[int, Account] = {}
         """Of the devices in use."""
         self.dropped: list[tuple[Place, int]] = []
@@ -57,8 +61,8 @@ class Session:
         """By stack: the flags that were read under --timing-only."""
         self.spent_events: list[int] = []
         self.history_length: int | None = None
-        machine.recording.hidden += (_TORCH_FOLDER,)
-        machine.before_end.append(self.settle)
+        self.cluster.recording.hidden += (_TORCH_FOLDER,)
+        process.before_end.append(self.settle)
 
     def settle(self) -> None:
         if self.dropped:
@@ -72,9 +76,9 @@ class Session:
                 raise ValueError(f"Expected an npu device, but got: {device}")
             device = device.index
         number: int = self.thread.device if device is None or device < 0 else device
-        if number >= len(self.machine.devices):
+        if number >= len(self.cluster.devices):
             raise RuntimeError(
-                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.machine.devices)}. "
+                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.cluster.devices)}. "
                 "Pass --devices for more (error code is 107001)"
             )
         return number
@@ -82,11 +86,11 @@ class Session:
     def use(self, number: int) -> Account:
         """Make the device's context the thread's."""
         account = self.accounts.get(number)
-        if account is None or self.gate.current().context is not account.device.default_context:
+        if account is None or self.gate.current().context is not account.share.default_context:
             _set_device(number)
         if account is None:
             _attach(allocator_setting())
-            account = self.accounts[number] = Account(self.machine, self.machine.devices[number])
+            account = self.accounts[number] = Account(self.process.share(number))
             account.keep_history(self.history_length)
         return account
 
@@ -103,7 +107,7 @@ def current() -> Session:
         gate = needed_gate()
         if gate is None:
             raise NpudbgError("The npu device needs a simulation. Start the program with `npudbg run`.")
-        _latest = Session(gate.machine)
+        _latest = Session(gate.process)
     return _latest
 
 
@@ -113,7 +117,7 @@ def _free_dropped(session: Session, me: HostThread) -> None:
     try:
         while session.dropped:
             place, call.stack_id = session.dropped.pop(0)
-            (memory.free if place.space == "device" else memory.free_pinned)(session.machine, me, place)
+            (memory.free if place.space == "device" else memory.free_pinned)(me, place)
     finally:
         call.stack_id = own_stack_id
 
@@ -121,7 +125,7 @@ def _free_dropped(session: Session, me: HostThread) -> None:
 def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
     """A recorded call. It takes the session and more; `body` gets the host thread after the session."""
 
-    def whole(machine: Machine, me: HostThread, session: Session, *arguments: Any) -> Any:
+    def whole(me: HostThread, session: Session, *arguments: Any) -> Any:
         if session.dropped:
             _free_dropped(session, me)
         return body(session, me, *arguments)
@@ -142,7 +146,7 @@ def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[
 
 def plain_entry(name: str, operation: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
     """A call that is one operation of the runtime."""
-    return entry(name, lambda session, me, *arguments: operation(session.machine, me, *arguments), cost)
+    return entry(name, lambda session, me, *arguments: operation(me, *arguments), cost)
 
 
 _nothing = entry("torch.npu.free", lambda session, me: None, "local")

@@ -17,7 +17,7 @@ from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.runtime.ops import copies, memory
 from npudbg.runtime.state.host_memory import Place, Region
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 from npudbg.settings.addresses import DEVICE_WINDOW
 
 Shape = tuple[int, ...]
@@ -112,7 +112,7 @@ def allocate(session: Session, me: HostThread, number: int, stream_handle: int, 
     pointer = account.pointer
     if size_bytes:
         try:
-            place = Place("device", memory.allocate_cached(session.machine, me, size_bytes, stream_handle))
+            place = Place("device", memory.allocate_cached(me, size_bytes, stream_handle))
         except NpuError as error:
             if error.code != Code.MEMORY_ALLOCATION:
                 raise
@@ -125,7 +125,7 @@ new_storage = entry("aten::empty", allocate, "local")
 
 
 def _allocate_pinned(session: Session, me: HostThread, size_bytes: int) -> Any:
-    place = memory.allocate_pinned_cached(session.machine, me, size_bytes)
+    place = memory.allocate_pinned_cached(me, size_bytes)
     return _watched(session, _storage_at(place.pointer, CPU, size_bytes), place, place.region)
 
 
@@ -165,7 +165,7 @@ def _move_in(session: Session, me: HostThread, storage: Any, number: int) -> Non
     fresh = allocate(session, me, number, 0, size_bytes)
     if target := block_of(fresh).place:
         source = Place("pageable", None, pointer, Region(pointer, size_bytes, storage))
-        copies.copy(session.machine, me, target, size_bytes, source, size_bytes, _H2D, 0)
+        copies.copy(me, target, size_bytes, source, size_bytes, _H2D, 0)
     exchange(storage, fresh)
 
 

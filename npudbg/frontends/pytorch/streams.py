@@ -14,7 +14,7 @@ from npudbg.frontends.pytorch import storage
 from npudbg.frontends.pytorch.session import Session, current, entry, plain_entry
 from npudbg.runtime.ops import devices, events, memory, streams
 from npudbg.runtime.state import objects
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 _POOLED = 32
 """PyTorch hands out this many streams of a priority in turn, and then the first again."""
@@ -23,16 +23,16 @@ _autograd_node = torch._C._current_autograd_node
 
 
 def _create_stream(session: Session, me: HostThread, is_urgent: bool) -> int:
-    handle = streams.create(session.machine, me, 0 if is_urgent else 1, 0)
-    session.machine.leaks.forget(session.machine.handles.get(handle, objects.Stream))
+    handle = streams.create(me, 0 if is_urgent else 1, 0)
+    me.cluster.observer.taken_over(session.process.handles.get(handle, objects.Stream))
     return handle
 
 
 def _create_event(session: Session, me: HostThread) -> int:
     while session.spent_events:
-        events.destroy(session.machine, me, session.spent_events.pop())
-    handle = events.create(session.machine, me, "ex", events.SYNC | events.TIME_LINE)
-    session.machine.leaks.forget(session.machine.handles.get(handle, objects.Event))
+        events.destroy(me, session.spent_events.pop())
+    handle = events.create(me, "ex", events.SYNC | events.TIME_LINE)
+    me.cluster.observer.taken_over(session.process.handles.get(handle, objects.Event))
     return handle
 
 

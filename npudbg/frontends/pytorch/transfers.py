@@ -12,7 +12,7 @@ from npudbg.frontends.pytorch.storage import CPU, META, factories, is_dense, vie
 from npudbg.runtime.ops import copies, devices
 from npudbg.runtime.ops import streams as runtime_streams
 from npudbg.runtime.state.host_memory import Place, Region
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 _COPY = torch.ops.aten.copy_.default
 _copy_kernel = Operator("aten::copy_", _COPY._op, _COPY._schema)
@@ -82,7 +82,7 @@ def _place(session: Session, tensor: Tensor) -> Place:
         operand = view_of(session, tensor).operand
         return Place("device", operand and operand.address)
     pointer = tensor.data_ptr()
-    place = session.machine.host_memory.locate(pointer)
+    place = session.process.host_memory.locate(pointer)
     return (
         place if place.space == "pinned" else Place("pageable", None, pointer, Region(pointer, tensor.nbytes, tensor))
     )
@@ -92,9 +92,9 @@ def _move_bytes(
     session: Session, me: HostThread, source: Place, target: Place, count: int, handle: int, waits: bool
 ) -> None:
     lineage.origin(session, me.call.stack_id)
-    copies.copy(session.machine, me, target, count, source, count, copies.ANY_KIND, handle)
+    copies.copy(me, target, count, source, count, copies.ANY_KIND, handle)
     if waits and "pinned" in (source.space, target.space):
-        runtime_streams.synchronize(session.machine, me, handle, -1)
+        runtime_streams.synchronize(me, handle, -1)
 
 
 _copy_call = entry("aten::copy_", _move_bytes, "launch")
@@ -116,7 +116,7 @@ def _move(source: Tensor, target: Tensor, waits: bool, call: Any = _copy_call) -
 def _between_devices(source: Tensor, target: Tensor) -> None:
     """Each device's current stream waits for the other's, before and after."""
     session, giver, taker = current(), streams.current_stream(source.device), streams.current_stream(target.device)
-    if taker.device_index not in session.use(giver.device_index).device.peers:
+    if taker.device_index not in session.use(giver.device_index).share.peers:
         _allow_peer(session, taker.device_index, True)
     giver.wait_stream(taker)
     _move(source, target, waits=False)

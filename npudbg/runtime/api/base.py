@@ -9,14 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from npudbg._core.calls import Entry, needed_gate
 from npudbg.chips.catalog import DEFAULT_CHIP
 from npudbg.chips.topology import load_server
+from npudbg.runtime.host.entries import Entry, needed_gate
 from npudbg.runtime.host.simulation import in_this_process
 from npudbg.runtime.ops import devices, memory, spans
+from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.state import objects
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 from npudbg.settings.options import Fidelity, Options, chip_with
 
 
@@ -57,7 +57,7 @@ def simulate(
 
 @cache
 def _entry(name: str, cost: str) -> Entry:
-    return Entry(name if "hccl." in name else f"runtime.{name}", lambda m, me, body, *rest: body(m, me, *rest), cost)
+    return Entry(name if "hccl." in name else f"runtime.{name}", lambda me, body, *rest: body(me, *rest), cost)
 
 
 def call(name: str, cost: str, body: Callable[..., Any], *arguments: object) -> Any:
@@ -97,15 +97,15 @@ class Closing:
         self.close()
 
 
-def _open(machine: Machine, me: HostThread, device: int) -> tuple[objects.Context | None, int]:
-    return me.context, devices.create_context(machine, me, device)
+def _open(me: HostThread, device: int) -> tuple[objects.Context | None, int]:
+    return me.context, devices.create_context(me, device)
 
 
 @compound
-def _close(machine: Machine, me: HostThread, handle: int, outer: objects.Context | None) -> None:
-    devices.destroy_context(machine, me, handle, True)
+def _close(me: HostThread, handle: int, outer: objects.Context | None) -> None:
+    devices.destroy_context(me, handle, True)
     if me.context is None and outer and outer.alive:
-        devices.set_context(machine, me, outer.handle)
+        devices.set_context(me, outer.handle)
 
 
 class Context(Closing):

@@ -13,18 +13,17 @@ from npudbg.runtime.api.memory import Buffer, Tensor
 from npudbg.runtime.api.ranks import Comm
 from npudbg.runtime.api.streams import Stream
 from npudbg.runtime.ops import collectives
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 Memory = int | Buffer | Tensor | None
 Queue = int | Stream
 
 
-def _located(machine: Machine, me: HostThread, comm: Comm, stream: Queue, buffers: list[Memory], *rest: object) -> None:
+def _located(me: HostThread, comm: Comm, stream: Queue, buffers: list[Memory], *rest: object) -> None:
     plain = [one.buffer if isinstance(one, Tensor) else one for one in buffers]
-    places = [one._place if isinstance(one, Buffer) else machine.locate(index(one or 0)) for one in plain]
+    places = [one._place if isinstance(one, Buffer) else me.process.locate(index(one or 0)) for one in plain]
     handle = stream._handle if isinstance(stream, Stream) else index(stream)
-    collectives.submit(machine, me, comm._group, comm.rank, handle, *places, *rest)
+    collectives.submit(me, comm._group, comm.rank, handle, *places, *rest)
 
 
 def _submit(

@@ -15,8 +15,7 @@ from npudbg.kernels.tensors import Array
 from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.ops import copies, memory, pools
 from npudbg.runtime.state.host_memory import Place, pageable
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 if TYPE_CHECKING:
     from npudbg.runtime.api.streams import Stream
@@ -74,10 +73,10 @@ class Buffer(Closing):
             call("Buffer.close", "create", memory.free, self._place, "managed" if self.managed else None)
 
 
-def _host_view(machine: Machine, me: HostThread, place: Place, size_bytes: int) -> memoryview:
+def _host_view(me: HostThread, place: Place, size_bytes: int) -> memoryview:
     if place.space == "device":
-        pools.bring_to_host(machine, me, place)
-    return memory.peek(machine, place, size_bytes, write=True)
+        pools.bring_to_host(me, place)
+    return memory.peek(me, place, size_bytes, write=True)
 
 
 class MemoryPool(Closing):

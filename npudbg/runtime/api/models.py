@@ -13,11 +13,11 @@ from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
 from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.ops import copies, memory, streams
+from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.services import libraries, models
 from npudbg.runtime.services.models import Loaded, Room
 from npudbg.runtime.state.host_memory import Place, pageable
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 
 def arrays_for(loaded: Loaded, given: Sequence[ArrayLike]) -> list[Array]:
@@ -44,12 +44,12 @@ def specs_for(loaded: Loaded, shapes: Sequence[Shape]) -> list[Spec]:
 
 
 @compound
-def infer(machine: Machine, me: HostThread, loaded: Loaded, arrays: Sequence[Array], stream: int | None) -> list[Array]:
+def infer(me: HostThread, loaded: Loaded, arrays: Sequence[Array], stream: int | None) -> list[Array]:
     """Upload, run, wait and download. Its buffers are released whatever happens."""
     specs, held, results = specs_for(loaded, [array.shape for array in arrays]), [], []
 
     def room(array: Array) -> Room:
-        held.append(Place("device", memory.allocate(machine, me, max(array.nbytes, 1), 0, True)))
+        held.append(Place("device", memory.allocate(me, max(array.nbytes, 1), 0, True)))
         return held[-1], array.nbytes
 
     def room_for(_: int, spec: Spec) -> Room:
@@ -59,19 +59,19 @@ def infer(machine: Machine, me: HostThread, loaded: Loaded, arrays: Sequence[Arr
     try:
         inputs = [room(array) for array in arrays]
         for array, (place, size_bytes) in zip(arrays, inputs, strict=True):
-            copies.copy(machine, me, place, size_bytes, pageable(array), size_bytes, copies.ANY_KIND, stream)
+            copies.copy(me, place, size_bytes, pageable(array), size_bytes, copies.ANY_KIND, stream)
         try:
-            models.execute(machine, me, loaded.id, specs, inputs, room_for, stream)
+            models.execute(me, loaded.id, specs, inputs, room_for, stream)
         finally:
             if stream is not None:
-                streams.synchronize(machine, me, stream, -1)
+                streams.synchronize(me, stream, -1)
         for array, place in zip(results, held[len(inputs) :], strict=True):
-            copies.copy(machine, me, pageable(array), array.nbytes, place, array.nbytes, copies.ANY_KIND, stream)
+            copies.copy(me, pageable(array), array.nbytes, place, array.nbytes, copies.ANY_KIND, stream)
         return results
     finally:
         for place in held:
             with suppress(NpuError):
-                memory.free(machine, me, place)
+                memory.free(me, place)
 
 
 class Model(Closing):

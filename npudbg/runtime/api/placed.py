@@ -12,20 +12,20 @@ from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, Array, Spec
 from npudbg.runtime.api.base import Closing, Context, call, milliseconds
 from npudbg.runtime.api.streams import request_for
 from npudbg.runtime.ops import devices
+from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.services.placement import Affinity, Datum, Mode, Placer
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.process import HostThread
 
 
 @compound
-def _visiting(machine: Machine, me: HostThread, method: Callable[..., Any], *arguments: object) -> Any:
+def _visiting(me: HostThread, method: Callable[..., Any], *arguments: object) -> Any:
     """The placer goes from context to context. The thread comes back to its own."""
     own = me.context
     try:
         return method(me, *arguments)
     finally:
         if own and own.alive and me.context is not own:
-            devices.set_context(machine, me, own.handle)
+            devices.set_context(me, own.handle)
 
 
 class Placed(Closing):

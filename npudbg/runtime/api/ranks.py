@@ -11,9 +11,9 @@ from npudbg.errors import NpuError
 from npudbg.runtime.api.base import Closing, Context, call
 from npudbg.runtime.api.topology import bind_numa
 from npudbg.runtime.ops import affinity, collectives, devices
-from npudbg.runtime.state import communicators
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.ops.recorded import compound
+from npudbg.runtime.state.communicators import Communicators
+from npudbg.runtime.state.process import HostThread
 
 R = TypeVar("R")
 
@@ -32,38 +32,40 @@ class Comm(Closing):
         call("hccl.CommDestroy", "create", collectives.destroy, self._group, self.rank)
 
 
+class _SubCommunicators(dict[object, int]):
+    """The id of each split, by its parent, its ranks, and how often those have been split off."""
+
+
 @compound
-def _join(machine: Machine, me: HostThread, group: int, size: int, rank: int, device: int | None) -> Comm:
-    device = devices.current_context(machine, me).device.number if device is None else device
-    if group not in machine.groups:
+def _join(me: HostThread, group: int, size: int, rank: int, device: int | None) -> Comm:
+    device = devices.current_context(me).device.number if device is None else device
+    if group not in me.cluster.part(Communicators).by_id:
         raise NpuError(Code.INVALID_PARAM, f"{group!r} is nothing that get_root_info has returned in this process")
-    communicators.join(machine, me, group, size, rank, device)
+    collectives.join(me, group, size, rank, device)
     return Comm(group, size, rank, device)
 
 
 @compound
-def _init_all(
-    machine: Machine, me: HostThread, numbers: Sequence[int] | None, algorithm: Algorithm | None
-) -> list[Comm]:
+def _init_all(me: HostThread, numbers: Sequence[int] | None, algorithm: Algorithm | None) -> list[Comm]:
     numbers, group = (
-        range(len(machine.devices)) if numbers is None else numbers,
-        communicators.create(machine, me, algorithm),
+        range(len(me.cluster.devices)) if numbers is None else numbers,
+        collectives.create(me, algorithm),
     )
-    return [_join(machine, me, group, len(numbers), rank, int(device)) for rank, device in enumerate(numbers)]
+    return [_join(me, group, len(numbers), rank, int(device)) for rank, device in enumerate(numbers)]
 
 
 @compound
-def _split(machine: Machine, me: HostThread, comm: Comm, ranks: tuple[int, ...]) -> Comm | None:
-    parent = communicators.member(machine, comm._group, comm.rank)
+def _split(me: HostThread, comm: Comm, ranks: tuple[int, ...]) -> Comm | None:
+    parent = me.cluster.part(Communicators).joined(comm._group, comm.rank)
     if len(set(ranks)) != len(ranks) or not all(0 <= rank < comm.size for rank in ranks):
         raise NpuError(Code.INVALID_PARAM, f"{list(ranks)} must be ranks from 0 to {comm.size - 1}, each once")
     if comm.rank not in ranks:
         return None
     comm._splits[ranks] += 1
     key = parent, ranks, comm._splits[ranks]
-    if key not in machine.front_ends:
-        machine.front_ends[key] = communicators.create(machine, me, parent.algorithm)
-    return _join(machine, me, machine.front_ends[key], len(ranks), ranks.index(comm.rank), comm.device)
+    if key not in me.cluster.part(_SubCommunicators):
+        me.cluster.part(_SubCommunicators)[key] = collectives.create(me, parent.algorithm)
+    return _join(me, me.cluster.part(_SubCommunicators)[key], len(ranks), ranks.index(comm.rank), comm.device)
 
 
 def comm_init_all(devices: Sequence[int] | None = None, *, algorithm: Algorithm | None = None) -> list[Comm]:
@@ -73,7 +75,7 @@ def comm_init_all(devices: Sequence[int] | None = None, *, algorithm: Algorithm 
 
 def get_root_info(*, algorithm: Algorithm | None = None) -> int:
     """What the ranks of one communicator pass to `comm_init_root_info`."""
-    return int(call("hccl.GetRootInfo", "create", communicators.create, algorithm))
+    return int(call("hccl.GetRootInfo", "create", collectives.create, algorithm))
 
 
 def comm_init_root_info(size: int, root_info: int, rank: int) -> Comm:

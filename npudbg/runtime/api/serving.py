@@ -13,20 +13,25 @@ from npudbg.errors import NpuError
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.api.models import Model, arrays_for, infer, specs_for
+from npudbg.runtime.host.threads import calling_thread
 from npudbg.runtime.ops import devices, streams
 from npudbg.runtime.services import models
 from npudbg.runtime.services.models import Loaded
-from npudbg.runtime.services.requests import Ledger, Ticket
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.services.requests import RequestRecord, lanes_of, record_answer, record_arrival
+from npudbg.runtime.state.process import HostThread
 
 _Waiting = queue.Queue["Request | None"]
+
+
+def _now_ns() -> int:
+    me = calling_thread()
+    return me.clock_ns if me else 0
 
 
 class Request:
     """One sample on its way through a server."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: RequestRecord) -> None:
         self.id = ticket.id
         self._ticket, self._over = ticket, threading.Event()
         self._inputs: Sequence[Array] = ()
@@ -45,7 +50,7 @@ class Request:
 
     def _answer(self, outcome: list[Array] | NpuError) -> None:
         self._outcome, self._inputs = outcome, ()
-        call("Server.answer", "local", self._ticket.answer, outcome if isinstance(outcome, NpuError) else None)
+        call("Server.answer", "local", record_answer, self._ticket, outcome if isinstance(outcome, NpuError) else None)
         self._over.set()
 
 
@@ -71,15 +76,13 @@ def _tiles(requests: list[Request], sizes: Sequence[int]) -> Iterator[tuple[list
         yield tile, next(size for size in sizes if size >= len(tile))
 
 
-def _run_tile(
-    machine: Machine, me: HostThread, loaded: Loaded, tile: list[Request], size: int, stream: int
-) -> list[Array]:
+def _run_tile(me: HostThread, loaded: Loaded, tile: list[Request], size: int, stream: int) -> list[Array]:
     """The last sample fills the spare rows."""
     me.call.stack_id = tile[0]._ticket.stack_id
     for request in tile:
         request._ticket.run_ns, request._ticket.call_id = me.clock_ns, me.call.id
     rows = [request._inputs for request in tile + tile[-1:] * (size - len(tile))]
-    outputs = infer(machine, me, loaded, [np.stack(column) for column in zip(*rows, strict=True)], stream)
+    outputs = infer(me, loaded, [np.stack(column) for column in zip(*rows, strict=True)], stream)
     if any(output.shape[:1] != (size,) for output in outputs):
         raise NpuError(Code.MODEL_OUTPUT_NOT_MATCH, f"an output of {loaded.name} has no batch axis to split")
     return outputs
@@ -95,7 +98,7 @@ class Server(Closing):
         if not (isinstance(max_batch, int) and 1 <= max_batch <= 65536 and 0 <= window <= 3600):
             raise NpuError(Code.INVALID_PARAM, "max_batch must be from 1 to 65536, and the window from 0 to 3600 s")
         self.max_batch, self.window = max_batch, window
-        self._ledger: Ledger = call("Server", "create", Ledger.of)
+        call("Server", "create", lanes_of)
         self._lanes: dict[tuple[Loaded, int], tuple[_Waiting, threading.Thread]] = {}
         self._sizes: dict[object, list[int]] = {}
         self._lock, self._accepts = threading.Lock(), True
@@ -106,7 +109,7 @@ class Server(Closing):
         with self._lock:
             if not self._accepts:
                 raise NpuError(Code.INVALID_HANDLE, "the server has been closed")
-            request = Request(call("Server.submit", "query", self._ledger.open, loaded.name, priority))
+            request = Request(call("Server.submit", "query", record_arrival, loaded.name, priority))
             try:
                 request._inputs = arrays_for(loaded, sample)
                 self._sizes_for(loaded, request)
@@ -132,7 +135,7 @@ class Server(Closing):
             batch, closes_ns = [first], first._ticket.queued_ns + round(self.window * 1e9)
             with suppress(queue.Empty):
                 while len(batch) < self.max_batch:
-                    left_s = max(closes_ns - self._ledger.now_ns(), 0) / 1e9
+                    left_s = max(closes_ns - _now_ns(), 0) / 1e9
                     if (request := waiting.get(timeout=left_s) if left_s else waiting.get_nowait()) is None:
                         waiting.put(None)
                         break
@@ -144,7 +147,7 @@ class Server(Closing):
         for batch in self._batches(waiting):
             alike: dict[object, list[Request]] = {}
             for request in batch:
-                request._ticket.batched_ns, request._ticket.batch_size = self._ledger.now_ns(), len(batch)
+                request._ticket.batched_ns, request._ticket.batch_size = _now_ns(), len(batch)
                 alike.setdefault(tuple(array.shape for array in request._inputs), []).append(request)
             try:
                 if not stream:

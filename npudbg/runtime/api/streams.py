@@ -17,7 +17,7 @@ from npudbg.kernels.tensors import NUMPY_TYPES, Spec
 from npudbg.runtime.api.base import Closing, call, milliseconds
 from npudbg.runtime.api.memory import Buffer, Tensor, copy
 from npudbg.runtime.ops import copies, events, graphs, launches, streams
-from npudbg.runtime.state.host_memory import Place
+from npudbg.runtime.state.host_memory import NOWHERE
 
 CaptureMode = Literal["global", "thread_local", "relaxed"]
 
@@ -99,7 +99,7 @@ class Stream(Closing):
         outputs = [] if out is None else [out] if isinstance(out, Tensor) else list(out)
         request = request_for(op_type, inputs, [Spec(t.dtype.name, t.shape) for t in outputs], attrs)
         outputs = outputs or [Tensor.empty(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in request.outputs]
-        places = [x.buffer._place if isinstance(x, Tensor) else Place("pageable", None) for x in (*inputs, *outputs)]
+        places = [x.buffer._place if isinstance(x, Tensor) else NOWHERE for x in (*inputs, *outputs)]
         call("Stream.launch", "launch", launches.launch, self._handle, request, places)
         return outputs[0]
 

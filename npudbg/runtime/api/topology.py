@@ -7,7 +7,7 @@ import msgspec
 from npudbg.chips import topology
 from npudbg.runtime.api.base import call
 from npudbg.runtime.ops import devices
-from npudbg.runtime.state.machine import Machine
+from npudbg.runtime.state.cluster import Cluster
 
 
 class Route(NamedTuple):
@@ -21,15 +21,15 @@ class Topology:
     """The simulated machine's servers, NUMA nodes, devices and links."""
 
     def __init__(self) -> None:
-        self._machine: Machine = call("Topology", "local", lambda machine, _: machine)
-        self._graph: topology.Topology = self._machine.topology
+        self._cluster: Cluster = call("Topology", "local", lambda me: me.cluster)
+        self._graph: topology.Topology = self._cluster.topology
         graph = self._graph
         self.name, self.devices, self.servers = graph.server.name, graph.devices, graph.servers
         self.numa_nodes = graph.numa_nodes
 
     def capabilities(self, device: int) -> dict[str, Any]:
         """The device's place, and the sections of its chip's description."""
-        chip, graph, number = self._machine.chip, self._graph, self._machine.device(device).number
+        chip, graph, number = self._cluster.chip, self._graph, self._cluster.device(device).number
         place = {"server": graph.server_of(number), "numa_node": graph.numa_of(number)}
         place |= {"package": number // chip.dies, "die": number % chip.dies}
         described = {
@@ -39,12 +39,12 @@ class Topology:
 
     def route(self, source: int, target: int) -> Route:
         """How bytes get from one device to another."""
-        found = self._graph.route(self._machine.device(source).number, self._machine.device(target).number)
+        found = self._graph.route(self._cluster.device(source).number, self._cluster.device(target).number)
         return Route(found.kind, found.latency_ns, found.gbps, [f"d{source}", *(link.target for link in found.links)])
 
     def numa_distance(self, node: int, device: int) -> int:
         """0 for the device's own node, 1 for another of its server, and 2 for one of another server."""
-        return self._graph.numa_distance(node, self._machine.device(device).number)
+        return self._graph.numa_distance(node, self._cluster.device(device).number)
 
 
 def bind_numa(node: int | None) -> None:

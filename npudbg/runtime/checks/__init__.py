@@ -1,1 +1,1 @@
-"""The checks that make findings. They watch a run, and never change its codes or its schedule."""
+"""The checks that make findings. They watch a run through state/observer.py, and never change what it does."""

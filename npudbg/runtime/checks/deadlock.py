@@ -1,4 +1,7 @@
-"""Tells a deadlock from an idle program, and follows its chain of waits."""
+"""Tells a deadlock from an idle program, and follows its chain of waits.
+
+A deadlock ends the run, so it is looked for even when the checks are off.
+"""
 
 import signal
 import sys
@@ -9,177 +12,194 @@ from typing import cast
 from npudbg._core.engine import Action, Status, Task
 from npudbg._core.locks import Lock
 from npudbg.runtime.checks import mismatches
-from npudbg.runtime.ops.callbacks import WAITS_FOR_REPORT
+from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.findings import Finding, at
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread, Stream
+from npudbg.runtime.state.objects import Signal, Stream
+from npudbg.runtime.state.process import WAITS_FOR_REPORT, HostThread
 from npudbg.runtime.state.work import work_of
 from npudbg.text import sentence
 from npudbg.trace.recording import FrameRow, is_own_frame, is_standard_library
 from npudbg.trace.rows import Site
 
-Node = HostThread | Stream
+Waiter = HostThread | Stream
 _LONGEST_CHAIN = 64
 _BREAK_THE_CYCLE = "These wait for each other. Move one of the waits after what the others need."
+_HEADING = "Deadlock: nothing can make progress."
 
 
 def _frames(thread: HostThread) -> list[FrameRow]:
-    frame = sys._current_frames().get(thread.ident)
-    walked = traceback.walk_stack(frame) if frame else ()
-    return [
-        (f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked if not is_own_frame(f.f_code.co_filename)
-    ]
+    """Return the stack at which the thread stands now, without npudbg's own frames."""
+    top = sys._current_frames().get(thread.ident)
+    walked = traceback.walk_stack(top) if top else ()
+    frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    return [frame for frame in frames if not is_own_frame(frame[0])]
 
 
-def _something_outside_may_act(main: HostThread) -> bool:
-    """A signal handler of the program, or the Ctrl-C that a server waits for."""
+def _signal_may_come(main: HostThread) -> bool:
+    """Return whether the program has a signal handler, or waits for Ctrl-C as servers do with `Event().wait()`."""
     for number in signal.valid_signals():
         handler = signal.getsignal(number)
         is_own = str(getattr(handler, "__module__", "")).startswith("npudbg.")
         if callable(handler) and handler is not signal.default_int_handler and not is_own:
             return True
     inner = [(file.rpartition("/")[2], name) for file, _, name in _frames(main) if is_standard_library(file)][:3]
-    return inner[:2] == [("threading.py", "wait")] * 2 and not any(file == "queue.py" for file, _ in inner)
+    in_event_wait = inner[:2] == [("threading.py", "wait"), ("threading.py", "wait")]
+    return in_event_wait and not any(file == "queue.py" for file, _ in inner)
 
 
 class _Chain:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    """The waits that lead from one thread or stream to the next, as the sites of a finding."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self.sites: list[Site] = []
-        self.advice: list[str] = []
-        self._visited: set[Node] = set()
+        self._advice: list[str] = []
+        self._visited: set[Waiter] = set()
 
-    def follow(self, node: Node | None) -> None:
-        path: list[Node] = []
-        while node and node not in self._visited and len(self.sites) < _LONGEST_CHAIN:
-            self._visited.add(node)
-            path.append(node)
-            node = self._thread(node) if isinstance(node, HostThread) else self._stream(node)
-        if node in path:
-            self.advice.append(_BREAK_THE_CYCLE)
+    def follow(self, waiter: Waiter | None) -> None:
+        path: list[Waiter] = []
+        while waiter and waiter not in self._visited and len(self.sites) < _LONGEST_CHAIN:
+            self._visited.add(waiter)
+            path.append(waiter)
+            waiter = self._add_thread(waiter) if isinstance(waiter, HostThread) else self._add_stream(waiter)
+        if waiter in path:
+            self._advice.append(_BREAK_THE_CYCLE)
 
-    def _thread(self, thread: HostThread) -> Node | None:
-        what, following = thread.waits_for, None
+    def _add_thread(self, thread: HostThread) -> Waiter | None:
+        """Add the thread's wait, and return what it waits for."""
+        what = thread.waits_for
+        following: Waiter | None = None
         if isinstance(what, Task):
-            stream = cast(Stream, what.stream)
+            following = stream = cast(Stream, what.stream)
             target = f"{stream.full_name} to finish task {what.id} ({work_of(what).plan.name})"
-            following = cast(Node | None, stream)
         elif isinstance(what, HostThread):
-            target, following = f"the thread {what.name!r} to end", what
-        elif isinstance(what, Lock) and what.owner_id != thread.id and what.owner_id in self.machine.threads:
-            following = holder = self.machine.threads[what.owner_id]
+            following = what
+            target = f"the thread {what.name!r} to end"
+        elif isinstance(what, Lock) and what.owner_id != thread.id and what.owner_id in thread.process.threads:
+            following = holder = thread.process.threads[what.owner_id]
             target = f"a lock that the thread {holder.name!r} holds"
         else:
             target = what if isinstance(what, str) else "a Python lock, queue or event"
         if thread.call:
             stack_id = thread.call.stack_id
         else:
-            stack_id = self.machine.recording.stack([f for f in _frames(thread) if not is_standard_library(f[0])])
+            frames = [frame for frame in _frames(thread) if not is_standard_library(frame[0])]
+            stack_id = self._cluster.recording.stack(frames)
         text = f"the thread {thread.name!r} waits at {at(stack_id)} for {target}"
         self.sites.append(Site("thread", stack_id, text, None, thread.id, thread.clock_ns))
         return following
 
-    def _stream(self, stream: Stream) -> Node | None:
+    def _add_head(self, stream: Stream, head: Task, why: str) -> None:
+        task = f"task {head.id} ({work_of(head).plan.name}, from {at(head.stack_id)})"
+        self.sites.append(Site("stream", head.stack_id, f"{stream.full_name} stands at {task}: {why}", head.id))
+
+    def _add_stream(self, stream: Stream) -> Waiter | None:
+        """Add the task at which the stream stands, and return what that task waits for."""
         head = stream.head()
         if head is None:
             return None
         work = work_of(head)
-
-        def stands(why: str) -> None:
-            text = f"{stream.full_name} stands at task {head.id} ({work.plan.name}, from {at(head.stack_id)}): {why}"
-            self.sites.append(Site("stream", head.stack_id, text, head.id))
-
         if work.injected or stream.held:
-            stands(f"it hangs (injected by {work.injected})" if work.injected else "the stream is held")
-            self.advice.append("Synchronise with a timeout, to survive a task that never ends.")
+            why = f"it hangs (injected by {work.injected})" if work.injected else "the stream is held"
+            self._add_head(stream, head, why)
+            self._advice.append("Synchronise with a timeout, to survive a task that never ends.")
             return None
         if work.plan.recipe.kind == "collective":
-            why, late = mismatches.waits_for(self.machine, head)
-            stands(why)
+            why, late = mismatches.waits_for(self._cluster, head)
+            self._add_head(stream, head, why)
             if late is None:
-                self.advice.append("Make all ranks take part, with the same call.")
+                self._advice.append("Make all ranks take part, with the same call.")
             return late
         if work.signal is None:
-            stands("its report thread has not run it to the end")
-            self.advice.append("Keep the report thread in process_report, and let no callback wait for its own stream.")
-            return self.machine.threads.get(-1 if stream.report_thread is None else stream.report_thread)
-        queued = (task for other in self.machine.streams.values() for task in other.unfinished())
-        record = next((task for task in queued if task.flag is head.flag and task.launch.action == Action.SET), None)
-        if record:
-            behind = cast(Stream, record.stream)
-            stands(f"the record is queued on {behind.full_name}")
-            text = (
-                f"that record (task {record.id}, from {at(record.stack_id)}) is behind the head of {behind.full_name}"
+            self._add_head(stream, head, "its report thread has not run it to the end")
+            self._advice.append(
+                "Keep the report thread in process_report, and let no callback wait for its own stream."
             )
-            self.sites.append(Site("record", record.stack_id, text, record.id))
-            return behind
-        stands("no record that can still run will release it")
-        self._lost_record(head)
-        return None
+            threads = stream.context.share.process.threads
+            return None if stream.report_thread is None else threads.get(stream.report_thread)
+        return self._add_wait(stream, head, work.signal)
 
-    def _lost_record(self, wait: Task) -> None:
-        lost = work_of(wait).signal
-        assert lost
-        record, reset = lost.last_record, lost.flag.cleared_by
+    def _add_wait(self, stream: Stream, wait: Task, awaited: Signal) -> Stream | None:
+        queued = (task for other in self._cluster.streams.values() for task in other.unfinished())
+        record = next((task for task in queued if task.flag is wait.flag and task.launch.action == Action.SET), None)
         if record is None:
-            self.advice.append(f"{lost.name} was never recorded. Record it, or drop the wait at {at(wait.stack_id)}.")
+            self._add_head(stream, wait, "no record that can still run will release it")
+            self._add_lost_record(wait, awaited)
+            return None
+        other = cast(Stream, record.stream)
+        self._add_head(stream, wait, f"the record is queued on {other.full_name}")
+        text = f"that record (task {record.id}, from {at(record.stack_id)}) is behind the head of {other.full_name}"
+        self.sites.append(Site("record", record.stack_id, text, record.id))
+        return other
+
+    def _add_lost_record(self, wait: Task, lost: Signal) -> None:
+        record = lost.last_record
+        if record is None:
+            self._advice.append(f"{lost.name} was never recorded. Record it, or drop the wait at {at(wait.stack_id)}.")
             return
         fate = "was dropped" if record.status == Status.DROPPED else "has run"
         text = f"the last record of {lost.name} (task {record.id}, from {at(record.stack_id)}) {fate}"
         self.sites.append(Site("record", record.stack_id, text, record.id))
         if record.status == Status.DROPPED:
-            self.advice.append("After an abort or a stop, also abort the streams that wait for the lost work.")
-        elif reset:
+            self._advice.append("After an abort or a stop, also abort the streams that wait for the lost work.")
+        elif reset := lost.flag.cleared_by:
             text = f"the reset at {at(reset.stack_id)} (task {reset.id}) cleared that record, and no other is queued"
             self.sites.append(Site("reset", reset.stack_id, text, reset.id))
-            self.advice.append("Order each record after the reset before it, or use an event for each round.")
+            self._advice.append("Order each record after the reset before it, or use an event for each round.")
         else:
-            self.advice.append(f"An earlier wait took that record. {lost.name} needs one record for each wait.")
+            self._advice.append(f"An earlier wait took that record. {lost.name} needs one record for each wait.")
 
     def tell(self, heading: str, is_error: bool) -> Finding | None:
-        finding = self.machine.findings.first("deadlock", self.machine.engine.progress, is_error)
+        finding = self._cluster.findings.first("deadlock", self._cluster.engine.progress, is_error)
         if finding:
             lines = [heading, *(f"  {sentence(site.text)}." for site in self.sites)]
-            advice = self.advice[0] if self.advice else "No thread is left to end this wait. Check for one that failed."
+            advice = next(iter(self._advice), "No thread is left to end this wait. Check for one that failed.")
             finding.tell("\n".join(lines), advice, self.sites, is_error)
         return finding
 
 
-def has_outsiders(machine: Machine) -> bool:
-    """Whether a Python thread lives that takes no part, such as one from before the simulation."""
-    own = {thread.ident for thread in machine.threads.values()}
-    return any(t.ident not in own and t not in machine.ended_threads for t in threading.enumerate())
+def has_outsiders(cluster: Cluster) -> bool:
+    """Return whether a Python thread lives that takes no part, such as one from before the simulation."""
+    own = {thread.ident for thread in cluster.threads}
+    return any(one.ident not in own and one not in cluster.ended_threads for one in threading.enumerate())
 
 
-def find(machine: Machine) -> str | None:
-    """Call it when nothing can act by itself. Records a deadlock, and returns its message."""
-    threads = cast("list[HostThread]", machine.gate.threads)
-    stuck = [thread for thread in threads if isinstance(thread.waits_for, Task)]
+def _is_only_idle(cluster: Cluster) -> bool:
+    """Return whether the threads wait only for something that may still come from outside."""
+    threads = cluster.threads
+    main = threads[0]
+    if any(isinstance(thread.waits_for, Task) for thread in threads):
+        return False
     joined = [thread.waits_for for thread in threads if isinstance(thread.waits_for, HostThread)]
-    unserved = any(thread.waits_for is WAITS_FOR_REPORT for thread in (*threads[:1], *joined))
-    if not (stuck or unserved) and (
-        has_outsiders(machine)
-        or any(t.waits_for == "a poll" for t in threads)
-        or _something_outside_may_act(threads[0])
-    ):
+    if any(thread.waits_for is WAITS_FOR_REPORT for thread in (main, *joined)):
+        return False
+    return has_outsiders(cluster) or any(thread.waits_for == "a poll" for thread in threads) or _signal_may_come(main)
+
+
+def find(cluster: Cluster) -> str | None:
+    """Record a deadlock and return its message, if there is one. Call this when nothing can act by itself."""
+    if _is_only_idle(cluster):
         return None
-    mismatches.on_standstill(machine)
-    chain = _Chain(machine)
-    nodes: list[Node] = [*stuck, *threads, *machine.streams.values()]
-    causes = [one for one in machine.findings.known.values() if one.kind == "collective-mismatch"]
-    for node in nodes[:1] if causes else nodes:
-        chain.follow(node)
-    heading = "Deadlock: nothing can make progress."
-    finding = chain.tell(heading, is_error=True)
-    lines = [f"{one.summary}\n{one.advice}" for one in causes or filter(None, [finding])]
-    return machine.findings.rendered("\n".join([heading] * bool(causes) + lines)) or heading
+    cluster.observer.standstill()
+    on_tasks = [thread for thread in cluster.threads if isinstance(thread.waits_for, Task)]
+    waiters: list[Waiter] = [*on_tasks, *cluster.threads, *cluster.streams.values()]
+    causes = [one for one in cluster.findings.known.values() if one.kind == "collective-mismatch"]
+    chain = _Chain(cluster)
+    for waiter in waiters[:1] if causes else waiters:
+        chain.follow(waiter)
+    finding = chain.tell(_HEADING, is_error=True)
+    if causes:
+        message = "\n".join([_HEADING, *(f"{cause.summary}\n{cause.advice}" for cause in causes)])
+    else:
+        message = f"{finding.summary}\n{finding.advice}" if finding else _HEADING
+    return cluster.findings.rendered(message)
 
 
-def stranded(machine: Machine) -> None:
+def report_stranded_streams(cluster: Cluster) -> None:
     """Warn of streams that could never finish, in a program that ended without waiting for them."""
-    chain = _Chain(machine)
-    for stream in machine.streams.values():
+    chain = _Chain(cluster)
+    for stream in cluster.streams.values():
         if not stream.persistent and (head := stream.head()) and work_of(head).signal:
             chain.follow(stream)
-    if chain.sites and not any(finding.kind == "deadlock" for finding in machine.findings.known.values()):
+    if chain.sites and not cluster.findings.has("deadlock"):
         chain.tell("The program ended with streams that could never finish.", is_error=False)

@@ -4,45 +4,64 @@ from npudbg._core.engine import Task
 from npudbg.kernels.tile import hazards
 from npudbg.kernels.tile.hazards import Access, Hazard, Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.kernels.tile.program import PIPES
+from npudbg.kernels.tile.program import PIPES, View
+from npudbg.runtime.checks.accesses import role, verb
+from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.findings import at
-from npudbg.runtime.state.machine import Machine
 from npudbg.runtime.state.work import work_of
 from npudbg.trace.rows import Site
 
 
-def _site(machine: Machine, task: Task, kernel: TiledKernel, access: Access) -> Site:
-    program, one = kernel.program, kernel.program.instructions[access.instruction]
-    role, name = "write" if access.is_write else "read", program.buffers[access.view.buffer].name
-    text = f"{one.op} on the {PIPES[one.pipe]} pipe of block {kernel.block_of(access.instruction)} {role}s {name}"
-    return Site(role, machine.recording.stack([program.sites[one.site]]), text, task.id)
+def _fixed_offset(view: View) -> int | None:
+    """Return the view's offset, unless it depends on values."""
+    return view.offset if view.register is None else None
 
 
-def _tell(machine: Machine, task: Task, kernel: TiledKernel, hazard: Hazard) -> None:
-    first, second = (_site(machine, task, kernel, access) for access in (hazard.first, hazard.second))
-    finding = machine.findings.first("pipe-hazard", first.stack_id, second.stack_id, hazard.across_blocks)
-    if finding is None:
-        return
-    name = work_of(task).plan.recipe.op_type
-    a, b = (kernel.program.instructions[access.instruction] for access in (hazard.first, hazard.second))
-    pair = f'"{PIPES[a.pipe]}", "{PIPES[b.pipe]}"'
-    cause = "no flag orders them"
-    advice = f"Put tile.set_flag({pair}) after the first and tile.wait_flag({pair}) before the second."
-    if hazard.across_blocks:
-        cause, advice = "blocks run in no order", "Give each block its own part of the output, as tile.tiles does."
-    finding.tell(
-        f"In {name}, {first.text} ({at(first.stack_id)}), and {second.text} ({at(second.stack_id)}). "
-        f"They meet on the same elements, and {cause}.",
-        advice,
-        [second, first, Site("submitted", task.stack_id, f"{name} is launched", task.id)],
-    )
+def _pipe_of(kernel: TiledKernel, access: Access) -> str:
+    return PIPES[kernel.program.instructions[access.instruction].pipe]
 
 
-def check(machine: Machine, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
-    """Without `offsets`, which a run on values gives, addresses that depend on values are left out."""
-    if machine.findings.enabled and not kernel.program.is_built_in and not kernel.certain_fault:
-        if kernel not in machine.hazards or (kernel.is_dynamic and offsets):
-            known = offsets or (lambda view: view.offset if view.register is None else None)
-            machine.hazards[kernel] = hazards.find(kernel, known)
-        for hazard in machine.hazards[kernel]:
-            _tell(machine, task, kernel, hazard)
+class PipeHazards:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._found: dict[TiledKernel, list[Hazard]] = {}
+
+    def check(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
+        """Report the kernel's hazards. They are searched once, unless its addresses depend on values."""
+        if kernel.program.is_built_in or kernel.certain_fault:
+            return
+        if kernel not in self._found or (kernel.is_dynamic and offsets):
+            self._found[kernel] = hazards.find(kernel, offsets or _fixed_offset)
+        for hazard in self._found[kernel]:
+            self._tell(task, kernel, hazard)
+
+    def _site(self, task: Task, kernel: TiledKernel, access: Access) -> Site:
+        program = kernel.program
+        instruction = program.instructions[access.instruction]
+        text = (
+            f"{instruction.op} on the {_pipe_of(kernel, access)} pipe of block {kernel.block_of(access.instruction)} "
+            f"{verb(access.is_write)} {program.buffers[access.view.buffer].name}"
+        )
+        stack_id = self._cluster.recording.stack([program.sites[instruction.site]])
+        return Site(role(access.is_write), stack_id, text, task.id)
+
+    def _tell(self, task: Task, kernel: TiledKernel, hazard: Hazard) -> None:
+        first = self._site(task, kernel, hazard.first)
+        second = self._site(task, kernel, hazard.second)
+        finding = self._cluster.findings.first("pipe-hazard", first.stack_id, second.stack_id, hazard.across_blocks)
+        if finding is None:
+            return
+        if hazard.across_blocks:
+            cause = "blocks run in no order"
+            advice = "Give each block its own part of the output, as tile.tiles does."
+        else:
+            pair = f'"{_pipe_of(kernel, hazard.first)}", "{_pipe_of(kernel, hazard.second)}"'
+            cause = "no flag orders them"
+            advice = f"Put tile.set_flag({pair}) after the first and tile.wait_flag({pair}) before the second."
+        name = work_of(task).plan.recipe.op_type
+        finding.tell(
+            f"In {name}, {first.text} ({at(first.stack_id)}), and {second.text} ({at(second.stack_id)}). "
+            f"They meet on the same elements, and {cause}.",
+            advice,
+            [second, first, Site("submitted", task.stack_id, f"{name} is launched", task.id)],
+        )

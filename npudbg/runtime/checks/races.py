@@ -1,69 +1,84 @@
-"""Words for two accesses that nothing orders."""
-
-from typing import TYPE_CHECKING
+"""Findings for two accesses to the same bytes that nothing orders."""
 
 from npudbg.runtime.checks import lifetimes
-from npudbg.runtime.checks.accesses import Access, Touch, buffer_name, name_of, site_of, stream_of, verb
+from npudbg.runtime.checks.accesses import Access, HostAccess, buffer_name, name_of, site_of, stream_of, verb
+from npudbg.runtime.checks.memory import WatchedMemory
 from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.objects import Allocation, Stream
 from npudbg.text import sentence, size
 
-if TYPE_CHECKING:
-    from npudbg.runtime.checks.memory import MemoryChecks
 
-
-def _advice(checks: "MemoryChecks", first: Access, second: Access, on_host: bool) -> str:
-    one, other = stream_of(first), stream_of(second)
-    lines = checks.findings.apart(first.stack_id, second.stack_id)
-    after, before = (f"line {f.line}" for f in lines) if lines else (at(first.stack_id), at(second.stack_id))
+def _advice(memory: WatchedMemory, first: Access, second: Access, on_host: bool) -> str:
+    one = stream_of(first)
+    other = stream_of(second)
+    lines = memory.findings.parting_lines(first.stack_id, second.stack_id)
+    after, before = (f"line {frame.line}" for frame in lines) if lines else (at(first.stack_id), at(second.stack_id))
     if one is None:
         return f"Order the two threads with a lock, a queue or a join, so that {after} is over before {before}."
-    if unshared := other is None and checks.unshared_sync(first):
-        return unshared
     if other is None:
-        why = "" if on_host else " A synchronous copy or memset waits for no stream."
-        spare = ", or use another buffer meanwhile" * on_host
-        return f"Synchronise {one.full_name}, or an event recorded on it after {after}, before {before}{spare}.{why}"
-    advice = f"Record an event on {one.full_name} after {after}, and wait for it on {other.full_name} before {before}."
-    if one.context.device.has_framework:
+        wait = f"Synchronise {one.full_name}, or an event recorded on it after {after}, before {before}"
+        if unshared := memory.advice_on_unshared_sync(first):
+            return unshared
+        if on_host:
+            return f"{wait}, or use another buffer meanwhile."
+        return f"{wait}. A synchronous copy or memset waits for no stream."
+    if one.context.share.has_framework:
         advice = f"Make {other.full_name} wait for {one.full_name} with wait_stream, after {after} and before {before}."
-    for submitted, stream, stack_id in reversed(checks.syncs):
-        if first.id <= submitted < second.id and stream is not one:
-            return f"{advice} The sync at {at(stack_id)} covers only {stream.full_name}."
+    else:
+        wait = f"wait for it on {other.full_name} before {before}"
+        advice = f"Record an event on {one.full_name} after {after}, and {wait}."
+    return f"{advice} {_likely_mistake(memory, first, second, one, other)}".rstrip()
+
+
+def _likely_mistake(memory: WatchedMemory, first: Access, second: Access, one: Stream, other: Stream) -> str:
+    """Return why the author may have thought the two streams ordered, or nothing."""
+    for sync in reversed(memory.syncs):
+        if first.id <= sync.tasks_before < second.id and sync.stream is not one:
+            return f"The sync at {at(sync.stack_id)} covers only {sync.stream.full_name}."
     if one.context is not other.context:
-        return f"{advice} They are in different contexts, and synchronize_device covers only the current one."
-    return advice + " The default stream waits for no other, nor they for it." * (0 in (one.handle, other.handle))
+        return "They are in different contexts, and synchronize_device covers only the current one."
+    if 0 in (one.handle, other.handle):
+        return "The default stream waits for no other, nor they for it."
+    return ""
+
+
+def _describe_bytes(owner: Allocation | None, start: int, stop: int) -> str:
+    if owner is None:
+        return f"the memory at {start:#x}"
+    if 1 < stop - start < owner.size_bytes:
+        return f"{size(stop - start)} at offset {start - owner.address:,} of {buffer_name(owner)}"
+    return buffer_name(owner)
 
 
 def on_race(
-    checks: "MemoryChecks", earlier: Access, wrote: bool, later: Access, writes: bool, start: int, stop: int
+    memory: WatchedMemory, earlier: Access, wrote: bool, later: Access, writes: bool, start: int, stop: int
 ) -> None:
+    """Report two unordered accesses. `earlier` took effect first, and `first` below was submitted first."""
     pair = (earlier, wrote), (later, writes)
     (first, first_writes), (second, second_writes) = pair if earlier.id < later.id else pair[::-1]
-    on_host = checks.machine.device_at(start) is None or isinstance(first, Touch) or isinstance(second, Touch)
-    waited = [stream_of(access) is None for access in (first, second)]
-    if on_host and all(waited):
+    by_host = isinstance(first, HostAccess) or isinstance(second, HostAccess)
+    in_host_memory = by_host or memory.cluster.device_at(start) is None
+    synchronous = [stream_of(access) is None for access in (first, second)]
+    if in_host_memory and all(synchronous):
         return  # Between host threads alone it is Python's business.
     for access in (earlier, later):
-        if isinstance(access.id, int) and access.id in checks.unwritten_reads:
-            checks.findings.retract("uninitialized-read", checks.unwritten_reads.pop(access.id))
-    old, owner = checks.owner(start, first.id), checks.owner(start, second.id)
-    if old and owner and old is not owner and not isinstance(first, Touch):
-        lifetimes.reused_early(checks, old, first, first_writes, owner, site_of(second, second_writes))
+        if isinstance(access.id, int) and access.id in memory.unwritten_reads:
+            memory.findings.retract("uninitialized-read", memory.unwritten_reads.pop(access.id))
+    old = memory.owner(start, first.id)
+    owner = memory.owner(start, second.id)
+    if old and owner and old is not owner and not isinstance(first, HostAccess):
+        lifetimes.reused_early(memory, old, first, first_writes, owner, site_of(second, second_writes))
         return
-    on_host = on_host and any(waited)
-    key = frozenset((first.stack_id, second.stack_id))
-    if finding := checks.findings.first("host-race" if on_host else "stream-race", key):
-        lines = checks.findings.apart(first.stack_id, second.stack_id)
+
+    on_host = in_host_memory and any(synchronous)
+    kind = "host-race" if on_host else "stream-race"
+    if finding := memory.findings.first(kind, frozenset((first.stack_id, second.stack_id))):
+        lines = memory.findings.parting_lines(first.stack_id, second.stack_id)
         here, there = (frame.site for frame in lines) if lines else (at(first.stack_id), at(second.stack_id))
-        what = buffer_name(owner) if owner else f"the memory at {start:#x}"
-        if owner and 1 < stop - start < owner.size_bytes:
-            what = f"{size(stop - start)} at offset {start - owner.address:,} of {what}"
-        luck = "They happened to come in that order" if first is earlier else "The second overtook the first"
-        finding.tell(
-            sentence(
-                f"{name_of(first)} ({here}) {verb(first_writes)} {what}, and {name_of(second)} ({there}) "
-                f"{verb(second_writes)} it, with nothing to order them. {luck} in this run."
-            ),
-            _advice(checks, first, second, on_host),
-            [site_of(first, first_writes), site_of(second, second_writes)],
+        outcome = "They happened to come in that order" if first is earlier else "The second overtook the first"
+        summary = (
+            f"{name_of(first)} ({here}) {verb(first_writes)} {_describe_bytes(owner, start, stop)}, and "
+            f"{name_of(second)} ({there}) {verb(second_writes)} it, with nothing to order them. {outcome} in this run."
         )
+        sites = [site_of(first, first_writes), site_of(second, second_writes)]
+        finding.tell(sentence(summary), _advice(memory, first, second, on_host), sites)

@@ -3,67 +3,77 @@
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
 from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
-from npudbg.trace.format import CHECKPOINT_PAGE_BYTES
+from npudbg.trace import records
+from npudbg.trace.format import CHECKPOINT_PAGE_BYTES as PAGE_BYTES
 from npudbg.trace.recording import Recording
 
-_FEWEST_TASKS, _MOST_TASKS = 256, 4096
+_FEWEST_TASKS = 256
+_MOST_TASKS = 4096
+# A checkpoint is cheap if it stores this much for each task since the last, or one byte of so many written.
 _CHEAP_BYTES_PER_TASK = 2048
 _REWRITES = 128
 
 
 class Checkpoints:
-    """Each stores the pages written since the last. They use at most half of the data budget."""
+    """Each checkpoint stores the pages written since the last. Together they use at most half of the data budget."""
 
     def __init__(self, recording: Recording, memories: list[SparseMemory]) -> None:
         self._recording = recording
         self._memories = memories
-        self._room = recording.data_left // 2
+        self._room_bytes = recording.data_left // 2
         self._dirty: dict[int, int | None] = {}
-        """For each page, the upload or memset that covered it whole, if that was its last write."""
-        self._tasks = self._written_bytes = self._pages_to_store = 0
+        """For each written page, the upload or memset that covered it whole, or None if its bytes must be stored."""
+        self._tasks = 0
+        self._written_bytes = 0
+        self._pages_to_store = 0
         self.active = recording.recorder is not None
 
     def note_write(self, address: int, size_bytes: int, source_task_id: int | None) -> None:
-        dirty, stop = self._dirty, address + size_bytes
-        for page in range(
-            address // CHECKPOINT_PAGE_BYTES, (stop + CHECKPOINT_PAGE_BYTES - 1) // CHECKPOINT_PAGE_BYTES
-        ):
-            whole = (
-                source_task_id
-                and address <= page * CHECKPOINT_PAGE_BYTES
-                and (page + 1) * CHECKPOINT_PAGE_BYTES <= stop
-            )
-            self._pages_to_store += (not whole) - (dirty.get(page, 0) is None)
-            dirty[page] = source_task_id if whole else None
+        """Note a write. A `source_task_id` says that the trace holds that task's bytes already."""
+        dirty = self._dirty
+        stop = address + size_bytes
+        for page in range(address // PAGE_BYTES, (stop + PAGE_BYTES - 1) // PAGE_BYTES):
+            was_to_store = dirty.get(page, 0) is None
+            if source_task_id and address <= page * PAGE_BYTES and (page + 1) * PAGE_BYTES <= stop:
+                dirty[page] = source_task_id
+                if was_to_store:
+                    self._pages_to_store -= 1
+            elif not was_to_store:
+                dirty[page] = None
+                self._pages_to_store += 1
         self._written_bytes += size_bytes
 
     def after(self, task: Task, now_ns: int) -> None:
-        """Take one when it is small beside the work that it saves, or when it is long overdue."""
+        """Take a checkpoint if it is small beside the work that it saves, or if one is long overdue."""
         self._tasks += 1
         if self._tasks >= _FEWEST_TASKS:
-            cheap = max(self._written_bytes // _REWRITES, self._tasks * _CHEAP_BYTES_PER_TASK)
-            if self._pages_to_store * CHECKPOINT_PAGE_BYTES <= cheap or self._tasks >= _MOST_TASKS:
+            cheap_bytes = max(self._written_bytes // _REWRITES, self._tasks * _CHEAP_BYTES_PER_TASK)
+            if self._pages_to_store * PAGE_BYTES <= cheap_bytes or self._tasks >= _MOST_TASKS:
                 self._take(task, now_ns)
 
+    def _store(self, page: int) -> int | None:
+        """Return the blob of the page's bytes, or None if the budget has no room for it."""
+        if self._room_bytes < PAGE_BYTES:
+            return None
+        device, offset = divmod(page * PAGE_BYTES - DEVICE_BASE, DEVICE_WINDOW)
+        left_before = self._recording.data_left
+        blob_id = self._recording.blob(memoryview(self._memories[device])[offset : offset + PAGE_BYTES])
+        self._room_bytes -= left_before - self._recording.data_left
+        return blob_id
+
     def _take(self, task: Task, now_ns: int) -> None:
-        recording, rows = self._recording, []
-        for page, source in self._dirty.items():
-            blob_id = None
-            if source is None:
-                number, offset = divmod(page * CHECKPOINT_PAGE_BYTES - DEVICE_BASE, DEVICE_WINDOW)
-                before = recording.data_left
-                if self._room >= CHECKPOINT_PAGE_BYTES:
-                    blob_id = recording.blob(
-                        memoryview(self._memories[number])[offset : offset + CHECKPOINT_PAGE_BYTES]
-                    )
-                self._room -= before - recording.data_left
-                if blob_id is None:
-                    self.active = False
-                    return
-            rows.append((page, blob_id, source))
-        number = recording.new_id("_checkpoint")
-        for page, blob_id, source in rows:
-            recording.row("_page", page, number, blob_id, source)
-        recording.row("_checkpoint", now_ns, task.id, number)
+        pages = []
+        for page, source_task_id in self._dirty.items():
+            blob_id = self._store(page) if source_task_id is None else None
+            if blob_id is None and source_task_id is None:
+                self.active = False
+                return
+            pages.append((page, blob_id, source_task_id))
+        number = self._recording.next_id(records.Checkpoint)
+        for page, blob_id, source_task_id in pages:
+            self._recording.write(records.CheckpointPage(page, number, blob_id, source_task_id))
+        self._recording.write(records.Checkpoint(now_ns, task.id, number))
         self._dirty.clear()
-        self._tasks = self._written_bytes = self._pages_to_store = 0
+        self._tasks = 0
+        self._written_bytes = 0
+        self._pages_to_store = 0

@@ -1,224 +1,172 @@
-"""The end of a task: it reads its inputs and writes its outputs, or faults."""
+"""The end of a task: it reads its inputs and writes its outputs, or it faults."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import fault_code
-from npudbg.diagnosis.error_bits import MTE_BAD_ADDRESS
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.checks import outcomes, pipes
 from npudbg.runtime.device import nonfinite
-from npudbg.runtime.state.host_memory import BadPointer, Place
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import Allocation, Device, Stream
+from npudbg.runtime.device.checkpoints import Checkpoints
+from npudbg.runtime.device.operands import arrays_of, check_addresses
+from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.devices import Device
+from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.work import Work, work_of
-from npudbg.text import size
-
-
-def take_effect(machine: Machine, task: Task) -> None:
-    """`task.payload` holds the places of host operands, by their position among inputs and outputs."""
-    if task.code:
-        return
-    if task.payload and machine.memory_checks:
-        machine.memory_checks.flights.arrived(task)
-    fault = machine.computed.pop(task.id) if task.id in machine.computed else _effect(machine, task)
-    if fault:
-        resource = None if "on_host" in fault.details else work_of(task).plan.cost.resource
-        task.code, task.payload = fault_code(resource, timed_out="hangs" in fault.details), fault
-
-
-def compute_at_launch(machine: Machine, task: Task) -> None:
-    """Its time, its fault and its accesses still come when the device gets to it."""
-    machine.computed[task.id] = _effect(machine, task)
-    work_of(task).idle_at = -1
+from npudbg.trace import records
 
 
 def too_large() -> KernelFault:
     return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
 
 
-def _effect(machine: Machine, task: Task) -> KernelFault | None:
-    work = work_of(task)
-    try:
-        if work.checked_at != machine.engine.epoch:
-            check_addresses(machine, work)
-            work.checked_at = machine.engine.epoch
-        if not machine.options.timing_only:
-            machine.compute(task)
-        elif tiled := work.plan.recipe.tiled:
-            pipes.check(machine, task, tiled, None)
-            if certain := tiled.certain_fault:
-                return KernelFault(str(certain), **certain.details)
-        elif not task.payload:
-            work.idle_at = work.checked_at
-    except KernelFault as fault:
-        return fault.with_traceback(None)
-    except MemoryError:
-        return too_large()
-    return None
+def executor_of(cluster: Cluster) -> "Executor":
+    return cluster.part(Executor, cluster)
 
 
-def check_addresses(machine: Machine, work: Work) -> None:
-    for position, operand in enumerate((*work.inputs, *work.outputs)):
-        if operand is None or operand.space == "constant" or operand.size_bytes == 0:
-            continue
-        name = work.operand_name(position)
-        if operand.space != "device":
-            if work.is_kernel and machine.options.run_mode != "device":
-                raise KernelFault(
-                    f"{name} is {operand.space} host memory or a wild pointer, which a kernel cannot reach. "
-                    "Copy it to the device, or pass --run-mode device if the program is meant for a board",
-                    operand=name, error_bits=MTE_BAD_ADDRESS,
-                )  # fmt: skip
-            continue
-        address = operand.address or 0
-        owner = machine.device_at(address)
-        if owner is None:
-            raise KernelFault(f"{name} is a null pointer", operand=name, address=0, error_bits=MTE_BAD_ADDRESS)
-        if work.is_kernel and owner is not work.device and owner.number not in work.device.peers:
-            raise KernelFault(
-                f"{name} is on device {owner.number}, to which device {work.device.number} has no peer access",
-                operand=name, address=address, error_bits=MTE_BAD_ADDRESS,
-            )  # fmt: skip
-        bad = owner.memory.first_unmapped(address, operand.size_bytes)
-        if bad is not None:
-            nearest = _nearest(owner, address)
-            raise KernelFault(
-                f"{name} reaches the unmapped address {bad:#x}; {_against(machine, operand, nearest)}",
-                operand=name, address=bad, allocation_id=nearest and nearest.id, error_bits=MTE_BAD_ADDRESS,
-            )  # fmt: skip
+class Executor:
+    """Computes the tasks of a cluster. A task's payload holds the places of its host operands, by position."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self.checkpoints = Checkpoints(cluster.recording, [device.memory for device in cluster.devices])
+        self.compute: Callable[[Task], None] = self.compute_values
+        """A replay puts its own function here, which first supplies the bytes that came from the host."""
+        self._computed_early: dict[int, KernelFault | None] = {}
+        """The unfinished tasks that were computed at their launch, each with the fault that its end will bring."""
+        self._origins = nonfinite.Origins()
 
-def _nearest(device: Device, address: int) -> Allocation | None:
-    """The allocation closest to the address: a live one before a freed one, and then the latest."""
+    def take_effect(self, task: Task) -> None:
+        """Give a task that has just ended its effect, or its fault."""
+        if task.code:
+            return
+        if task.payload:
+            self._cluster.observer.host_operands_reached(task)
+        fault = self._computed_early.pop(task.id) if task.id in self._computed_early else self._run(task)
+        if fault:
+            resource = None if "on_host" in fault.details else work_of(task).plan.cost.resource
+            task.code = fault_code(resource, timed_out="hangs" in fault.details)
+            task.payload = fault
 
-    def distance(a: Allocation) -> int:
-        return max(a.address - address, address - (a.address + a.size_bytes - 1), 0)
+    def compute_at_launch(self, task: Task) -> None:
+        """Compute the values now. The task's time, its fault and its accesses still come when the device runs it."""
+        self._computed_early[task.id] = self._run(task)
+        work_of(task).idle_at = -1
 
-    return min((*device.allocations.values(), *reversed(device.freed)), key=distance, default=None)
-
-
-def _against(machine: Machine, operand: Operand, nearest: Allocation | None) -> str:
-    if nearest is None:
-        return "nothing is allocated on that device"
-    site, start = machine.recording.site, operand.address or 0
-    buffer = f"the {size(nearest.size_bytes)} buffer allocated at {site(nearest.alloc_stack_id)}"
-    end = nearest.address + nearest.size_bytes
-    if nearest.free_ns is not None:
-        buffer += f" and freed at {site(nearest.free_stack_id)}"
-        if nearest.address <= start < end:
-            return f"it lies in {buffer}"
-    if start < nearest.address:
-        return f"it starts {size(nearest.address - start)} before {buffer}"
-    if start >= end:
-        return f"it starts {size(start - end)} past the end of {buffer}"
-    return f"its {size(operand.size_bytes)} run {size(start + operand.size_bytes - end)} past {buffer}"
-
-
-def _view(machine: Machine, operand: Operand | None) -> Array | None:
-    if operand is None or operand.space in ("pinned", "pageable"):
-        return None
-    if operand.space == "constant" or operand.size_bytes == 0:
-        return operand.over(operand.spec.constant)
-    memory = cast(Device, machine.device_at(operand.address or 0)).memory
-    return operand.over(memory, (operand.address or 0) - memory.base)
-
-
-def _with_host_views(
-    work: Work, views: Sequence[Array | None], places: dict[int, Place], writable: bool
-) -> list[Array | None]:
-    arrays, operands = list(views), (*work.inputs, *work.outputs)
-    for position, place in places.items():
-        operand = cast(Operand, operands[position])
+    def _run(self, task: Task) -> KernelFault | None:
+        cluster = self._cluster
+        work = work_of(task)
         try:
-            size_bytes = operand.size_bytes
-            arrays[position] = operand.over(
-                size_bytes and place.view(size_bytes, writable or position >= len(work.inputs))
-            )
-        except BadPointer as error:
-            name = work.operand_name(position)
-            raise KernelFault(f"{name}: {error.message}", operand=name, error_bits=MTE_BAD_ADDRESS) from None
-    return arrays
+            if work.checked_at != cluster.engine.epoch:
+                check_addresses(cluster, work)
+                work.checked_at = cluster.engine.epoch
+            if not cluster.options.timing_only:
+                self.compute(task)
+            elif tiled := work.plan.recipe.tiled:
+                cluster.observer.tiles_ran(task, tiled, None)
+                if certain := tiled.certain_fault:
+                    return KernelFault(str(certain), **certain.details)
+            elif not task.payload:
+                work.idle_at = work.checked_at  # Its repeats have nothing to do until memory is unmapped.
+        except KernelFault as fault:
+            return fault.with_traceback(None)
+        except MemoryError:
+            return too_large()
+        return None
+
+    def compute_values(self, task: Task) -> None:
+        """Evaluate the task, record what a later rebuild cannot compute again, and write the outputs."""
+        work = work_of(task)
+        recipe = work.plan.recipe
+        arrays = arrays_of(self._cluster, task)
+        inputs = arrays[: len(work.inputs)]
+        targets = cast("list[Array]", arrays[len(work.inputs) :])
+        if task.payload or work.device.exposed:
+            self._record_host_inputs(task, inputs)
+
+        if recipe.foreign and not work.share.has_framework:
+            outputs, magnitude, overflowed, run = self._evaluate_foreign(task, inputs, targets)
+        else:
+            outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
+        if run:
+            self._cluster.observer.tiles_ran(task, run.kernel, run.offset_of)
+        if work.change_outputs:
+            outputs = [output.copy() for output in outputs]
+            work.change_outputs(task, outputs)
+            magnitude = None if magnitude is None else effects.magnitude_of(recipe, outputs)
+        if work.change_outputs or recipe.is_users:
+            for slot, output in enumerate(outputs):
+                self._record_data(task, True, slot, output)
+
+        if magnitude is not None and not math.isfinite(magnitude):
+            is_origin = self._origins.is_origin(work, inputs, outputs)
+            magnitude = math.inf if is_origin else math.nan
+            if work.share.has_framework and not (is_origin and nonfinite.is_suspect(work, outputs)):
+                overflowed = 0
+        if overflowed and recipe.kind == "kernel":
+            self._note_overflow(task, inputs, overflowed)
+        task.digest = effects.digest(recipe, outputs)
+        task.magnitude = effects.magnitude_bits(magnitude)
+        self._write(task, targets, outputs)
+
+    def _evaluate_foreign(self, task: Task, inputs: list[Array | None], targets: list[Array]) -> effects.Result:
+        """Evaluate a kernel whose code is not in the trace. If it crashes the process, the trace names it."""
+        recording = self._cluster.recording
+        recipe = work_of(task).plan.recipe
+        recording.write(records.TaskInput(task.id, effects.input_digest(inputs)))
+        if recipe.foreign and recipe.foreign.on_aicpu:
+            return effects.evaluate(recipe, inputs, targets)
+        where = recording.site(task.stack_id)
+        recording.meta("in_kernel", f"the kernel {recipe.op_type} of task {task.id}, launched at {where}")
+        try:
+            return effects.evaluate(recipe, inputs, targets)
+        finally:
+            recording.meta("in_kernel", "")
+
+    def _note_overflow(self, task: Task, inputs: Sequence[Array | None], count: int) -> None:
+        # A task that is computed at its launch may have read what a failed one before it never wrote.
+        follows_a_fault = work_of(task).share.has_framework and any(self._computed_early.values())
+        if not follows_a_fault:
+            self._cluster.observer.overflowed(task, inputs, count)
+        stream = cast(Stream, task.stream)
+        if stream.overflow_switch:
+            stream.overflowed = True
+
+    def _record_host_inputs(self, task: Task, inputs: Sequence[Array | None]) -> None:
+        work = work_of(task)
+        for slot, (operand, array) in enumerate(zip(work.inputs, inputs, strict=True)):
+            if operand and array is not None and _is_from_host(work, operand):
+                self._record_data(task, False, slot, array)
+
+    def _record_data(self, task: Task, is_output: bool, slot: int, array: Array) -> None:
+        recording = self._cluster.recording
+        for piece, blob_id in enumerate(recording.pieces(effects.raw_bytes(array)) or ()):
+            recording.write(records.TaskData(task.id, is_output, slot, piece, blob_id))
+
+    def _write(self, task: Task, targets: Sequence[Array], outputs: Sequence[Array]) -> None:
+        work = work_of(task)
+        checkpoints = self.checkpoints
+        is_memset = work.plan.recipe.kind == "memset"
+        for operand, target, output in zip(work.outputs, targets, outputs, strict=True):
+            address = operand.address or 0
+            if is_memset and operand.space == "device":
+                cast(Device, self._cluster.device_at(address)).memory.fill(address, target.size, output[0])
+            elif target is not output:
+                target[...] = output
+            if checkpoints.active and operand.space == "device" and target.size:
+                is_in_trace = is_memset or (work.plan.name == "H2D" and operand.pitch is None)
+                checkpoints.note_write(address, operand.size_bytes, task.id if is_in_trace else None)
+        if checkpoints.active:
+            checkpoints.after(task, self._cluster.engine.now_ns)
 
 
 def _is_from_host(work: Work, operand: Operand) -> bool:
+    """Return whether the host may have written the operand's bytes with no task."""
     if operand.space != "device":
         return operand.space != "constant"
     start = operand.address or 0
     return any(low < start + operand.size_bytes and start < high for low, high in work.device.exposed)
-
-
-def _record_data(machine: Machine, task: Task, is_output: bool, slot: int, array: Array) -> None:
-    for piece, blob_id in enumerate(machine.recording.pieces(effects.raw_bytes(array)) or ()):
-        machine.recording.row("_task_data", task.id, is_output, slot, piece, blob_id)
-
-
-def arrays_of(machine: Machine, task: Task, writable: bool = False) -> list[Array | None]:
-    """Views of a task's inputs, then its outputs. Its addresses have been checked."""
-    work = work_of(task)
-    if work.views is None:
-        work.views = [_view(machine, operand) for operand in (*work.inputs, *work.outputs)]
-    return _with_host_views(work, work.views, task.payload, writable) if task.payload else work.views
-
-
-def compute(machine: Machine, task: Task) -> None:
-    work, arrays = work_of(task), arrays_of(machine, task)
-    inputs, recipe = arrays[: len(work.inputs)], work.plan.recipe
-    if task.payload or work.device.exposed:
-        for slot, (operand, array) in enumerate(zip(work.inputs, inputs, strict=True)):
-            if operand and array is not None and _is_from_host(work, operand):
-                _record_data(machine, task, False, slot, array)
-
-    if recipe.foreign and not work.device.has_framework:
-        machine.recording.row("_task_input", task.id, effects.input_digest(inputs))
-    targets = cast("list[Array]", arrays[len(work.inputs) :])
-    may_crash = recipe.foreign and not (recipe.foreign.on_aicpu or work.device.has_framework)
-    if may_crash:
-        where = machine.recording.site(task.stack_id)
-        machine.recording.meta("in_kernel", f"the kernel {recipe.op_type} of task {task.id}, launched at {where}")
-    try:
-        outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
-    finally:
-        if may_crash:
-            machine.recording.meta("in_kernel", "")
-    if run:
-        pipes.check(machine, task, run.kernel, run.offset_of)
-    if work.change_outputs:
-        outputs = [output.copy() for output in outputs]
-        work.change_outputs(task, outputs)
-        magnitude = magnitude if magnitude is None else effects.magnitude_of(recipe, outputs)
-    if work.change_outputs or recipe.is_users:
-        for slot, output in enumerate(outputs):
-            _record_data(machine, task, True, slot, output)
-    if magnitude is not None and not math.isfinite(magnitude):
-        is_first = nonfinite.is_first(machine, work, inputs, outputs)
-        magnitude = math.inf if is_first else math.nan
-        if work.device.has_framework and not (is_first and nonfinite.is_suspect(work, outputs)):
-            overflowed = 0
-    if overflowed and recipe.kind == "kernel":
-        outcomes.overflow(machine, task, inputs, overflowed)
-        stream = cast(Stream, task.stream)
-        stream.overflowed |= stream.overflow_switch
-    task.digest, task.magnitude = effects.digest(recipe, outputs), effects.magnitude_bits(magnitude)
-    _write(machine, task, targets, outputs)
-
-
-def _write(machine: Machine, task: Task, targets: Sequence[Array], outputs: Sequence[Array]) -> None:
-    work, checkpoints = work_of(task), machine.checkpoints
-    recipe = work.plan.recipe
-    for operand, target, output in zip(work.outputs, targets, outputs, strict=True):
-        address = operand.address or 0
-        if recipe.kind == "memset" and operand.space == "device":
-            cast(Device, machine.device_at(address)).memory.fill(address, target.size, output[0])
-        elif target is not output:
-            target[...] = output
-        if checkpoints.active and operand.space == "device" and target.size:
-            stands_alone = recipe.kind == "memset" or (work.plan.name == "H2D" and operand.pitch is None)
-            checkpoints.note_write(address, operand.size_bytes, task.id if stands_alone else None)
-    if checkpoints.active:
-        checkpoints.after(task, machine.engine.now_ns)

@@ -1,7 +1,6 @@
 """Device faults: how they are recorded, what they stop, and how a later call reports them."""
 
 import json
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -9,112 +8,154 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import FATAL, Code, fault_code, meaning
 from npudbg.errors import NpuError
 from npudbg.kernels.operator import KernelFault
-from npudbg.runtime.checks import outcomes
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import Context, HostThread, Stream
-from npudbg.runtime.state.work import work_of
+from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.devices import Device
+from npudbg.runtime.state.objects import Context, Stream
+from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.work import Fault, FaultLog, work_of
 from npudbg.text import duration
+from npudbg.trace import records, rows
+
+_LONGEST_ERROR_TEXT = 1 << 16
 
 
-@dataclass
-class Fault:
-    id: int
-    task: Task
-    message: str
-    details: dict[str, object]
-    called_back: bool
-
-    def write(self, machine: Machine, report_call_id: int | None) -> None:
-        task = self.task
-        machine.recording.row(
-            "_error", self.id, task.end_ns, task.code, task.id, self.message, json.dumps(self.details),
-            report_call_id, task.stream.context.device.number,
-        )  # fmt: skip
+def _write(cluster: Cluster, fault: Fault, report_call_id: int | None) -> None:
+    task = fault.task
+    details = json.dumps(fault.details)
+    device = task.stream.context.device.number
+    row = rows.Error(fault.id, task.end_ns, task.code, task.id, fault.message, details, report_call_id, device)
+    cluster.recording.write(row)
 
 
-def on_fault(machine: Machine, task: Task) -> None:
-    plan, stream = work_of(task).plan, cast(Stream, task.stream)
-    cause = task.payload
-    if isinstance(cause, KernelFault):
-        cause = KernelFault(str(cause), **cause.details)  # The ranks of a collective share one.
-    else:
-        task.code = fault_code(plan.cost.resource, timed_out=True)
-        cause = KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
-    message = f"{plan.recipe.op_type or plan.name} failed: {cause}"
-    if plan.recipe.foreign:
+def _cause_of(task: Task) -> KernelFault:
+    """Return a copy of the task's cause, since the ranks of a collective share one. A task with none timed out."""
+    if isinstance(task.payload, KernelFault):
+        return KernelFault(str(task.payload), **task.payload.details)
+    task.code = fault_code(work_of(task).plan.cost.resource, timed_out=True)
+    return KernelFault(f"it timed out after {duration(task.end_ns - task.start_ns)}")
+
+
+def _describe(task: Task, cause: KernelFault) -> str:
+    work = work_of(task)
+    message = f"{work.plan.title} failed: {cause}"
+    if work.node and task.execution:
+        message += f", in the node {work.node!r} of {task.execution.title}"
+    elif work.node:
+        message += f", in {work.node}"
+    elif task.execution:
+        message += f", in {task.execution.title}"
+    if work.injected:
+        message += f" (injected by {work.injected})"
+    return message
+
+
+def on_fault(cluster: Cluster, task: Task) -> None:
+    """Record the fault of a task that has just failed, and stop what it stops."""
+    work = work_of(task)
+    stream = cast(Stream, task.stream)
+    process = stream.context.share.process
+    cause = _cause_of(task)
+    if work.plan.recipe.foreign:
         cause.details["cause"] = str(cause)
-    if node := work_of(task).node:
-        message += f", in the node {node!r}" if task.execution else f", in {node}"
-    if task.execution:
-        message += f" of {task.execution.title}" if node else f", in {task.execution.title}"
+    reporter = stream
     if task.execution and task.code not in FATAL:
-        cause.details["core_code"], task.code = int(task.code), Code.MODEL_EXECUTE
-        stream = task.execution.fail(task, cause)
-    if injected := work_of(task).injected:
-        message += f" (injected by {injected})"
-        cause.details["injected"] = injected
-    fault = Fault(machine.recording.new_id("_error"), task, message, cause.details, bool(machine.exception_callback))
-    fault.write(machine, None)
-    machine.failed[stream.context.device.number, cast(Stream, task.stream).number, task.hardware_id] = task
-    outcomes.fault(machine, fault)
-    machine.unreported.setdefault(task.stream.id, []).append(fault)
+        cause.details["core_code"] = int(task.code)
+        task.code = Code.MODEL_EXECUTE
+        reporter = task.execution.fail(task, cause)
+    if work.injected:
+        cause.details["injected"] = work.injected
+
+    fault_id = cluster.recording.next_id(rows.Error)
+    fault = Fault(fault_id, task, _describe(task, cause), cause.details, process.exception_callback is not None)
+    _write(cluster, fault, None)
+    log = process.part(FaultLog)
+    log.failed_tasks[stream.context.device.number, stream.number, task.hardware_id] = task
+    cluster.observer.task_failed(fault)
+    log.unreported.setdefault(stream.id, []).append(fault)
+
     if task.code in FATAL:
-        device = stream.context.device
-        device.broken_by = task
-        for context in device.contexts.values():
-            stop(machine, context, task)
-        for other in machine.streams.values():
-            if other.context.device is device:
-                machine.engine.drop(other)
-    elif stream.stop_on_failure:
-        stop(machine, stream.context, task)
-    if machine.exception_callback:
-        machine.gate.deferred.append(partial(machine.exception_callback, task))
+        _stop_device(cluster, stream.context.device, task)
+    elif reporter.stop_on_failure:
+        _stop_context(cluster, reporter.context, task)
+    if process.exception_callback:
+        process.deferred.append(partial(process.exception_callback, task))
 
 
-def stop(machine: Machine, context: Context, task: Task) -> None:
+def _stop_device(cluster: Cluster, device: Device, task: Task) -> None:
+    device.broken_by = task
+    for context in device.contexts.values():
+        _stop_context(cluster, context, task)
+    for stream in cluster.streams.values():
+        if stream.context.device is device:
+            cluster.engine.drop(stream)
+
+
+def _stop_context(cluster: Cluster, context: Context, task: Task) -> None:
     """Drop the work of every stream of the context, and refuse more."""
     if context.stopped_by is None:
         context.stopped_by = task
         for stream in context.streams.values():
             refuse_after(stream, task)
-            machine.engine.drop(stream)
+            cluster.engine.drop(stream)
 
 
 def refuse_after(stream: Stream, task: Task) -> None:
+    """Make every later submission to the stream fail with the task's code."""
     stream.refusal = task.code, f"the context has stopped, because {work_of(task).plan.name} failed"
 
 
-def report(machine: Machine, me: HostThread, stream: Stream, up_to: Task | None = None) -> None:
-    """Raise what a synchronising call on this stream returns, if it is not success."""
+def report(me: HostThread, stream: Stream, up_to: Task | None = None) -> None:
+    """Raise what a synchronising call on this stream returns, if that is not success."""
     stream.reap()
     task = stream.context.stopped_by if stream.number is not None else stream.context.device.broken_by
     if task is None and stream.fault and (up_to is None or stream.fault.id <= up_to.id):
-        task, stream.fault = stream.fault, None
-    if task is None:
-        if stream.aborted_at == stream.submitted:
-            raise NpuError(Code.STREAM_ABORT, f"{stream} was aborted")
-        return
-    fault = next((f for f in reversed(machine.unreported.get(task.stream.id, ())) if f.task is task), None)
-    me.collected.append(task)
-    failed, name = cast(Stream, task.stream), (task.execution and work_of(task).node) or work_of(task).plan.name
-    raise NpuError(
-        task.code,
-        f"EZ9999: {meaning(task.code)}, device_id={failed.context.device.number}, "
-        + ("" if failed.number is None else f"stream_id={failed.number}, task_id={task.hardware_id}, ")
-        + f"fault kernel_name={name}, launched at {machine.recording.site(task.stack_id)}"
-        + (f". {fault.message}" if fault else ""),
-    )
+        task = stream.fault
+        stream.fault = None
+    if task is not None:
+        me.collected.append(task)
+        raise NpuError(task.code, _report_text(me, task))
+    if stream.aborted_at == stream.submitted:
+        raise NpuError(Code.STREAM_ABORT, f"{stream} was aborted")
 
 
-def on_error(machine: Machine, me: HostThread, error: NpuError) -> None:
-    """A call fails. It reports each fault with its code that it collected, or that stopped its context."""
-    machine.note_error(me, error)
+def _report_text(me: HostThread, task: Task) -> str:
+    work = work_of(task)
+    stream = cast(Stream, task.stream)
+    name = work.node if task.execution and work.node else work.plan.name
+    text = f"EZ9999: {meaning(task.code)}, device_id={stream.context.device.number}, "
+    if stream.number is not None:
+        text += f"stream_id={stream.number}, task_id={task.hardware_id}, "
+    text += f"fault kernel_name={name}, launched at {me.cluster.recording.site(task.stack_id)}"
+    for fault in reversed(me.process.part(FaultLog).unreported.get(stream.id, ())):
+        if fault.task is task:
+            return f"{text}. {fault.message}"
+    return text
+
+
+def on_error(me: HostThread, error: NpuError) -> None:
+    """Note that the thread's call fails, and record which faults the program has heard of through it.
+
+    Those are the faults with the call's code that it collected, or that stopped its context.
+    """
+    _note_error(me, error)
     stopped_by = (me.context.stopped_by or me.context.device.broken_by) if me.context else None
+    unreported = me.process.part(FaultLog).unreported
     for task in filter(None, (*me.collected, stopped_by)):
-        faults = machine.unreported.get(task.stream.id, [])
-        while faults and faults[0].task.id <= task.id and (task.code == error.code or task is not stopped_by):
+        if task is stopped_by and task.code != error.code:
+            continue
+        faults = unreported.get(task.stream.id, [])
+        while faults and faults[0].task.id <= task.id:
             fault = faults.pop(0)
             if fault.task.code == error.code:
-                fault.write(machine, me.call.id)
+                _write(me.cluster, fault, me.call.id)
     me.collected.clear()
+
+
+def _note_error(me: HostThread, error: NpuError) -> None:
+    """Keep the error for `get_recent_err_msg` and for the trace. A poll that found nothing is no error."""
+    if error.code == Code.REPORT_TIMEOUT or me.call.idle:
+        return
+    me.last_error = error.code
+    me.error_text = f"{me.error_text or ''}{error}\n"[-_LONGEST_ERROR_TEXT:]
+    recording = me.cluster.recording
+    recording.write(records.CallMessage(me.call.id, recording.name(error.message)))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,19 +10,23 @@ from pathlib import Path
 from time import monotonic
 
 from npudbg._core.calls import activate, active_gate
+from npudbg._core.engine import Task
 from npudbg._core.records import Recorder
 from npudbg.errors import DeadlockError, NpudbgError
 from npudbg.kernels.effects import arithmetic
-from npudbg.runtime.checks import deadlock, mismatches, outcomes
-from npudbg.runtime.checks.memory import MemoryChecks
-from npudbg.runtime.device import execution, faults
-from npudbg.runtime.device.injection import Injector
+from npudbg.runtime.checks import deadlock
+from npudbg.runtime.checks.observers import AllChecks, CallChecks
+from npudbg.runtime.device import faults
+from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.device.sampling import Sampler
 from npudbg.runtime.host import threads
+from npudbg.runtime.host.standard_library import in_virtual_time
 from npudbg.runtime.ops import spans
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.objects import Stream
+from npudbg.runtime.state.process import HostThread, Process
 from npudbg.settings.options import Options
+from npudbg.trace import records
 from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter
 
@@ -29,9 +34,10 @@ _OUTSIDERS_GRACE_S = 2
 
 
 class Simulation:
-    """The calling thread becomes the machine's first. `on_deadlock` gets the message and must not return.
+    """A cluster with one process, whose first thread is the caller.
 
-    A replay lacks the program's locks and its own accesses, so it cannot check memory.
+    `on_deadlock` gets the message, and must not return. A replay lacks the program's locks and its own loads and
+    stores, so it runs no checks of memory.
     """
 
     def __init__(
@@ -39,113 +45,128 @@ class Simulation:
     ) -> None:
         if active_gate() is not None:
             raise NpudbgError("A simulation is running in this process already. End it before starting another.")
-        machine = self.machine = Machine(options, recorder)
-        self._on_deadlock = on_deadlock
-        machine.take_effect = partial(execution.take_effect, machine)
-        machine.compute = partial(execution.compute, machine)
-        machine.compute_at_launch = partial(execution.compute_at_launch, machine)
-        machine.recording.meta("arithmetic", arithmetic())
-        if options.checks and not is_replay:
-            machine.memory_checks = MemoryChecks(machine)
+        cluster = self.cluster = Cluster(options, recorder)
+        self.process = Process(cluster)
         self.ended_well = True
-        self._judged = False
-        self._stuck_since = -1, 0.0
-        self._sampler = Sampler(machine) if options.sample_interval_ns else None
-        for device in machine.devices:
-            device.bus.on_delay = lambda task, *delays: machine.recording.row("_task_delay", task.id, *delays)
-        if options.inject:
-            Injector(machine)
-        machine.engine.on_fault = partial(faults.on_fault, machine)
-        machine.gate.on_error = partial(faults.on_error, machine)
-        machine.gate.on_away = self._on_away
-        machine.gate.on_stuck = self._on_stuck
-        self.main = machine.adopt_thread()
-        machine.gate.bind(self.main)
-        machine.gate.enter(self.main, 0)
-        machine.gate.leave(self.main)
+        self.is_debugged = False
+        """Whether a person may yet let go of the streams that they hold."""
+        self._on_deadlock = on_deadlock
+        self._has_ended = False
+        self._stuck_at_progress = -1
+        self._stuck_since_s = 0.0
+        self._sampler = Sampler(cluster) if options.sample_interval_ns else None
+        cluster.recording.meta("arithmetic", arithmetic())
+        if options.checks:
+            cluster.observer = CallChecks(cluster) if is_replay else AllChecks(cluster)
+        injector_of(cluster).start()
+        self._connect_core()
+        main = self._adopt_thread()
+        cluster.gate.bind(main)
+        threads.take_turn(main)
         self._undo = ExitStack()
-        self._undo.enter_context(threads.in_virtual_time())
-        activate(machine.gate)
+        self._undo.enter_context(in_virtual_time())
+        activate(cluster.gate)
+
+    def _connect_core(self) -> None:
+        cluster = self.cluster
+        for device in cluster.devices:
+            device.bus.on_delay = self._on_delay
+        cluster.engine.on_fault = partial(faults.on_fault, cluster)
+        cluster.gate.process = self.process
+        cluster.gate.on_adopt = self._adopt_thread
+        cluster.gate.on_error = faults.on_error
+        cluster.gate.on_away = self._on_away
+        cluster.gate.on_stuck = self._on_stuck
+
+    def _on_delay(self, task: Task, cold_ns: int, shared_ns: int) -> None:
+        self.cluster.recording.write(records.TaskDelay(task.id, cold_ns, shared_ns))
+
+    def _adopt_thread(self) -> HostThread:
+        """Return a new host thread for the caller, which is running already."""
+        thread = self.process.new_thread(threading.current_thread().name, self.cluster.engine.now_ns)
+        thread.os_ids = threading.get_ident(), threading.get_native_id()
+        self.cluster.observer.thread_adopted(thread)
+        return thread
 
     def _on_away(self, thread: HostThread) -> None:
         name = "lost its turn outside the runtime; the order of threads may differ between runs from here"
-        spans.end(self.machine, thread, spans.begin(self.machine, thread, "away", name))
-        self.machine.recording.meta("thread_order", "depends on the wall clock")
+        spans.end(thread, spans.begin(thread, "away", name))
+        self.cluster.recording.meta("thread_order", "depends on the wall clock")
 
-    def _held(self) -> list[int]:
-        return [s.id for s in self.machine.streams.values() if s.held and not s.persistent and s.head()]
+    def _held_streams(self) -> list[Stream]:
+        """Return the streams with work that the person debugging holds."""
+        return [one for one in self.cluster.streams.values() if one.held and not one.persistent and one.head()]
+
+    def _outsider_may_call(self) -> bool:
+        """Give a thread that takes no part a little time, since it may yet call the runtime."""
+        if not deadlock.has_outsiders(self.cluster):
+            return False
+        if self._stuck_at_progress != self.cluster.engine.progress:
+            self._stuck_at_progress = self.cluster.engine.progress
+            self._stuck_since_s = monotonic()
+        return monotonic() - self._stuck_since_s < _OUTSIDERS_GRACE_S
 
     def _on_stuck(self) -> bool:
-        if self._held():
-            before = self._held()
-            self.machine.on_pause_point("stall")
-            if self.machine.debugged or self._held() != before:
+        """Deal with a moment at which nothing can act by itself. Return whether something may be able to now."""
+        if held := self._held_streams():
+            self.cluster.on_pause_point("stall")
+            if self.is_debugged or self._held_streams() != held:
                 return True
-        if deadlock.has_outsiders(self.machine):  # One may yet call the runtime, so it gets a little time.
-            if self._stuck_since[0] != self.machine.engine.progress:
-                self._stuck_since = self.machine.engine.progress, monotonic()
-            if monotonic() - self._stuck_since[1] < _OUTSIDERS_GRACE_S:
-                return False
-        if message := deadlock.find(self.machine):
+        if self._outsider_may_call():
+            return False
+        if message := deadlock.find(self.cluster):
             self.ended_well = False
-            self.machine.findings.write_all()
-            self.machine.recording.meta("drained", "yes")
+            self.cluster.findings.write_all()
+            self.cluster.recording.meta("drained", "yes")
             self.write_unfinished()
             self._on_deadlock(message)
         return False
 
     def write_unfinished(self) -> None:
         """Bring the rows of calls and tasks that are under way up to date."""
-        self.machine.gate.write_open_calls()
-        for stream in self.machine.streams.values():
-            self.machine.engine.record_head(stream)
-
-    def _judge_the_end(self) -> None:
-        machine, judged, self._judged = self.machine, self._judged, True
-        if machine.findings.enabled and not judged:
-            outcomes.unseen_faults(machine)
-            if self.ended_well or machine.has_timed_out:
-                mismatches.on_standstill(machine)
-            if self.ended_well:
-                deadlock.stranded(machine)
-            if machine.memory_checks:
-                machine.leaks.report(self.ended_well)
+        self.cluster.gate.write_open_calls()
+        for stream in self.cluster.streams.values():
+            self.cluster.engine.record_head(stream)
 
     def drain(self) -> None:
-        """Let the device finish all that it can, and stop the other threads for good."""
-        gate = self.machine.gate
+        """Let the devices finish all that they can, and stop the other threads for good."""
+        cluster = self.cluster
+        gate = cluster.gate
         me = gate.current()
-        while self.machine.before_end:
-            self.machine.before_end.pop()()
+        for process in cluster.processes:
+            while process.before_end:
+                process.before_end.pop()()
         gate.enter(me, 0)
         try:
-            for stream_id in self._held():
-                self.machine.engine.hold(self.machine.streams[stream_id], False)
-            self.machine.engine.run()
-            self.machine.recording.meta("drained", "yes")
-            self._judge_the_end()
+            for stream in self._held_streams():
+                cluster.engine.hold(stream, False)
+            cluster.engine.run()
+            cluster.recording.meta("drained", "yes")
+            if not self._has_ended:
+                self._has_ended = True
+                cluster.observer.run_ended(self.ended_well)
         finally:
-            if self.machine.memory_checks:
-                self.machine.memory_checks.flights.close()
+            cluster.observer.stop_watching()
             if self._sampler:
                 self._sampler.write()
-            self.machine.findings.write_all()
+            cluster.findings.write_all()
             self.write_unfinished()
             for thread in list(gate.threads):
                 if thread is not me:
                     gate.finish(thread)
-            gate.deferred.clear()
+            for process in cluster.processes:
+                process.deferred.clear()
             gate.leave(me)
 
     def close(self) -> None:
         try:
             self.drain()
         finally:
-            self.machine.gate.closed = True
-            if self.machine.memory_checks:  # The collector cannot see what the shadow refers to.
-                self.machine.memory_checks.shadow.forget(0, 1 << 63)
-            for release in self.machine.on_end:
-                release()
+            self.cluster.gate.closed = True
+            self.cluster.observer.close()
+            for process in self.cluster.processes:
+                for release in process.on_end:
+                    release()
             activate(None)
             self._undo.close()
 
@@ -161,18 +182,20 @@ def in_this_process(
     replace: bool = False,
     meta: dict[str, object] | None = None,
     is_replay: bool = False,
-) -> Iterator[Machine]:
+) -> Iterator[Process]:
     """Simulate for the length of a `with` block, and record if a path is given."""
-    writer = recorder = None
+    writer = None
+    recorder = None
     if trace is not None:
         buffer = mmap.mmap(-1, BUFFER_BYTES)
         writer = TraceWriter(trace, buffer, run_meta(options) | (meta or {}), replace)
         recorder = Recorder(buffer, writer.pump)
-    status, owner = "complete", os.getpid()
+    status = "complete"
+    own_pid = os.getpid()
     try:
         simulation = Simulation(options, recorder, _raise_deadlock, is_replay)
         try:
-            yield simulation.machine
+            yield simulation.process
         except BaseException:
             simulation.ended_well = False
             raise
@@ -182,7 +205,7 @@ def in_this_process(
         status = "interrupted"
         raise
     finally:
-        if writer and os.getpid() == owner:
+        if writer and os.getpid() == own_pid:  # A forked child must leave the file alone.
             writer.close({"status": status})
     if writer and writer.failure:
         raise NpudbgError(writer.failure)

@@ -3,26 +3,35 @@
 from typing import cast
 
 from npudbg._core.engine import Action, Task
-from npudbg.chips.cost import Cost, copy_cost
+from npudbg.chips.cost import copy_cost
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.tensors import Array, Spec
-from npudbg.runtime.checks import calls, lifetimes
 from npudbg.runtime.device import faults
-from npudbg.runtime.ops import pools, streams
-from npudbg.runtime.state import capture
+from npudbg.runtime.device.plans import Draft, Plans, control_work, plan_for, work_on
+from npudbg.runtime.ops import graphs, pools, streams
+from npudbg.runtime.ops.recorded import NO_OPERATION, operation
+from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.host_memory import BadPointer, Place
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import Device, HostThread, Stream
-from npudbg.runtime.state.work import Plan, Work, control_work, plan_for, work_on
+from npudbg.runtime.state.objects import Stream
+from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.work import Plan, Work
 
-ANY_KIND = 4
+HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, ANY_KIND, HOST_TO_DEVICE_BUFFER = range(6)
 OVERFLOW_STATUS_BYTES = 64
-# Whether the source and the destination are on the device, by the kind that says so.
-_KINDS = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True), 5: (False, True)}
-_ROUTES = {
+
+Sides = tuple[bool, bool]
+"""Whether the source, and whether the destination, is on a device."""
+_KINDS: dict[int, Sides] = {
+    HOST_TO_HOST: (False, False),
+    HOST_TO_DEVICE: (False, True),
+    DEVICE_TO_HOST: (True, False),
+    DEVICE_TO_DEVICE: (True, True),
+    HOST_TO_DEVICE_BUFFER: (False, True),
+}
+_NAMES_AND_ENGINES: dict[Sides, tuple[str, str]] = {
     (False, True): ("H2D", "to_device"),
     (True, False): ("D2H", "to_host"),
     (True, True): ("D2D", "on_device"),
@@ -41,182 +50,209 @@ def _check(dst: Place, dst_max: int, src: Place, count: int, kind: int) -> None:
         raise NpuError(Code.PARAM_INVALID, f"{count:,} bytes are more than the destination's {dst_max:,}")
 
 
-def _sides(src: Place, dst: Place) -> tuple[bool, bool]:
+def _sides(src: Place, dst: Place) -> Sides:
     return src.space == "device", dst.space == "device"
 
 
-def _stream(machine: Machine, me: HostThread, handle: int | None) -> Stream:
-    return streams.own_stream(machine, me) if handle is None else streams.find(machine, me, handle)
+def _check_kind(kind: int, src: Place, dst: Place) -> None:
+    if kind != ANY_KIND and _KINDS[kind] != _sides(src, dst):
+        raise NpuError(Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory")
 
 
-def _check_place(machine: Machine, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
-    if place.space == "pinned" and machine.memory_checks:
-        lifetimes.check_host_range(machine.memory_checks, me, place, size_bytes, write)
+def _stream(me: HostThread, handle: int | None) -> Stream:
+    return streams.own_stream(me) if handle is None else streams.find(me, handle)
+
+
+def _check_place(me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
+    if place.space == "pinned":
+        me.cluster.observer.host_range_given(me, place, size_bytes, write)
     try:
         place.check(size_bytes, write)
     except BadPointer as error:
         if place.space == "pageable":
-            calls.bad_host_range(machine, me, error.message, write)
+            me.cluster.observer.bad_host_range(me, error.message, write)
         raise
 
 
-def _run(machine: Machine, me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:
+def _run(me: HostThread, stream: Stream, work: Work, places: list[Place]) -> None:
     """Queue the task. With no stream, or with pageable memory, the call also waits for it."""
-    blocks = stream.number is None or any(place.space == "pageable" for place in places)
-    if blocks and machine.captures:
-        capture.refuse_blocking_copy(machine, me, stream)
-    if blocks and stream.number is not None:
-        streams.wait_for(machine, me, stream, stream.tail(), -1)
+    is_synchronous = stream.number is None
+    blocks = is_synchronous or any(place.space == "pageable" for place in places)
+    if blocks and me.process.captures:
+        graphs.refuse_blocking_copy(me, stream)
+    if blocks and not is_synchronous:
+        streams.wait_for(me, stream, stream.tail())
         if stream.aborted_at != stream.submitted:
-            faults.report(machine, me, stream)
-    pools.bring_to_device(machine, me, stream, (*work.inputs, *work.outputs))
+            faults.report(me, stream)
+    pools.bring_to_device(me, stream, work.operands)
     on_host = {position: place for position, place in enumerate(places) if place.space != "device"}
     if not blocks:
-        streams.submit_with(machine, me, stream, work, on_host)
+        streams.submit_with(me, stream, work, on_host)
         return
-    task = streams.submit(machine, me, stream, work)
+    task = streams.submit(me, stream, work)
     task.payload = on_host
     try:
-        streams.wait_for(machine, me, stream, task, -1)
+        streams.wait_for(me, stream, task)
     except BaseException:
-        if stream.number is None:  # The program has left the call, and may drop its buffer.
-            machine.engine.drop(stream)
+        if is_synchronous:  # The program has left the call, and may drop its buffer.
+            me.cluster.engine.drop(stream)
         raise
-    faults.report(machine, me, stream, up_to=task)
+    faults.report(me, stream, up_to=task)
 
 
-def copy_plan(machine: Machine, me: HostThread, stream: Stream, name: str, engine: str, spec: Spec) -> Plan:
-    """A thread on a far NUMA node loses some of the host link's bandwidth."""
-    node = me.numa_node if name in ("H2D", "D2H") else None
-    is_far = node is not None and machine.topology.numa_distance(node, stream.context.device.number) > 0
-    share = 1 - machine.topology.server.far_numa_penalty * is_far
+def _copy_plan(me: HostThread, stream: Stream, name: str, engine: str, spec: Spec) -> Plan:
+    """Return the plan of a copy. A thread on a far NUMA node loses some of the host link's bandwidth."""
+    cluster = me.cluster
+    far_node = me.numa_node if name in ("H2D", "D2H") else None
+    if far_node is not None and cluster.topology.numa_distance(far_node, stream.context.device.number) == 0:
+        far_node = None
 
-    def make() -> tuple[str, Recipe, Cost, int]:
-        recipe = Recipe("copy", None, Problem((spec,), {"far_numa_node": node} if is_far else {}, (spec,)))
-        return name, recipe, copy_cost(machine.chip, engine, spec.size_bytes, share), 0
+    def draft() -> Draft:
+        attrs = {} if far_node is None else {"far_numa_node": far_node}
+        bandwidth_share = 1 if far_node is None else 1 - cluster.topology.server.far_numa_penalty
+        cost = copy_cost(cluster.chip, engine, spec.size_bytes, bandwidth_share)
+        return Draft(name, Recipe("copy", None, Problem((spec,), attrs, (spec,))), cost)
 
-    return plan_for(machine, (name, engine, spec.shape, node if is_far else None), make)
+    return plan_for(cluster, (name, engine, spec.shape, far_node), draft)
+
+
+def _copy_on_host(me: HostThread, dst: Place, src: Place, size_bytes: int) -> None:
+    """Make a synchronous copy between two host buffers, which needs no task."""
+    me.cluster.gate.spend(me, size_bytes // _HOST_BYTES_PER_NS)
+    dst.view(size_bytes, True)[:] = src.view(size_bytes, False)
+    me.cluster.observer.host_accessed(me, src, size_bytes, False)
+    me.cluster.observer.host_accessed(me, dst, size_bytes, True)
+
+
+def _route(me: HostThread, stream: Stream, dst: Place, src: Place) -> tuple[str, str]:
+    """Return the name of the copy, and the engine that runs it."""
+    sides = _sides(src, dst)
+    if all(sides):
+        giver = cast(Device, me.cluster.device_at(src.address or 0))
+        taker = cast(Device, me.cluster.device_at(dst.address or 0))
+        if giver is not taker:
+            here = stream.context.share
+            if any(end is not here.device and end.number not in here.peers for end in (giver, taker)):
+                why = f"a copy from device {giver.number} to {taker.number} needs device_enable_peer_access"
+                raise NpuError(Code.PARAM_INVALID, why)
+            return "P2P", "to_device" if taker is here.device else "to_host"
+    return _NAMES_AND_ENGINES[sides]
 
 
 def _transfer(
-    machine: Machine, me: HostThread, stream_handle: int | None, dst: Place, src: Place, shape: tuple[int, ...],
-    pitches: tuple[int | None, int | None] = (None, None),
-) -> None:  # fmt: skip
-    stream, spec = _stream(machine, me, stream_handle), Spec("uint8", shape)
-    target, source = (Operand(spec, p.space, p.address, pitch) for p, pitch in zip((dst, src), pitches, strict=True))
-    _check_place(machine, me, src, source.size_bytes, write=False)
-    _check_place(machine, me, dst, target.size_bytes, write=True)
-    name, engine = _ROUTES[_sides(src, dst)]
+    me: HostThread,
+    stream_handle: int | None,
+    dst: Place,
+    src: Place,
+    shape: tuple[int, ...],
+    dst_pitch: int | None = None,
+    src_pitch: int | None = None,
+) -> None:
+    stream = _stream(me, stream_handle)
+    spec = Spec("uint8", shape)
+    source = Operand(spec, src.space, src.address, src_pitch)
+    target = Operand(spec, dst.space, dst.address, dst_pitch)
+    _check_place(me, src, source.size_bytes, write=False)
+    _check_place(me, dst, target.size_bytes, write=True)
+    name, engine = _route(me, stream, dst, src)
     if name == "H2H" and stream_handle is None:
-        machine.gate.spend(me, spec.size_bytes // _HOST_BYTES_PER_NS)
-        dst.view(spec.size_bytes, True)[:] = src.view(spec.size_bytes, False)
-        for place in (src, dst):
-            if machine.memory_checks:
-                machine.memory_checks.host_uses(me, place, spec.size_bytes, place is dst)
+        _copy_on_host(me, dst, src, spec.size_bytes)
         return
-    if name == "D2D":
-        giver, taker = (cast(Device, machine.device_at(place.address or 0)) for place in (src, dst))
-        if giver is not taker:
-            here = stream.context.device
-            if any(end is not here and end.number not in here.peers for end in (giver, taker)):
-                raise NpuError(
-                    Code.PARAM_INVALID,
-                    f"a copy from device {giver.number} to {taker.number} needs device_enable_peer_access",
-                )
-            name, engine = "P2P", "to_device" if taker is here else "to_host"
-    plan = copy_plan(machine, me, stream, name, engine, spec)
-    _run(machine, me, stream, work_on(machine, stream.context.device, plan, (source,), (target,)), [src, dst])
+    plan = _copy_plan(me, stream, name, engine, spec)
+    _run(me, stream, work_on(stream.context.share, plan, (source,), (target,)), [src, dst])
 
 
 @operation("copies.copy")
 def copy(
-    machine: Machine, me: HostThread, dst: Place, dst_max: int, src: Place, count: int, kind: int,
-    stream_handle: int | None,
-) -> None:  # fmt: skip
-    """With no stream the copy is synchronous, and goes by the addresses whatever its kind says."""
+    me: HostThread, dst: Place, dst_max: int, src: Place, count: int, kind: int, stream_handle: int | None
+) -> None:
+    """Copy bytes. With no stream the copy is synchronous, and goes by the addresses whatever its kind says."""
     if count == 0:
         return
     _check(dst, dst_max, src, count, kind)
     if stream_handle is None:
         if (dst.space, dst.address, dst.pointer) == (src.space, src.address, src.pointer):
-            me.call.operation_id = -1  # A row cannot tell two pageable places apart.
+            me.call.operation_id = NO_OPERATION  # A replay would take the two pageable places for different ones.
             return
-    elif machine.options.run_mode == "host":
-        machine.context_of(me)
-        sides = _sides(src, dst)
-        if "pageable" in (src.space, dst.space) and _KINDS.get(kind, sides) != sides:
-            raise NpuError(
-                Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory"
-            )
-        if not any(sides):
+    elif me.cluster.options.run_mode == "host":
+        me.require_context()
+        if "pageable" in (src.space, dst.space):
+            _check_kind(kind, src, dst)
+        if not any(_sides(src, dst)):
             raise NpuError(Code.FEATURE_NOT_SUPPORT, "an asynchronous copy cannot go from host to host")
-    _transfer(machine, me, stream_handle, dst, src, (count,))
+    _transfer(me, stream_handle, dst, src, (count,))
 
 
 @operation("copies.copy_2d")
 def copy_2d(
-    machine: Machine, me: HostThread, dst: Place, dst_pitch: int, src: Place, src_pitch: int, width: int,
-    height: int, kind: int, stream_handle: int | None,
-) -> None:  # fmt: skip
+    me: HostThread,
+    dst: Place,
+    dst_pitch: int,
+    src: Place,
+    src_pitch: int,
+    width: int,
+    height: int,
+    kind: int,
+    stream_handle: int | None,
+) -> None:
     _check(dst, _LARGEST, src, max(dst_pitch, src_pitch) * height, kind)
     if width == 0 or height == 0:
         return
     if width > min(dst_pitch, src_pitch):
         raise NpuError(Code.INVALID_PARAM, f"the width of {width:,} bytes is more than a pitch")
-    sides = _sides(src, dst)
-    if kind not in (1, 2, ANY_KIND) or (kind == ANY_KIND and sides[0] == sides[1]):
+    from_device, to_device = _sides(src, dst)
+    if kind not in (HOST_TO_DEVICE, DEVICE_TO_HOST, ANY_KIND) or (kind == ANY_KIND and from_device == to_device):
         raise NpuError(Code.FEATURE_NOT_SUPPORT, "a 2-D copy goes from host to device or from device to host")
-    if _KINDS.get(kind, sides) != sides:
-        raise NpuError(Code.PARAM_INVALID, f"kind {kind} does not fit a copy from {src.space} to {dst.space} memory")
-    _transfer(machine, me, stream_handle, dst, src, (height, width), (dst_pitch, src_pitch))
+    _check_kind(kind, src, dst)
+    _transfer(me, stream_handle, dst, src, (height, width), dst_pitch, src_pitch)
 
 
-def _fill_work(machine: Machine, stream: Stream, kind: str, name: str, place: Place, count: int, value: int) -> Work:
+def _fill_work(me: HostThread, stream: Stream, kind: str, name: str, place: Place, count: int, value: int) -> Work:
     spec = Spec("uint8", (count,))
-    recipe = Recipe(kind, None, Problem((), {"value": value}, (spec,)))
-    cost = copy_cost(machine.chip, "on_device", count // 2)
-    plan = plan_for(machine, (name, count, value), lambda: (name, recipe, cost, 0))
-    return work_on(machine, stream.context.device, plan, (), (Operand(spec, place.space, place.address),))
+
+    def draft() -> Draft:
+        recipe = Recipe(kind, None, Problem((), {"value": value}, (spec,)))
+        return Draft(name, recipe, copy_cost(me.cluster.chip, "on_device", count // 2))  # It writes, but reads nothing.
+
+    plan = plan_for(me.cluster, (name, count, value), draft)
+    return work_on(stream.context.share, plan, (), (Operand(spec, place.space, place.address),))
 
 
 @operation("copies.memset")
-def memset(
-    machine: Machine, me: HostThread, place: Place, max_count: int, value: int, count: int,
-    stream_handle: int | None,
-) -> None:  # fmt: skip
+def memset(me: HostThread, place: Place, max_count: int, value: int, count: int, stream_handle: int | None) -> None:
     if count == 0:
         return
     _check(place, max_count, place, count, ANY_KIND)
-    stream = _stream(machine, me, stream_handle)
-    _check_place(machine, me, place, count, write=True)
-    _run(
-        machine,
-        me,
-        stream,
-        _fill_work(machine, stream, "memset", "memset", place, count, value & 0xFF),
-        [place],
-    )
+    stream = _stream(me, stream_handle)
+    _check_place(me, place, count, write=True)
+    _run(me, stream, _fill_work(me, stream, "memset", "memset", place, count, value & 0xFF), [place])
 
 
 @operation("copies.read_overflow_status")
-def read_overflow_status(machine: Machine, me: HostThread, place: Place, count: int, stream_handle: int) -> None:
-    """Queue a task that writes 1 into the first of 64 zero bytes if a kernel of the stream overflowed."""
+def read_overflow_status(me: HostThread, place: Place, count: int, stream_handle: int) -> None:
+    """Queue a task that writes 64 bytes: the first is 1 if a kernel of the stream overflowed, and the rest are 0."""
     if place.space != "device" or count < OVERFLOW_STATUS_BYTES:
         raise NpuError(Code.INVALID_PARAM, f"the overflow status needs {OVERFLOW_STATUS_BYTES} bytes on the device")
-    stream = streams.find(machine, me, stream_handle)
-    work = _fill_work(machine, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
+    stream = streams.find(me, stream_handle)
+    work = _fill_work(me, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
     work.change_outputs = _write_overflow_status
-    streams.submit(machine, me, stream, work)
+    streams.submit(me, stream, work)
 
 
 def _write_overflow_status(task: Task, outputs: list[Array]) -> None:
     outputs[0][0] = cast(Stream, task.stream).overflowed
 
 
+def _clear_overflow_status(task: Task) -> None:
+    cast(Stream, task.stream).overflowed = False
+
+
 @operation("copies.reset_overflow_status")
-def reset_overflow_status(machine: Machine, me: HostThread, stream_handle: int) -> None:
-    stream, name = streams.find(machine, me, stream_handle), "reset overflow status"
-    if name not in machine.launches:
-        machine.launches[name] = control_work(machine, stream.context.device, "control", name, Action.RUN)
-        machine.launches[name].on_end = lambda task: setattr(task.stream, "overflowed", False)
-    streams.submit(machine, me, stream, machine.launches[name])
+def reset_overflow_status(me: HostThread, stream_handle: int) -> None:
+    stream = streams.find(me, stream_handle)
+    name = "reset overflow status"
+    launches = me.cluster.part(Plans).launches
+    if name not in launches:
+        launches[name] = control_work(stream.context.share, "control", name, Action.RUN)
+        launches[name].on_end = _clear_overflow_status
+    streams.submit(me, stream, launches[name])

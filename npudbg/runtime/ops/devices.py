@@ -1,157 +1,180 @@
 """Initialisation, devices and contexts."""
 
+from dataclasses import dataclass
+
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.runtime.device import faults
-from npudbg.runtime.ops import events, memory, spans, streams
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import Context, Device, HostThread
+from npudbg.runtime.device.execution import executor_of
+from npudbg.runtime.ops import events, ledger, memory, spans, streams
+from npudbg.runtime.ops.recorded import operation
+from npudbg.runtime.state.devices import DeviceShare
+from npudbg.runtime.state.objects import Context
+from npudbg.runtime.state.process import HostThread
+
+
+@dataclass
+class _Initialisation:
+    """How a process has called init."""
+
+    references: int = 0
+    config: str | None = None
+
+
+def is_initialized(me: HostThread) -> bool:
+    return me.process.part(_Initialisation).references > 0
 
 
 @operation("devices.initialize")
-def initialize(machine: Machine, me: HostThread, config: str, default_device: int | None) -> None:
-    """`config` stands for the content of the configuration file; it is empty for none."""
-    if machine.init_count:
-        machine.init_count += 1
+def initialize(me: HostThread, config: str, default_device: int | None) -> None:
+    """Initialise the process. `config` is a hash of the configuration file, or empty if there is none."""
+    state = me.process.part(_Initialisation)
+    if state.references:
+        state.references += 1
         raise NpuError(Code.REPEAT_INITIALIZE, "init has been called before; this may be ignored")
-    if config and machine.init_config not in (None, config):
+    if config and state.config not in (None, config):
         raise NpuError(Code.INVALID_PARAM, "the configuration differs from that of the first init")
     if default_device is not None:
-        machine.device(default_device)
-        machine.give_context = lambda thread: set_device(machine, thread, default_device)
-    machine.init_config, machine.init_count = config or machine.init_config, 1
+        me.process.share(default_device)
+        me.process.give_context = lambda thread: set_device(thread, default_device)
+    state.config = config or state.config
+    state.references = 1
 
 
 @operation("devices.finalize")
-def finalize(machine: Machine, me: HostThread, one_reference: bool) -> int:
-    """Returns the references that are left."""
-    if machine.init_count == 0:
+def finalize(me: HostThread, one_reference: bool) -> int:
+    """Undo one init, or all. Return how many references are left."""
+    state = me.process.part(_Initialisation)
+    if state.references == 0:
         raise NpuError(Code.REPEAT_FINALIZE, "finalize has been called before, or init has not")
-    machine.init_count = machine.init_count - 1 if one_reference else 0
-    if machine.init_count == 0:
-        machine.give_context = None
-    return machine.init_count
+    state.references = state.references - 1 if one_reference else 0
+    if state.references == 0:
+        me.process.give_context = None
+    return state.references
 
 
-def _open_context(machine: Machine, me: HostThread, device: Device, is_default: bool) -> Context:
-    context = Context(machine.recording.new_id("_context"), device, is_default, me.name, stopped_by=device.broken_by)
-    context.default_stream = streams.open_stream(machine, me, context, 0, is_default=True)
-    context.handle = machine.handles.add(context)
-    device.contexts[context.id] = context
+def _open_context(me: HostThread, share: DeviceShare, is_default: bool) -> Context:
+    context = Context(me.cluster.recording.new_id("context"), share, is_default, me.name)
+    context.default_stream = streams.open_stream(me, context, 0, is_default=True)
+    context.handle = me.process.handles.add(context)
+    share.device.contexts[context.id] = context
     return context
 
 
-def _close_context(machine: Machine, me: HostThread, context: Context) -> None:
-    """Wait for its work, then release all that it owns."""
-    while busy := next((s for s in context.streams.values() if s.tail() and not s.persistent), None):
-        streams.wait_for(machine, me, busy, busy.tail(), -1)
+def _close_context(me: HostThread, context: Context) -> None:
+    """Wait for the context's work, then release all that it owns."""
+    while busy := next((one for one in context.streams.values() if one.tail() and not one.persistent), None):
+        streams.wait_for(me, busy, busy.tail())
     if not context.alive:
         return  # Another thread was faster.
-    context.alive, context.closed_stack_id = False, me.call.stack_id
+    context.alive = False
+    context.closed_stack_id = me.call.stack_id
     for release in list(context.on_close.values()):
         release()
-    if machine.before_teardown is None:
-        machine.before_teardown = machine.recording.last_id("_memory_event")
-        machine.recording.meta("last_event_before_teardown", machine.before_teardown)
+    ledger.note_teardown(me.cluster)
     for stream in list(context.streams.values()):
-        streams.close_stream(machine, me, stream, wait=False)
+        streams.close_stream(me, stream, wait=False)
     for signal in list(context.signals.values()):
-        events.close_signal(machine, me, signal)
+        events.close_signal(me, signal)
     for allocation in list(context.allocations.values()):
-        memory.give_back(machine, me, allocation)
-        context.device.orphans[allocation.address] = allocation
+        memory.give_back(me, allocation)
+        context.share.orphans[allocation.address] = allocation
     del context.device.contexts[context.id]
     if not context.device.contexts:
         context.device.broken_by = None
-    machine.handles.remove(context.handle)
+    me.process.handles.remove(context.handle)
     if me.context is context:
-        me.context, me.lost_context = None, context
+        me.context = None
+        me.lost_context = context
 
 
-def _make_current(machine: Machine, me: HostThread, context: Context) -> None:
-    previous, me.context = me.context, context
+def _make_current(me: HostThread, context: Context) -> None:
+    previous = me.context
+    me.context = context
     if previous is not None and previous is not context:
-        span = spans.begin(machine, me, "context-switch", f"context {previous.id} → {context.id}")
-        machine.gate.spend(me, machine.chip.costs.context_switch_ns)
-        spans.end(machine, me, span)
+        span_id = spans.begin(me, "context-switch", f"context {previous.id} → {context.id}")
+        me.cluster.gate.spend(me, me.cluster.chip.costs.context_switch_ns)
+        spans.end(me, span_id)
 
 
 @operation("devices.set_device")
-def set_device(machine: Machine, me: HostThread, number: int) -> None:
-    device = machine.device(number)
-    if device.default_context is None:
-        device.default_context = _open_context(machine, me, device, is_default=True)
-    device.references += 1
-    _make_current(machine, me, device.default_context)
+def set_device(me: HostThread, number: int) -> None:
+    share = me.process.share(number)
+    if share.default_context is None:
+        share.default_context = _open_context(me, share, is_default=True)
+    share.references += 1
+    _make_current(me, share.default_context)
 
 
 @operation("devices.attach_framework")
-def attach_framework(machine: Machine, me: HostThread, allocator: str) -> None:
-    """A framework takes over the current device. It brings its allocator, unless one is in use or caches already."""
-    device = machine.context_of(me).device
-    device.has_framework, machine.checkpoints.active = True, False
-    if not (device.main.caches or device.main.allocator.reserved_bytes):
-        device.use_allocator(allocator)
-        machine.recording.meta("framework_allocator", allocator)
+def attach_framework(me: HostThread, allocator: str) -> None:
+    """Let a framework take over the current device. It brings its allocator, unless one is in use or caches."""
+    share = me.require_context().share
+    share.has_framework = True
+    executor_of(me.cluster).checkpoints.active = False
+    if not (share.main.caches or share.main.allocator.reserved_bytes):
+        share.use_allocator(allocator)
+        me.cluster.recording.meta("framework_allocator", allocator)
 
 
 @operation("devices.reset_device")
-def reset_device(machine: Machine, me: HostThread, number: int, force: bool) -> None:
-    device = machine.device(number)
-    context = device.default_context
+def reset_device(me: HostThread, number: int, force: bool) -> None:
+    share = me.process.share(number)
+    context = share.default_context
     if context is None:
         # Programs that only ever create contexts also end with one reset.
-        if force or device.used_without_reference:
-            device.used_without_reference = False
+        if force or share.used_without_reference:
+            share.used_without_reference = False
             return
         raise NpuError(Code.CONTEXT_RELEASE_ERROR, f"device {number} is reset more often than it was set")
-    device.references = 0 if force else device.references - 1
-    if device.references == 0:
-        device.default_context, device.used_without_reference = None, False
-        _close_context(machine, me, context)
+    share.references = 0 if force else share.references - 1
+    if share.references == 0:
+        share.default_context = None
+        share.used_without_reference = False
+        _close_context(me, context)
 
 
 @operation("devices.create_context")
-def create_context(machine: Machine, me: HostThread, number: int) -> int:
-    device = machine.device(number)
-    context = _open_context(machine, me, device, is_default=False)
-    device.used_without_reference = device.references == 0
-    _make_current(machine, me, context)
+def create_context(me: HostThread, number: int) -> int:
+    share = me.process.share(number)
+    context = _open_context(me, share, is_default=False)
+    share.used_without_reference = share.references == 0
+    _make_current(me, context)
     return context.handle
 
 
 @operation("devices.destroy_context")
-def destroy_context(machine: Machine, me: HostThread, handle: int, releases_all: bool = False) -> None:
-    context = machine.handles.get(handle, Context, Code.CONTEXT_NULL)
+def destroy_context(me: HostThread, handle: int, releases_all: bool = False) -> None:
+    context = me.process.handles.get(handle, Context, Code.CONTEXT_NULL)
     if context.is_default:
         raise NpuError(Code.CONTEXT_NULL, "the default context cannot be destroyed. Use reset_device")
     context.releases_all = releases_all
-    _close_context(machine, me, context)
+    _close_context(me, context)
 
 
 @operation("devices.set_context")
-def set_context(machine: Machine, me: HostThread, handle: int) -> None:
-    _make_current(machine, me, machine.handles.get(handle, Context, Code.CONTEXT_NULL))
+def set_context(me: HostThread, handle: int) -> None:
+    _make_current(me, me.process.handles.get(handle, Context, Code.CONTEXT_NULL))
 
 
 @operation("devices.current_context")
-def current_context(machine: Machine, me: HostThread) -> Context:
-    return machine.context_of(me, only_asks=True)
+def current_context(me: HostThread) -> Context:
+    return me.require_context(only_asks=True)
 
 
 @operation("devices.synchronize")
-def synchronize(machine: Machine, me: HostThread, timeout_ms: int) -> None:
-    """Wait for the current context's streams. Every stream's fault is cleared; the first is raised."""
+def synchronize(me: HostThread, timeout_ms: int) -> None:
+    """Wait for the current context's streams. Every stream's fault is cleared, and the first is raised."""
     deadline_ns = me.deadline(timeout_ms)
-    lasts = [(stream, stream.tail()) for stream in machine.context_of(me).streams.values()]
-    for stream, _ in lasts:
+    last_tasks = {stream: stream.tail() for stream in me.require_context().streams.values()}
+    for stream in last_tasks:
         streams.refuse_if_captured(stream)
-    for stream, last in lasts:
-        streams.wait_for(machine, me, stream, last, deadline_ns)
+    for stream, last in last_tasks.items():
+        streams.wait_for(me, stream, last, deadline_ns)
     errors = []
-    for stream, _ in lasts:
+    for stream in last_tasks:
         try:
-            faults.report(machine, me, stream)
+            faults.report(me, stream)
         except NpuError as error:
             errors.append(error)
     if errors:
@@ -159,24 +182,29 @@ def synchronize(machine: Machine, me: HostThread, timeout_ms: int) -> None:
 
 
 @operation("devices.set_saturation")
-def set_saturation(machine: Machine, me: HostThread, saturates: bool) -> None:
-    device = machine.context_of(me).device
-    if not saturates and not machine.chip.features.inf_nan:
-        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} can only saturate")
-    device.saturates = saturates
+def set_saturation(me: HostThread, saturates: bool) -> None:
+    share = me.require_context().share
+    if not saturates and not me.cluster.chip.features.inf_nan:
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{me.cluster.chip.name} can only saturate")
+    share.saturates = saturates
 
 
 @operation("devices.set_peer_access")
-def set_peer_access(machine: Machine, me: HostThread, peer: int, enabled: bool) -> None:
-    device = machine.context_of(me).device
-    if machine.device(peer) is device:
+def set_peer_access(me: HostThread, peer: int, enabled: bool) -> None:
+    share = me.require_context().share
+    other = me.process.share(peer)
+    if other is share:
         raise NpuError(Code.INVALID_PARAM, f"device {peer} cannot be its own peer")
-    (device.peers.add if enabled else device.peers.discard)(peer)
-    machine.engine.epoch += 1
+    if enabled:
+        share.peers.add(other.device.number)
+    else:
+        share.peers.discard(other.device.number)
+    me.cluster.engine.epoch += 1
 
 
 @operation("devices.bind_numa")
-def bind_numa(machine: Machine, me: HostThread, node: int | None) -> None:
-    if node is not None and not 0 <= node < machine.topology.numa_nodes:
-        raise NpuError(Code.INVALID_PARAM, f"there is no NUMA node {node}: this run has {machine.topology.numa_nodes}")
+def bind_numa(me: HostThread, node: int | None) -> None:
+    nodes = me.cluster.topology.numa_nodes
+    if node is not None and not 0 <= node < nodes:
+        raise NpuError(Code.INVALID_PARAM, f"there is no NUMA node {node}: this run has {nodes}")
     me.numa_node = node

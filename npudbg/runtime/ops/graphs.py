@@ -1,18 +1,18 @@
-"""Graph capture: beginning and ending one, and running what it stored."""
+"""Graph capture: beginning and ending one, what it bars meanwhile, and running what it stored."""
 
 from contextlib import suppress
 
 from npudbg._core.engine import Flag
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.checks import lifetimes
-from npudbg.runtime.ops import streams
-from npudbg.runtime.state import executions
-from npudbg.runtime.state.capture import GLOBAL, RELAXED, Capture
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import HostThread, Notify
+from npudbg.runtime.ops import executions, streams
+from npudbg.runtime.ops.recorded import operation
+from npudbg.runtime.state.capture import GLOBAL, RELAXED, THREAD_LOCAL, Capture, CapturedTask
+from npudbg.runtime.state.objects import Event, Notify, Stream
+from npudbg.runtime.state.process import HostThread
 
 NONE, ACTIVE, INVALIDATED = range(3)
+"""The capture statuses of a stream."""
 
 
 def _check_mode(mode: int) -> None:
@@ -21,120 +21,163 @@ def _check_mode(mode: int) -> None:
 
 
 @operation("graphs.begin")
-def begin(machine: Machine, me: HostThread, stream_handle: int, mode: int) -> None:
+def begin(me: HostThread, stream_handle: int, mode: int) -> None:
     _check_mode(mode)
-    stream = streams.find(machine, me, stream_handle)
+    stream = streams.find(me, stream_handle)
     if stream_handle == 0:
         raise NpuError(Code.STREAM_CAPTURE_IMPLICIT, "the default stream cannot be captured. Create a stream")
     streams.refuse_if_captured(stream)
-    capture = stream.capture = Capture(machine, f"graph {machine.recording.new_id('graph')}", me, mode, [stream])
-    capture.handle = machine.handles.add(capture)
-    machine.captures.append(capture)
-    stream.context.on_close[capture] = lambda: _forget(machine, capture)
+    capture = stream.capture = Capture(f"graph {me.cluster.recording.new_id('graph')}", me, mode, [stream])
+    capture.handle = me.process.handles.add(capture)
+    me.process.captures.append(capture)
+    stream.context.on_close[capture] = lambda: _forget(me, capture)
 
 
-def _stop(machine: Machine, capture: Capture) -> None:
-    if capture in machine.captures:
-        machine.captures.remove(capture)
+def join_capture(me: HostThread, stream: Stream, event: Event) -> bool:
+    """Return whether this wait belongs to a capture. A stream joins one by waiting for a captured record."""
+    capture = event.captured_in if event.captured_in in me.process.captures else None
+    if stream.capture and stream.capture is not capture:
+        why = f"{stream} is being captured, but waits for the event {event.name}, whose record is not in that capture"
+        raise stream.capture.invalidate(Code.CAPTURE_DEPENDENCY, why)
+    if capture and not stream.capture:
+        capture.require_valid()
+        if stream.handle == 0:
+            raise capture.invalidate(Code.STREAM_CAPTURE_IMPLICIT, "the default stream waits for a captured event")
+        stream.capture = capture
+        capture.streams.append(stream)
+    return capture is not None
+
+
+def refuse_blocking_copy(me: HostThread, stream: Stream) -> None:
+    """Fail if a capture in progress bars this thread from a copy that waits."""
+    if stream.capture:
+        raise stream.capture.invalidate(Code.PARAM_INVALID, "a captured copy needs pinned host memory. Use malloc_host")
+    if me.capture_mode == RELAXED:
+        return
+    for capture in me.process.captures:
+        is_mine = capture.thread is me and capture.mode != RELAXED
+        if is_mine or (capture.mode == GLOBAL and me.capture_mode != THREAD_LOCAL):
+            why = f"is barred while {capture.streams[0]} is being captured. Make it before, or capture in relaxed mode"
+            if stream.number is None:
+                raise NpuError(Code.CAPTURE_MODE_NOT_SUPPORT, f"a synchronous copy or memset {why}")
+            raise NpuError(Code.CAPTURE_MODE_BLOCK_ASYNC, f"a copy of unpinned memory {why}")
+
+
+def _stop(me: HostThread, capture: Capture) -> None:
+    if capture in me.process.captures:
+        me.process.captures.remove(capture)
         for stream in capture.streams:
             stream.capture = None
 
 
-def _forget(machine: Machine, capture: Capture) -> None:
-    _stop(machine, capture)
-    machine.handles.remove(capture.handle)
+def _forget(me: HostThread, capture: Capture) -> None:
+    _stop(me, capture)
+    me.process.handles.remove(capture.handle)
     capture.streams[0].context.on_close.pop(capture, None)
 
 
 @operation("graphs.status")
-def status(machine: Machine, me: HostThread, stream_handle: int) -> tuple[int, int]:
-    """And the graph's handle."""
-    capture = streams.find(machine, me, stream_handle).capture
-    return (INVALIDATED if capture.spoiled_by else ACTIVE, capture.handle) if capture else (NONE, 0)
+def status(me: HostThread, stream_handle: int) -> tuple[int, int]:
+    """Return the stream's capture status and the handle of its graph."""
+    capture = streams.find(me, stream_handle).capture
+    if capture is None:
+        return NONE, 0
+    return INVALIDATED if capture.invalidated_by else ACTIVE, capture.handle
 
 
 @operation("graphs.exchange_mode")
-def exchange_mode(machine: Machine, me: HostThread, mode: int) -> int:
+def exchange_mode(me: HostThread, mode: int) -> int:
+    """Set the thread's capture mode, and return the one that it had."""
     _check_mode(mode)
-    before, me.capture_mode = me.capture_mode, mode
+    before = me.capture_mode
+    me.capture_mode = mode
     return GLOBAL if before is None else before
 
 
 @operation("graphs.end")
-def end(machine: Machine, me: HostThread, stream_handle: int) -> int:
-    stream = streams.find(machine, me, stream_handle)
+def end(me: HostThread, stream_handle: int) -> int:
+    """End the capture, and return the handle of its graph."""
+    stream = streams.find(me, stream_handle)
     capture: Capture | None = stream.capture
     if capture is None:
         raise NpuError(Code.STREAM_NOT_CAPTURED, f"{stream} is not being captured")
     if stream is not capture.streams[0]:
         raise NpuError(Code.STREAM_CAPTURE_UNMATCHED, f"the capture began on {capture.streams[0]}. End it there")
     if me is not capture.thread and capture.mode != RELAXED:
-        raise NpuError(
-            Code.STREAM_CAPTURE_WRONG_THREAD, f"the thread {capture.thread.name!r} began it, and must end it"
-        )
-    _stop(machine, capture)
+        why = f"the thread {capture.thread.name!r} began it, and must end it"
+        raise NpuError(Code.STREAM_CAPTURE_WRONG_THREAD, why)
+    _stop(me, capture)
     try:
-        capture.check_whole()
-        for side in capture.unjoined():
-            raise NpuError(Code.STREAM_UNJOINED, f"{stream} must wait for an event after the last task of {side}")
+        capture.require_valid()
+        if unjoined := capture.unjoined():
+            why = f"{stream} must wait for an event after the last task of {unjoined[0]}"
+            raise NpuError(Code.STREAM_UNJOINED, why)
         for side in capture.streams[1:]:
-            capture.lanes.append(streams.open_stream(machine, me, stream.context, side.priority, False).handle)
+            capture.side_handles.append(streams.open_stream(me, stream.context, side.priority, False).handle)
     except NpuError:
-        _release(machine, me, capture)
+        _release(me, capture)
         raise
-    machine.leaks.opened(capture, me, "graph", stream.context)
+    me.cluster.observer.created(me, capture, "graph", stream.context)
     return capture.handle
 
 
-def _captured(machine: Machine, handle: int) -> Capture:
-    graph = machine.handles.get(handle, Capture)
-    if graph in machine.captures:
+def _finished_graph(me: HostThread, handle: int) -> Capture:
+    graph = me.process.handles.get(handle, Capture)
+    if graph in me.process.captures:
         raise NpuError(Code.MODEL_CAPTURED, f"{graph.name} is still being captured. End the capture first")
     return graph
 
 
+def _submit_captured(me: HostThread, stream: Stream, captured: CapturedTask, flags: dict[Flag, Flag]) -> None:
+    """Queue one task of a graph. `flags` has this run's own flag for each captured event record."""
+    payload = captured.template.payload
+    if isinstance(payload, dict):
+        streams.submit_with(me, stream, captured.work, payload)
+        return
+    flag = captured.flag
+    if flag is not None and not isinstance(captured.work.signal, Notify):
+        flag = flags.setdefault(flag, Flag())
+    streams.submit(me, stream, captured.work, flag, captured.limit_ns).payload = payload
+
+
 @operation("graphs.execute")
-def execute(machine: Machine, me: HostThread, handle: int, stream_handle: int) -> None:
-    """Each task gets the stack of the call that was captured."""
-    graph, home, own_stack_id = _captured(machine, handle), streams.find(machine, me, stream_handle), me.call.stack_id
+def execute(me: HostThread, handle: int, stream_handle: int) -> None:
+    """Queue a run of the graph. Each task gets the stack of the call that was captured."""
+    graph = _finished_graph(me, handle)
+    home = streams.find(me, stream_handle)
     streams.refuse_if_captured(home)
     if home.context is not graph.streams[0].context:
         raise NpuError(Code.STREAM_CONTEXT, f"{graph.name} was captured in another context than that of {home}")
-    lanes = [home, *(streams.find(machine, me, lane) for lane in graph.lanes)]
-    flags: dict[Flag | None, Flag] = {}
-    executions.begin(machine, me, graph.name, stream_handle)
+    lanes = [home, *(streams.find(me, side) for side in graph.side_handles)]
+    flags: dict[Flag, Flag] = {}
+    own_stack_id = me.call.stack_id
+    executions.begin(me, graph.name, stream_handle)
     try:
-        for step in graph.steps:
-            for position, owner in step.owners.items():
-                if owner.free_ns is not None and machine.memory_checks:
-                    lifetimes.captured_late(machine.memory_checks, step, position, owner, graph.name, own_stack_id)
-            me.call.stack_id, payload = step.stack_id, step.blank.payload
-            if isinstance(payload, dict):
-                streams.submit_with(machine, me, lanes[step.lane], step.work, payload)
-                continue
-            is_shared = step.flag is None or isinstance(step.work.signal, Notify)
-            flag = step.flag if is_shared else flags.setdefault(step.flag, Flag())
-            streams.submit(machine, me, lanes[step.lane], step.work, flag, step.limit_ns).payload = payload
+        for captured in graph.tasks:
+            me.cluster.observer.captured_task_replayed(captured, graph.name, own_stack_id)
+            me.call.stack_id = captured.stack_id
+            _submit_captured(me, lanes[captured.lane], captured, flags)
     finally:
         me.call.stack_id = own_stack_id
-        if (execution := executions.end(machine, me)) and execution.last:
-            graph.last = [task for task in graph.last if task.stream is not home]
-            graph.last.append(execution.last)
+        execution = executions.end(me)
+        if execution and execution.last:
+            graph.last_tasks = [task for task in graph.last_tasks if task.stream is not home]
+            graph.last_tasks.append(execution.last)
 
 
-def _release(machine: Machine, me: HostThread, graph: Capture) -> None:
-    _forget(machine, graph)
-    for last in graph.last:
-        machine.gate.wait_task(me, last)
+def _release(me: HostThread, graph: Capture) -> None:
+    _forget(me, graph)
+    for last in graph.last_tasks:
+        me.cluster.gate.wait_task(me, last)
         me.learn(last.stamp())
-    for lane in graph.lanes:
+    for side in graph.side_handles:
         with suppress(NpuError):  # Its context may have gone meanwhile.
-            streams.retire(machine, me, lane)
+            streams.retire(me, side)
 
 
 @operation("graphs.destroy")
-def destroy(machine: Machine, me: HostThread, handle: int) -> None:
-    """It waits for the graph's runs."""
-    graph = _captured(machine, handle)
-    machine.leaks.closed(graph)
-    _release(machine, me, graph)
+def destroy(me: HostThread, handle: int) -> None:
+    """Wait for the graph's runs, and release it."""
+    graph = _finished_graph(me, handle)
+    me.cluster.observer.destroyed(graph)
+    _release(me, graph)

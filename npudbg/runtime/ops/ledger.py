@@ -1,163 +1,250 @@
-"""Takes blocks from a device's pools and gives them back, recording every change."""
+"""Takes blocks from a device's pools and gives them back, and records every change. memory.py and pools.py use it."""
 
 import json
+from dataclasses import dataclass, field
 
 from npudbg._core.allocator import Pages
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.checks import calls
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import Allocation, Context, Device, HostThread, Pool, Stream
+from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.devices import DeviceShare, Pool
+from npudbg.runtime.state.objects import Allocation, Context, Stream
+from npudbg.runtime.state.process import HostThread
 from npudbg.text import size
+from npudbg.trace import records, rows
 from npudbg.trace.rows import MemoryAction
+
+_LARGEST_RECORDED_SIZE = 1 << 62
+
+
+@dataclass
+class _Ledger:
+    pool_ids: dict[tuple[int | None, str], int] = field(default_factory=dict)
+    """The row of each pool, by device and name."""
+    in_teardown: bool = False
+    """Whether a context has been destroyed, with nothing allocated since."""
+
+
+def note_teardown(cluster: Cluster) -> None:
+    """Mark where contexts begin to be destroyed, so that reports can show the pools as they stood before."""
+    ledger = cluster.part(_Ledger)
+    if not ledger.in_teardown:
+        ledger.in_teardown = True
+        cluster.recording.meta("last_event_before_teardown", cluster.recording.latest_id(records.MemoryEvent))
 
 
 def note(
-    machine: Machine, me: HostThread, device: Device | None, pool: str, action: MemoryAction, address: int | None,
-    size_bytes: int, allocation: Allocation | None = None, stream: int | None = None,
-) -> int:  # fmt: skip
-    number = device.number if device else None
-    total = device.allocated_bytes if device else machine.host_memory.pinned_bytes
-    if (number, pool) not in machine.pool_ids:
-        machine.pool_ids[number, pool] = machine.recording.add("_pool", number, pool)
-    key = allocation.stream_key if allocation else stream or 0
-    if device and device.on_memory_event:
-        device.on_memory_event(action, pool, address, size_bytes, key, me.call.stack_id)
-    return machine.recording.add(
-        "_memory_event", me.clock_ns, number, machine.pool_ids[number, pool], int(action), address, size_bytes,
-        allocation and allocation.id, me.call.stack_id, total,
-        allocation.actual_bytes if allocation else size_bytes, key,
-    )  # fmt: skip
+    me: HostThread,
+    share: DeviceShare | None,
+    pool: str,
+    action: MemoryAction,
+    address: int | None,
+    size_bytes: int,
+    allocation: Allocation | None = None,
+    stream_key: int = 0,
+) -> int:
+    """Record a memory event, and return its id. Pinned memory has no `share`."""
+    cluster = me.cluster
+    recording = cluster.recording
+    device = share.device.number if share else None
+    pool_ids = cluster.part(_Ledger).pool_ids
+    pool_id = pool_ids.get((device, pool))
+    if pool_id is None:
+        pool_id = pool_ids[device, pool] = recording.next_id(records.Pool)
+        recording.write(records.Pool(pool_id, device, pool))
+    if allocation:
+        stream_key = allocation.stream_key
+    if share and share.on_memory_event:
+        share.on_memory_event(action, pool, address, size_bytes, stream_key, me.call.stack_id)
+    event = records.MemoryEvent(
+        recording.next_id(records.MemoryEvent),
+        me.clock_ns,
+        device,
+        pool_id,
+        action,
+        address,
+        size_bytes,
+        allocation.id if allocation else None,
+        me.call.stack_id,
+        share.device.allocated_bytes if share else cluster.pinned.allocated_bytes,
+        allocation.actual_bytes if allocation else size_bytes,
+        stream_key,
+    )
+    recording.write(event)
+    return event.id
 
 
-def write(machine: Machine, a: Allocation) -> None:
-    machine.recording.row(
-        "_allocation", a.id, a.device, a.pool, a.address, a.size_bytes, a.actual_bytes, a.context and a.context.id,
-        a.purpose, a.alloc_ns, a.alloc_stack_id, a.free_ns, a.free_stack_id, a.alloc_call_id, a.free_call_id,
-        a.stream, a.name,
-    )  # fmt: skip
+def note_block(me: HostThread, allocation: Allocation, action: MemoryAction) -> None:
+    """Record a memory event that concerns one whole allocation."""
+    share = allocation.context.share if allocation.context else None
+    note(me, share, allocation.pool, action, allocation.address, allocation.size_bytes, allocation)
+
+
+def write(me: HostThread, allocation: Allocation) -> None:
+    """Bring the allocation's row up to date."""
+    row = rows.Allocation(
+        allocation.id,
+        allocation.device,
+        allocation.pool,
+        allocation.address,
+        allocation.size_bytes,
+        allocation.actual_bytes,
+        allocation.context.id if allocation.context else None,
+        allocation.purpose,
+        allocation.alloc_ns,
+        allocation.alloc_stack_id,
+        allocation.free_ns,
+        allocation.free_stack_id,
+        allocation.alloc_call_id,
+        allocation.free_call_id,
+        allocation.stream,
+        allocation.name,
+    )
+    me.cluster.recording.write(row)
 
 
 def begin_life(
-    machine: Machine, me: HostThread, context: Context | None, pool: str, block: tuple[int, int], size_bytes: int,
-    purpose: str = "buffer", stream: Stream | None = None, source: Pool | None = None,
-) -> Allocation:  # fmt: skip
-    """`block` is the address and the actual size. Without a `source` it counts towards no device's total."""
-    device = context.device if context else None
+    me: HostThread,
+    context: Context | None,
+    pool: str,
+    address: int,
+    actual_bytes: int,
+    size_bytes: int,
+    purpose: str = "buffer",
+    stream: Stream | None = None,
+    source: Pool | None = None,
+) -> Allocation:
+    """Make a block an allocation. Without a `source` it counts towards no device's total."""
+    cluster = me.cluster
     allocation = Allocation(
-        machine.recording.new_id("_allocation"), device.number if device else None, pool, block[0], size_bytes,
-        block[1], context, purpose, me.clock_ns, me.call.stack_id, me.call.id, source=source,
-    )  # fmt: skip
+        cluster.recording.next_id(rows.Allocation),
+        context.device.number if context else None,
+        pool,
+        address,
+        size_bytes,
+        actual_bytes,
+        context,
+        purpose,
+        me.clock_ns,
+        me.call.stack_id,
+        me.call.id,
+        source=source,
+    )
     if stream:
-        allocation.stream, allocation.stream_key = stream.number, stream.id if stream.handle else 0
+        allocation.stream = stream.number
+        allocation.stream_key = stream.key
     if context and source:
-        context.device.allocations[block[0]] = context.allocations[block[0]] = allocation
-        context.device.allocated_bytes += block[1]
-        context.device.orphans.pop(block[0], None)
+        context.allocations[address] = allocation
+        context.device.allocations[address] = allocation
+        context.device.allocated_bytes += actual_bytes
+        context.share.orphans.pop(address, None)
         if not source.caches:
-            context.device.memory.map(*block)
-    if source or not context:
-        if purpose == "buffer":
-            machine.leaks.opened(allocation, me, "buffer" if context else "pinned buffer", context, size_bytes)
-            calls.judge_out_of_memory(machine, me, is_error=False)
-        if machine.memory_checks:
-            machine.memory_checks.allocated(allocation)
-    machine.before_teardown = None
-    write(machine, allocation)
-    note(machine, me, device, pool, MemoryAction.ALLOC, block[0], size_bytes, allocation)
+            context.device.memory.map(address, actual_bytes)
+    cluster.observer.allocated(me, allocation)
+    cluster.part(_Ledger).in_teardown = False
+    write(me, allocation)
+    note_block(me, allocation, MemoryAction.ALLOC)
     return allocation
 
 
-def end_life(
-    machine: Machine, me: HostThread, allocation: Allocation, action: MemoryAction = MemoryAction.FREE
-) -> None:
-    """The program has let go of it. The block itself stays taken until `give_back`."""
-    context, address = allocation.context, allocation.address
+def end_life(me: HostThread, allocation: Allocation, action: MemoryAction = MemoryAction.FREE) -> None:
+    """Record that the program has let go of the allocation. Its block stays taken until `give_back`."""
+    context = allocation.context
+    address = allocation.address
     for part in list(allocation.parts.values()):
-        end_life(machine, me, part)
-    if context and allocation.declared_pool:
-        note(
-            machine, me, context.device, allocation.declared_pool, MemoryAction.RELEASE, address, allocation.size_bytes
-        )
+        end_life(me, part)
     allocation.parts.clear()
-    allocation.free_ns, allocation.free_stack_id, allocation.free_call_id = me.clock_ns, me.call.stack_id, me.call.id
-    if context is None or context.alive:
-        machine.leaks.closed(allocation)
-    if machine.memory_checks and (allocation.source or not context):
-        machine.memory_checks.freed(me, allocation)
+    if context and allocation.declared_pool:
+        note(me, context.share, allocation.declared_pool, MemoryAction.RELEASE, address, allocation.size_bytes)
+    allocation.free_ns = me.clock_ns
+    allocation.free_stack_id = me.call.stack_id
+    allocation.free_call_id = me.call.id
+    me.cluster.observer.freed(me, allocation)
     if context and allocation.source:
-        del context.device.allocations[address], context.allocations[address]
+        del context.allocations[address]
+        del context.device.allocations[address]
         context.device.allocated_bytes -= allocation.actual_bytes
         context.device.freed.append(allocation)
-        context.device.managed.pop(address, None)
-    write(machine, allocation)
-    note(
-        machine,
-        me,
-        context.device if context else None,
-        allocation.pool,
-        action,
-        address,
-        allocation.size_bytes,
-        allocation,
-    )
+        context.share.managed.pop(address, None)
+    write(me, allocation)
+    note_block(me, allocation, action)
 
 
-def note_changes(machine: Machine, me: HostThread, pool: Pool) -> None:
-    changes, pool.allocator.changes = pool.allocator.changes or [], []
-    for reserved, tier, address, size_bytes in changes:
-        action = MemoryAction.RESERVE if reserved else MemoryAction.RELEASE
-        note(machine, me, pool.device, pool.tier_name(tier), action, address, size_bytes)
-        if pool.caches and reserved:
-            pool.device.memory.map(address, size_bytes)
+def _unmap(me: HostThread, pool: Pool, address: int, size_bytes: int) -> None:
+    if pool.share.device.memory.unmap(address, size_bytes):
+        me.cluster.engine.epoch += 1  # Launches must check their addresses again.
+
+
+def note_changes(me: HostThread, pool: Pool) -> None:
+    """Record, and map or unmap, the segments that the pool's allocator has just reserved or released."""
+    changes = pool.allocator.changes or []
+    pool.allocator.changes = []
+    for is_reserved, tier, address, size_bytes in changes:
+        action = MemoryAction.RESERVE if is_reserved else MemoryAction.RELEASE
+        note(me, pool.share, pool.tier_name(tier), action, address, size_bytes)
+        if pool.caches and is_reserved:
+            pool.share.device.memory.map(address, size_bytes)
         elif pool.caches:
-            machine.engine.epoch += pool.device.memory.unmap(address, size_bytes)
+            _unmap(me, pool, address, size_bytes)
 
 
-def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
+def give_back(me: HostThread, allocation: Allocation) -> None:
+    """Return a freed allocation's block to its pool."""
     pool = allocation.source
     assert pool is not None
     pool.allocator.release(allocation.address)
     if not pool.caches:
-        machine.engine.epoch += pool.device.memory.unmap(allocation.address, allocation.actual_bytes)
-    note_changes(machine, me, pool)
+        _unmap(me, pool, allocation.address, allocation.actual_bytes)
+    note_changes(me, pool)
 
 
-def settle(machine: Machine, me: HostThread, allocation: Allocation) -> None:
+def settle(me: HostThread, allocation: Allocation) -> None:
     """Give back a freed block that its streams have been seen to finish with."""
-    if machine.memory_checks:
-        machine.memory_checks.settled(allocation)
-    give_back(machine, me, allocation)
+    me.cluster.observer.range_settled(allocation.address, allocation.end)
+    give_back(me, allocation)
 
 
 def take(
-    machine: Machine, me: HostThread, context: Context, pool: Pool, size_bytes: int, pages: int = Pages.HUGE_FIRST,
-    purpose: str = "buffer", stream: Stream | None = None,
-) -> Allocation | None:  # fmt: skip
-    found = pool.allocator.allocate(size_bytes, stream.id if stream and stream.handle else 0, pages)
-    note_changes(machine, me, pool)
+    me: HostThread,
+    context: Context,
+    pool: Pool,
+    size_bytes: int,
+    pages: int = Pages.HUGE_FIRST,
+    purpose: str = "buffer",
+    stream: Stream | None = None,
+) -> Allocation | None:
+    """Allocate from the pool. Return None if it has no room."""
+    found = pool.allocator.allocate(size_bytes, stream.key if stream else 0, pages)
+    note_changes(me, pool)
     if found is None:
         return None
-    return begin_life(machine, me, context, pool.tier_name(found[2]), found[:2], size_bytes, purpose, stream, pool)
+    address, actual_bytes, tier = found
+    return begin_life(me, context, pool.tier_name(tier), address, actual_bytes, size_bytes, purpose, stream, pool)
 
 
-def out_of_memory(
-    machine: Machine, me: HostThread, pool: Pool, size_bytes: int, stream: Stream | None, injected: bool
-) -> NpuError:
-    """Record a failed allocation, with the row that its crash dump starts from."""
-    device, key = pool.device, stream.id if stream and stream.handle else 0
-    event_id = note(
-        machine, me, device, pool.tier_name(0), MemoryAction.OOM, None, min(size_bytes, 1 << 62), stream=key
-    )
-    free = device.budget.capacity - device.allocated_bytes
+def out_of_memory(me: HostThread, pool: Pool, size_bytes: int, stream: Stream | None, injected: bool) -> NpuError:
+    """Record a failed allocation, with the row that its crash dump starts from. Return the error to raise."""
+    cluster = me.cluster
+    device = pool.share.device
+    asked = min(size_bytes, _LARGEST_RECORDED_SIZE)
+    event_id = note(me, pool.share, pool.tier_name(0), MemoryAction.OOM, None, asked, None, stream.key if stream else 0)
+    free_bytes = device.budget.capacity - device.allocated_bytes
     message = (
-        f"device {device.number} is out of memory: {size(size_bytes)} requested, with {size(free)} free of "
-        f"{size(machine.chip.memory.size_bytes)}" + " (injected)" * injected
+        f"device {device.number} is out of memory: {size(size_bytes)} requested, with {size(free_bytes)} free of "
+        f"{size(cluster.chip.memory.size_bytes)}"
     )
+    if injected:
+        message += " (injected)"
+    code = Code.MEMORY_ALLOCATION
     details = json.dumps({"memory_event_id": event_id, "injected": injected or None})
-    machine.recording.add(
-        "_error", me.clock_ns, Code.MEMORY_ALLOCATION.value, None, message, details, me.call.id, device.number
-    )
-    calls.out_of_memory(machine, me, message, injected)
-    machine.on_pause_point("oom")
-    return NpuError(Code.MEMORY_ALLOCATION, message)
+    error_id = cluster.recording.next_id(rows.Error)
+    cluster.recording.write(rows.Error(error_id, me.clock_ns, code, None, message, details, me.call.id, device.number))
+    cluster.observer.out_of_memory(me, message, injected)
+    cluster.on_pause_point("oom")
+    return NpuError(code, message)
+
+
+def bad_free(me: HostThread, why: str, allocation: Allocation | None = None) -> NpuError:
+    """Return the error for a free that fails. `allocation` is the one that the program probably meant."""
+    me.cluster.observer.bad_free(me, why, allocation, is_harmful=True)
+    return NpuError(Code.PARAM_INVALID, me.cluster.findings.rendered(why))

@@ -1,275 +1,303 @@
 """Allocation of device and pinned memory."""
 
-from typing import cast
-
 from npudbg._core.allocator import BestFit, Pages
-from npudbg._core.engine import Status
+from npudbg._core.engine import Status, Task
 from npudbg._core.memory import PAGE_BYTES
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.checks import calls
+from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.ops import ledger
+from npudbg.runtime.ops.recorded import operation
+from npudbg.runtime.state.devices import Device, DeviceShare, Pool
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.host_memory import Place
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import Allocation, Context, Device, HostThread, Pool, Stream
+from npudbg.runtime.state.objects import Allocation, Context, Stream
+from npudbg.runtime.state.process import HostThread
 from npudbg.trace.rows import MemoryAction
 
 _CACHE_BYTES_PER_NS = 16
-_PAGES = (Pages.HUGE_FIRST, Pages.HUGE_ONLY, Pages.NORMAL_ONLY) * 2 + (Pages.GIANT,) * 2
+_PAGES_BY_POLICY = (Pages.HUGE_FIRST, Pages.HUGE_ONLY, Pages.NORMAL_ONLY) * 2 + (Pages.GIANT,) * 2
+"""By the low byte of malloc's policy: the three plain ones, the same for peer access, and two for 1 GiB pages."""
 
 
-def _pages(machine: Machine, size_bytes: int, policy: int, padded: bool) -> int:
-    unknown = Pages.HUGE_FIRST if size_bytes >= PAGE_BYTES else Pages.NORMAL_ONLY
-    pages = _PAGES[policy & 0xFF] if policy & 0xFF < len(_PAGES) else unknown
-    if pages == Pages.GIANT and not machine.chip.features.huge_1g_pages:
-        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{machine.chip.name} has no 1 GiB pages")
-    return pages | (0 if padded else Pages.UNPADDED)
+def _check_size(size_bytes: int) -> None:
+    if size_bytes <= 0:
+        raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
 
 
-def _settle(machine: Machine, me: HostThread, device: Device, wait: bool) -> None:
-    """Reuse the freed blocks that other streams have finished with; with `wait`, all of them."""
-    while wait and (busy := [task for _, tasks in device.deferred for task in tasks if task.status == Status.PENDING]):
-        machine.gate.wait_task(me, busy[0])
-    for entry in list(device.deferred):
-        allocation, tasks = entry
-        if all(task.status != Status.PENDING for task in tasks):
-            device.deferred.remove(entry)
-            action = MemoryAction.FREE
-            ledger.note(
-                machine, me, device, allocation.pool, action, allocation.address, allocation.size_bytes, allocation
-            )
-            ledger.settle(machine, me, allocation)
+def _pages(me: HostThread, size_bytes: int, policy: int, padded: bool) -> int:
+    chip = me.cluster.chip
+    if policy & 0xFF < len(_PAGES_BY_POLICY):
+        pages = _PAGES_BY_POLICY[policy & 0xFF]
+    else:
+        pages = Pages.HUGE_FIRST if size_bytes >= PAGE_BYTES else Pages.NORMAL_ONLY
+    if pages == Pages.GIANT and not chip.features.huge_1g_pages:
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{chip.name} has no 1 GiB pages")
+    return pages if padded else pages | Pages.UNPADDED
+
+
+def _unfinished(tasks: list[Task]) -> list[Task]:
+    return [task for task in tasks if task.status == Status.PENDING]
+
+
+def _reclaim_finished(me: HostThread, share: DeviceShare) -> None:
+    """Reuse the freed blocks that other streams have finished with."""
+    for allocation, tasks in list(share.deferred):
+        if not _unfinished(tasks):
+            share.deferred.remove((allocation, tasks))
+            ledger.note_block(me, allocation, MemoryAction.FREE)
+            ledger.settle(me, allocation)
+
+
+def _reclaim_all(me: HostThread, share: DeviceShare) -> None:
+    """Wait for the streams that still use freed blocks, and reuse those blocks."""
+    while busy := [task for _, tasks in share.deferred for task in _unfinished(tasks)]:
+        me.cluster.gate.wait_task(me, busy[0])
+    _reclaim_finished(me, share)
 
 
 def _take(
-    machine: Machine, me: HostThread, context: Context, pool: Pool, size_bytes: int, pages: int = Pages.HUGE_FIRST,
-    purpose: str = "buffer", stream: Stream | None = None,
-) -> Allocation:  # fmt: skip
-    if size_bytes <= 0:
-        raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
-    device = context.device
-    injected = purpose == "buffer" and machine.refuses_allocation(device.number)
-    for wait in () if injected else (False, True)[: 1 + bool(device.deferred)]:
-        if device.deferred:
-            _settle(machine, me, device, wait)
-        if allocation := ledger.take(machine, me, context, pool, size_bytes, pages, purpose, stream):
-            return allocation
-    raise ledger.out_of_memory(machine, me, pool, size_bytes, stream, injected)
+    me: HostThread,
+    context: Context,
+    pool: Pool,
+    size_bytes: int,
+    pages: int = Pages.HUGE_FIRST,
+    purpose: str = "buffer",
+    stream: Stream | None = None,
+) -> Allocation:
+    _check_size(size_bytes)
+    share = context.share
+    if purpose == "buffer" and injector_of(me.cluster).refuses_allocation(share.device.number):
+        raise ledger.out_of_memory(me, pool, size_bytes, stream, injected=True)
+    had_deferred = bool(share.deferred)
+    if had_deferred:
+        _reclaim_finished(me, share)
+    allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream)
+    if allocation is None and had_deferred:
+        _reclaim_all(me, share)
+        allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream)
+    if allocation is None:
+        raise ledger.out_of_memory(me, pool, size_bytes, stream, injected=False)
+    return allocation
 
 
-def give_back(machine: Machine, me: HostThread, allocation: Allocation) -> None:
-    """Free it. If it is marked as used by other streams, its block waits for what they have queued."""
-    tasks = [task for stream in allocation.users if (task := stream.tail())]
-    ledger.end_life(machine, me, allocation, MemoryAction.DEFER if allocation.users else MemoryAction.FREE)
+def give_back(me: HostThread, allocation: Allocation) -> None:
+    """Free the allocation. If it is marked as used by other streams, its block waits for what they have queued."""
     if allocation.users and allocation.source:
-        allocation.source.device.deferred.append((allocation, tasks))
+        tasks = [task for stream in allocation.users if (task := stream.tail())]
+        ledger.end_life(me, allocation, MemoryAction.DEFER)
+        allocation.source.share.deferred.append((allocation, tasks))
     else:
-        ledger.give_back(machine, me, allocation)
+        ledger.end_life(me, allocation)
+        ledger.give_back(me, allocation)
 
 
 @operation("memory.allocate")
-def allocate(
-    machine: Machine, me: HostThread, size_bytes: int, policy: int, padded: bool, stream_handle: int = 0
-) -> int:
-    """The caching allocators keep a stream's blocks for that stream."""
-    if size_bytes <= 0:
-        raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
-    context, pages = machine.context_of(me), _pages(machine, size_bytes, policy, padded)
-    stream = machine.handles.get(stream_handle, Stream) if stream_handle else None
-    return _take(machine, me, context, context.device.main, size_bytes, pages, stream=stream).address
+def allocate(me: HostThread, size_bytes: int, policy: int, padded: bool, stream_handle: int = 0) -> int:
+    """Return the address of a new buffer. The caching allocators keep a stream's blocks for that stream."""
+    _check_size(size_bytes)
+    context = me.require_context()
+    pages = _pages(me, size_bytes, policy, padded)
+    stream = me.process.handles.get(stream_handle, Stream) if stream_handle else None
+    return _take(me, context, context.share.main, size_bytes, pages, stream=stream).address
 
 
-def _hand_to_framework(machine: Machine, allocation: Allocation) -> None:
-    """It frees with no sync, and what it holds at the end is no leak."""
+def _hand_to_framework(me: HostThread, allocation: Allocation) -> None:
+    """A framework frees with no sync, and what it holds at the end is no leak."""
     allocation.is_frameworks = True
-    machine.leaks.forget(allocation)
+    me.cluster.observer.taken_over(allocation)
 
 
 @operation("memory.allocate_cached")
-def allocate_cached(machine: Machine, me: HostThread, size_bytes: int, stream_handle: int) -> int:
-    """For a framework. Its allocator waits for the device whenever it gives a segment back."""
-    context, epoch = machine.context_of(me), machine.engine.epoch
-    stream = machine.handles.get(stream_handle, Stream) if stream_handle else context.default_stream
+def allocate_cached(me: HostThread, size_bytes: int, stream_handle: int) -> int:
+    """Allocate for a framework, whose allocator waits for the device whenever it gives a segment back."""
+    context = me.require_context()
+    epoch = me.cluster.engine.epoch
+    stream = me.process.handles.get(stream_handle, Stream) if stream_handle else context.default_stream
     try:
-        allocation = _take(machine, me, context, context.device.main, size_bytes, stream=stream)
+        allocation = _take(me, context, context.share.main, size_bytes, stream=stream)
     finally:
-        for other in list(context.streams.values()) if machine.engine.epoch != epoch else ():
-            if last := other.tail():
-                machine.gate.wait_task(me, last)
-            me.learn((last or other).stamp())
-    _hand_to_framework(machine, allocation)
+        if me.cluster.engine.epoch != epoch:
+            for other in list(context.streams.values()):
+                if last := other.tail():
+                    me.cluster.gate.wait_task(me, last)
+                me.learn((last or other).stamp())
+    _hand_to_framework(me, allocation)
     return allocation.address
 
 
 @operation("memory.allocate_pinned_cached")
-def allocate_pinned_cached(machine: Machine, me: HostThread, size_bytes: int) -> Place:
-    place = allocate_pinned(machine, me, size_bytes)
-    assert place.region and place.region.allocation
-    _hand_to_framework(machine, place.region.allocation)
+def allocate_pinned_cached(me: HostThread, size_bytes: int) -> Place:
+    """Allocate pinned memory for a framework."""
+    place = allocate_pinned(me, size_bytes)
+    assert place.pinned_allocation is not None
+    _hand_to_framework(me, place.pinned_allocation)
     return place
 
 
 @operation("memory.allocate_for")
-def allocate_for(machine: Machine, me: HostThread, size_bytes: int, purpose: str, name: str) -> int:
-    """A model's weights or workspace."""
-    context = machine.context_of(me)
-    allocation = _take(machine, me, context, context.device.main, size_bytes, purpose=purpose)
+def allocate_for(me: HostThread, size_bytes: int, purpose: str, name: str) -> int:
+    """Allocate a model's weights or workspace."""
+    context = me.require_context()
+    allocation = _take(me, context, context.share.main, size_bytes, purpose=purpose)
     allocation.name = name
-    ledger.write(machine, allocation)
+    ledger.write(me, allocation)
     return allocation.address
 
 
 @operation("memory.allocate_in")
-def allocate_in(machine: Machine, me: HostThread, pool_name: str, size_bytes: int) -> int:
-    """From `dvpp` or `managed`, each one contiguous range of its own."""
-    context = machine.context_of(me)
-    device = context.device
-    if pool_name not in device.side_pools:
-        device.side_pools[pool_name] = Pool(device, pool_name, BestFit(device.budget), caches=False)
-    allocation = _take(machine, me, context, device.side_pools[pool_name], size_bytes, Pages.NORMAL_ONLY)
+def allocate_in(me: HostThread, pool_name: str, size_bytes: int) -> int:
+    """Allocate from `dvpp` or `managed`. Each of those pools is one contiguous range of its own."""
+    context = me.require_context()
+    share = context.share
+    if pool_name not in share.side_pools:
+        share.side_pools[pool_name] = Pool(share, pool_name, BestFit(share.device.budget), caches=False)
+    allocation = _take(me, context, share.side_pools[pool_name], size_bytes, Pages.NORMAL_ONLY)
     if pool_name == "managed":
-        device.managed[allocation.address], allocation.on_host = allocation, True
+        share.managed[allocation.address] = allocation
+        allocation.on_host = True
     return allocation.address
 
 
-@operation("memory.free")
-def free(machine: Machine, me: HostThread, place: Place, pool_name: str | None = None) -> None:
+def _refuse_null(me: HostThread, place: Place) -> None:
     if place.is_null:
-        raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
-    address = place.address or 0
-    device = machine.device_at(address) if place.space == "device" else None
-    if device is None:
+        me.cluster.observer.bad_free(me, "the pointer is null", None, is_harmful=False)
+        raise NpuError(Code.INVALID_PARAM, "the pointer is null")
+
+
+def _no_allocation_at(me: HostThread, device: Device, address: int) -> NpuError:
+    if earlier := next((old for old in reversed(device.freed) if old.address == address), None):
+        return ledger.bad_free(me, f"{address:#x} was already freed at {at(earlier.free_stack_id)}", earlier)
+    return ledger.bad_free(me, f"{address:#x} is not the start of an allocation", device.allocation_at(address))
+
+
+@operation("memory.free")
+def free(me: HostThread, place: Place, pool_name: str | None = None) -> None:
+    _refuse_null(me, place)
+    share = me.process.share_at(place)
+    if share is None:
         why = f"the pointer leads to {place.space} host memory, not to the device"
-        raise calls.bad_free(machine, me, why, place.region.allocation if place.region else None)
-    allocation = device.allocations.get(address)
-    if allocation is None and address in device.orphans:
-        machine.leaks.closed(device.orphans.pop(address))
+        raise ledger.bad_free(me, why, place.pinned_allocation)
+    address = place.address or 0
+    allocation = share.allocation_from(address)
+    if allocation is None and address in share.orphans:
+        me.cluster.observer.destroyed(share.orphans.pop(address))
         return
     if allocation is None or allocation.is_runtimes:
-        if earlier := next((old for old in reversed(device.freed) if old.address == address), None):
-            raise calls.bad_free(machine, me, f"{address:#x} was already freed at {at(earlier.free_stack_id)}", earlier)
-        around = next((a for a in device.allocations.values() if a.overlaps(address, address + 1)), None)
-        raise calls.bad_free(machine, me, f"{address:#x} is not the start of an allocation", around)
-    if allocation.source is not (device.side_pools.get(pool_name) if pool_name else device.main):
+        raise _no_allocation_at(me, share.device, address)
+    if allocation.source is not (share.side_pools.get(pool_name) if pool_name else share.main):
         why = f"{address:#x} is from the pool {allocation.pool}, which has its own call to free it"
-        raise calls.bad_free(machine, me, why, allocation)
-    give_back(machine, me, allocation)
+        raise ledger.bad_free(me, why, allocation)
+    give_back(me, allocation)
 
 
 @operation("memory.record_stream")
-def record_stream(machine: Machine, me: HostThread, place: Place, stream_handle: int) -> None:
-    stream = machine.handles.get(stream_handle, Stream) if stream_handle else machine.context_of(me).default_stream
-    device = machine.device_at(place.address or 0)
-    allocation = device and device.allocations.get(place.address or 0)
-    if not allocation or allocation.source is not cast(Device, device).main:
+def record_stream(me: HostThread, place: Place, stream_handle: int) -> None:
+    """Mark a buffer as used by a stream that is not its own."""
+    stream = me.process.handles.get(stream_handle, Stream) if stream_handle else me.require_context().default_stream
+    share = me.process.share_at(place)
+    allocation = share.allocation_from(place.address or 0) if share else None
+    if share is None or allocation is None or allocation.source is not share.main:
         raise NpuError(Code.PARAM_INVALID, "the pointer is not the start of a live allocation of the main pool")
-    is_own = allocation.context is stream.context and allocation.stream_key == (stream.id if stream.handle else 0)
+    is_own = allocation.context is stream.context and allocation.stream_key == stream.key
     if not is_own and stream not in allocation.users:
         allocation.users.append(stream)
 
 
 @operation("memory.empty_cache")
-def empty_cache(machine: Machine, me: HostThread) -> None:
-    device = machine.context_of(me).device
-    _settle(machine, me, device, wait=True)
-    device.main.allocator.trim()
-    ledger.note_changes(machine, me, device.main)
+def empty_cache(me: HostThread) -> None:
+    share = me.require_context().share
+    _reclaim_all(me, share)
+    share.main.allocator.trim()
+    ledger.note_changes(me, share.main)
 
 
-def reserve_workspace(machine: Machine, me: HostThread, stream: Stream, size_bytes: int) -> None:
-    """A stream's kernels run one by one, so they share one workspace, which only grows."""
-    old, context = stream.workspace, stream.context
+def reserve_workspace(me: HostThread, stream: Stream, size_bytes: int) -> None:
+    """Make the stream's workspace at least this large. Its kernels run one by one, so they share one."""
+    old = stream.workspace
     if size_bytes > (old.size_bytes if old else 0):
-        stream.workspace = _take(
-            machine, me, context, context.device.main, size_bytes, purpose="workspace", stream=stream
-        )
+        context = stream.context
+        stream.workspace = _take(me, context, context.share.main, size_bytes, purpose="workspace", stream=stream)
         stream.workspace.is_runtimes = True
         if old:
-            give_back(machine, me, old)
+            give_back(me, old)
 
 
 @operation("memory.allocate_pinned")
-def allocate_pinned(machine: Machine, me: HostThread, size_bytes: int) -> Place:
-    if size_bytes <= 0:
-        raise NpuError(Code.INVALID_PARAM, f"cannot allocate {size_bytes} bytes")
-    machine.context_of(me)
-    region, address, actual = machine.host_memory.map_pinned(size_bytes)
-    ledger.note(machine, me, None, "pinned", MemoryAction.RESERVE, address, actual)
-    region.allocation = ledger.begin_life(machine, me, None, "pinned", (address, actual), size_bytes)
+def allocate_pinned(me: HostThread, size_bytes: int) -> Place:
+    _check_size(size_bytes)
+    me.require_context()
+    region, address, actual_bytes = me.process.host_memory.map_pinned(size_bytes)
+    ledger.note(me, None, "pinned", MemoryAction.RESERVE, address, actual_bytes)
+    region.allocation = ledger.begin_life(me, None, "pinned", address, actual_bytes, size_bytes)
     return Place("pinned", address, region.pointer, region)
 
 
 @operation("memory.free_pinned")
-def free_pinned(machine: Machine, me: HostThread, place: Place) -> None:
-    if place.is_null:
-        raise calls.bad_free(machine, me, "the pointer is null", is_error=False)
+def free_pinned(me: HostThread, place: Place) -> None:
+    _refuse_null(me, place)
     region = place.region
     if region is None or region.allocation is None or place.pointer != region.pointer:
-        device = machine.device_at(place.address or 0)
-        meant = device.allocations.get(place.address or 0) if device else region.allocation if region else None
-        raise calls.bad_free(machine, me, "the pointer is not the start of a pinned allocation", meant)
+        share = me.process.share_at(place)
+        meant = share.allocation_from(place.address or 0) if share else place.pinned_allocation
+        raise ledger.bad_free(me, "the pointer is not the start of a pinned allocation", meant)
     allocation = region.allocation
     if region.freed:
-        why = f"the pinned memory was already freed at {at(allocation.free_stack_id)}"
-        raise calls.bad_free(machine, me, why, allocation)
-    machine.host_memory.pinned_bytes -= allocation.actual_bytes
-    ledger.end_life(machine, me, allocation)
-    machine.host_memory.quarantine(region, allocation)
-    ledger.note(machine, me, None, "pinned", MemoryAction.RELEASE, allocation.address, allocation.actual_bytes)
+        raise ledger.bad_free(me, f"the pinned memory was already freed at {at(allocation.free_stack_id)}", allocation)
+    me.cluster.pinned.allocated_bytes -= allocation.actual_bytes
+    ledger.end_life(me, allocation)
+    me.process.host_memory.quarantine(region, allocation)
+    ledger.note(me, None, "pinned", MemoryAction.RELEASE, allocation.address, allocation.actual_bytes)
 
 
 @operation("memory.usage")
-def usage(machine: Machine, me: HostThread) -> tuple[int, int]:
-    """Free and total bytes of the current device. What a pool caches is not free."""
-    device = machine.context_of(me).device
-    holes = [
-        p.allocator.reserved_bytes - p.allocator.allocated_bytes
-        for p in (device.main, *device.side_pools.values())
-        if not p.caches
-    ]
-    return device.budget.capacity - device.budget.reserved_bytes + sum(holes), machine.chip.memory.size_bytes
+def usage(me: HostThread) -> tuple[int, int]:
+    """Return the free and the total bytes of the current device. What a pool caches is not free."""
+    share = me.require_context().share
+    budget = share.device.budget
+    allocators = [pool.allocator for pool in (share.main, *share.side_pools.values()) if not pool.caches]
+    in_holes = sum(allocator.reserved_bytes - allocator.allocated_bytes for allocator in allocators)
+    return budget.capacity - budget.reserved_bytes + in_holes, me.cluster.chip.memory.size_bytes
 
 
-def _mapped(machine: Machine, place: Place, size_bytes: int) -> tuple[Device, int]:
-    address = place.address or 0
-    device = machine.device_at(address) if place.space == "device" else None
-    if device is None or device.memory.first_unmapped(address, size_bytes) is not None:
+def _mapped(me: HostThread, place: Place, size_bytes: int) -> Device:
+    share = me.process.share_at(place)
+    if share is None or share.device.memory.first_unmapped(place.address or 0, size_bytes) is not None:
         raise NpuError(Code.PARAM_INVALID, f"the {size_bytes:,} bytes there are not mapped device memory")
-    return device, address
+    return share.device
 
 
 @operation("memory.maintain_cache")
-def maintain_cache(machine: Machine, me: HostThread, place: Place, size_bytes: int) -> None:
-    """A flush or an invalidation. Simulated memory is coherent, so it is only checked and timed."""
+def maintain_cache(me: HostThread, place: Place, size_bytes: int) -> None:
+    """Flush or invalidate a range. Simulated memory is coherent, so the call is only checked and timed."""
     if place.is_null or size_bytes == 0:
         raise NpuError(Code.INVALID_PARAM, "the pointer is null or the size is 0")
-    machine.context_of(me)
-    _mapped(machine, place, size_bytes)
-    machine.gate.spend(me, size_bytes // _CACHE_BYTES_PER_NS)
+    me.require_context()
+    _mapped(me, place, size_bytes)
+    me.cluster.gate.spend(me, size_bytes // _CACHE_BYTES_PER_NS)
 
 
-def peek(machine: Machine, place: Place, size_bytes: int, write: bool = False) -> memoryview:
-    """The bytes at a place as they are now, wherever it is."""
+def peek(me: HostThread, place: Place, size_bytes: int, write: bool = False) -> memoryview:
+    """Return the bytes at a place as they are now, wherever it is."""
     if place.space != "device":
         return place.view(size_bytes, write)
-    device, address = _mapped(machine, place, size_bytes)
-    if write and (address, address + size_bytes) not in device.exposed:
-        device.exposed.append((address, address + size_bytes))
-    if write and machine.memory_checks:
-        machine.memory_checks.shadow.mark_written(address, address + size_bytes)
-    offset = address - device.memory.base
+    device = _mapped(me, place, size_bytes)
+    start = place.address or 0
+    if write:
+        device.expose(start, start + size_bytes)
+        me.cluster.observer.range_exposed(start, start + size_bytes)
+    offset = start - device.memory.base
     return memoryview(device.memory)[offset : offset + size_bytes]
 
 
-def host_access(machine: Machine, me: HostThread, place: Place, size_bytes: int, write: bool) -> memoryview:
-    """The bytes that the program reaches by following a pointer itself: to read now, or as a view to keep."""
-    if place.space == "device" and machine.options.run_mode != "device":
+def host_access(me: HostThread, place: Place, size_bytes: int, write: bool) -> memoryview:
+    """Return the bytes that the program reaches by following a pointer itself: to read now, or as a view to keep."""
+    if place.space == "device" and me.cluster.options.run_mode != "device":
         raise NpuError(
             Code.PARAM_INVALID,
             f"{place.address:#x} is device memory, which the host cannot read. Copy it to the host first, "
             "or pass --run-mode device if the program is meant for a board",
         )
-    if machine.memory_checks and not write:
-        machine.memory_checks.host_uses(me, place, size_bytes, write=False)
-    return peek(machine, place, size_bytes, write)
+    if not write:
+        me.cluster.observer.host_accessed(me, place, size_bytes, write=False)
+    return peek(me, place, size_bytes, write)

@@ -1,55 +1,71 @@
 """Named stretches and moments on host threads."""
 
+from dataclasses import dataclass, field
+
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import HostThread
+from npudbg.runtime.ops.recorded import operation
+from npudbg.runtime.state.process import HostThread
+from npudbg.trace import rows
+
+_NOT_DRAWN = -1
+"""The depth of a span that the timeline leaves out, because the call that made it shows it already."""
 
 
-def begin(machine: Machine, me: HostThread, kind: str, name: str) -> int:
-    """Each span takes the lowest row that is free on its thread, so no two in a row overlap."""
-    taken = {row[3] for row in machine.spans.values() if row[2] == me.id}
-    depth = next(depth for depth in range(len(taken) + 1) if depth not in taken)
-    depth = -1 if kind == "context-switch" else depth  # The call that made it shows it already.
-    row = [kind, name, me.id, depth, me.clock_ns, None, me.call and me.call.stack_id]
-    span_id = machine.recording.add("_span", *row)
-    machine.spans[span_id] = row
-    return span_id
+@dataclass
+class _Spans:
+    """The open spans of a process."""
+
+    by_id: dict[int, rows.Span] = field(default_factory=dict)
+    id_of_range: dict[int, int] = field(default_factory=dict)
 
 
-def end(machine: Machine, me: HostThread, span_id: int) -> None:
-    row = machine.spans.pop(span_id)
-    row[5] = me.clock_ns
-    machine.recording.row("_span", span_id, *row)
+def begin(me: HostThread, kind: str, name: str) -> int:
+    """Open a span and return its id. It takes the lowest depth that is free, so no two of one depth overlap."""
+    recording = me.cluster.recording
+    open_spans = me.process.part(_Spans).by_id
+    taken = {span.depth for span in open_spans.values() if span.thread_id == me.id}
+    depth = _NOT_DRAWN if kind == "context-switch" else min(set(range(len(taken) + 1)) - taken)
+    stack_id = me.call.stack_id if me.call else None
+    span = rows.Span(recording.next_id(rows.Span), kind, name, me.id, depth, me.clock_ns, None, stack_id)
+    recording.write(span)
+    open_spans[span.id] = span
+    return span.id
+
+
+def end(me: HostThread, span_id: int) -> None:
+    span = me.process.part(_Spans).by_id.pop(span_id)
+    me.cluster.recording.write(span._replace(end_ns=me.clock_ns))
 
 
 @operation("spans.mark")
-def mark(machine: Machine, me: HostThread, kind: str, name: str) -> None:
-    end(machine, me, begin(machine, me, kind, name))
+def mark(me: HostThread, kind: str, name: str) -> None:
+    end(me, begin(me, kind, name))
 
 
 @operation("spans.push")
-def push(machine: Machine, me: HostThread, name: str) -> None:
-    me.open_spans.append(begin(machine, me, "range", name))
+def push(me: HostThread, name: str) -> None:
+    me.open_spans.append(begin(me, "range", name))
 
 
 @operation("spans.pop")
-def pop(machine: Machine, me: HostThread) -> None:
+def pop(me: HostThread) -> None:
     if not me.open_spans:
         raise NpuError(Code.INVALID_PARAM, "this thread has pushed no range")
-    end(machine, me, me.open_spans.pop())
+    end(me, me.open_spans.pop())
 
 
 @operation("spans.start")
-def start(machine: Machine, me: HostThread, kind: str, name: str) -> int:
-    """Begin a span that any thread may stop. Returns its number."""
-    number = machine.recording.new_id("range")
-    machine.ranges[number] = begin(machine, me, kind, name)
+def start(me: HostThread, kind: str, name: str) -> int:
+    """Begin a span that any thread may stop, and return its number."""
+    number = me.cluster.recording.new_id("range")
+    me.process.part(_Spans).id_of_range[number] = begin(me, kind, name)
     return number
 
 
 @operation("spans.stop")
-def stop(machine: Machine, me: HostThread, number: int) -> None:
-    if number not in machine.ranges:
+def stop(me: HostThread, number: int) -> None:
+    id_of_range = me.process.part(_Spans).id_of_range
+    if number not in id_of_range:
         raise NpuError(Code.INVALID_PARAM, f"no range with the id {number} is open")
-    end(machine, me, machine.ranges.pop(number))
+    end(me, id_of_range.pop(number))

@@ -8,8 +8,9 @@ from npudbg._core.engine import Task
 from npudbg.kernels.library import LibraryCode, Rejected, read_library
 from npudbg.kernels.registry import OPERATORS
 from npudbg.runtime.ops import streams
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import Context, HostThread
+from npudbg.runtime.ops.recorded import compound
+from npudbg.runtime.state.objects import Context
+from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import work_of
 
 
@@ -27,6 +28,10 @@ class Library:
 class Reference:
     library: Library
     context: Context
+
+
+class _Libraries(dict[Path, Library]):
+    """The libraries that a process has loaded, by their resolved paths."""
 
 
 def _read(path: Path, own: Library | None) -> LibraryCode:
@@ -50,27 +55,27 @@ def _publish(library: Library, present: bool) -> None:
             reference.context.kernels += Counter()  # Drops the counts of zero.
 
 
-def _tasks(machine: Machine, library: Library, context: Context) -> list[Task]:
+def _tasks(me: HostThread, library: Library, context: Context) -> list[Task]:
     """The last unfinished one of each stream."""
-    queued = (task for s in machine.streams.values() if s.context is context for task in s.unfinished())
+    queued = (task for s in me.cluster.streams.values() if s.context is context for task in s.unfinished())
     return list({t.stream: t for t in queued if work_of(t).plan.recipe.op_type in library.names}.values())
 
 
-def load(machine: Machine, me: HostThread, path: Path) -> Reference:
-    context, key = machine.context_of(me), path.resolve()
-    library = machine.libraries.get(key)
+def load(me: HostThread, path: Path) -> Reference:
+    context, key = me.require_context(), path.resolve()
+    library = me.process.part(_Libraries).get(key)
     if library is None:
-        library = machine.libraries[key] = Library(key, _read(path, None))
+        library = me.process.part(_Libraries)[key] = Library(key, _read(path, None))
         _publish(library, True)
     reference = Reference(library, context)
     library.references.append(reference)
     context.kernels.update(list(library.code.kernels))
-    context.on_close[reference] = lambda: _drop(machine, reference)
-    machine.on_end.append(context.on_close[reference])
+    context.on_close[reference] = lambda: _drop(me, reference)
+    me.process.on_end.append(context.on_close[reference])
     return reference
 
 
-def replace(machine: Machine, me: HostThread, library: Library, path: Path | None) -> None:
+def replace(me: HostThread, library: Library, path: Path | None) -> None:
     if not library.references:
         raise Rejected(path or library.path, "the library that it should replace has been closed")
     old, new = library.code, _read(path or library.path, library)
@@ -80,7 +85,7 @@ def replace(machine: Machine, me: HostThread, library: Library, path: Path | Non
     library.replaced.append(old)  # A captured graph may still run it.
 
 
-def _drop(machine: Machine, reference: Reference) -> None:
+def _drop(me: HostThread, reference: Reference) -> None:
     library = reference.library
     if reference in library.references:
         library.references.remove(reference)
@@ -88,17 +93,17 @@ def _drop(machine: Machine, reference: Reference) -> None:
         del reference.context.on_close[reference]
         if not library.references:
             _publish(library, False)
-            del machine.libraries[library.path]
+            del me.process.part(_Libraries)[library.path]
             for code in (library.code, *library.replaced):
                 code.close()
 
 
 @compound
-def unload(machine: Machine, me: HostThread, reference: Reference) -> None:
+def unload(me: HostThread, reference: Reference) -> None:
     """A context's last reference waits for that context's kernels."""
     library, context = reference.library, reference.context
     while [one for one in library.references if one.context is context] == [reference] and (
-        running := _tasks(machine, library, context)
+        running := _tasks(me, library, context)
     ):
-        streams.reach(machine, me, running[0].stream.id, running[0].position + 1)
-    _drop(machine, reference)
+        streams.reach_task(me, running[0])
+    _drop(me, reference)

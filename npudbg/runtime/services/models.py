@@ -16,18 +16,18 @@ from npudbg.kernels.tensors import Array, Spec
 from npudbg.models.compiler import Model, Program, model_from
 from npudbg.models.graph import Port
 from npudbg.models.specialise import Kernel
-from npudbg.runtime.checks import calls, lifetimes
-from npudbg.runtime.ops import copies, events, launches, memory, streams
-from npudbg.runtime.state import executions
+from npudbg.runtime.ops import copies, events, executions, launches, memory, streams
+from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.state.executions import Execution
-from npudbg.runtime.state.host_memory import Place, pageable
-from npudbg.runtime.state.machine import Machine, compound
-from npudbg.runtime.state.objects import Context, Event, HostThread, Stream
+from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.host_memory import NOWHERE, Place, pageable
+from npudbg.runtime.state.objects import Allocation, Context, Event, Stream
+from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import work_of
+from npudbg.text import counted
 
 Room = tuple[Place, int]
 """A buffer, and the bytes that it is said to hold."""
-_NOWHERE = Place("pageable", None)
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Loaded:
     name: str
     model: Model
     context: Context
-    weights: Place = field(default_factory=lambda: _NOWHERE)
+    weights: Place = field(default_factory=lambda: NOWHERE)
     owns_weights: bool = False
     instances: list[Instance] = field(default_factory=list)
     unloader: HostThread | None = None
@@ -59,6 +59,10 @@ class Loaded:
     latest: Execution | None = None
     current: list[Spec | None] = field(default_factory=list)
     """The outputs for the shapes that were last chosen."""
+
+
+class _Models(dict[int, Loaded]):
+    """The models that a process has loaded, by id."""
 
 
 def _read(path: str) -> bytes:
@@ -71,8 +75,8 @@ def _read(path: str) -> bytes:
         raise NpuError(Code.GE_EXEC_MODEL_PATH_INVALID, f"cannot read the model {path}: {why}") from None
 
 
-def _substitute(machine: Machine, source: str | bytes) -> str | None:
-    for given, other in machine.options.models:
+def _substitute(me: HostThread, source: str | bytes) -> str | None:
+    for given, other in me.cluster.options.models:
         try:
             if isinstance(source, bytes):
                 fits = Path(given).stat().st_size == len(source) and Path(given).read_bytes() == source
@@ -81,27 +85,27 @@ def _substitute(machine: Machine, source: str | bytes) -> str | None:
         except (OSError, ValueError):
             continue
         if fits:
-            machine.recording.meta(f"substituted {given}", other)
+            me.cluster.recording.meta(f"substituted {given}", other)
             return other
     return None
 
 
-def open_model(machine: Machine, source: str | bytes) -> tuple[str, Model]:
+def open_model(me: HostThread, source: str | bytes) -> tuple[str, Model]:
     """From a path, or from a file's bytes. Its name comes with it."""
     name = Path(source).name if isinstance(source, str) else "model"
-    source = _substitute(machine, source) or source
+    source = _substitute(me, source) or source
     data, folder = (_read(source), Path(source).parent) if isinstance(source, str) else (source, None)
     try:
         return name, model_from(data, source if isinstance(source, str) else "the model in memory", folder)
     except NpudbgError as error:
-        machine.tell(str(error))
+        me.cluster.tell(str(error))
         raise NpuError(Code.PARSE_MODEL, str(error).rstrip(".")) from None
 
 
-def find(machine: Machine, model_id: int) -> Loaded:
-    loaded = machine.models.get(model_id)
+def find(me: HostThread, model_id: int) -> Loaded:
+    loaded = me.process.part(_Models).get(model_id)
     if loaded is None or loaded.unloader:
-        was = "has been unloaded" if 0 < model_id <= machine.recording.last_id("model") else "was never loaded"
+        was = "has been unloaded" if 0 < model_id <= me.cluster.recording.last_id("model") else "was never loaded"
         raise NpuError(Code.GE_EXEC_MODEL_ID_INVALID, f"the model with the id {model_id} {was}")
     return loaded
 
@@ -119,7 +123,7 @@ def fitting(loaded: Loaded, port: Port, shape: tuple[int, ...]) -> Spec:
 
 
 def _room(
-    machine: Machine, me: HostThread, loaded: Loaded, size_bytes: int, purpose: str, given: Room | None = None
+    me: HostThread, loaded: Loaded, size_bytes: int, purpose: str, given: Room | None = None
 ) -> tuple[Room, bool]:
     """And whether it is the model's own."""
     if given and not given[0].is_null:
@@ -128,127 +132,125 @@ def _room(
             raise NpuError(Code.GE_PARAM_INVALID, f"{needs}, but got {given[1]:,} of {given[0].space} memory")
         return given, False
     if size_bytes == 0:
-        return (_NOWHERE, 0), False
-    return (Place("device", memory.allocate_for(machine, me, size_bytes, purpose, loaded.name)), size_bytes), True
+        return (NOWHERE, 0), False
+    return (Place("device", memory.allocate_for(me, size_bytes, purpose, loaded.name)), size_bytes), True
 
 
 @compound
-def load(
-    machine: Machine, me: HostThread, source: str | bytes, workspace: Room | None = None, weights: Room | None = None
-) -> Loaded:
-    context = machine.context_of(me)
-    name, model = open_model(machine, source)
-    taken = {other.name for other in machine.models.values()}
+def load(me: HostThread, source: str | bytes, workspace: Room | None = None, weights: Room | None = None) -> Loaded:
+    context = me.require_context()
+    name, model = open_model(me, source)
+    taken = {other.name for other in me.process.part(_Models).values()}
     name = next(n for n in (name, *(f"{name} ({n})" for n in range(2, len(taken) + 2))) if n not in taken)
     loaded, size_bytes = Loaded(0, name, model, context), len(model.block)
-    if model.graph.chip not in ("", machine.chip.name):
-        machine.tell(
-            f"{name} was compiled for {model.graph.chip}, but runs on a simulated {machine.chip.name}. "
+    if model.graph.chip not in ("", me.cluster.chip.name):
+        me.cluster.tell(
+            f"{name} was compiled for {model.graph.chip}, but runs on a simulated {me.cluster.chip.name}. "
             f"A card may refuse that. Pass --chip {model.graph.chip} for that chip's times."
         )
     try:
-        (loaded.weights, _), loaded.owns_weights = _room(machine, me, loaded, size_bytes, "weight", weights)
-        loaded.instances.append(
-            Instance(*_room(machine, me, loaded, model.graph.workspace_bytes, "workspace", workspace))
-        )
+        (loaded.weights, _), loaded.owns_weights = _room(me, loaded, size_bytes, "weight", weights)
+        loaded.instances.append(Instance(*_room(me, loaded, model.graph.workspace_bytes, "workspace", workspace)))
         block = pageable(np.frombuffer(model.block, np.uint8))
-        copies.copy(machine, me, loaded.weights, size_bytes, block, size_bytes, copies.ANY_KIND, None)
+        copies.copy(me, loaded.weights, size_bytes, block, size_bytes, copies.ANY_KIND, None)
     except NpuError:
-        _release(machine, me, loaded)
+        _release(me, loaded)
         raise
     if all(port.spec for port in model.graph.inputs):
         with suppress(NpudbgError):  # The first run will say what is wrong.
             model.program([port.spec for port in model.graph.inputs if port.spec])
-    loaded.id = machine.recording.new_id("model")
-    machine.models[loaded.id] = loaded
-    machine.leaks.opened(loaded, me, "model", context, size_bytes + model.graph.workspace_bytes)
+    loaded.id = me.cluster.recording.new_id("model")
+    me.process.part(_Models)[loaded.id] = loaded
+    me.cluster.observer.created(me, loaded, "model", context, size_bytes + model.graph.workspace_bytes)
     return loaded
 
 
-def _release(machine: Machine, me: HostThread, loaded: Loaded) -> None:
+def _release(me: HostThread, loaded: Loaded) -> None:
     for instance in loaded.instances:
         if instance.last and loaded.context.alive:
-            streams.reach(machine, me, instance.last.stream.id, instance.last.position + 1)
+            streams.reach_task(me, instance.last)
     if not loaded.context.alive:
         return  # It has taken all this with it.
     for instance in loaded.instances:
         for handle in filter(None, (instance.own_stream, *instance.lanes)):
-            streams.retire(machine, me, handle)
+            streams.retire(me, handle)
         for handle in instance.events:
-            events.destroy(machine, me, handle)
+            events.destroy(me, handle)
     owned = [instance.workspace[0] for instance in loaded.instances if instance.owns_workspace]
     for place in owned + [loaded.weights] * loaded.owns_weights:
-        _free(machine, me, place)
+        _free(me, place)
 
 
-def _free(machine: Machine, me: HostThread, place: Place) -> None:
-    if machine.memory_checks and (owner := machine.memory_checks.live_in(place.address or 0, (place.address or 0) + 1)):
-        machine.memory_checks.settled(owner)  # The runtime has seen its runs end, whichever thread made them.
-    memory.free(machine, me, place)
+def _allocation_at(me: HostThread, place: Place) -> Allocation | None:
+    share = me.process.share_at(place)
+    return share.device.allocation_at(place.address or 0) if share else None
+
+
+def _free(me: HostThread, place: Place) -> None:
+    """Free memory whose runs the runtime has seen end, whichever thread made them."""
+    if owner := _allocation_at(me, place):
+        me.cluster.observer.range_settled(owner.address, owner.end)
+    memory.free(me, place)
 
 
 @compound
-def unload(machine: Machine, me: HostThread, model_id: int) -> None:
+def unload(me: HostThread, model_id: int) -> None:
     """From here on it takes no work. It is released when the runs under way are over."""
-    loaded = find(machine, model_id)
+    loaded = find(me, model_id)
     loaded.unloader = me
     while loaded.calls:
-        machine.gate.wait(me, f"other threads to finish with {loaded.name}")
-    _release(machine, me, loaded)
-    machine.leaks.closed(loaded)
-    del machine.models[model_id]
+        me.cluster.gate.wait(me, f"other threads to finish with {loaded.name}")
+    _release(me, loaded)
+    me.cluster.observer.destroyed(loaded)
+    del me.process.part(_Models)[model_id]
 
 
-def _new_stream(machine: Machine, me: HostThread, priority: int) -> int:
-    handle = streams.create(machine, me, priority, 0)
-    machine.leaks.forget(machine.handles.get(handle, Stream))
+def _new_stream(me: HostThread, priority: int) -> int:
+    handle = streams.create(me, priority, 0)
+    me.cluster.observer.taken_over(me.process.handles.get(handle, Stream))
     return handle
 
 
-def _instance(machine: Machine, me: HostThread, loaded: Loaded, stream: Stream | None) -> Instance:
+def _instance(me: HostThread, loaded: Loaded, stream: Stream | None) -> Instance:
     spare = [one for one in loaded.instances if not one.in_call]
     idle = [one for one in spare if not one.is_captured and (one.last is None or one.last.status != Status.PENDING)]
     found = next((one for one in spare if stream and one.stream is stream), idle[0] if idle else None)
     if found is None:
-        found = Instance((_NOWHERE, 0), False)
+        found = Instance((NOWHERE, 0), False)
         loaded.instances.append(found)
-    elif found.stream is not stream and found.owns_workspace and machine.memory_checks:
-        (place, size_bytes), shadow = found.workspace, machine.memory_checks.shadow
-        shadow.forget(place.address or 0, (place.address or 0) + size_bytes)
+    elif found.stream is not stream and found.owns_workspace:
+        place, size_bytes = found.workspace
+        me.cluster.observer.range_settled(place.address or 0, (place.address or 0) + size_bytes)
     return found
 
 
-def _equip(
-    machine: Machine, me: HostThread, loaded: Loaded, instance: Instance, program: Program, home: Stream
-) -> None:
+def _equip(me: HostThread, loaded: Loaded, instance: Instance, program: Program, home: Stream) -> None:
     schedule = program.schedule
     if schedule.workspace_bytes > instance.workspace[1]:
         if instance.last:
-            streams.reach(machine, me, instance.last.stream.id, instance.last.position + 1)
+            streams.reach_task(me, instance.last)
         if instance.owns_workspace:
-            _free(machine, me, instance.workspace[0])
-            instance.workspace, instance.owns_workspace = (_NOWHERE, 0), False
+            _free(me, instance.workspace[0])
+            instance.workspace, instance.owns_workspace = (NOWHERE, 0), False
         size_bytes = max(schedule.workspace_bytes, loaded.model.graph.workspace_bytes)
-        instance.workspace, instance.owns_workspace = _room(machine, me, loaded, size_bytes, "workspace")
+        instance.workspace, instance.owns_workspace = _room(me, loaded, size_bytes, "workspace")
     while len(instance.lanes) < schedule.lanes - 1:
-        instance.lanes.append(_new_stream(machine, me, home.priority))
+        instance.lanes.append(_new_stream(me, home.priority))
     while len(instance.events) < len(schedule.events):
-        instance.events.append(events.create(machine, me, "ex", events.SYNC))
-        machine.leaks.forget(machine.handles.get(instance.events[-1], Event))
+        instance.events.append(events.create(me, "ex", events.SYNC))
+        me.cluster.observer.taken_over(me.process.handles.get(instance.events[-1], Event))
 
 
-def _program(
-    machine: Machine, me: HostThread, loaded: Loaded, specs: Sequence[Spec], inputs: Sequence[Room], stream: Stream
-) -> Program:
+def _program(me: HostThread, loaded: Loaded, specs: Sequence[Spec], inputs: Sequence[Room], stream: Stream) -> Program:
     """Where shapes depend on values, the host waits for the inputs and works the shapes out."""
     try:
         if program := loaded.model.program(specs):
             return program
-        if machine.options.timing_only or stream.capture:
+        if me.cluster.options.timing_only or stream.capture:
             raise NpudbgError("its shapes depend on values, so it cannot be captured or run with --timing-only")
-        streams.reach(machine, me, stream.id, stream.submitted)
+        streams.reach(me, stream.id, stream.submitted)
         values: list[Array] = [
-            Operand(spec, "device").over(spec.size_bytes and bytes(memory.peek(machine, place, spec.size_bytes)))
+            Operand(spec, "device").over(spec.size_bytes and bytes(memory.peek(me, place, spec.size_bytes)))
             for spec, (place, _) in zip(specs, inputs, strict=True)
         ]
         return cast(Program, loaded.model.program(specs, values))
@@ -259,26 +261,31 @@ def _program(
         ) from None
 
 
-def _check_room(machine: Machine, me: HostThread, code: Code, what: str, spec: Spec, room: Room) -> None:
-    if spec.size_bytes > room[1]:
-        raise NpuError(code, lifetimes.too_small(machine, me, what, spec, *room))
+def _check_room(me: HostThread, code: Code, what: str, spec: Spec, room: Room) -> None:
+    place, held_bytes = room
+    if spec.size_bytes <= held_bytes:
+        return
+    why = f"{what} is {spec}, which needs {counted(spec.size_bytes, 'byte')}, but its buffer holds {held_bytes:,}"
+    buffer = _allocation_at(me, place) or place.pinned_allocation
+    if buffer:
+        why += f" (allocated at {at(buffer.alloc_stack_id)})"
+    me.cluster.observer.buffer_too_small(me, what, why, buffer)
+    raise NpuError(code, me.cluster.findings.rendered(why))
 
 
-def _launch(
-    machine: Machine, me: HostThread, handle: int, kernel: Kernel, program: Program, place_of: Callable[[str], Place]
-) -> None:
+def _launch(me: HostThread, handle: int, kernel: Kernel, program: Program, place_of: Callable[[str], Place]) -> None:
     inputs, places = [], []
     for name, spec in (one or ("", None) for one in kernel.inputs):
         value = program.constants.get(name)
         inputs.append(spec._replace(constant=value.tobytes()) if spec and value is not None else spec)
-        places.append(place_of(name) if name and value is None else _NOWHERE)
+        places.append(place_of(name) if name and value is None else NOWHERE)
     outputs = tuple(spec for _, spec in kernel.outputs)
     request = launches.Request(kernel.op_type, tuple(inputs), outputs, kernel.attrs, kernel.foreign)
-    launches.launch(machine, me, handle, request, places + [place_of(name) for name, _ in kernel.outputs], kernel.node)
+    launches.launch(me, handle, request, places + [place_of(name) for name, _ in kernel.outputs], kernel.node)
 
 
 def _submit(
-    machine: Machine, me: HostThread, loaded: Loaded, instance: Instance, program: Program, handle: int,
+    me: HostThread, loaded: Loaded, instance: Instance, program: Program, handle: int,
     ports: dict[str, Place],
 ) -> Execution | None:  # fmt: skip
     schedule, weights, lanes = program.schedule, loaded.model.graph.weights, [handle, *instance.lanes]
@@ -290,65 +297,65 @@ def _submit(
             return Place("device", (loaded.weights.address or 0) + weights[name].offset)
         return Place("device", (instance.workspace[0].address or 0) + schedule.offsets[name])
 
-    executions.begin(machine, me, loaded.name, handle)
+    executions.begin(me, loaded.name, handle)
     try:
         for index, step in enumerate(schedule.steps):
             for earlier in step.waits:
-                events.wait(machine, me, lanes[step.lane], instance.events[schedule.events[earlier]])
+                events.wait(me, lanes[step.lane], instance.events[schedule.events[earlier]])
             if step.kernel:
-                _launch(machine, me, lanes[step.lane], step.kernel, program, place_of)
+                _launch(me, lanes[step.lane], step.kernel, program, place_of)
             if index in schedule.events:
-                events.record(machine, me, instance.events[schedule.events[index]], lanes[step.lane])
+                events.record(me, instance.events[schedule.events[index]], lanes[step.lane])
     finally:
-        execution = loaded.latest = executions.end(machine, me)
+        execution = loaded.latest = executions.end(me)
         instance.last = execution.last if execution else instance.last
         instance.is_captured |= execution is None
     return execution
 
 
 def _run(
-    machine: Machine, me: HostThread, loaded: Loaded, instance: Instance, specs: Sequence[Spec],
+    me: HostThread, loaded: Loaded, instance: Instance, specs: Sequence[Spec],
     inputs: Sequence[Room], room_for: Callable[[int, Spec], Room], handle: int,
 ) -> Execution | None:  # fmt: skip
-    graph, home = loaded.model.graph, streams.find(machine, me, handle)
+    graph, home = loaded.model.graph, streams.find(me, handle)
     instance.stream = home
     for port, spec, room in zip(graph.inputs, specs, inputs, strict=True):
-        _check_room(machine, me, Code.MODEL_INPUT_NOT_MATCH, f"the input {port.name!r} of {loaded.name}", spec, room)
-    program = _program(machine, me, loaded, specs, inputs, home)
+        _check_room(me, Code.MODEL_INPUT_NOT_MATCH, f"the input {port.name!r} of {loaded.name}", spec, room)
+    program = _program(me, loaded, specs, inputs, home)
     loaded.current = [spec for _, spec in program.outputs]
     ports = {port.tensor: place for port, (place, _) in zip(graph.inputs, inputs, strict=True)}
-    for at, (port, (name, made)) in enumerate(zip(graph.outputs, program.outputs, strict=True)):
+    for slot, (port, (name, made)) in enumerate(zip(graph.outputs, program.outputs, strict=True)):
         if made:
-            room, what = room_for(at, made), f"the output {port.name!r} of {loaded.name}"
-            _check_room(machine, me, Code.MODEL_OUTPUT_NOT_MATCH, what, made, room)
+            room, what = room_for(slot, made), f"the output {port.name!r} of {loaded.name}"
+            _check_room(me, Code.MODEL_OUTPUT_NOT_MATCH, what, made, room)
             ports[name] = room[0]
-    _equip(machine, me, loaded, instance, program, home)
-    return _submit(machine, me, loaded, instance, program, handle, ports)
+    _equip(me, loaded, instance, program, home)
+    return _submit(me, loaded, instance, program, handle, ports)
 
 
 @compound
 def execute(
-    machine: Machine, me: HostThread, model_id: int, specs: Sequence[Spec], inputs: Sequence[Room],
+    me: HostThread, model_id: int, specs: Sequence[Spec], inputs: Sequence[Room],
     room_for: Callable[[int, Spec], Room], stream_handle: int | None,
 ) -> Execution | None:  # fmt: skip
     """`room_for` gives each output's buffer, once its shape is known. With no stream the call waits for the run."""
-    loaded, context = find(machine, model_id), machine.context_of(me)
+    loaded, context = find(me, model_id), me.require_context()
     if not loaded.context.alive:
         raise NpuError(Code.CONTEXT_NULL, f"{loaded.name} went with the context that loaded it")
     if context is not loaded.context:
-        calls.wrong_context(machine, me, loaded.context.default_stream, context, loaded.name)
+        me.cluster.observer.wrong_context(me, loaded.context.default_stream, context, loaded.name)
         raise NpuError(
             Code.STREAM_CONTEXT, f"{loaded.name} belongs to context {loaded.context.id}. Call set_context first"
         )
-    stream = None if stream_handle is None else streams.find(machine, me, stream_handle)
-    instance = _instance(machine, me, loaded, stream)
+    stream = None if stream_handle is None else streams.find(me, stream_handle)
+    instance = _instance(me, loaded, stream)
     instance.in_call, loaded.calls = True, loaded.calls + 1
     try:
         if stream_handle is not None:
-            return _run(machine, me, loaded, instance, specs, inputs, room_for, stream_handle)
-        instance.own_stream = instance.own_stream or _new_stream(machine, me, 0)
-        execution = _run(machine, me, loaded, instance, specs, inputs, room_for, instance.own_stream)
-        streams.synchronize(machine, me, instance.own_stream, -1)
+            return _run(me, loaded, instance, specs, inputs, room_for, stream_handle)
+        instance.own_stream = instance.own_stream or _new_stream(me, 0)
+        execution = _run(me, loaded, instance, specs, inputs, room_for, instance.own_stream)
+        streams.synchronize(me, instance.own_stream, -1)
         return execution
     finally:
         instance.in_call, loaded.calls = False, loaded.calls - 1

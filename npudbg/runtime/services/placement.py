@@ -11,9 +11,9 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
 from npudbg.runtime.ops import affinity, copies, devices, events, launches, memory, streams
-from npudbg.runtime.state.host_memory import Place, pageable
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import Context, Event, HostThread, Stream
+from npudbg.runtime.state.host_memory import NOWHERE, Place, pageable
+from npudbg.runtime.state.objects import Context, Event, Stream
+from npudbg.runtime.state.process import HostThread
 from npudbg.text import size
 
 Mode = Literal["adaptive", "light", "off"]
@@ -80,34 +80,34 @@ class _Fetch(NamedTuple):
 class Placer:
     """Its methods are made of operations, so they must run inside a compound call."""
 
-    def __init__(self, machine: Machine, me: HostThread, settings: Affinity) -> None:
-        home, topology = machine.context_of(me), machine.topology
+    def __init__(self, me: HostThread, settings: Affinity) -> None:
+        home, topology = me.require_context(), me.cluster.topology
         near = [n for n in range(topology.devices) if topology.server_of(n) == topology.server_of(home.device.number)]
-        numbers = [machine.device(n).number for n in dict.fromkeys(settings.devices or near)]
-        self._machine, self._home, self.mode, self._turn = machine, home, settings.mode, 0
+        numbers = [me.cluster.device(n).number for n in dict.fromkeys(settings.devices or near)]
+        self._cluster, self._home, self.mode, self._turn = me.cluster, home, settings.mode, 0
         self.distance, self.chunk_bytes = settings.prefetch_distance, settings.chunk_bytes
         self.weights: dict[tuple[int, int], float] = {}
         """Observed over expected time of a transfer, by source and target."""
         self._fetches: list[_Fetch] = []
         self.dies = [self._open(me, number, numbers) for number in numbers]
-        devices.set_context(machine, me, home.handle)
+        devices.set_context(me, home.handle)
 
     def _open(self, me: HostThread, number: int, peers: Sequence[int]) -> Die:
-        machine, is_home = self._machine, number == self._home.device.number
-        devices.set_context(machine, me, self._home.handle if is_home else devices.create_context(machine, me, number))
+        is_home = number == self._home.device.number
+        devices.set_context(me, self._home.handle if is_home else devices.create_context(me, number))
         for peer in set(peers) - {number}:
-            devices.set_peer_access(machine, me, peer, True)
+            devices.set_peer_access(me, peer, True)
         if self.mode != "off":
-            affinity.prefer_dependents(machine, me)
-        compute, copy = (machine.handles.get(streams.create(machine, me, 0, 0), Stream) for _ in range(2))
-        return Die(number, machine.context_of(me), compute, copy)
+            affinity.prefer_dependents(me)
+        compute, copy = (me.process.handles.get(streams.create(me, 0, 0), Stream) for _ in range(2))
+        return Die(number, me.require_context(), compute, copy)
 
     def _enter(self, me: HostThread, context: Context) -> None:
         if me.context is not context:
-            devices.set_context(self._machine, me, context.handle)
+            devices.set_context(me, context.handle)
 
     def _transfer_ns(self, source: Die, target: Die, size_bytes: int) -> float:
-        route = self._machine.topology.route(source.number, target.number)
+        route = self._cluster.topology.route(source.number, target.number)
         return size_bytes / route.gbps * self.weights.get((source.number, target.number), 1)
 
     def _source(self, datum: Datum, die: Die) -> Die:
@@ -115,15 +115,17 @@ class Placer:
 
     def _costs(self, me: HostThread, die: Die, data: Sequence[Datum]) -> dict[str, float]:
         """Data: bytes times distance. Load: the die's queue. Communication: the links' queue and latency."""
-        machine, moving, talking = self._machine, 0.0, 0.0
+        moving, talking = 0.0, 0.0
         for datum in (datum for datum in data if die not in datum.copies):
             if not datum.copies:
-                moving += datum.spec.size_bytes / machine.chip.copies.host_link_gbps
+                moving += datum.spec.size_bytes / me.cluster.chip.copies.host_link_gbps
                 continue
             source = self._source(datum, die)
             moving += self._transfer_ns(source, die, datum.spec.size_bytes)
-            talking += max(machine.fabric.free_ns(source.number, die.number) - me.clock_ns, 0)
-            talking += machine.topology.route(source.number, die.number).latency_ns + machine.chip.costs.copy_latency_ns
+            talking += max(me.cluster.fabric.free_ns(source.number, die.number) - me.clock_ns, 0)
+            talking += (
+                me.cluster.topology.route(source.number, die.number).latency_ns + me.cluster.chip.costs.copy_latency_ns
+            )
         starts_ns = max(me.clock_ns, *(datum.ready_ns for datum in data), 0)
         load_ns = max(die.free_ns - starts_ns, 0) if die.compute.head() else 0
         return {"data_ns": round(moving), "load_ns": load_ns, "communication_ns": round(talking)}
@@ -138,15 +140,15 @@ class Placer:
             return best, f"it holds most of the inputs, {size(held[best])}", costs
         return self.dies[(self._turn - 1) % len(self.dies)], "its turn", costs
 
-    def _learn(self) -> None:
+    def _learn(self, me: HostThread) -> None:
         """From the prefetches whose kernels have run."""
-        machine, finished = self._machine, [fetch for fetch in self._fetches if fetch.user.status != Status.PENDING]
+        finished = [fetch for fetch in self._fetches if fetch.user.status != Status.PENDING]
         self._fetches = [fetch for fetch in self._fetches if fetch.user.status == Status.PENDING]
         for source, target, size_bytes, chunks, user, before in finished:
             if user.status != Status.OK:
                 continue
-            route, taken_ns = machine.topology.route(source, target), sum(t.end_ns - t.start_ns for t in chunks)
-            fixed_ns = len(chunks) * (route.latency_ns + machine.chip.costs.copy_latency_ns)
+            route, taken_ns = me.cluster.topology.route(source, target), sum(t.end_ns - t.start_ns for t in chunks)
+            fixed_ns = len(chunks) * (route.latency_ns + me.cluster.chip.costs.copy_latency_ns)
             old = self.weights.get((source, target), 1), self.distance, self.chunk_bytes
             seen = max(taken_ns - fixed_ns, 1) / max(size_bytes / route.gbps, 1)
             self.weights[source, target] = self.weights[target, source] = old[0] + _LEARNING_RATE * (seen - old[0])
@@ -159,30 +161,30 @@ class Placer:
             if abs(new[0] - old[0]) > old[0] / 10 or new[1:] != old[1:]:
                 terms = [dict(zip(("weight", "prefetch_distance", "chunk_bytes"), v, strict=True)) for v in (old, new)]
                 reason = f"the prefetch from device {source} to {target} took {seen:.1f} times its link's time"
-                affinity.record(
-                    machine, chunks[-1].id, "feedback", "after", reason, {"before": terms[0], "after": terms[1]}
+                affinity.record_decision(
+                    me.cluster, chunks[-1].id, "feedback", "after", reason, {"before": terms[0], "after": terms[1]}
                 )
 
     def _allocate(self, me: HostThread, spec: Spec) -> Place:
-        address = memory.allocate(self._machine, me, max(spec.size_bytes, 1), 0, True)
-        self._machine.leaks.forget(self._machine.context_of(me).allocations[address])  # It goes with the context.
+        address = memory.allocate(me, max(spec.size_bytes, 1), 0, True)
+        me.cluster.observer.taken_over(me.require_context().allocations[address])  # It goes with the context.
         return Place("device", address)
 
     def _mark(self, me: HostThread, stream: Stream) -> int:
-        event = events.create(self._machine, me, "ex", events.SYNC)
-        self._machine.leaks.forget(self._machine.handles.get(event, Event))
-        events.record(self._machine, me, event, stream.handle)
+        event = events.create(me, "ex", events.SYNC)
+        me.cluster.observer.taken_over(me.process.handles.get(event, Event))
+        events.record(me, event, stream.handle)
         return event
 
     def _wait(self, me: HostThread, stream: Stream, event: int) -> None:
-        last = self._machine.handles.get(event, Event).last_record if event else None
+        last = me.process.handles.get(event, Event).last_record if event else None
         if last and last.stream is not stream:
-            events.wait(self._machine, me, stream.handle, event)
+            events.wait(me, stream.handle, event)
 
     def upload(self, me: HostThread, datum: Datum, die: Die) -> None:
         self._enter(me, die.context)
         place, count = self._allocate(me, datum.spec), datum.spec.size_bytes
-        copies.copy(self._machine, me, place, count, pageable(cast(Array, datum.on_host)), count, copies.ANY_KIND, None)
+        copies.copy(me, place, count, pageable(cast(Array, datum.on_host)), count, copies.ANY_KIND, None)
         datum.copies[die], datum.on_host = Copy(place, 0), None
 
     def _prefetch(self, me: HostThread, datum: Datum, die: Die) -> tuple[int, int, int, list[Task]]:
@@ -193,7 +195,7 @@ class Placer:
         for start in range(0, whole, self.chunk_bytes):
             to, from_ = (Place("device", (one.address or 0) + start) for one in (place, datum.copies[source].place))
             count = min(self.chunk_bytes, whole - start)
-            copies.copy(self._machine, me, to, count, from_, count, copies.ANY_KIND, die.copy.handle)
+            copies.copy(me, to, count, from_, count, copies.ANY_KIND, die.copy.handle)
             chunks.append(cast(Task, die.copy.tail()))
         datum.copies[die], datum.users[die.copy] = Copy(place, self._mark(me, die.copy)), die.copy.submitted
         return source.number, die.number, whole, chunks
@@ -209,12 +211,12 @@ class Placer:
     def launch(
         self, me: HostThread, request: launches.Request, inputs: Sequence[Datum | None], pinned: int | None
     ) -> list[Datum]:
-        machine, data = self._machine, list(dict.fromkeys(filter(None, inputs)))
-        self._learn()
+        data = list(dict.fromkeys(filter(None, inputs)))
+        self._learn(me)
         die, reason, costs = self._choose(me, data)
         die, reason = (die, reason) if pinned is None else (self.die(pinned), "it was pinned there")
         self._enter(me, die.context)
-        duration_ns = launches.plan(machine, request, die.compute.saturates).cost.duration_ns
+        duration_ns = launches.plan(me.cluster, request, die.compute.saturates).cost.duration_ns
         before = next((task for task in reversed(die.compute.unfinished()) if task.launch.is_kernel), None)
         for datum in (datum for datum in data if not datum.copies):
             self.upload(me, datum, die)
@@ -223,11 +225,11 @@ class Placer:
         for event in dict.fromkeys(copy.ready for copy in used.values()):
             self._wait(me, die.compute, event)
         targets = [self._allocate(me, spec) for spec in request.outputs]
-        places = [used[datum].place if datum else Place("pageable", None) for datum in inputs]
-        launches.launch(machine, me, die.compute.handle, request, places + targets)
+        places = [used[datum].place if datum else NOWHERE for datum in inputs]
+        launches.launch(me, die.compute.handle, request, places + targets)
         task, cost = cast(Task, die.compute.tail()), costs[die]
-        affinity.record(
-            machine,
+        affinity.record_decision(
+            me.cluster,
             task.id,
             "placement",
             f"device {die.number}",
@@ -250,25 +252,25 @@ class Placer:
         (die, copy), array = next(iter(datum.copies.items())), np.zeros(datum.spec.shape, NUMPY_TYPES[datum.spec.dtype])
         self._enter(me, die.context)
         if copy.ready:
-            events.synchronize(self._machine, me, copy.ready, -1)
-        copies.copy(self._machine, me, pageable(array), array.nbytes, copy.place, array.nbytes, copies.ANY_KIND, None)
+            events.synchronize(me, copy.ready, -1)
+        copies.copy(me, pageable(array), array.nbytes, copy.place, array.nbytes, copies.ANY_KIND, None)
         return array
 
     def free(self, me: HostThread, datum: Datum) -> None:
         for stream, count in datum.users.items():
-            streams.reach(self._machine, me, stream.id, count)
+            streams.reach(me, stream.id, count)
         for die, copy in datum.copies.items():
             if die.context.alive:
-                memory.free(self._machine, me, copy.place)
+                memory.free(me, copy.place)
         datum.copies.clear()
 
     def synchronize(self, me: HostThread, timeout_ms: int) -> None:
         for die in self.dies:
-            streams.synchronize(self._machine, me, die.compute.handle, timeout_ms)
+            streams.synchronize(me, die.compute.handle, timeout_ms)
 
     def close(self, me: HostThread) -> None:
         for stream in (stream for die in self.dies for stream in (die.compute, die.copy)):
-            streams.reach(self._machine, me, stream.id, stream.submitted)
+            streams.reach(me, stream.id, stream.submitted)
         for die in self.dies:
             if die.context is not self._home:
-                devices.destroy_context(self._machine, me, die.context.handle, True)
+                devices.destroy_context(me, die.context.handle, True)

@@ -4,38 +4,33 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from npudbg.errors import NpuError
-from npudbg.runtime.state.machine import Machine
-from npudbg.runtime.state.objects import HostThread
-from npudbg.trace.rows import REQUESTS_THREAD
+from npudbg.runtime.state.process import HostThread
+from npudbg.trace import records, rows
 
 
-class Ledger:
-    def __init__(self, machine: Machine, me: HostThread) -> None:
-        self._machine = machine
-        self.thread_id = machine.recording.new_id("_thread") - 1
-        self.lane_ends: list[int] = []
-        machine.recording.row("_thread", self.thread_id, REQUESTS_THREAD, me.clock_ns)
+class RequestLanes:
+    """The lanes in which a process's requests are drawn. They belong to a thread that exists only in the trace."""
 
-    @staticmethod
-    def of(machine: Machine, me: HostThread) -> "Ledger":
-        if "requests" not in machine.front_ends:
-            machine.front_ends["requests"] = Ledger(machine, me)
-        found: Ledger = machine.front_ends["requests"]
-        return found
+    def __init__(self, me: HostThread) -> None:
+        self.thread_id = me.process.record_thread(rows.REQUESTS_THREAD, me.clock_ns)
+        self._ends_ns: list[int] = []
 
-    def now_ns(self) -> int:
-        thread = self._machine.gate.current()
-        return thread.clock_ns if thread else 0
+    def take(self, start_ns: int, end_ns: int) -> int:
+        """Return the first lane that is free for this stretch, and occupy it."""
+        for lane, free_ns in enumerate(self._ends_ns):
+            if free_ns <= start_ns:
+                self._ends_ns[lane] = end_ns
+                return lane
+        self._ends_ns.append(end_ns)
+        return len(self._ends_ns) - 1
 
-    def open(self, machine: Machine, me: HostThread, model: str, priority: int) -> "Ticket":
-        ticket = Ticket(self, machine.recording.new_id("_request"), model, priority, me.clock_ns, me.call.stack_id)
-        ticket.write(machine, None, None)
-        return ticket
+
+def lanes_of(me: HostThread) -> RequestLanes:
+    return me.process.part(RequestLanes, me)
 
 
 @dataclass(eq=False)
-class Ticket:
-    ledger: Ledger
+class RequestRecord:
     id: int
     model: str
     priority: int
@@ -46,21 +41,40 @@ class Ticket:
     batch_size: int | None = None
     call_id: int | None = None
 
-    def write(self, machine: Machine, done_ns: int | None, error: str | None) -> None:
-        machine.recording.row(
-            "_request", self.id, self.model, self.priority, self.queued_ns, self.batched_ns, self.run_ns, done_ns,
-            self.batch_size, self.call_id, error, self.stack_id,
-        )  # fmt: skip
 
-    def answer(self, machine: Machine, me: HostThread, error: NpuError | None) -> None:
-        self.write(machine, me.clock_ns, None if error is None else str(error))
-        ends = self.ledger.lane_ends
-        lane = next((lane for lane, end_ns in enumerate(ends) if end_ns <= self.queued_ns), len(ends))
-        ends[lane : lane + 1] = [me.clock_ns]
-        times = [time_ns for time_ns in (self.queued_ns, self.batched_ns, self.run_ns, me.clock_ns) if time_ns]
-        phases = [*["queued", "batched"][: len(times) - 2], "failed" if error else "run"]
-        for phase, (start_ns, end_ns) in zip(phases, pairwise(times), strict=True):
-            name = f"#{self.id} {phase}"
-            machine.recording.add(
-                "_span", "request", name, self.ledger.thread_id, lane, start_ns, end_ns, self.stack_id
-            )
+def _write(me: HostThread, request: RequestRecord, done_ns: int | None, error: str | None) -> None:
+    row = records.Request(
+        request.id,
+        request.model,
+        request.priority,
+        request.queued_ns,
+        request.batched_ns,
+        request.run_ns,
+        done_ns,
+        request.batch_size,
+        request.call_id,
+        error,
+        request.stack_id,
+    )
+    me.cluster.recording.write(row)
+
+
+def record_arrival(me: HostThread, model: str, priority: int) -> RequestRecord:
+    request_id = me.cluster.recording.next_id(records.Request)
+    request = RequestRecord(request_id, model, priority, me.clock_ns, me.call.stack_id)
+    _write(me, request, None, None)
+    return request
+
+
+def record_answer(me: HostThread, request: RequestRecord, error: NpuError | None) -> None:
+    """Complete the request's row, and draw the phases that it went through."""
+    _write(me, request, me.clock_ns, None if error is None else str(error))
+    recording = me.cluster.recording
+    lanes = lanes_of(me)
+    lane = lanes.take(request.queued_ns, me.clock_ns)
+    times = [time_ns for time_ns in (request.queued_ns, request.batched_ns, request.run_ns, me.clock_ns) if time_ns]
+    waits = ["queued", "batched"][: len(times) - 2]
+    for phase, (start_ns, end_ns) in zip([*waits, "failed" if error else "run"], pairwise(times), strict=True):
+        span_id = recording.next_id(rows.Span)
+        name = f"#{request.id} {phase}"
+        recording.write(rows.Span(span_id, "request", name, lanes.thread_id, lane, start_ns, end_ns, request.stack_id))

@@ -1,8 +1,8 @@
-"""Groups of ranks, and the meetings at which their collective calls must agree."""
+"""Communicators, and the collective instances at which the calls of their ranks must agree."""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from npudbg._core.engine import Task
 from npudbg.chips.algorithms import Algorithm, Step
@@ -10,12 +10,10 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
-from npudbg.runtime.state.machine import Machine, operation
-from npudbg.runtime.state.objects import HostThread
 
 
-class Call(NamedTuple):
-    """What all ranks of a meeting must pass alike. `root` is the other rank for Send and Recv."""
+class CollectiveCall(NamedTuple):
+    """The arguments that all ranks of a collective must pass alike. For Send and Recv, `root` is the other rank."""
 
     op_type: str
     elements: int
@@ -24,35 +22,59 @@ class Call(NamedTuple):
     root: int | None
 
     def __str__(self) -> str:
-        word = {"Send": "to", "Recv": "from"}.get(self.op_type, "root")
-        details = [
-            f"{self.elements:,} × {self.dtype}",
-            self.reduction,
-            None if self.root is None else f"{word} {self.root}",
-        ]
-        return self.op_type if self.op_type == "Barrier" else f"{self.op_type}({', '.join(filter(None, details))})"
+        if self.op_type == "Barrier":
+            return self.op_type
+        details = [f"{self.elements:,} × {self.dtype}"]
+        if self.reduction:
+            details.append(self.reduction)
+        if self.root is not None:
+            word = {"Send": "to", "Recv": "from"}.get(self.op_type, "root")
+            details.append(f"{word} {self.root}")
+        return f"{self.op_type}({', '.join(details)})"
 
     @property
     def is_pairwise(self) -> bool:
         return self.op_type in ("Send", "Recv")
 
-    def differences(self, other: "Call") -> list[str]:
+    def differences(self, other: "CollectiveCall") -> list[str]:
+        """Return a word for each argument in which the two calls disagree."""
         if self.is_pairwise:
             other = other._replace(op_type=self.op_type, root=self.root)
         words = ("operation", "count", "dtype", "reduction", "root")
         found = [word for word, one, two in zip(words, self, other, strict=True) if one != two]
-        return found[:1] if "operation" in found else found
+        return ["operation"] if "operation" in found else found
+
+    def sizes(self, rank: int, ranks: int) -> tuple[int | None, int | None]:
+        """Return how many elements this rank gives and gets. None stands for no buffer."""
+        one = self.elements
+        whole = self.elements * ranks
+        is_root = rank == self.root
+        return {
+            "AllReduce": (one, one),
+            "AllGather": (one, whole),
+            "ReduceScatter": (whole, one),
+            "AlltoAll": (whole, whole),
+            "Broadcast": (one, None) if is_root else (None, one),
+            "Reduce": (one, one if is_root else None),
+            "Send": (one, None),
+            "Recv": (None, one),
+            "Barrier": (None, None),
+        }[self.op_type]
 
 
 @dataclass(eq=False)
-class Meeting:
-    group: "Group"
+class CollectiveInstance:
+    """The nth collective of a communicator, or the nth transfer between two of its ranks."""
+
+    communicator: "Communicator"
     number: int
     ranks: tuple[int, ...]
-    """The sender and the receiver, or all."""
-    calls: dict[int, Call] = field(default_factory=dict)
+    """All ranks, or the sender and the receiver."""
+    is_pairwise: bool
+    calls: dict[int, CollectiveCall] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
     arrived: list[int] = field(default_factory=list)
+    """The ranks whose task has reached the head of its stream."""
     disagrees: bool = False
     started_ns: int | None = None
     is_over: bool = False
@@ -60,69 +82,70 @@ class Meeting:
     results: dict[int, list[Array]] | None = None
 
     @property
-    def title(self) -> str:
-        what = f"transfer {self.number} from rank {self.ranks[0]} to {self.ranks[1]}" if self.is_pairwise else None
-        return f"{what or f'collective {self.number}'} of {self.group.name}"
+    def key(self) -> tuple[int, ...]:
+        """Its key in `Communicator.instances`."""
+        return (self.number, *self.ranks) if self.is_pairwise else (self.number,)
 
     @property
-    def is_pairwise(self) -> bool:
-        return any(call.is_pairwise for call in self.calls.values())
+    def title(self) -> str:
+        if self.is_pairwise:
+            return f"transfer {self.number} from rank {self.ranks[0]} to {self.ranks[1]} of {self.communicator.name}"
+        return f"collective {self.number} of {self.communicator.name}"
+
+    def call_of(self, task: Task) -> CollectiveCall:
+        return next(self.calls[rank] for rank, one in self.tasks.items() if one is task)
 
 
 @dataclass(eq=False)
-class Group:
+class Communicator:
     id: int
     size: int
     algorithm: Algorithm | None
     devices: dict[int, int] = field(default_factory=dict)
-    """By rank, for those that have joined."""
+    """The device of each rank that has joined."""
     left: dict[int, int] = field(default_factory=dict)
-    """The stack at which a rank destroyed its communicator."""
-    made: Counter[tuple[int, ...]] = field(default_factory=Counter)
-    """How many calls each rank has made, with all ranks or with one other."""
-    meetings: dict[tuple[int, ...], Meeting] = field(default_factory=dict)
-    """Those that are not over."""
-    steps: dict[Call, list[Step]] = field(default_factory=dict)
-    first_mismatch: Meeting | None = None
+    """The stack at which a rank destroyed its side of the communicator."""
+    calls_made: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    """How many calls each rank has made: by (rank,) with all ranks, and by (rank, sender, receiver) with one."""
+    instances: dict[tuple[int, ...], CollectiveInstance] = field(default_factory=dict)
+    """The instances that are not over."""
+    steps: dict[CollectiveCall, list[Step]] = field(default_factory=dict)
     aborted_by: str | None = None
 
     @property
     def name(self) -> str:
         return f"communicator {self.id}"
 
-    def enrol(self, rank: int, call: Call, task: Task) -> Meeting:
-        pair = (rank, call.root or 0)[:: 1 if call.op_type == "Send" else -1] if call.is_pairwise else ()
-        self.made[rank, *pair] += 1
-        key = self.made[rank, *pair], *pair
-        if key not in self.meetings:
-            self.meetings[key] = Meeting(self, key[0], pair or tuple(range(self.size)))
-        meeting = self.meetings[key]
-        meeting.calls[rank], meeting.tasks[rank] = call, task
-        return meeting
+    def add_call(self, rank: int, call: CollectiveCall, task: Task) -> CollectiveInstance:
+        """Match a rank's call with those of the other ranks, by its place in their order of calls."""
+        pair: tuple[int, ...] = ()
+        if call.is_pairwise:
+            other = call.root or 0
+            pair = (rank, other) if call.op_type == "Send" else (other, rank)
+        self.calls_made[rank, *pair] += 1
+        number = self.calls_made[rank, *pair]
+        instance = self.instances.get((number, *pair))
+        if instance is None:
+            instance = CollectiveInstance(self, number, pair or tuple(range(self.size)), call.is_pairwise)
+            self.instances[instance.key] = instance
+        instance.calls[rank] = call
+        instance.tasks[rank] = task
+        if call.differences(next(iter(instance.calls.values()))):
+            instance.disagrees = True
+        return instance
 
 
-def member(machine: Machine, group_id: int, rank: int) -> Group:
-    group = machine.groups.get(group_id)
-    if group is None or rank not in group.devices or rank in group.left:
-        raise NpuError(Code.INVALID_HANDLE, f"rank {rank}'s communicator {group_id} has been destroyed")
-    return group
+class Communicators:
+    """The communicators of a cluster."""
 
+    def __init__(self) -> None:
+        self.by_id: dict[int, Communicator] = {}
+        self.instance_of: dict[Task, CollectiveInstance] = {}
+        """The instance of each collective task that has not ended."""
 
-@operation("communicators.create")
-def create(machine: Machine, me: HostThread, algorithm: Algorithm | None) -> int:
-    if algorithm not in (None, *get_args(Algorithm)):
-        raise NpuError(Code.INVALID_PARAM, f"{algorithm!r} is no algorithm. Choose {', '.join(get_args(Algorithm))}")
-    group_id = machine.recording.new_id("communicator")
-    machine.groups[group_id] = Group(group_id, 0, algorithm)
-    return group_id
-
-
-@operation("communicators.join")
-def join(machine: Machine, me: HostThread, group_id: int, size: int, rank: int, device: int) -> None:
-    group = machine.groups[group_id]
-    machine.device(device)
-    if not 0 <= rank < size or group.size not in (0, size):
-        raise NpuError(Code.INVALID_PARAM, f"rank {rank} of {size} does not fit into a group of {group.size or size}")
-    if rank in group.devices or device in group.devices.values():
-        raise NpuError(Code.INVALID_PARAM, f"{group.name} has rank {rank}, or a rank on device {device}, already")
-    group.size, group.devices[rank] = size, device
+    def joined(self, communicator_id: int, rank: int) -> Communicator:
+        """Return the communicator, if the rank has joined it and has not left."""
+        found = self.by_id.get(communicator_id)
+        if found is None or rank not in found.devices or rank in found.left:
+            raise NpuError(Code.INVALID_HANDLE, f"rank {rank}'s communicator {communicator_id} has been destroyed")
+        return found

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from npudbg._core.engine import Engine
+from npudbg.trace import records, rows
 from npudbg.trace.recording import Recording
 from npudbg.trace.rows import Frame, Site
 
@@ -12,13 +13,16 @@ _MOST_FINDINGS = 2000
 
 
 def at(stack_id: int | None) -> str:
-    """Stands for a stack's line in a finding's text. Which of its frames tells most is known only at the end."""
+    """Return a placeholder for a stack's line in a finding's text.
+
+    Which frame of the stack tells most is known only at the end of the run, so `Findings.rendered` fills it in.
+    """
     return f"\0{stack_id or 0}\0"
 
 
 @dataclass(eq=False)
 class Finding:
-    book: "Findings"
+    findings: "Findings"
     id: int
     kind: str
     time_ns: int
@@ -26,56 +30,67 @@ class Finding:
     summary: str = ""
     advice: str = ""
     sites: Sequence[Site] = ()
-    """The first is the main one."""
+    """The places that it involves, the main one first."""
     count: int = 1
 
     def tell(self, summary: str, advice: str, sites: Sequence[Site], is_error: bool = True) -> None:
-        self.summary, self.advice, self.sites = summary, advice, sites
+        """Give the finding its words, or new ones, and record it."""
+        self.summary = summary
+        self.advice = advice
+        self.sites = sites
         self.severity = "error" if is_error else "warning"
         self.write()
 
     def write(self) -> None:
-        recording, text = self.book.recording, self.book.rendered
-        recording.row(
-            "_finding", self.id, self.kind, self.severity, text(self.summary), text(self.advice), self.time_ns,
-            self.sites[0].stack_id if self.sites else None, self.count,
-        )  # fmt: skip
+        recording = self.findings.recording
+        summary = self.findings.rendered(self.summary)
+        advice = self.findings.rendered(self.advice)
+        stack_id = self.sites[0].stack_id if self.sites else None
+        row = rows.Finding(self.id, self.kind, self.severity, summary, advice, self.time_ns, stack_id, self.count)
+        recording.write(row)
         for position, site in enumerate(self.sites):
-            recording.row("_finding_site", self.id, position, *site._replace(text=text(site.text)))
+            rendered = site._replace(text=self.findings.rendered(site.text))
+            recording.write(records.FindingSite(self.id, position, *rendered))
 
 
 class Findings:
-    """With `enabled` false only deadlocks are kept, since they end the run."""
-
-    def __init__(self, recording: Recording, engine: Engine, enabled: bool) -> None:
-        self.recording, self._engine, self.enabled = recording, engine, enabled
+    def __init__(self, recording: Recording, engine: Engine) -> None:
+        self.recording = recording
+        self._engine = engine
         self.known: dict[Hashable, Finding] = {}
+        """The findings by their kind and key, oldest first."""
 
     def first(self, kind: str, *key: Hashable) -> Finding | None:
-        """A new finding, which the caller must `tell`; or None for a repeat, which is only counted."""
+        """Return a new finding, which the caller must `tell`. A repeat is only counted, and gives None."""
         found = self.known.get((kind, *key))
         if found:
             found.count += 1
-            if found.count & (found.count - 1) == 0:
+            if found.count.bit_count() == 1:  # The row is brought up to date at each power of two.
                 found.write()
-        elif len(self.known) >= _MOST_FINDINGS and any(old.kind == kind for old in reversed(self.known.values())):
+            return None
+        if len(self.known) >= _MOST_FINDINGS and self.has(kind):
             self.recording.meta("findings_omitted", "yes")
-        elif self.enabled or kind == "deadlock":
-            found = self.known[kind, *key] = Finding(self, self.recording.new_id("_finding"), kind, self._engine.now_ns)
-            return found
-        return None
+            return None
+        found = Finding(self, self.recording.next_id(rows.Finding), kind, self._engine.now_ns)
+        self.known[kind, *key] = found
+        return found
+
+    def has(self, kind: str) -> bool:
+        return any(finding.kind == kind for finding in reversed(self.known.values()))
 
     def retract(self, kind: str, *key: Hashable) -> None:
-        """Take back one occurrence, which another finding explains."""
-        if (found := self.known.get((kind, *key))) and found.count:
+        """Take back one occurrence, because another finding explains it."""
+        found = self.known.get((kind, *key))
+        if found and found.count:
             found.count -= 1
             found.write()
 
     def rendered(self, text: str) -> str:
+        """Return the text with a file and line in place of each placeholder from `at`."""
         return re.sub("\0([0-9]{1,18})\0", lambda found: self.recording.telling_site(int(found[1])), text)
 
-    def apart(self, one: int | None, other: int | None) -> tuple[Frame, Frame] | None:
-        """The lines at which two stacks part. A fix that orders them goes between those."""
+    def parting_lines(self, one: int | None, other: int | None) -> tuple[Frame, Frame] | None:
+        """Return the two lines of one function at which two stacks part. A fix that orders them goes between."""
         outermost_first = [self.recording.frames(stack_id)[::-1] for stack_id in (one, other)]
         for a, b in zip(*outermost_first, strict=False):
             if a != b:

@@ -22,6 +22,7 @@ from npudbg.trace.recording import is_own_frame
 
 # Rows hold these in place of the pointers, which differ from run to run.
 _LOGICAL_BASE = 0x10_0000_0000
+_LOGICAL_PAGE_BYTES = 4096
 _QUARANTINE_BYTES = 256 << 20
 _QUARANTINE_COUNT = 16384
 _ALWAYS_KEPT = 8
@@ -42,10 +43,11 @@ class Region:
     owner: object
     allocation: Allocation | None = None
     before_use: "Callable[[Region], object] | None" = None
-    """Set while its pages are guarded."""
+    """While its pages are guarded: what lifts the guard, so that the runtime can use the bytes."""
 
     @property
     def has_views(self) -> bool:
+        """Whether anything but this region refers to the buffer."""
         return sys.getrefcount(self.owner) > 2
 
     @property
@@ -54,7 +56,7 @@ class Region:
 
 
 def region_of(value: object) -> Region | None:
-    """The whole buffer that an array is part of, where Python owns it and so knows its bounds."""
+    """Return the whole buffer that an array is part of, if Python owns it and so knows its bounds."""
     while (inner := value.obj if isinstance(value, memoryview) else getattr(value, "base", None)) is not None:
         value = inner
     if isinstance(value, np.ndarray) and value.flags.owndata:
@@ -67,7 +69,7 @@ def region_of(value: object) -> Region | None:
 
 
 def _in_callers_variables(pointer: int) -> Region | None:
-    """A raw pointer such as `array.ctypes.data` has no bounds, but its array is usually a variable nearby."""
+    """Find the array behind a raw pointer such as `array.ctypes.data`. It is usually a variable nearby."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_own_frame(frame.f_code.co_filename))
     for frame in islice(frames, _FRAMES_SEARCHED):
         for value in list(frame.f_locals.values()):
@@ -79,7 +81,7 @@ def _in_callers_variables(pointer: int) -> Region | None:
 
 @dataclass(eq=False, slots=True)
 class Place:
-    """Where a pointer leads: to device, pinned or pageable memory. `address` is fit for a row."""
+    """Where a pointer leads: to device, pinned or pageable memory. `address` is the same in every run."""
 
     space: str
     address: int | None
@@ -90,7 +92,12 @@ class Place:
     def is_null(self) -> bool:
         return self.space == "pageable" and self.pointer == 0
 
+    @property
+    def pinned_allocation(self) -> Allocation | None:
+        return self.region.allocation if self.region else None
+
     def portable(self) -> tuple[str, int | None]:
+        """Return the place as an operation's stored argument."""
         return self.space, self.address
 
     def check(self, size_bytes: int, write: bool) -> None:
@@ -120,24 +127,46 @@ class Place:
         return host_view(self.pointer, size_bytes, write)
 
 
+NOWHERE = Place("pageable", None)
+"""The place of a null pointer."""
+
+
 def pageable(array: Array) -> Place:
     return Place("pageable", None, array.ctypes.data, Region(array.ctypes.data, array.nbytes, array))
 
 
-class HostMemory:
-    """Keeps freed and dropped buffers alive for a while, so that a stale pointer harms nothing."""
+class PinnedMemory:
+    """The live pinned allocations of all processes, under logical addresses that depend only on their order."""
 
     def __init__(self) -> None:
+        self.regions: dict[int, Region] = {}
+        self.allocated_bytes = 0
+        self._next_address = _LOGICAL_BASE
+
+    def add(self, region: Region) -> tuple[int, int]:
+        """Return the region's logical address, and its size in whole pages."""
+        address = self._next_address
+        size_bytes = region.size_bytes + -region.size_bytes % _LOGICAL_PAGE_BYTES
+        self._next_address += size_bytes + _LOGICAL_PAGE_BYTES
+        self.regions[address] = region
+        self.allocated_bytes += size_bytes
+        return address, size_bytes
+
+
+class HostMemory:
+    """The host memory of one process that the runtime knows.
+
+    Freed and dropped buffers are kept alive for a while, so that a stale pointer harms nothing.
+    """
+
+    def __init__(self, pinned: PinnedMemory) -> None:
+        self._pinned = pinned
         self._pointers: list[int] = []
         self._regions: dict[int, Region] = {}
         self._shown: deque[Region] = deque()
         self._shown_bytes = 0
         self._quarantine: deque[Region] = deque()
         self._quarantine_bytes = 0
-        self._next_address = _LOGICAL_BASE
-        self.pinned: dict[int, Region] = {}
-        """Live pinned allocations by logical address."""
-        self.pinned_bytes = 0
 
     def _region_at(self, pointer: int) -> Region | None:
         index = bisect_right(self._pointers, pointer)
@@ -164,21 +193,18 @@ class HostMemory:
             del self._pointers[bisect_right(self._pointers, region.pointer) - 1]
 
     def map_pinned(self, size_bytes: int) -> tuple[Region, int, int]:
-        """A new mapping, with its logical address and its whole size."""
+        """Return a new mapping, with its logical address and its size in whole pages."""
         try:
-            mapping = mmap.mmap(-1, -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, size_bytes + -size_bytes % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             raise NpuError(Code.MEMORY_ALLOCATION, f"the host cannot pin {size_bytes:,} bytes") from None
         region = Region(np.frombuffer(mapping, np.uint8).ctypes.data, size_bytes, mapping)
         self._add(region)
-        address, logical_size = self._next_address, -(-size_bytes // 4096) * 4096
-        self._next_address += logical_size + 4096
-        self.pinned[address] = region
-        self.pinned_bytes += logical_size
-        return region, address, logical_size
+        return region, *self._pinned.add(region)
 
     def quarantine(self, region: Region, allocation: Allocation) -> None:
-        del self.pinned[allocation.address]
+        """Keep a freed pinned region mapped for a while, and let the oldest such regions go."""
+        del self._pinned.regions[allocation.address]
         self._quarantine.append(region)
         self._quarantine_bytes += region.size_bytes
         while len(self._quarantine) > 1 and (
@@ -190,7 +216,8 @@ class HostMemory:
 
     def show(self, region: Region) -> None:
         """Learn the bounds of a Python buffer whose address the program is about to get."""
-        pointer, size_bytes = region.pointer, region.size_bytes
+        pointer = region.pointer
+        size_bytes = region.size_bytes
         known = self._region_at(pointer)
         if known and (known.allocation or pointer + size_bytes <= known.pointer + known.size_bytes):
             return

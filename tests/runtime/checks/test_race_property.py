@@ -26,7 +26,7 @@ class Program:
         self.before, self.accesses = {}, {}
 
     def task(self, stream, reads=(), writes=(), after=()):
-        number = self.card.machine.engine.task_count
+        number = self.card.process.cluster.engine.task_count
         self.before[number] = self.host | self.known.get(stream, set()) | set(after)
         self.accesses[number] = {w for part in reads for w in part}, {w for part in writes for w in part}
         done = self.before[number] | {number}
@@ -91,12 +91,13 @@ class Program:
 
 def run(program_seed, schedule_seed):
     """The true races, those reported as (earlier, later), the order of effects, and the memory at the end."""
-    with in_this_process(Options(CHIP, seed=schedule_seed)) as machine:
+    with in_this_process(Options(CHIP, seed=schedule_seed)) as process:
         card, reported, order = Card(build()), set(), []
-        card.machine = machine
+        card.process = process
         ok(card.rt.set_device(0))
-        machine.memory_checks.shadow.on_race = lambda earlier, _, later, *__: reported.add((earlier.id, later.id))
-        machine.engine.on_task = lambda task: order.append(task.id)
+        shadow = process.cluster.observer.memory.shadow
+        shadow.on_race = lambda earlier, _, later, *__: reported.add((earlier.id, later.id))
+        process.cluster.engine.on_task = lambda task: order.append(task.id)
         program = Program(card, program_seed)
         for _ in range(program.rng.choice((8, 16, 40))):
             program.step()

@@ -21,7 +21,7 @@ def test_a_graph_with_a_side_stream_runs_again_on_the_same_addresses(card):
                 side.record(join)
                 main.wait(join)
                 main.launch("Sub", b, a, out=y)
-            assert card.machine.engine.task_count == 0
+            assert card.process.cluster.engine.task_count == 0
             for value in (3, 5):
                 host.view(np.float32)[:] = value
                 graph.replay(main)

@@ -1,6 +1,6 @@
 """A simulation that lasts as long as its process, and the processes that a recorded program starts.
 
-Each of those that calls the runtime gets a machine of its own. It leaves a record buffer in the run's folder, where
+Each of those that calls the runtime gets a cluster of its own. It leaves a record buffer in the run's folder, where
 the process that writes the traces finds it.
 """
 
@@ -37,9 +37,12 @@ def _flush() -> None:
             stream.flush()
 
 
-class Process:
+class LifelongSimulation:
+    """A simulation that ends when this operating system process does, in whatever way."""
+
     def __init__(self, options: Options, recorder: Recorder) -> None:
-        self.recorder, self.pid = recorder, os.getpid()
+        self.recorder = recorder
+        self.pid = os.getpid()
         self.simulation = Simulation(options, recorder, self._end_deadlock)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._terminate)
@@ -54,9 +57,10 @@ class Process:
             self._drain()
 
     def exit(self, status: int) -> NoReturn:
-        """In place of `os._exit`, by which multiprocessing's workers leave."""
+        """Stand in for `os._exit`, by which multiprocessing's workers leave."""
         if os.getpid() == self.pid:
-            self.simulation.ended_well &= status == 0
+            if status != 0:
+                self.simulation.ended_well = False
             self._drain()
         _plain_exit(status)
 
@@ -82,14 +86,13 @@ class Process:
     def _forked(self) -> None:
         """As on a card, a forked process cannot go on with its parent's contexts and memory."""
         self.recorder.detach()
-        if checks := self.simulation.machine.memory_checks:
-            checks.flights.close()
-        self.simulation.machine.gate.closed = True
+        self.simulation.cluster.observer.stop_watching()
+        self.simulation.cluster.gate.closed = True
         activate(None)
 
 
 def join_the_run() -> None:
-    """It does nothing if the run is over."""
+    """Start the simulation of a process that a recorded program started, unless that run is over."""
     folder = Path(os.environ[RUN_FOLDER])
     try:
         options = msgspec.json.decode((folder / OPTIONS).read_bytes(), type=Options)
@@ -102,7 +105,7 @@ def join_the_run() -> None:
     die_at_end_of(lifeline)
     fcntl.lockf(buffer, fcntl.LOCK_EX)  # It goes with this process, and no forked one inherits it.
     os.ftruncate(buffer, BUFFER_BYTES)
-    process = Process(options, Recorder(mmap.mmap(buffer, 0)))
-    process.simulation.machine.recording.meta("program_file", getattr(sys.modules["__main__"], "__file__", ""))
-    os._exit = process.exit
+    lifelong = LifelongSimulation(options, Recorder(mmap.mmap(buffer, 0)))
+    lifelong.simulation.cluster.recording.meta("program_file", getattr(sys.modules["__main__"], "__file__", ""))
+    os._exit = lifelong.exit
     path.rename(path.with_suffix(BUFFER_SUFFIX))

@@ -1,0 +1,51 @@
+"""Findings for device faults, and for faults that the program never heard of."""
+
+from npudbg._core.engine import Task
+from npudbg.diagnosis.codes import Code, meaning
+from npudbg.runtime.checks.accesses import name_of, stream_of
+from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.findings import Findings, at
+from npudbg.runtime.state.work import Fault, FaultLog
+from npudbg.text import sentence
+from npudbg.trace.rows import Site
+
+
+def _fault_site(task: Task) -> Site:
+    return Site("fault", task.stack_id, f"{name_of(task)} fails with {int(task.code)}", task.id)
+
+
+def _kind_of(fault: Fault) -> str:
+    if "hangs" in fault.details:
+        return "pipe-hazard"
+    if "valid" in fault.details or "overrun" in fault.details:
+        return "out-of-bounds"
+    return "device-fault"
+
+
+def device_fault(findings: Findings, fault: Fault) -> None:
+    """Report a fault. An injected one is the user's wish, and a remote one follows from another, so those only warn."""
+    task = fault.task
+    if finding := findings.first(_kind_of(fault), task.stack_id, task.code):
+        summary = f"{fault.message}. Launched at {at(task.stack_id)}, it gives {task.code} ({meaning(task.code)})."
+        shows = "shows who wrote the bad index" if "valid" in fault.details else "has the details"
+        is_error = "injected" not in fault.details and task.code != Code.SUSPECT_REMOTE_ERROR
+        finding.tell(sentence(summary), f"`npudbg dump` {shows}.", [_fault_site(task)], is_error)
+
+
+def unseen_faults(cluster: Cluster) -> None:
+    """Report, for each stream, the first fault whose code no call returned."""
+    for process in cluster.processes:
+        for faults in process.part(FaultLog).unreported.values():
+            if faults and not faults[0].called_back:
+                _tell_unseen(cluster.findings, faults[0].task)
+
+
+def _tell_unseen(findings: Findings, task: Task) -> None:
+    stream = stream_of(task)
+    if stream and (finding := findings.first("unseen-error", task.stack_id)):
+        summary = (
+            f"{name_of(task)} ({at(task.stack_id)}) failed with {task.code} ({meaning(task.code)}), and the "
+            "program never saw that code, because it never synchronised the stream afterwards."
+        )
+        advice = f"Synchronise {stream.full_name} before using its results or ending, and check the return code."
+        finding.tell(sentence(summary), advice, [_fault_site(task)])

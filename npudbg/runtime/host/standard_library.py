@@ -1,0 +1,158 @@
+"""Makes Python's threads, locks, queues and sleeps take part in virtual time, by replacing them for a while."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from npudbg._core.host import Closed, State
+from npudbg._core.locks import Lock, deadline
+from npudbg.runtime.host import signals, threads
+from npudbg.runtime.host.threads import calling_thread, host_thread_of, inside
+
+_SHORTEST_SLEEP_S = 1e-6
+_plain_is_alive = threading.Thread.is_alive
+_plain_is_set = threading.Event.is_set
+_plain_sleep = time.sleep
+_plain_get = queue.Queue.get
+_plain_empty = queue.Queue.empty
+_plain_shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+
+
+def _start(self: threading.Thread) -> None:
+    me = calling_thread()
+    if me is None or self.ident is not None:
+        threads.plain_start(self)
+    else:
+        threads.start(me, self)
+
+
+def _join(self: threading.Thread, timeout: float | None = None) -> None:
+    me = calling_thread()
+    other = host_thread_of(self)
+    if me is None or other is None or other is me or other.state == State.DONE:
+        threads.learn_from_ended(other)
+        threads.plain_join(self, timeout)
+    else:
+        threads.join(me, self, timeout)
+
+
+def _give_way() -> None:
+    """Let other threads run, because the program asked whether one has acted, and none has."""
+    me = calling_thread()
+    if me and len(me.cluster.threads) > 1:
+        with suppress(Closed), inside(me):
+            me.cluster.gate.give_way(me)
+
+
+def _is_alive(self: threading.Thread) -> bool:
+    other = host_thread_of(self)
+    if other is not None and self is not threading.current_thread() and calling_thread():
+        if other.state != State.DONE:
+            _give_way()
+        if other.state == State.DONE:
+            threads.learn_from_ended(other)
+            threads.plain_join(self, 1)
+    return _plain_is_alive(self)
+
+
+def _empty(self: "queue.Queue[Any]") -> bool:
+    is_empty = _plain_empty(self)
+    if is_empty:
+        _give_way()
+    return is_empty
+
+
+def _observe(event_or_semaphore: object) -> None:
+    """Learn what taking the object's lock would teach."""
+    lock = vars(event_or_semaphore)["_cond"]._lock
+    if isinstance(lock, Lock):
+        lock.observe()
+
+
+def _is_set(self: threading.Event) -> bool:
+    if not _plain_is_set(self):
+        _give_way()
+        return False
+    _observe(self)
+    return True
+
+
+class _SimpleQueue(vars(queue)["_PySimpleQueue"]):  # type: ignore[misc]
+    """Python's own SimpleQueue, whose waits take part. Seeing an item orders threads as taking it does."""
+
+    def qsize(self) -> int:
+        if count := len(self._queue):
+            _observe(self._count)
+        else:
+            _give_way()
+        return count
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+
+def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = None) -> Any:
+    if not block:
+        self.empty()  # It is a poll, so it gives way if there is nothing.
+    return _plain_get(self, block, timeout)
+
+
+def _sleep(seconds: float, /) -> None:
+    me = calling_thread()
+    if me is None or not seconds >= 0:
+        _plain_sleep(seconds)
+        return
+    with suppress(Closed), inside(me):
+        deadline_ns = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
+        while me.cluster.gate.wait(me, "its sleep to end", deadline_ns, paced=True):
+            pass
+
+
+def _monotonic() -> float:
+    me = calling_thread()
+    return me.clock_ns / 1e9 if me else time.monotonic()
+
+
+def _shutdown() -> None:
+    """Wait for the other threads in virtual time, before Python waits for them on locks of its own."""
+    hooks = threading._threading_atexits  # type: ignore[attr-defined]
+    while hooks:
+        hooks.pop()()
+    main = threading.current_thread()
+    while others := [
+        one for one in threading.enumerate() if one is not main and not one.daemon and host_thread_of(one)
+    ]:
+        others[0].join()
+    _plain_shutdown()
+
+
+_REPLACEMENTS: list[tuple[Any, str, object]] = [
+    (threading, "Lock", Lock),
+    (threading, "_allocate_lock", Lock),
+    (threading, "_CRLock", None),
+    (threading, "_time", _monotonic),
+    (threading, "_shutdown", _shutdown),
+    (threading.Thread, "start", _start),
+    (threading.Thread, "join", _join),
+    (threading.Thread, "is_alive", _is_alive),
+    (threading.Event, "is_set", _is_set),
+    (queue, "SimpleQueue", _SimpleQueue),
+    (queue, "time", _monotonic),
+    (queue.Queue, "empty", _empty),
+    (queue.Queue, "get", _get),
+    (time, "sleep", _sleep),
+    *signals.REPLACEMENTS,
+]
+
+
+@contextmanager
+def in_virtual_time() -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, name, replacement in _REPLACEMENTS:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        undo.enter_context(signals.interrupt_deferred())
+        yield

@@ -1,0 +1,151 @@
+"""The one interface through which the checks watch a run.
+
+Operations and devices report what happens to `cluster.observer`, and never ask whether anything listens. The
+methods here do nothing, which is a run with no checks. An observer may make findings, but it never changes a
+return code, a value or the schedule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from npudbg._core.engine import Task
+    from npudbg.kernels.tensors import Array
+    from npudbg.kernels.tile.hazards import Offsets
+    from npudbg.kernels.tile.interpreter import TiledKernel
+    from npudbg.runtime.state.capture import CapturedTask
+    from npudbg.runtime.state.communicators import CollectiveInstance
+    from npudbg.runtime.state.devices import Device
+    from npudbg.runtime.state.host_memory import Place
+    from npudbg.runtime.state.objects import Allocation, Context, Stream
+    from npudbg.runtime.state.process import HostThread
+    from npudbg.runtime.state.work import Fault, Work
+
+
+class Observer:
+    # Threads and streams.
+
+    def thread_adopted(self, thread: HostThread) -> None:
+        """A thread has called the runtime whose start was not seen."""
+
+    def thread_ended(self, thread: HostThread) -> None:
+        """A thread has run to its end."""
+
+    def stream_opened(self, me: HostThread, stream: Stream) -> None:
+        """A stream has been created, by the program or by the runtime."""
+
+    def stream_closed(self, stream: Stream) -> None:
+        """A stream has been destroyed."""
+
+    def stream_synchronizing(self, me: HostThread, stream: Stream) -> None:
+        """The program is about to wait for one stream."""
+
+    def wait_timed_out(self) -> None:
+        """The program has given up waiting for a stream."""
+
+    # Objects that the program must give back.
+
+    def created(self, me: HostThread, thing: Hashable, noun: str, context: Context, size_bytes: int = 0) -> None:
+        """The program has created a stream, an event, a notify, a graph or a model."""
+
+    def destroyed(self, thing: Hashable) -> None:
+        """The program has given the thing back."""
+
+    def taken_over(self, thing: Hashable) -> None:
+        """The runtime or a framework looks after the thing, so the program need not give it back."""
+
+    # Calls that the runtime refuses.
+
+    def no_context(self, me: HostThread) -> None:
+        """The call needs a context, and the thread has no live one."""
+
+    def wrong_context(self, me: HostThread, stream: Stream, current: Context, model: str = "") -> None:
+        """The call uses a stream of another context, or the named model of that stream's context."""
+
+    def exhausted(self, me: HostThread, device: Device, plural: str, limit: int) -> None:
+        """The device has no more `streams`, `events` or `notifies`."""
+
+    def bad_free(self, me: HostThread, why: str, allocation: Allocation | None, is_harmful: bool) -> None:
+        """A free has failed. `allocation` is the one that the program probably meant."""
+
+    def bad_host_range(self, me: HostThread, why: str, write: bool) -> None:
+        """The call's range of pageable host memory is not all there."""
+
+    def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
+        """A model's input or output, named by `what`, does not fit into its buffer."""
+
+    def out_of_memory(self, me: HostThread, message: str, injected: bool) -> None:
+        """An allocation has failed."""
+
+    # Memory.
+
+    def allocated(self, me: HostThread, allocation: Allocation) -> None:
+        """An allocation's life has begun."""
+
+    def freed(self, me: HostThread, allocation: Allocation) -> None:
+        """An allocation's life has ended."""
+
+    def range_settled(self, start: int, stop: int) -> None:
+        """The runtime has seen all tasks that used these addresses end, and may now reuse them."""
+
+    def host_range_given(self, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
+        """The call was given this range of pinned memory, for a task to read or write."""
+
+    def host_accessed(self, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
+        """The call itself reads or writes this range, now."""
+
+    def range_exposed(self, start: int, stop: int) -> None:
+        """The program has got a view through which it can write these device addresses."""
+
+    # Tasks.
+
+    def work_created(self, work: Work) -> None:
+        """A new launch with operands is about to be submitted for the first time."""
+
+    def host_operands_submitted(self, task: Task) -> None:
+        """A task that uses host memory has been queued. Its payload holds those places."""
+
+    def host_operands_reached(self, task: Task) -> None:
+        """Such a task is about to take effect."""
+
+    def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
+        """A tiled kernel has run. Without values there are no `offsets` for addresses that depend on them."""
+
+    def overflowed(self, task: Task, inputs: Sequence[Array | None], count: int) -> None:
+        """This many of a kernel's values came out as Inf or NaN, or were clamped."""
+
+    def loss_is_scaled(self) -> None:
+        """The program uses a GradScaler, which makes overflow in backward passes expected."""
+
+    def task_failed(self, fault: Fault) -> None:
+        """A task has ended with a device fault."""
+
+    # Graphs and collectives.
+
+    def task_captured(self, captured: CapturedTask) -> None:
+        """A capture has stored a task."""
+
+    def captured_task_replayed(self, captured: CapturedTask, graph: str, stack_id: int) -> None:
+        """The named graph, run from that stack, is about to queue a task that it stored."""
+
+    def collective_changed(self, instance: CollectiveInstance) -> None:
+        """A rank has made its call of this collective, or has left the communicator."""
+
+    def collective_waits(self, instance: CollectiveInstance) -> None:
+        """A rank's task has reached the head of its stream, and must wait for other ranks."""
+
+    # The end.
+
+    def standstill(self) -> None:
+        """No thread and no task can go on."""
+
+    def run_ended(self, ended_well: bool) -> None:
+        """The program has ended, and the devices have finished all that they can."""
+
+    def stop_watching(self) -> None:
+        """The program goes on without the simulation, so its own memory must be left alone from now on."""
+
+    def close(self) -> None:
+        """The simulation is over."""

@@ -1,0 +1,133 @@
+"""A process that uses the cluster, and its threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from npudbg._core import host
+from npudbg._core.calls import Call
+from npudbg._core.engine import Task
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
+from npudbg.runtime.state.devices import DeviceShare
+from npudbg.runtime.state.handles import Handles
+from npudbg.runtime.state.host_memory import HostMemory, Place
+from npudbg.runtime.state.owner import Owner
+from npudbg.trace import rows
+
+if TYPE_CHECKING:
+    from npudbg.runtime.state.capture import Capture
+    from npudbg.runtime.state.cluster import Cluster
+    from npudbg.runtime.state.executions import Execution
+    from npudbg.runtime.state.objects import Context, Stream
+
+WAITS_FOR_REPORT = "a callback to run"
+"""What a thread waits for inside `process_report`."""
+Report = tuple[Task, Callable[[], object] | None]
+"""A callback that is due: its task, and the program's function."""
+_FIRST_HANDLE = 0x7A00_0000
+
+
+class Process(host.Process, Owner):
+    """What a real process has of its own: handles, host memory, threads, callbacks and a share of each device."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        Owner.__init__(self)
+        cluster.processes.append(self)
+        self.id = len(cluster.processes)
+        self.cluster = cluster
+        self.handles = Handles(_FIRST_HANDLE)
+        self.host_memory = HostMemory(cluster.pinned)
+        self.threads: dict[int, HostThread] = {}
+        self.shares = [DeviceShare(self, device) for device in cluster.devices]
+        self.kernel_limit_ns = cluster.chip.limits.kernel_timeout_s * 10**9
+        self.wait_limit_ns = 0
+        """How long a stream may wait for an event. Zero means for ever."""
+        self.captures: list[Capture] = []
+        """The graph captures that are in progress."""
+        self.give_context: Callable[[HostThread], None] | None = None
+        """Serves threads that have no context, if the configuration names a default device."""
+        self.exception_callback: Callable[[Task], object] | None = None
+        self.before_end: list[Callable[[], object]] = []
+        """Functions that run when the process ends, while they can still call the runtime."""
+        self.on_end: list[Callable[[], object]] = []
+        """Functions that run once the simulation is over."""
+
+    def share(self, number: int) -> DeviceShare:
+        """Return what the process has on the device with this number."""
+        return self.shares[self.cluster.device(number).number]
+
+    def share_at(self, place: Place) -> DeviceShare | None:
+        """Return what the process has on the device where the place lies. A place on the host gives None."""
+        device = self.cluster.device_at(place.address or 0) if place.space == "device" else None
+        return self.shares[device.number] if device else None
+
+    def locate(self, pointer: int) -> Place:
+        """Return the memory that one of the program's pointers leads to."""
+        if self.cluster.device_at(pointer):
+            return Place("device", pointer)
+        return self.host_memory.locate(pointer)
+
+    def record_thread(self, name: str, clock_ns: int) -> int:
+        """Give a thread, or a lane that is shown like one, its row. Return its id, which counts from 0."""
+        recording = self.cluster.recording
+        thread_id = recording.next_id(rows.Thread) - 1
+        recording.write(rows.Thread(thread_id, name, clock_ns))
+        return thread_id
+
+    def new_thread(self, name: str, clock_ns: int) -> HostThread:
+        thread = HostThread(self, self.record_thread(name, clock_ns), name, clock_ns)
+        self.threads[thread.id] = thread
+        return thread
+
+
+class HostThread(host.Thread):
+    """A thread of a process. Operations get the one that calls them as their first argument, `me`."""
+
+    process: Process
+    context: Context | None
+    call: Call
+    os_ids: tuple[int | None, int | None] = (None, None)
+    """Python's `ident` and `native_id`. No row holds them, since they differ from run to run."""
+    lost_context: Context | None = None
+    """The context that was current when the thread destroyed it."""
+    last_error = 0
+    error_text: str | None = None
+    steps: list[int] | None = None
+    """The operations of the current call, if that call is made of several."""
+    execution: Execution | None = None
+    """The run of a model or graph that the current call queues."""
+    numa_node: int | None = None
+    capture_mode: int | None = None
+
+    def __init__(self, process: Process, thread_id: int, name: str, clock_ns: int) -> None:
+        super().__init__(process.cluster.gate, process, thread_id, clock_ns)
+        self.cluster = process.cluster
+        self.name = name
+        self.joiners: list[HostThread] = []
+        self.own_streams: dict[int, Stream] = {}
+        """The streams on which its synchronous copies run, by device."""
+        self.reports: list[Report] = []
+        self.collected: list[Task] = []
+        """The failed tasks that the current call has taken from completion queues."""
+        self.open_spans: list[int] = []
+
+    def require_context(self, only_asks: bool = False) -> Context:
+        """Return the current context, or fail. A call that `only_asks` whether there is one makes no finding."""
+        if self.context is None and self.process.give_context:
+            self.process.give_context(self)
+        if self.context and self.context.alive:
+            return self.context
+        if not only_asks:
+            self.cluster.observer.no_context(self)
+        if self.context is None:
+            why = f"the thread {self.name!r} has no context. Call set_device or set_context on it first"
+            raise NpuError(Code.CONTEXT_NULL, why)
+        raise NpuError(Code.CONTEXT_NULL, f"the context of the thread {self.name!r} has been destroyed")
+
+    def deadline(self, timeout_ms: int) -> int:
+        """Return the time at which a wait of this many milliseconds ends. For both, -1 means never."""
+        if timeout_ms < -1:
+            raise NpuError(Code.PARAM_INVALID, f"the timeout is {timeout_ms} ms; -1 means for ever")
+        return -1 if timeout_ms == -1 else self.clock_ns + timeout_ms * 1_000_000
