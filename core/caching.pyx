@@ -3,13 +3,15 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
 from npudbg._core.allocator cimport INDEXES, MIB, NORMAL_ONLY, PAGE, UNPADDED, Allocator, Budget
-from npudbg._core.blocks cimport Block, bin_from, find, round_up
+from npudbg._core.blocks cimport Block, __builtin_clzll, bin_from, find, round_up
 
 from npudbg._core.allocator import BestFit
 
 cdef uint64_t UNLIMITED = 1ULL << 62
-cdef uint64_t LARGE_SEGMENT = 20 * MIB
-cdef uint64_t BASE_ALIGNMENT = 16384
+cdef uint64_t GIB = 1ULL << 30
+
+cdef enum:
+    SIZE_BANDS = 16  # The doublings from 1 MiB up, each of which can have its own rounding.
 
 
 cdef inline bint is_small(uint64_t key) noexcept:
@@ -35,19 +37,30 @@ cdef list gather(Block *node, list found):
 cdef class Caching(Allocator):
     """torch_npu's default allocator, which keeps freed blocks for later requests of the same stream and pool.
 
-    A block's key is twice its stream, plus 1 for the small pool.
+    A block's key is twice its stream, plus 1 for the small pool. docs/memory.md describes the options.
     `placements` may list the (address, size) that the driver gave each segment in a recorded run.
     """
 
     tiers = ("large", "small")
     cdef public list placements
-    cdef uint64_t max_split, allowed, collect_above, ticks
+    cdef readonly uint64_t allowed
+    cdef uint64_t max_split, non_split_slack, large_segment, segment_step, collect_above, ticks
+    cdef uint64_t[SIZE_BANDS] divisions
+    cdef bint fails_at_once
     cdef Allocator addresses
     cdef set placed
 
     def __init__(
         self, Budget budget, max_split_size_mb=None, garbage_collection_threshold=None, memory_fraction=None,
+        large_segment_size_mb=20, max_non_split_rounding_mb=20, roundup_power2_divisions=(), page_size=None,
+        throw_on_npumalloc_oom=False,
     ):
+        self.large_segment = int(large_segment_size_mb) * MIB
+        self.non_split_slack = int(max_non_split_rounding_mb * MIB)
+        self.segment_step = GIB if page_size == "1g" else 1
+        self.fails_at_once = throw_on_npumalloc_oom
+        for band, steps in enumerate(roundup_power2_divisions[:SIZE_BANDS]):
+            self.divisions[band] = steps
         self.max_split = UNLIMITED if max_split_size_mb is None else int(max_split_size_mb * MIB)
         self.allowed = UNLIMITED if memory_fraction is None else int(memory_fraction * budget.capacity)
         self.collect_above = UNLIMITED
@@ -60,7 +73,17 @@ cdef class Caching(Allocator):
         return block.key & 1
 
     cdef uint64_t _rounded(self, uint64_t size) noexcept:
-        return round_up(size + 32, 512)
+        """Pad a request, and round it up to 512 bytes or to one of the steps between two powers of two."""
+        size += 32
+        cdef int power = 63 - __builtin_clzll(size)
+        cdef uint64_t steps = self.divisions[min(max(power - 20, 0), SIZE_BANDS - 1)]
+        if steps and size > 512 * steps:
+            return round_up(size, (1ULL << power) // steps)
+        return round_up(size, 512)
+
+    def segment_for(self, size):
+        """Return the size of the new segment that a request would need."""
+        return self._segment_bytes(self._rounded(min(size, 1 << 60)))
 
     cdef uint64_t _key(self, uint64_t size, uint64_t stream) noexcept:
         return 2 * (stream & 0x7FFFFFFF) + (1 if size <= MIB else 0)
@@ -76,6 +99,8 @@ cdef class Caching(Allocator):
             if self.reserved_bytes > self.collect_above:
                 self._collect()
             block = self._grown(key, size)
+            if block == NULL and self.fails_at_once:
+                return NULL
             if block == NULL and self._release_oversize(key, size):
                 block = self._grown(key, size)
             if block == NULL:
@@ -86,7 +111,7 @@ cdef class Caching(Allocator):
     cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
         """Return the cached block that serves a request, or NULL. max_split_size_mb rules out those far too large."""
         cdef Block *block = self.fitting(key, size)
-        cdef uint64_t too_large = self.max_split if size < self.max_split else size + LARGE_SEGMENT
+        cdef uint64_t too_large = self.max_split if size < self.max_split else size + self.non_split_slack
         return NULL if block == NULL or block.size >= too_large else block
 
     cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
@@ -103,7 +128,7 @@ cdef class Caching(Allocator):
     cdef uint64_t _segment_bytes(self, uint64_t size) noexcept:
         if size <= MIB:
             return PAGE
-        return LARGE_SEGMENT if size < 10 * MIB else round_up(size, PAGE)
+        return round_up(self.large_segment if size < 10 * MIB else round_up(size, PAGE), self.segment_step)
 
     cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
         """Return a block that fits, from memory that was not reserved before."""
@@ -190,12 +215,13 @@ cdef class Expandable(Caching):
     Unmapped blocks sit in the same index with rank 0, so they come out in address order.
     """
 
-    cdef uint64_t large_page
+    cdef uint64_t large_page, base_alignment
     cdef dict starts
 
-    def __init__(self, Budget budget, segment_size_mb=20, **options):
+    def __init__(self, Budget budget, segment_size_mb=20, base_addr_aligned_kb=16, **options):
         Caching.__init__(self, budget, **options)
-        self.large_page = int(segment_size_mb) * MIB
+        self.large_page = round_up(int(options.get("large_segment_size_mb", segment_size_mb)) * MIB, self.segment_step)
+        self.base_alignment = max(int(base_addr_aligned_kb) * 1024, 1)
         self.starts = {}
 
     cdef uint64_t _page_bytes(self, uint64_t key) noexcept:
@@ -213,7 +239,7 @@ cdef class Expandable(Caching):
         return block
 
     cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
-        cdef uint64_t gap = round_up(block.address, BASE_ALIGNMENT) - block.address
+        cdef uint64_t gap = round_up(block.address, self.base_alignment) - block.address
         if size >= PAGE and gap and gap + size <= block.size:
             block = self.split(block, gap)
             self.add_free(block.lower)

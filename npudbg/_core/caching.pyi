@@ -1,3 +1,5 @@
+from typing import Any
+
 from typing_extensions import disjoint_base
 
 from npudbg._core.allocator import Allocator, Budget
@@ -5,7 +7,10 @@ from npudbg._core.allocator import Allocator, Budget
 @disjoint_base
 class Caching(Allocator):
     placements: list[tuple[int, int]]
-    def __init__(self, budget: Budget, *args: float | None, **options: float | None) -> None: ...
+    @property
+    def allowed(self) -> int: ...
+    def __init__(self, budget: Budget, *args: Any, **options: Any) -> None: ...
+    def segment_for(self, size: int) -> int: ...
 
 @disjoint_base
 class Expandable(Caching): ...

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from npudbg._core.allocator import BestFit, Budget, Pages, Tiered
 from npudbg._core.caching import Caching, Chunked, Expandable
+from npudbg.settings.policies import parse_policy
 from npudbg.trace.ranges import Ranges
 
 KIB, MIB, BASE = 1 << 10, 1 << 20, 1 << 40
@@ -78,7 +79,9 @@ MAKERS = {
     "best-fit": BestFit,
     "caching": Caching,
     "limited": lambda b: Caching(b, max_split_size_mb=20, garbage_collection_threshold=0.5, memory_fraction=0.9),
+    "rounded": lambda b: parse_policy("caching,roundup_power2_divisions=[2:4,>:16],large_segment_size_mb=12").build(b),
     "expandable": Expandable,
+    "odd pages": lambda b: parse_policy("expandable,large_segment_size_mb=13,base_addr_aligned_kb=3").build(b),
     "stream pool": Chunked,
 }
 
