@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from npudbg.kernels.operator import (
-    KernelFault,
     Operator,
     Problem,
     axis_of,
     bad_attr,
+    bad_index,
     bad_input,
     bad_type,
 )
@@ -43,20 +43,9 @@ def _gather(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     axis, batch = gather_axes(problem)
     rows = x.shape[axis]
     lowest = -rows if problem.attrs["negative_index_support"] else 0
-    bad = np.flatnonzero((indices < lowest) | (indices >= rows))
-    if bad.size:
-        element = [int(i) for i in np.unravel_index(bad[0], indices.shape)]
-        value = int(indices[tuple(element)])
-        where = f"[{', '.join(map(str, element))}]" if element else ""
-        others = f" ({bad.size - 1:,} more are out of range)" if bad.size > 1 else ""
-        raise KernelFault(
-            f"index in1{where} = {value} is outside the valid range {lowest}..{rows - 1}{others}",
-            operand="in1",
-            element=element,
-            value=value,
-            valid=[lowest, rows - 1],
-            position=int(bad[0]),
-        )
+    is_bad = (indices < lowest) | (indices >= rows)
+    if is_bad.any():
+        raise bad_index(1, indices, is_bad, lowest, rows - 1)
     indices = indices.astype(np.intp)
     if not batch:
         return [np.take(x, indices, axis)]

@@ -134,6 +134,23 @@ def bad_type(message: str) -> NpuError:
     return NpuError(Code.UNSUPPORTED_DATA_TYPE, message)
 
 
+def bad_index(slot: int, indices: Array, is_bad: Array, lowest: int, highest: int) -> KernelFault:
+    """Return the fault for the first of an input's indices that `is_bad` marks."""
+    positions = np.flatnonzero(is_bad)
+    element = [int(axis_index) for axis_index in np.unravel_index(positions[0], indices.shape)]
+    value = int(indices[tuple(element)])
+    where = str(element) if element else ""
+    others = f" ({positions.size - 1:,} more are out of range)" if positions.size > 1 else ""
+    return KernelFault(
+        f"index in{slot}{where} = {value} is outside the valid range {lowest}..{highest}{others}",
+        operand=f"in{slot}",
+        element=element,
+        value=value,
+        valid=[lowest, highest],
+        position=int(positions[0]),
+    )
+
+
 def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []

@@ -8,6 +8,8 @@ _INSTALL = f"Install it with: pip install 'torch=={TESTED_VERSION}.*'"
 
 
 class Unsupported(NotImplementedError):
+    """A program used a part of PyTorch or torch_npu that npudbg lacks."""
+
     def __init__(self, name: str, instead: str = "") -> None:
         super().__init__(f"npudbg does not support {name}. {instead or 'docs/pytorch.md lists what it does.'}")
 

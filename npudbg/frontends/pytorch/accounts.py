@@ -1,9 +1,11 @@
 """The caching allocator as PyTorch shows it: its settings, statistics, snapshot and message."""
 
 import os
+from bisect import bisect_left
 from collections import deque
 from itertools import pairwise
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from npudbg.errors import NpudbgError
 from npudbg.runtime.state.devices import DeviceShare
@@ -15,7 +17,22 @@ from npudbg.trace.rows import MemoryAction
 SETTINGS = "PYTORCH_NPU_ALLOC_CONF"
 _WITHOUT_EFFECT = ("base_addr_aligned_kb", "page_size", "multi_stream_lazy_reclaim", "pin_memory_expandable_segments")
 _SMALL_BYTES = 1 << 20
-Event = tuple[MemoryAction, str, int | None, int, int, int]
+_address = attrgetter("address")
+
+
+class _Event(NamedTuple):
+    action: MemoryAction
+    pool: str
+    address: int | None
+    size_bytes: int
+    stream_key: int
+    stack_id: int
+
+
+class _Segment(NamedTuple):
+    start: int
+    stop: int
+    stream_key: int
 
 
 def allocator_setting() -> str:
@@ -37,14 +54,19 @@ def allocator_setting() -> str:
 
 
 def _size(count: int) -> str:
+    """Write a size as torch_npu's message does."""
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if count > 1 << shift:
             return f"{count / (1 << shift):.2f} {unit}"
     return f"{count} bytes"
 
 
+def _inactive_block(start: int, stop: int) -> dict[str, Any]:
+    return {"address": start, "size": stop - start, "requested_size": 0, "state": "inactive", "frames": []}
+
+
 class Account:
-    """One device's. `pointer` is where its memory lies in this process."""
+    """The allocator's books for one device. `pointer` is where the device's memory lies in this process."""
 
     def __init__(self, share: DeviceShare) -> None:
         self.share = share
@@ -53,33 +75,40 @@ class Account:
         self.pointer = share.device.memory.expose()
         self.reset_peaks()
         self.failures = 0
-        self.history: deque[tuple[Event, int]] | None = None
-        """With the device's free bytes."""
+        self.history: deque[tuple[_Event, int]] | None = None
+        """The latest events, each with the device's free bytes after it."""
         self._segments: dict[tuple[str, int], Ranges] = {}
         """What each pool and stream has reserved."""
         self._starts: dict[int, int] = {}
         """The stack that reserved each segment."""
-        self._unclaimed: list[Event] = []
+        self._unclaimed: list[tuple[int, int]] = []
+        """The ranges that were just reserved. They belong to the stream of the allocation that follows."""
         self.share.on_memory_event = self._note
 
-    def _note(self, *event: Any) -> None:
-        action, pool, address, size_bytes, stream_key, stack_id = event
-        if action == MemoryAction.ALLOC:
-            for _, _, start, length, _, _ in self._unclaimed:  # The request that they were reserved for owns them.
-                self._segments.setdefault((pool, stream_key), Ranges()).add([(start or 0, (start or 0) + length)])
-            self._unclaimed.clear()
-            if self.device.allocated_bytes > self.peaks["allocated"]:
-                self.peaks["allocated"] = self.device.allocated_bytes
-        elif action == MemoryAction.RESERVE:
-            self._unclaimed.append(event)
-            self._starts[address], self.peaks["reserved"] = stack_id, max(self.peaks["reserved"], self.reserved_bytes)
-        elif action == MemoryAction.RELEASE:
-            self._starts.pop(address, None)
+    def _note(self, *fields: Any) -> None:
+        event = _Event(*fields)
+        start = event.address or 0
+        if event.action == MemoryAction.ALLOC:
+            if self._unclaimed:
+                self._segments.setdefault((event.pool, event.stream_key), Ranges()).add(self._unclaimed)
+                self._unclaimed = []
+            self.peaks["allocated"] = max(self.peaks["allocated"], self.device.allocated_bytes)
+        elif event.action == MemoryAction.RESERVE:
+            self._unclaimed.append((start, start + event.size_bytes))
+            self._starts[start] = event.stack_id
+            self.peaks["reserved"] = max(self.peaks["reserved"], self.reserved_bytes)
+        elif event.action == MemoryAction.RELEASE:
+            self._starts.pop(start, None)
             for ranges in self._segments.values():
-                ranges.remove([(address, address + size_bytes)])
-        self.failures += action == MemoryAction.OOM
+                ranges.remove([(start, start + event.size_bytes)])
+        elif event.action == MemoryAction.OOM:
+            self.failures += 1
         if self.history is not None:
             self.history.append((event, self.free_bytes))
+
+    @property
+    def is_expandable(self) -> bool:
+        return self.share.main.name == "expandable"
 
     @property
     def reserved_bytes(self) -> int:
@@ -107,14 +136,19 @@ class Account:
         )
 
     def statistics(self) -> dict[str, int]:
-        device, live = self.device, self.device.allocations.values()
+        device = self.device
+        live = device.allocations.values()
         found = {
-            "allocated_bytes.all.current": device.allocated_bytes, "allocated_bytes.all.peak": self.peaks["allocated"],
-            "reserved_bytes.all.current": self.reserved_bytes, "reserved_bytes.all.peak": self.peaks["reserved"],
-            "active_bytes.all.current": self.share.main.allocator.allocated_bytes, "num_ooms": self.failures,
-            "requested_bytes.all.current": sum(one.size_bytes for one in live), "allocation.all.current": len(live),
+            "allocated_bytes.all.current": device.allocated_bytes,
+            "allocated_bytes.all.peak": self.peaks["allocated"],
+            "reserved_bytes.all.current": self.reserved_bytes,
+            "reserved_bytes.all.peak": self.peaks["reserved"],
+            "active_bytes.all.current": self.share.main.allocator.allocated_bytes,
+            "num_ooms": self.failures,
+            "requested_bytes.all.current": sum(one.size_bytes for one in live),
+            "allocation.all.current": len(live),
             "active.all.current": len(live) + len(self.share.deferred),
-        }  # fmt: skip
+        }
         segments = self.segments(with_frames=False)
         found["segment.all.current"] = len(segments)
         split = [one["total_size"] - one["active_size"] for one in segments if one["active_size"]]
@@ -132,61 +166,94 @@ class Account:
     def _stream(self, key: int) -> int:
         return self.cluster.streams[key].handle if key in self.cluster.streams else 0
 
-    def _blocks(self, start: int, stop: int, inside: list[Allocation], with_frames: bool) -> list[dict[str, Any]]:
+    def _blocks(self, segment: _Segment, inside: list[Allocation], with_frames: bool) -> list[dict[str, Any]]:
+        """Describe a segment's allocations, and the gaps between them as inactive blocks."""
         blocks = []
-        for one in [*inside, None]:
-            if start < (end := one.address if one else stop):
-                gap = {"address": start, "size": end - start, "requested_size": 0, "state": "inactive", "frames": []}
-                blocks.append(gap)
-            if one:
-                state = "active_allocated" if one.free_ns is None else "active_pending_free"
-                frames = self._frames(one.alloc_stack_id) if with_frames else []
-                sizes = {"size": one.actual_bytes, "requested_size": one.size_bytes}
-                blocks.append({"address": one.address, **sizes, "state": state, "frames": frames})
-                start = one.address + one.actual_bytes
+        position = segment.start
+        for allocation in inside:
+            if position < allocation.address:
+                blocks.append(_inactive_block(position, allocation.address))
+            blocks.append(
+                {
+                    "address": allocation.address,
+                    "size": allocation.actual_bytes,
+                    "requested_size": allocation.size_bytes,
+                    "state": "active_allocated" if allocation.free_ns is None else "active_pending_free",
+                    "frames": self._frames(allocation.alloc_stack_id) if with_frames else [],
+                }
+            )
+            position = allocation.address + allocation.actual_bytes
+        if position < segment.stop:
+            blocks.append(_inactive_block(position, segment.stop))
         return blocks
 
-    def segments(self, with_frames: bool = True) -> list[dict[str, Any]]:
-        device, found, grows = self.device, [], self.share.main.name == "expandable"
-        held = sorted(
-            [*device.allocations.values(), *(one for one, _ in self.share.deferred)], key=lambda a: -a.address
-        )
-        extents = []
+    def _reserved_segments(self) -> list[_Segment]:
+        """Return the segments by address. Neighbouring pages of an expandable range count as one."""
+        found = []
         for (_, stream_key), ranges in self._segments.items():
             for low, high in ranges:
-                edges = [low, high] if grows else [*sorted(at for at in self._starts if low <= at < high), high]
-                extents += [(start, stop, stream_key) for start, stop in pairwise(edges)]
-        for start, stop, stream_key in sorted(extents):
-            inside = []
-            while held and held[-1].address < stop:
-                inside += [one for one in [held.pop()] if one.address >= start]
-            live = [one for one in inside if one.free_ns is None]
-            is_small = inside[0].actual_bytes <= _SMALL_BYTES if inside else stop - start <= 2 * _SMALL_BYTES
-            found.append({
-                "device": device.number, "address": start, "total_size": stop - start,
-                "allocated_size": sum(one.actual_bytes for one in live),
-                "active_size": sum(one.actual_bytes for one in inside),
-                "requested_size": sum(one.size_bytes for one in live), "stream": self._stream(stream_key),
-                "segment_type": "small" if is_small else "large", "segment_pool_id": (0, 0), "is_expandable": grows,
-                "frames": self._frames(self._starts.get(start)) if with_frames else [],
-                "blocks": self._blocks(start, stop, inside, with_frames),
-            })  # fmt: skip
+                starts = [low] if self.is_expandable else sorted(at for at in self._starts if low <= at < high)
+                found += [_Segment(start, stop, stream_key) for start, stop in pairwise([*starts, high])]
+        return sorted(found)
+
+    def _describe(self, segment: _Segment, inside: list[Allocation], with_frames: bool) -> dict[str, Any]:
+        size_bytes = segment.stop - segment.start
+        live = [allocation for allocation in inside if allocation.free_ns is None]
+        is_small = inside[0].actual_bytes <= _SMALL_BYTES if inside else size_bytes <= 2 * _SMALL_BYTES
+        return {
+            "device": self.device.number,
+            "address": segment.start,
+            "total_size": size_bytes,
+            "allocated_size": sum(allocation.actual_bytes for allocation in live),
+            "active_size": sum(allocation.actual_bytes for allocation in inside),
+            "requested_size": sum(allocation.size_bytes for allocation in live),
+            "stream": self._stream(segment.stream_key),
+            "segment_type": "small" if is_small else "large",
+            "segment_pool_id": (0, 0),
+            "is_expandable": self.is_expandable,
+            "frames": self._frames(self._starts.get(segment.start)) if with_frames else [],
+            "blocks": self._blocks(segment, inside, with_frames),
+        }
+
+    def segments(self, with_frames: bool = True) -> list[dict[str, Any]]:
+        """Return the `segments` of a snapshot."""
+        waiting = [allocation for allocation, _ in self.share.deferred]
+        held = sorted([*self.device.allocations.values(), *waiting], key=_address)
+        found = []
+        for segment in self._reserved_segments():
+            first = bisect_left(held, segment.start, key=_address)
+            stop = bisect_left(held, segment.stop, key=_address)
+            found.append(self._describe(segment, held[first:stop], with_frames))
         return found
 
+    def _action_names(self, action: MemoryAction, was_deferred: bool) -> list[str]:
+        if action == MemoryAction.FREE:
+            return ["free_completed"] if was_deferred else ["free_requested", "free_completed"]
+        if action == MemoryAction.RESERVE:
+            return ["segment_map" if self.is_expandable else "segment_alloc"]
+        if action == MemoryAction.RELEASE:
+            return ["segment_unmap" if self.is_expandable else "segment_free"]
+        return [{MemoryAction.ALLOC: "alloc", MemoryAction.DEFER: "free_requested", MemoryAction.OOM: "oom"}[action]]
+
     def trace(self) -> list[dict[str, Any]]:
-        grows, found = self.share.main.name == "expandable", []
-        pending: set[int | None] = set()
-        history, owner = list(self.history or ()), 0
-        owners = [owner := event[4] if event[0] == MemoryAction.ALLOC else owner for event, _ in reversed(history)]
-        for (action, _, address, size_bytes, key, stack_id), free_bytes in history:
-            owner, names = owners.pop(), {
-                MemoryAction.ALLOC: ["alloc"], MemoryAction.DEFER: ["free_requested"], MemoryAction.OOM: ["oom"],
-                MemoryAction.FREE: ["free_requested", "free_completed"][address in pending :],
-                MemoryAction.RESERVE: ["segment_map" if grows else "segment_alloc"],
-                MemoryAction.RELEASE: ["segment_unmap" if grows else "segment_free"],
-            }[action]  # fmt: skip
-            (pending.add if action == MemoryAction.DEFER else pending.discard)(address)
-            where = {"device_free": free_bytes} if address is None else {"addr": address}
-            stream, frames = self._stream(owner if action == MemoryAction.RESERVE else key), self._frames(stack_id)
-            found += [{"action": n, **where, "size": size_bytes, "stream": stream, "frames": frames} for n in names]
+        """Return the device's entry in the `device_traces` of a snapshot."""
+        found = []
+        deferred: set[int | None] = set()
+        reservations: list[dict[str, Any]] = []
+        for event, free_bytes in self.history or ():
+            place = {"device_free": free_bytes} if event.address is None else {"addr": event.address}
+            stream = self._stream(event.stream_key)
+            details = place | {"size": event.size_bytes, "stream": stream, "frames": self._frames(event.stack_id)}
+            names = self._action_names(event.action, event.address in deferred)
+            found += [{"action": name} | details for name in names]
+            if event.action == MemoryAction.DEFER:
+                deferred.add(event.address)
+            else:
+                deferred.discard(event.address)
+            # A new segment is of the stream of the allocation that follows it.
+            if event.action == MemoryAction.RESERVE:
+                reservations.append(found[-1])
+            elif event.action == MemoryAction.ALLOC:
+                while reservations:
+                    reservations.pop()["stream"] = stream
         return found

@@ -13,10 +13,11 @@ _NARROW = re.compile(
 )
 _WIDEST = re.compile(r"addcdiv|addcmul|atan2|bilinear|cross|v?dot|grid_sampler|index_put|tensordot|scatter_add")
 _weights = threading.local()
+"""The casts of weights that this thread's outermost autocast scope has made."""
 _KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
 
-def _is_cast(value: Any) -> bool:
+def _is_eligible(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     return bool(value.is_floating_point() and value.dtype != torch.float64 and value.device.type == "npu")
@@ -25,19 +26,20 @@ def _is_cast(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
-    if not _is_cast(value) or value.dtype == dtype:
+    if not _is_eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
     if not (is_weight and torch.is_autocast_cache_enabled()):
         return value.to(dtype)
-    key, casts = f"{id(value)} {dtype} {torch.is_grad_enabled()}", vars(_weights)
+    casts = vars(_weights)
+    key = f"{id(value)} {dtype} {torch.is_grad_enabled()}"
     if key not in casts:
-        casts[key] = value, value.to(dtype)
+        casts[key] = value, value.to(dtype)  # The weight stays too, so that no other tensor takes its id.
     return casts[key][1]
 
 
 def follow_scopes() -> None:
-    """A weight is cast once in each outermost scope."""
+    """Forget the casts of weights when the outermost autocast scope ends."""
     clear = torch.clear_autocast_cache
 
     def clear_autocast_cache() -> None:
@@ -61,12 +63,14 @@ def _wide(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _widest(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    found = {value.dtype for value in arguments if _is_cast(value)}
+    found = {value.dtype for value in arguments if _is_eligible(value)}
     return _run_in(found.pop() if len(found) == 1 else torch.float32, op, arguments, keywords)
 
 
 def policy(name: str) -> Callable[..., Any] | None:
-    """For an operator that autocast has a rule for."""
+    """Return the function that runs an operator under autocast. PyTorch must have a rule for it on GPUs."""
     if name.startswith("cudnn"):
         return None
-    return _narrow if _NARROW.fullmatch(name) else _widest if _WIDEST.fullmatch(name) else _wide
+    if _NARROW.fullmatch(name):
+        return _narrow
+    return _widest if _WIDEST.fullmatch(name) else _wide

@@ -1,7 +1,7 @@
 """Keeps an exception in a backward hook from aborting the process.
 
 Such an exception is still pending when autograd unwinds and asks the device guard, which is Python, for its type. The
-call would fail where C++ may not throw. So the guard takes the exception aside, and `backward` raises it again.
+call would fail where C++ may not throw. So the guard stores the exception, and `backward` raises it again.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import torch
 _raise_pending = ctypes.pythonapi.PyErr_Occurred
 """ctypes raises whatever is pending after a call into Python's API."""
 _TYPE = torch._C._autograd.DeviceType.PrivateUse1
-_aside = threading.local()
+_pending = threading.local()
 
 
 class Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
@@ -21,7 +21,7 @@ class Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
         try:
             _raise_pending()
         except BaseException as error:
-            _aside.error = error
+            _pending.error = error
         return _TYPE
 
 
@@ -32,8 +32,8 @@ def raise_again() -> None:
         try:
             return run(*arguments, **keywords)
         except BaseException:
-            if "error" not in vars(_aside):
+            if "error" not in vars(_pending):
                 raise
-        raise vars(_aside).pop("error")
+        raise vars(_pending).pop("error")
 
     torch.autograd._engine_run_backward = run_backward

@@ -6,22 +6,25 @@ from typing import Any
 
 import torch
 
-from npudbg.kernels.operator import KernelFault
+from npudbg.kernels.operator import KernelFault, bad_index
 
 _ABOUT_VALUES = re.compile(r"between 0 and 1|probability|ZeroDivision|[Aa]ssert")
 _ABOUT_INDICES = re.compile(r"out of (range|bounds)|[Ii]nvalid index|valid range|Expected idx")
 
 
 def is_about_values(error: Exception, inputs: Sequence[torch.Tensor]) -> bool:
-    text, has_indices = str(error), any(not one.is_floating_point() for one in inputs)
+    """Whether the CPU's error comes from the inputs' values, and not from their shapes or types."""
+    text = str(error)
+    has_indices = any(not tensor.is_floating_point() for tensor in inputs)
     if re.match(r"Dimension|dim ", text):
         return False
     return bool(_ABOUT_VALUES.search(text) or (has_indices and _ABOUT_INDICES.search(text)))
 
 
 def _indices(name: str, given: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
-    """Each tensor of indices, with its lowest and highest valid value."""
-    data, listed = given.get("self"), given.get("indices")
+    """Yield each tensor of indices, with its lowest and highest valid value."""
+    data = given.get("self")
+    listed = given.get("indices")
     if "embedding" in name and listed is not None:
         yield listed, 0, (given.get("num_weights") or len(given.get("weight", data))) - 1
     elif data is None:
@@ -41,19 +44,12 @@ def _indices(name: str, given: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor
 
 
 def fault_of(name: str, given: Mapping[str, Any], inputs: Sequence[torch.Tensor], error: Exception) -> KernelFault:
-    """`inputs` are the task's, as CPU tensors."""
+    """Return the device fault for an error about values. `inputs` are the task's inputs, as CPU tensors."""
     for indices, lowest, highest in _indices(name, given):
         is_bad = (indices < lowest) | (indices > highest)
         if "ignore_index" in given:
             is_bad &= indices != given["ignore_index"]
         slot = next((at for at, one in enumerate(inputs) if one is indices), None)
         if slot is not None and is_bad.any():
-            count, position = int(is_bad.sum()), int(is_bad.flatten().nonzero()[0])
-            element = is_bad.nonzero()[0].tolist()
-            value, where = int(indices[tuple(element)]), f"[{', '.join(map(str, element))}]" * bool(element)
-            others = f" ({count - 1:,} more are out of range)" * (count > 1)
-            return KernelFault(
-                f"index in{slot}{where} = {value} is outside the valid range {lowest}..{highest}{others}",
-                operand=f"in{slot}", element=element, value=value, valid=[lowest, highest], position=position,
-            )  # fmt: skip
+            return bad_index(slot, indices.numpy(), is_bad.numpy(), lowest, highest)
     return KernelFault(str(error).partition("\n")[0])

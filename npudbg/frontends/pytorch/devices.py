@@ -11,10 +11,24 @@ from npudbg.frontends.pytorch.session import current, plain_entry
 from npudbg.runtime.ops import spans
 
 __all__ = [
-    "_is_in_bad_fork", "current_device", "device", "device_count", "device_of", "get_amp_supported_dtype",
-    "get_device_name", "get_device_properties", "init", "is_available", "is_bf16_supported",
-    "is_current_stream_capturing", "is_initialized", "mstx", "set_compile_mode", "set_device", "set_option",
-]  # fmt: skip
+    "_is_in_bad_fork",
+    "current_device",
+    "device",
+    "device_count",
+    "device_of",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "init",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "mstx",
+    "set_compile_mode",
+    "set_device",
+    "set_option",
+]
 
 start_range = plain_entry("torch.npu.mstx.range_start", spans.start, "local")
 stop_range = plain_entry("torch.npu.mstx.range_end", spans.stop, "local")
@@ -56,7 +70,8 @@ def set_device(device: Any) -> None:
 @contextmanager
 def device(device: Any) -> Iterator[None]:
     thread = current().thread
-    before, thread.device = thread.device, current().index(device)
+    before = thread.device
+    thread.device = current().index(device)
     try:
         yield
     finally:
@@ -72,9 +87,12 @@ def get_device_properties(device: Any = None) -> SimpleNamespace:
     chip = current().cluster.chip
     units = chip.units()
     return SimpleNamespace(
-        name=chip.name, total_memory=chip.memory.size_bytes, cube_core_num=units.get("cube", 0),
-        vector_core_num=units.get("vector", 0), L2_cache_size=chip.memory.l2_bytes,
-    )  # fmt: skip
+        name=chip.name,
+        total_memory=chip.memory.size_bytes,
+        cube_core_num=units.get("cube", 0),
+        vector_core_num=units.get("vector", 0),
+        L2_cache_size=chip.memory.l2_bytes,
+    )
 
 
 def get_device_name(device: Any = None) -> str:
@@ -98,7 +116,7 @@ def set_option(option: dict[str, Any]) -> None:
 
 
 class mstx:
-    """Ranges are the host's, whatever stream they name."""
+    """Marks and ranges. They are spans of the host, whatever stream they name."""
 
     @staticmethod
     def mark(message: str, stream: Any = None, domain: str = "default") -> None:

@@ -14,7 +14,7 @@ from npudbg.frontends.pytorch.session import current
 _KEY = "PrivateUse1"
 _has = torch._C._dispatch_has_kernel_for_dispatch_key
 _libraries: list[Any] = []
-"""A registration lasts as long as its library."""
+"""The libraries stay here, because a registration lasts only as long as its library."""
 
 # PyTorch would make these of several others, but a card has one kernel for each.
 _ONE_KERNEL = re.compile(
@@ -55,7 +55,7 @@ def _run(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _describe(kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """A view needs no task, and the CPU's kernel for it touches no data."""
+    """Run an operator that only makes a view. That needs no task, and the CPU's kernel for it touches no data."""
     if torch.is_grad_enabled():
         lineage.origin(current())
     return kernel.call_boxed(*arguments, **keywords)
@@ -68,8 +68,26 @@ def _can_trade_data(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
+def _register_kernel(aten: Any, name: str) -> None:
+    """Give an operator a kernel of its own where the fallback would not be reached, or would be wrong."""
+    full_name = f"aten::{name}"
+    is_composite = any(_has(full_name, f"CompositeExplicitAutograd{kind}") for kind in ("", "NonFunctional"))
+    is_one_kernel = is_composite and _ONE_KERNEL.fullmatch(name.partition(".")[0]) and "out" not in name
+    if not (_has(full_name, "CPU") or is_one_kernel):
+        return
+    base, _, variant = full_name.partition(".")
+    results = torch._C._get_schema(base, variant).returns
+    is_view = any(result.alias_info and not result.alias_info.is_write for result in results)
+    if is_view or _ONLY_DESCRIBE.fullmatch(name):
+        if not is_composite:
+            aten.impl(name, partial(_describe, torch.library.get_kernel(full_name, "CPU")), _KEY, with_keyset=True)
+    elif is_composite or _has(full_name, "CompositeImplicitAutograd"):
+        aten.impl(name, partial(_run, name), _KEY)
+
+
 def register() -> None:
-    aten, every = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    aten = torch.library.Library("aten", "IMPL")
+    every = torch.library.Library("_", "IMPL")
     _libraries.extend((aten, every))
     every.fallback(_run, _KEY)
     every.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
@@ -90,17 +108,7 @@ def register() -> None:
             continue
         if _has(full_name, "AutocastCUDA") and (policy := autocast.policy(name.partition(".")[0])):
             aten.impl(name, partial(policy, overload(name)), f"Autocast{_KEY}")
-        is_composite = any(_has(full_name, f"CompositeExplicitAutograd{kind}") for kind in ("", "NonFunctional"))
-        on_cpu = _has(full_name, "CPU")
-        if not (on_cpu or (is_composite and _ONE_KERNEL.fullmatch(name.partition(".")[0]) and "out" not in name)):
-            continue
-        schema = torch._C._get_schema(*full_name.partition(".")[::2])
-        is_view = any(one.alias_info and not one.alias_info.is_write for one in schema.returns)
-        if is_view or _ONLY_DESCRIBE.fullmatch(name):
-            if not is_composite:
-                aten.impl(name, partial(_describe, torch.library.get_kernel(full_name, "CPU")), _KEY, with_keyset=True)
-        elif is_composite or _has(full_name, "CompositeImplicitAutograd"):
-            aten.impl(name, partial(_run, name), _KEY)
+        _register_kernel(aten, name)
     for name in composites.COMPOSITES:
         if policy := autocast.policy(name):
             aten.impl(name, partial(policy, overload(name)), f"Autocast{_KEY}")

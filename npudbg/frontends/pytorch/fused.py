@@ -16,7 +16,10 @@ _LAYOUTS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SB
 
 
 def fuse(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
-    """Gradients flow from the formula's first result. It takes tensors or None, and then one tuple of settings."""
+    """Make a formula one differentiable operator.
+
+    The formula takes tensors or None, and then one tuple of settings. Gradients flow only from its first result.
+    """
 
     def gradients(gradient: Tensor, *arguments: Any) -> list[Tensor]:
         *given, settings, wanted = arguments
@@ -27,14 +30,13 @@ def fuse(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[...,
             torch.autograd.grad(result, [one for one in given if one is not None and one.requires_grad], gradient)
         )
 
-    forward_kernel, backward_kernel = (
-        Operator(name, formula, tags=[torch.Tag.nondeterministic_seeded]),
-        Operator(f"{name}_backward", gradients),
-    )
+    forward_kernel = Operator(name, formula, tags=[torch.Tag.nondeterministic_seeded])
+    backward_kernel = Operator(f"{name}_backward", gradients)
 
     def forward(context: Any, *arguments: Any) -> Any:
         context.save_for_backward(*arguments[:-1])
-        context.settings, results = arguments[-1], forward_kernel(*arguments)
+        context.settings = arguments[-1]
+        results = forward_kernel(*arguments)
         context.mark_non_differentiable(*results[1:])
         context.set_materialize_grads(False)
         return results
@@ -75,14 +77,16 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, hidden: Tensor | None, settings: tuple[Any, ...]
 ) -> tuple[Tensor, ...]:
     heads, layout, scale, keep, band, seed = settings
-    order, width = _LAYOUTS[layout], query.shape[-1] // heads
+    order = _LAYOUTS[layout]
+    width = query.shape[-1] // heads
     q, k, v = (_wide(x.unflatten(-1, (-1, width)) if "H" in layout else x).permute(order) for x in (query, key, value))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (q @ k.mT + (0 if bias is None else bias)) * scale
     if band:
         before, after, from_the_end = band
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
-        ahead = columns - rows[:, None] - from_the_end * (len(columns) - len(rows))
+        diagonal = len(columns) - len(rows) if from_the_end else 0
+        ahead = columns - rows[:, None] - diagonal
         scores = scores.masked_fill((ahead > after) | (-ahead > before), -math.inf)
     elif hidden is not None:
         scores = scores.masked_fill(hidden.bool(), -math.inf)
@@ -91,15 +95,15 @@ def _attention(
     total = weights.sum(-1, keepdim=True)
     weights = weights / total.clamp(min=1)
     if keep < 1 and not weights.is_meta:
-        weights = (
-            weights * torch.empty_like(weights).bernoulli_(keep, generator=torch.Generator().manual_seed(seed)) / keep
-        )
+        is_kept = torch.empty_like(weights).bernoulli_(keep, generator=torch.Generator().manual_seed(seed))
+        weights = weights * is_kept / keep
     result = (weights @ v).permute([order.index(axis) for axis in range(4)]).to(query.dtype)
     statistics = (x.float().expand(*x.shape[:3], _STATISTICS_WIDTH).contiguous() for x in (peak, total))
     return (result.flatten(2) if "H" in layout else result).contiguous(), *statistics
 
 
-_run_rms_norm, _run_swiglu = fuse("npu::npu_rms_norm", _rms_norm), fuse("npu::npu_swiglu", _swiglu)
+_run_rms_norm = fuse("npu::npu_rms_norm", _rms_norm)
+_run_swiglu = fuse("npu::npu_swiglu", _swiglu)
 _run_attention = fuse("npu::npu_fusion_attention", _attention)
 
 
@@ -112,13 +116,28 @@ def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
 
 
 def npu_fusion_attention(
-    query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, pse: Tensor | None = None,
-    padding_mask: Tensor | None = None, atten_mask: Tensor | None = None, scale: float = 1.0, keep_prob: float = 1.0,
-    pre_tockens: int = _UNLIMITED, next_tockens: int = _UNLIMITED, inner_precise: int = 0, prefix: Any = None,
-    actual_seq_qlen: Any = None, actual_seq_kvlen: Any = None, sparse_mode: int = 0, gen_mask_parallel: bool = True,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = _UNLIMITED,
+    next_tockens: int = _UNLIMITED,
+    inner_precise: int = 0,
+    prefix: Any = None,
+    actual_seq_qlen: Any = None,
+    actual_seq_kvlen: Any = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
     sync: bool = False,
-) -> tuple[Any, ...]:  # fmt: skip
-    """True in `atten_mask` hides a key. From sparse mode 2 on the mode gives the pattern, whatever the mask holds."""
+) -> tuple[Any, ...]:
+    """Compute attention. True in `atten_mask` hides a key; from sparse mode 2 on, the mode gives the pattern."""
+    # For each mode: how many keys before and after its own a query sees, and whether the last query sees the last key.
     bands = {
         0: None,
         1: None,

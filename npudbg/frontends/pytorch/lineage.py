@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from npudbg.frontends.pytorch.session import Session
+from npudbg.frontends.pytorch.session import Forward, Session
 
 _MOST_FORWARDS = 200_000
 _next_sequence = torch._C._autograd._get_sequence_nr
@@ -16,6 +16,8 @@ _names: WeakKeyDictionary[torch.nn.Module, dict[int, str]] = WeakKeyDictionary()
 
 
 class _Calls(threading.local):
+    """The module that this thread is running, and its path."""
+
     module: torch.nn.Module | None = None
     path: str | None = None
 
@@ -24,42 +26,53 @@ _calls = _Calls()
 
 
 def _path(outer: torch.nn.Module | None, module: torch.nn.Module) -> str:
-    """A module that its caller does not own goes by its class."""
+    """Return the path of a module that `outer` calls. A module that its caller does not own goes by its class."""
     if outer is None:
         return type(module).__name__
     try:
         names = _names.get(outer, {})
         if id(module) not in names:
             names = _names[outer] = {id(inner): name for name, inner in outer.named_modules()}
-    except TypeError:  # It cannot be hashed.
+    except TypeError:  # The outer module cannot be hashed.
         names = {}
     return f"{_calls.path}.{names.setdefault(id(module), type(module).__name__)}".rstrip(".")
 
 
 def follow_modules() -> None:
+    """Make every call of a module keep the thread's module path up to date."""
     call = torch.nn.Module.__call__
 
     def __call__(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        outer, path = _calls.module, _calls.path
-        _calls.module, _calls.path = self, _path(outer, self)
+        outer = _calls.module
+        outer_path = _calls.path
+        _calls.path = _path(outer, self)
+        _calls.module = self
         try:
             return call(self, *arguments, **keywords)
         finally:
-            _calls.module, _calls.path = outer, path
+            _calls.module = outer
+            _calls.path = outer_path
 
     torch.nn.Module.__call__ = __call__
 
 
 def origin(session: Session, stack_id: int | None = None) -> tuple[str | None, int | None]:
-    """The module path and the forward stack of the operator that is running. It notes them for its backward one."""
-    thread, node = session.thread, _autograd_node()
-    path, forward_stack_id = _calls.path, None
-    if node is not None and path is None:
-        path, forward_stack_id, _ = thread.forwards.get(node._sequence_nr(), (None, None, None))
-    sequence = _next_sequence() - 1
-    if sequence != thread.sequence:
+    """Return the running operator's module path and, in a backward pass, the stack of its forward operator.
+
+    If the operator has made an autograd node, its origin is noted for that node's backward operators.
+    """
+    thread = session.thread
+    path = _calls.path
+    forward_stack_id = None
+    node = _autograd_node()
+    if node is not None and path is None and (forward := thread.forwards.get(node._sequence_nr())):
+        path = forward.path
+        forward_stack_id = forward.stack_id
+    newest_node = _next_sequence() - 1
+    if newest_node != thread.last_noted_node:
         if len(thread.forwards) >= _MOST_FORWARDS:
             thread.forwards = dict(islice(thread.forwards.items(), _MOST_FORWARDS // 2, None))
         stack_id = forward_stack_id or stack_id or session.gate.stacks.capture()
-        thread.sequence, thread.forwards[sequence] = sequence, (path, stack_id, thread.streams)
+        thread.forwards[newest_node] = Forward(path, stack_id, thread.streams)
+        thread.last_noted_node = newest_node
     return path, forward_stack_id

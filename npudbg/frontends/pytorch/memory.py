@@ -11,11 +11,25 @@ from npudbg.runtime.ops import memory
 from npudbg.text import size
 
 __all__ = [
-    "_dump_snapshot", "_record_memory_history", "_snapshot", "empty_cache", "max_memory_allocated",
-    "max_memory_cached", "max_memory_reserved", "mem_get_info", "memory_allocated", "memory_cached", "memory_reserved",
-    "memory_snapshot", "memory_stats", "memory_summary", "reset_accumulated_memory_stats", "reset_max_memory_allocated",
-    "reset_max_memory_cached", "reset_peak_memory_stats",
-]  # fmt: skip
+    "_dump_snapshot",
+    "_record_memory_history",
+    "_snapshot",
+    "empty_cache",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+]
 
 _empty_cache = plain_entry("torch.npu.empty_cache", memory.empty_cache)
 _usage = plain_entry("torch.npu.mem_get_info", memory.usage)
@@ -67,8 +81,10 @@ def reset_accumulated_memory_stats(device: Any = None) -> None:
     _account(device).failures = 0
 
 
-memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
-reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+memory_cached = memory_reserved
+max_memory_cached = max_memory_reserved
+reset_max_memory_allocated = reset_peak_memory_stats
+reset_max_memory_cached = reset_peak_memory_stats
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
@@ -81,7 +97,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 
 def _record_memory_history(enabled: Any = "all", *_: Any, max_entries: int = sys.maxsize, **__: Any) -> None:
-    """Frames are always kept."""
+    """Start or stop keeping the allocator's events for a snapshot. Their frames are always kept."""
     session = current()
     session.settle()
     session.history_length = None if enabled in (None, False, "state") else max_entries
@@ -94,7 +110,8 @@ def memory_snapshot() -> list[dict[str, Any]]:
 
 
 def _snapshot(device: Any = None) -> dict[str, Any]:
-    session, segments = current(), memory_snapshot()
+    session = current()
+    segments = memory_snapshot()
     accounts = map(session.accounts.get, range(len(session.cluster.devices)))
     traces = [account.trace() if account else [] for account in accounts]
     return {"segments": segments, "device_traces": traces, "source": "simulated"}

@@ -27,7 +27,7 @@ _FUSED = "npu_rms_norm", "npu_swiglu", "npu_fusion_attention"
 
 
 class _Missing(Unsupported, AttributeError):
-    """So that `hasattr` says no."""
+    """An unsupported name. It is an AttributeError too, so that `hasattr` is false for it."""
 
 
 def _missing(module: str, name: str) -> Any:

@@ -47,30 +47,38 @@ _AS_COMPUTED = Foreign(lambda problem, inputs, outputs: outputs)
 
 
 class Operator:
-    """`function` works on CPU and meta tensors. With no schema, it only reads its arguments."""
+    """What the front end knows about one operator.
+
+    `function` computes it on CPU and meta tensors. An operator with no schema only reads its arguments.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], schema: Any = None, tags: Sequence[Any] = ()) -> None:
-        self.name, self.function, arguments = name, function, schema.arguments if schema else []
+        self.name = name
+        self.function = function
+        arguments = schema.arguments if schema else []
         self.names = [argument.name for argument in arguments] or [f"x{at}" for at in range(16)]
-        changed = [a for a in arguments if a.alias_info and a.alias_info.is_write]
-        self.outs = [a.name for a in changed if a.kwarg_only]
-        self.written = {a.name for a in changed if not a.kwarg_only}
+        changed = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+        self.outs = [argument.name for argument in changed if argument.kwarg_only]
+        """The `out=` arguments."""
+        self.written = {argument.name for argument in changed if not argument.kwarg_only}
+        """The arguments that it changes in place."""
         # What it changes beside `self` is often scratch memory, which nothing has written yet.
-        self.unread = self.written - (set() if _WRITE_ONLY.search(name) else {"self"})
+        self.unread = self.written if _WRITE_ONLY.search(name) else self.written - {"self"}
         self.is_bulk = bool(re.search(r"::_(foreach|fused)_\w+_$", name))
-        self.attributes = {a.name for a in arguments if _ATTRIBUTE.fullmatch(str(a.real_type))}
-        self.tensors = {a.name for a in arguments if str(a.type) == "Tensor"}
-        by_alias = {frozenset(a.alias_info.before_set): a.name for a in changed}
+        self.attributes = {argument.name for argument in arguments if _ATTRIBUTE.fullmatch(str(argument.real_type))}
+        self.tensors = {argument.name for argument in arguments if str(argument.type) == "Tensor"}
+        by_alias = {frozenset(argument.alias_info.before_set): argument.name for argument in changed}
         results = schema.returns if schema else ()
         self.returns = [
             by_alias.get(frozenset(one.alias_info.before_set)) if one.alias_info else None for one in results
         ]
         """The argument that each result is, if it is one."""
         self.waits = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
+        """Whether its result's shape depends on values, so that the host waits for it."""
         self.is_unmodelled = bool(_UNMODELLED.search(name))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_strict = not torch._C._should_allow_numbers_as_tensors(name.partition("::")[2])
-        """Whether it refuses a number in place of a tensor, though the dispatcher hands such over."""
+        """Whether it refuses a number in place of a tensor, though the dispatcher passes numbers on."""
         self.call = entry(name, _queue, "launch")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -80,7 +88,7 @@ class Operator:
         use = _Use(current(), self, arguments, keywords)
         use.compute()
         handle = streams.current_handle(use.session, use.device)
-        if use.session.thread.resumes is not None:  # As autograd does for what passes between streams.
+        if use.session.thread.streams_before_backward is not None:  # As autograd does for what passes between streams.
             for tensor in use.tensors:
                 streams.record_stream(tensor, streams.current_stream(use.device))
         if self.is_bulk:  # Autograd leaves this to their kernels.
@@ -91,12 +99,14 @@ class Operator:
 
 
 class _Use:
-    """One call of an operator."""
+    """One call of an operator. Its arguments are lowered to the CPU, and its results are lifted to the device."""
 
     def __init__(
         self, session: Session, operator: Operator, arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> None:
-        self.session, self.operator, self.device = session, operator, -1
+        self.session = session
+        self.operator = operator
+        self.device = -1
         self.given = dict(zip(operator.names, arguments, strict=False), **keywords)
         self.tensors: list[Tensor] = []
         self.inputs: list[View] = []
@@ -104,23 +114,27 @@ class _Use:
         self.attributes: list[tuple[str, Hashable]] = []
         self.on_host: list[Tensor] = []
         self.fault: KernelFault | None = None
-        self.waits, self.count, self.result = operator.waits, len(arguments), None
+        self.waits = operator.waits
+        self.positional_count = len(arguments)
+        self.result: Any = None
         self.lowered = {name: self._lower(name, value) for name, value in self.given.items()}
         if self.device < 0:
             self.device = session.thread.device
         if self.on_host and not _TAKES_HOST_TENSORS.search(operator.name):
             raise mixed_devices(npu(self.device), CPU)
-        if self.waits and operator.name.endswith("index"):
+        if self.waits and operator.name.endswith("index"):  # Only a mask makes its shape depend on values.
             self.waits = any(one is not None and one.itemsize == 1 for one in self.given["indices"])
 
-    def _meet(self, number: int) -> None:
+    def _take_device(self, number: int) -> None:
+        """Run on the device of an argument. An argument on a second device is an error."""
         if self.device >= 0:
             raise mixed_devices(npu(self.device), npu(number))
         self.device = number
 
     def _lower(self, name: str, value: Any) -> Any:
-        """The argument as the CPU's kernel takes it."""
-        operator, kind = self.operator, type(value)
+        """Note an argument as an operand or an attribute of the task, and return it as the CPU's kernel takes it."""
+        operator = self.operator
+        kind = type(value)
         if isinstance(value, Tensor):
             if value.is_cpu:
                 if value.dim() or name in operator.written or name in operator.outs:
@@ -130,7 +144,7 @@ class _Use:
                 return value
             view = view_of(self.session, value)
             if view.device != self.device:
-                self._meet(view.device)
+                self._take_device(view.device)
             self.tensors.append(value)
             if name in operator.outs:
                 return factories.empty_like(view.host)
@@ -149,7 +163,7 @@ class _Use:
             self.attributes.append((name, str(value)))
         elif kind is torch.device:
             if (number := self.session.index(value)) != self.device:
-                self._meet(number)
+                self._take_device(number)
             return META if self.session.timing_only else CPU
         if name in operator.tensors and kind in (int, float, bool, complex) and operator.is_strict:
             other = next(one for one in self.given.values() if isinstance(one, Tensor))
@@ -157,15 +171,16 @@ class _Use:
         return value
 
     def _is_training(self) -> bool:
-        """Batch normalisation changes its statistics without saying so."""
+        """Whether a batch normalisation updates its statistics, which its schema does not say."""
         return bool(self.given.get("training")) and "backward" not in self.operator.name
 
     def run(self, lowered: dict[str, Any]) -> Any:
-        if len(lowered) == self.count:
+        if len(lowered) == self.positional_count:
             return self.operator.function(*lowered.values())
-        values, names = list(lowered.values()), list(lowered)
-        keywords = dict(zip(names[self.count :], values[self.count :], strict=True))
-        return self.operator.function(*values[: self.count], **keywords)
+        names = list(lowered)
+        values = list(lowered.values())
+        keywords = dict(zip(names[self.positional_count :], values[self.positional_count :], strict=True))
+        return self.operator.function(*values[: self.positional_count], **keywords)
 
     def compute(self) -> None:
         operator = self.operator
@@ -173,20 +188,25 @@ class _Use:
             self.result = placeholders.result(self.session, operator.name, self.run, self.lowered, self.waits)
             return
         try:
-            if operator.is_random and randomness.is_apart(self.device):
+            if operator.is_random and randomness.has_own_state(self.device):
                 with randomness.of_device(self.device):
                     self.result = self.run(self.lowered)
             else:
                 self.result = self.run(self.lowered)
         except (IndexError, RuntimeError) as error:
-            self.session.views.clear()  # It may have changed the shape of one.
+            self.session.views.clear()  # The failed kernel may have changed the shape of a view.
             self._recover(error)
 
     def _recover(self, error: Exception) -> None:
         """Raise the CPU's error, unless a card would compute the result or would fail only later."""
-        operator, inputs = self.operator, [view.host for view in self.inputs]
-        lacks = re.search("not implemented for '(Half|BFloat16|Int|Long)'", str(error))
-        if lacks and not any(operator.returns) and (inputs[0].is_floating_point() or operator.name == "aten::histc"):
+        operator = self.operator
+        inputs = [view.host for view in self.inputs]
+        lacks_the_type = re.search("not implemented for '(Half|BFloat16|Int|Long)'", str(error))
+        if (
+            lacks_the_type
+            and not any(operator.returns)
+            and (inputs[0].is_floating_point() or operator.name == "aten::histc")
+        ):
             narrow = inputs[0].dtype
             wide = torch.float32 if narrow.is_floating_point else torch.float64
             self.result = _retyped(self.run(_retyped(self.lowered, narrow, wide)), wide, narrow)
@@ -208,7 +228,7 @@ class _Use:
                 view.host.copy_(value)
 
     def lift(self, me: HostThread, handle: int, value: Any) -> Any:
-        """A new result, on the device."""
+        """Copy a new result of the CPU's kernel into a new tensor on the device."""
         if isinstance(value, Tensor):
             if value.layout is not torch.strided:
                 raise Unsupported(f"{value.layout} tensors on the npu")
@@ -222,13 +242,15 @@ class _Use:
         return value
 
     def write_out(self, me: HostThread, handle: int, tensor: Any, value: Any) -> None:
+        """Copy a result into an `out=` argument, which is resized if it has another shape."""
         if isinstance(tensor, list):
             for pair in zip(tensor, value, strict=True):
                 self.write_out(me, handle, *pair)
             return
         if tensor.shape != value.shape:
             strides, count = _layout(value.shape, value.stride())
-            storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+            storage = tensor.untyped_storage()
+            offset = tensor.storage_offset()
             if (size_bytes := (offset + count) * value.itemsize) > storage.nbytes():
                 exchange(storage, allocate(self.session, me, self.device, handle, size_bytes))
             point(tensor, storage, offset, value.shape, strides)
@@ -237,7 +259,7 @@ class _Use:
 
 @lru_cache(4096)
 def _layout(shape: Shape, strides: Shape) -> tuple[Shape, int]:
-    """The strides that a result keeps, and its elements."""
+    """Return the strides for a result, which are the CPU's unless those leave gaps, and its number of elements."""
     count = math.prod(shape)
     if extent(shape, strides) != count:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -253,7 +275,9 @@ def _raise(fault: KernelFault, *_: object) -> Any:
 
 
 def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:
-    operator, result = use.operator, use.result
+    """Put a computed operator's results on the device, and queue its task."""
+    operator = use.operator
+    result = use.result
     for name in operator.outs:
         use.write_out(me, handle, use.given[name], use.lowered[name])
     if not any(operator.returns):
@@ -267,7 +291,8 @@ def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:
     if not (use.inputs or use.outputs):
         return result
     stream = runtime_streams.find(me, handle)
-    inputs, outputs = (tuple([view.operand for view in side if view.operand]) for side in (use.inputs, use.outputs))
+    inputs = tuple([view.operand for view in use.inputs if view.operand])
+    outputs = tuple([view.operand for view in use.outputs if view.operand])
     foreign = Foreign(partial(_raise, use.fault)) if use.fault else _AS_COMPUTED
     specs = tuple([one.spec for one in inputs]), tuple([one.spec for one in outputs])
     plan = launches.plan(

@@ -1,4 +1,4 @@
-"""The places where PyTorch goes past its dispatcher, to parts that a device written in Python cannot supply."""
+"""Replaces the parts of PyTorch that go past its dispatcher, to what a device written in Python cannot supply."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper, wraps
@@ -14,23 +14,36 @@ from npudbg.frontends.pytorch import Unsupported, autocast, devices, lineage, me
 from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
 
 _MORE_FACTORIES = (
-    "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "normal",
-)  # fmt: skip
+    "empty_like",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "rand_like",
+    "randn_like",
+    "randint_like",
+    "normal",
+)
 _ACCELERATOR = {
-    "device_count": devices.device_count, "current_device_index": devices.current_device,
-    "set_device_index": devices.set_device, "device_index": devices.device, "current_stream": streams.current_stream,
-    "set_stream": streams.set_stream, "synchronize": streams.synchronize, "get_memory_info": memory.mem_get_info,
-}  # fmt: skip
+    "device_count": devices.device_count,
+    "current_device_index": devices.current_device,
+    "set_device_index": devices.set_device,
+    "device_index": devices.device,
+    "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream,
+    "synchronize": streams.synchronize,
+    "get_memory_info": memory.mem_get_info,
+}
 
 
 def numbered(device: Any) -> Any:
-    """PyTorch takes a bare "npu" for number 0, whichever is current."""
+    """Give a bare "npu" the current device's number. PyTorch would take it for device 0."""
     if isinstance(device, str | torch.device) and str(device).partition(":")[0] in DEVICE_TYPES:
         return torch.device("npu", current().index(device))
     return device
 
 
 def _make(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call a factory such as `torch.zeros`, with its device numbered and its result pinned if that is asked for."""
     if "device" in keywords:
         keywords["device"] = numbered(keywords["device"])
     if not keywords.get("pin_memory"):
@@ -40,7 +53,7 @@ def _make(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
 
 
 class _Factory(partial[Any]):
-    """It equals the function that it wraps, since `__torch_function__` is given that one."""
+    """A wrapped factory. It equals the function that it wraps, since `__torch_function__` is given that one."""
 
     __name__: str
 
@@ -58,7 +71,7 @@ class _Factory(partial[Any]):
 
 
 def _on_own_device(original: Callable[..., Any], takes_device: bool) -> Callable[..., Any]:
-    """These methods would make their result on device 0."""
+    """Wrap a method such as `new_zeros`, which would make its result on device 0."""
 
     @wraps(original)
     def method(self: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -75,7 +88,8 @@ def _patch_factories() -> None:
     torch.jit._builtins._get_builtin_table()
     for name in {*(one.__name__ for one in torch.utils._device._device_constructors()), *_MORE_FACTORIES}:
         if original := getattr(torch, name, None):
-            setattr(torch, name, factory := update_wrapper(_Factory(_make, original), original))
+            factory = update_wrapper(_Factory(_make, original), original)
+            setattr(torch, name, factory)
             torch.jit._builtins._register_builtin(factory, f"aten::{name}")
     for name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new"):
         setattr(torch.Tensor, name, _on_own_device(getattr(torch.Tensor, name), name != "new"))
@@ -95,8 +109,9 @@ def _patch_factories() -> None:
 
 
 def _patch_storage() -> None:
-    """These would call the device's allocator, which is null."""
-    kind, base = torch.UntypedStorage, torch._C.StorageBase
+    """Replace the methods of a storage that would call the device's C++ allocator, which is null."""
+    kind = torch.UntypedStorage
+    base = torch._C.StorageBase
 
     def create(cls: Any, *arguments: Any, device: Any = None, **keywords: Any) -> Any:
         if device is None or torch.device(device).type != "npu":
@@ -111,13 +126,16 @@ def _patch_storage() -> None:
         transfers.resize_storage(self, size)
         return self
 
-    kind.__new__, kind.resize_ = staticmethod(create), resize
+    kind.__new__ = staticmethod(create)
+    kind.resize_ = resize
     kind.new = lambda self: kind(device=self.device) if self.device.type == "npu" else base.new(self)
 
 
 def _patch_ranges() -> None:
+    """Make each `record_function` a span in the trace."""
     kind = torch.autograd.profiler.record_function
-    enter, leave = kind.__enter__, kind.__exit__
+    enter = kind.__enter__
+    leave = kind.__exit__
 
     def __enter__(self: Any) -> Any:
         if active_gate() is not None:
@@ -131,11 +149,12 @@ def _patch_ranges() -> None:
                 devices.stop_range(session, number)
         return leave(self, *error)
 
-    kind.__enter__, kind.__exit__ = __enter__, __exit__
+    kind.__enter__ = __enter__
+    kind.__exit__ = __exit__
 
 
 def _patch_printing() -> None:
-    """One download, where PyTorch would launch kernels for each element."""
+    """Print a tensor from one download, where PyTorch would launch kernels for each element."""
     text_of = torch._tensor_str._tensor_str
 
     def downloaded(tensor: torch.Tensor, indent: int) -> Any:
@@ -145,7 +164,7 @@ def _patch_printing() -> None:
 
 
 def _patch_scaler() -> None:
-    """A scaler overflows the backward pass on purpose, to find its scale."""
+    """Tell the checks of a GradScaler, which overflows the backward pass on purpose to find its scale."""
     scale = torch.amp.GradScaler.scale
 
     @wraps(scale)
@@ -172,10 +191,13 @@ def apply() -> None:
     _patch_scaler()
     lineage.follow_modules()
     autocast.follow_scopes()
-    torch.Tensor.record_stream, torch.Generator = streams.record_stream, randomness.Generator
+    torch.Tensor.record_stream = streams.record_stream
+    torch.Generator = randomness.Generator
     for name in torch.accelerator.__all__:
-        if function := _ACCELERATOR.get(name) or (name in memory.__all__ and getattr(memory, name)):
-            setattr(torch.accelerator, name, function)
+        if name in _ACCELERATOR:
+            setattr(torch.accelerator, name, _ACCELERATOR[name])
+        elif name in memory.__all__:
+            setattr(torch.accelerator, name, getattr(memory, name))
     torch.backends.mha.set_fastpath_enabled(False)
     torch.compile = refusal("torch.compile", "Run the model as it is.")
     instead = "Run one rank, or write the collectives with npudbg.hccl."

@@ -22,7 +22,7 @@ def warn(session: Session) -> None:
 
 
 def count_branch(session: Session) -> None:
-    """A loop that waits for a flag on the device would never end."""
+    """Count a read of a flag, and stop a loop that waits for one, which would never end."""
     stack_id = session.gate.stacks.capture()
     session.branches[stack_id] += 1
     if session.branches[stack_id] in (_BRANCHES_TO_WARN, _BRANCHES_TO_STOP):
@@ -49,7 +49,7 @@ def _zeros(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _key(value: Any) -> Hashable:
-    """Meta tensors are shared by all of one layout, so their identity stands for it."""
+    """Return what a result's shape can depend on. All tensors of one layout share a meta tensor, so its id will do."""
     if isinstance(value, torch.Tensor):
         return id(value) if value.is_meta else (value.dtype, value.shape)
     if isinstance(value, list):
@@ -58,7 +58,7 @@ def _key(value: Any) -> Hashable:
 
 
 def result(session: Session, name: str, run: Callable[[Any], Any], lowered: dict[str, Any], reads: bool) -> Any:
-    """`reads` says that the result's shape depends on values."""
+    """Return an operator's result as meta tensors. Where its shape `reads` values, it is computed on zeros."""
     key = name, tuple(lowered), _key(list(lowered.values()))
     if key in _known:
         return _known[key][0]
@@ -70,7 +70,10 @@ def result(session: Session, name: str, run: Callable[[Any], Any], lowered: dict
         if reads:
             warn(session)
         lowered.update(
-            {name: CPU if v is META else tree_map_only(torch.Tensor, _zeros, v) for name, v in lowered.items()}
+            {
+                name: CPU if value is META else tree_map_only(torch.Tensor, _zeros, value)
+                for name, value in lowered.items()
+            }
         )
         return run(lowered)
     if any(isinstance(value, torch.Tensor) for value in lowered.values()) and "upsample" not in name:

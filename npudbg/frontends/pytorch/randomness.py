@@ -1,4 +1,7 @@
-"""Until it is seeded alone, the npu draws from the CPU's generator. So a seeded run equals the CPU's."""
+"""The npu's random numbers.
+
+Until a device gets a seed of its own it draws from the CPU's generator, so that a seeded run equals the CPU's.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -14,19 +17,20 @@ _states: dict[int, torch.Tensor] = {}
 _seeds: dict[int, int] = {}
 
 
-def is_apart(number: int) -> bool:
+def has_own_state(number: int) -> bool:
     return number in _states
 
 
 @contextmanager
 def of_device(number: int) -> Iterator[None]:
-    hosts = torch.get_rng_state()
+    """Make the CPU's generator draw the device's numbers, within the block."""
+    state_of_cpu = torch.get_rng_state()
     torch.set_rng_state(_states[number])
     try:
         yield
     finally:
         _states[number] = torch.get_rng_state()
-        torch.set_rng_state(hosts)
+        torch.set_rng_state(state_of_cpu)
 
 
 def _seed(numbers: range, seed: int) -> None:
@@ -42,7 +46,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # It seeds the CPU next.
+    if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # torch.manual_seed, which seeds the CPU next.
         _states.clear()
     else:
         _seed(range(len(current().cluster.devices)), seed)
@@ -50,12 +54,12 @@ def manual_seed_all(seed: int) -> None:
 
 def initial_seed() -> int:
     number = current().thread.device
-    return _seeds[number] if is_apart(number) and number in _seeds else int(torch.initial_seed())
+    return _seeds[number] if has_own_state(number) and number in _seeds else int(torch.initial_seed())
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
     number = current().index(device)
-    return _states[number].clone() if is_apart(number) else torch.get_rng_state()
+    return _states[number].clone() if has_own_state(number) else torch.get_rng_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
@@ -71,7 +75,7 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
 
 
 class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
-    """One for the npu is a CPU generator."""
+    """Stands in for `torch.Generator`. A generator for the npu is really one for the CPU."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
         return _Generator("cpu" if torch.device(device).type in DEVICE_TYPES else device)

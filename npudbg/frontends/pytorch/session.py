@@ -6,7 +6,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,11 +24,19 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class OutOfMemory(NpuError):
-    """The runtime records the failed call, and the program gets `shown`."""
+    """A failed allocation. The trace records `message`, and the program gets `shown`, in torch_npu's form."""
 
     def __init__(self, message: str, shown: str) -> None:
         super().__init__(Code.MEMORY_ALLOCATION, message)
         self.shown = shown
+
+
+class Forward(NamedTuple):
+    """Where an autograd node was made: the module's path, the stack, and the streams that were current."""
+
+    path: str | None
+    stack_id: int
+    streams: dict[int, Any]
 
 
 class _PerThread(threading.local):
@@ -36,15 +44,19 @@ class _PerThread(threading.local):
         torch._C._set_multithreading_enabled(False)  # So that a backward pass runs on the thread that asked for it.
         self.device = 0
         self.streams: dict[int, Any] = {}
-        self.sequence = -1
-        self.forwards: dict[int, tuple[str | None, int, dict[int, Any]]] = {}
-        """The module path, the stack and the current streams that each autograd node was made under."""
-        self.resumes: dict[int, Any] | None = None
+        """The current stream of each device on which that is not the default one."""
+        self.forwards: dict[int, Forward] = {}
+        """The origin of each autograd node, by its sequence number."""
+        self.last_noted_node = -1
+        self.last_followed_node = -1
+        """The node whose forward streams a backward pass has last switched to."""
+        self.streams_before_backward: dict[int, Any] | None = None
         """The streams to return to, while a backward pass runs on others."""
-        self.followed = -1
 
 
 class Session:
+    """The front end's state for one simulated process."""
+
     def __init__(self, process: Process) -> None:
         self.process = process
         self.cluster = process.cluster
@@ -52,24 +64,26 @@ class Session:
         self.thread = _PerThread()
         self.timing_only = self.cluster.options.timing_only
         self.accounts: dict[int, Account] = {}
-        """Of the devices in use."""
+        """The allocator's account for each device that is in use."""
         self.dropped: list[tuple[Place, int]] = []
         """Memory whose last tensor has died, with the stack. That can happen anywhere, so the next call frees it."""
         self.views: dict[Hashable, Any] = {}
         self.stream_handles: dict[tuple[int, int], int] = {}
         self.branches: Counter[int] = Counter()
-        """By stack: the flags that were read under --timing-only."""
+        """How often each stack has read a flag from the device under --timing-only."""
         self.spent_events: list[int] = []
+        """The handles of events that nothing refers to any more. They are destroyed when the next is created."""
         self.history_length: int | None = None
         self.cluster.recording.hidden += (_TORCH_FOLDER,)
         process.before_end.append(self.settle)
 
     def settle(self) -> None:
+        """Free the memory of tensors that have died since the last call."""
         if self.dropped:
-            _nothing(self)
+            _free_now(self)
 
     def index(self, device: Any = None) -> int:
-        """The number of a device, in any of the forms that PyTorch takes."""
+        """Return the number of a device that is given in any of the forms that PyTorch takes."""
         if device is not None and not isinstance(device, int):
             device = torch.device(device)
             if device.type not in DEVICE_TYPES:
@@ -84,7 +98,7 @@ class Session:
         return number
 
     def use(self, number: int) -> Account:
-        """Make the device's context the thread's."""
+        """Make the device's context the thread's current one, and return the device's account."""
         account = self.accounts.get(number)
         if account is None or self.gate.current().context is not account.share.default_context:
             _set_device(number)
@@ -112,18 +126,22 @@ def current() -> Session:
 
 
 def _free_dropped(session: Session, me: HostThread) -> None:
+    """Free the dropped memory as part of the current call, each block under the stack at which its tensor died."""
     call = me.call
     own_stack_id = call.stack_id
     try:
         while session.dropped:
             place, call.stack_id = session.dropped.pop(0)
-            (memory.free if place.space == "device" else memory.free_pinned)(me, place)
+            if place.space == "device":
+                memory.free(me, place)
+            else:
+                memory.free_pinned(me, place)
     finally:
         call.stack_id = own_stack_id
 
 
 def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
-    """A recorded call. It takes the session and more; `body` gets the host thread after the session."""
+    """Return a function of (session, *arguments) that runs `body(session, me, *arguments)` as one recorded call."""
 
     def whole(me: HostThread, session: Session, *arguments: Any) -> Any:
         if session.dropped:
@@ -139,14 +157,14 @@ def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[
             kind, text = torch.OutOfMemoryError, error.shown
         except NpuError as error:
             kind, text = RuntimeError, f"NPU function error: {name}, error code is {error.code}\n{error.message}"
-        raise kind(text)  # Out here, it does not keep the failed call's tensors alive.
+        raise kind(text)  # Outside the handlers, the exception keeps none of the failed call's tensors alive.
 
     return call
 
 
 def plain_entry(name: str, operation: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
-    """A call that is one operation of the runtime."""
+    """Return a recorded call that is just one operation of the runtime."""
     return entry(name, lambda session, me, *arguments: operation(me, *arguments), cost)
 
 
-_nothing = entry("torch.npu.free", lambda session, me: None, "local")
+_free_now = entry("torch.npu.free", lambda session, me: None, "local")

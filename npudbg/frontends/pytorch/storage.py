@@ -21,20 +21,22 @@ from npudbg.runtime.state.process import HostThread
 from npudbg.settings.addresses import DEVICE_WINDOW
 
 Shape = tuple[int, ...]
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
+META = torch.device("meta")
 factories = torch._C._VariableFunctions
-"""As PyTorch has them, before `patches` wraps them."""
+"""The functions such as `empty` as PyTorch has them, before `patches` wraps them."""
 
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _storage_at = torch._C._construct_storage_from_data_pointer
-_DLPACK_DEVICE_OFFSET, _DLPACK_EXTENSION = 8, 12
+_DLPACK_DEVICE_OFFSET = 8
+_DLPACK_EXTENSION = 12
 _MOST_VIEWS = 50_000
 _H2D = 1
 
 
 class Block(weakref.ref):  # type: ignore[type-arg]
-    """Watches a storage. `keeps` holds its bytes in place, also after their machine has ended."""
+    """A weak reference to a storage, with its place. `keeps` holds its bytes, also after their simulation has ended."""
 
     __slots__ = ("keeps", "key", "place", "session")
     keeps: object
@@ -55,7 +57,7 @@ _blocks: dict[int, Block] = {}
 
 
 def _dropped(block: Block, blocks: dict[int, Block] = _blocks, active: Any = active_gate) -> None:
-    """The defaults outlive the module's names at exit."""
+    """Note that a storage has died. The defaults are there because at exit the module's names may be gone."""
     blocks.pop(block.key, None)
     session = block.session
     if block.place and active() is session.gate:
@@ -64,7 +66,10 @@ def _dropped(block: Block, blocks: dict[int, Block] = _blocks, active: Any = act
 
 def _watched(session: Session, storage: Any, place: Place | None, keeps: object) -> Any:
     block = _blocks[storage._cdata] = Block(storage, _dropped)
-    block.key, block.session, block.place, block.keeps = storage._cdata, session, place, keeps
+    block.key = storage._cdata
+    block.session = session
+    block.place = place
+    block.keeps = keeps
     return storage
 
 
@@ -75,7 +80,10 @@ def npu(number: int) -> torch.device:
 
 @cache
 def _prototype(device: torch.device, dtype: torch.dtype, for_inference: bool = False) -> torch.Tensor:
-    """A tensor keeps the device that it is born with, and only DLPack lets Python choose the number."""
+    """Return an empty tensor that others of this device and type are made from.
+
+    A tensor keeps the device that it is made with, and only DLPack lets Python choose the device's number.
+    """
     with torch.inference_mode(for_inference), torch._C.DisableTorchFunction():
         if device.type == "cpu":
             return factories.empty(0, dtype=dtype, device=CPU)
@@ -89,16 +97,18 @@ def _prototype(device: torch.device, dtype: torch.dtype, for_inference: bool = F
 
 
 def point(tensor: torch.Tensor, storage: Any, offset: int, shape: Shape, strides: Shape) -> torch.Tensor:
+    """Make a tensor a view of a storage, with no operator being dispatched."""
     _set(_ON_CPU, tensor, storage, offset, shape, strides)
     return tensor
 
 
 def over(storage: Any, device: torch.device, dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Tensor:
+    """Return a new tensor over a storage."""
     return point(_prototype(device, dtype, torch.is_inference_mode_enabled()).data, storage, 0, shape, strides)
 
 
 def extent(shape: Shape, strides: Shape) -> int:
-    """Elements from the first to the last."""
+    """Return the distance in elements from a view's first to just past its last."""
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1 if all(shape) else 0
 
 
@@ -107,8 +117,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def allocate(session: Session, me: HostThread, number: int, stream_handle: int, size_bytes: int) -> Any:
-    """A new storage. The thread is inside a call, on that device."""
-    account, place = session.accounts[number], None
+    """Return a new storage. The thread must be inside a recorded call, on that device."""
+    account = session.accounts[number]
+    place = None
     pointer = account.pointer
     if size_bytes:
         try:
@@ -150,18 +161,20 @@ def block_of(storage: Any) -> Block:
 
 
 def exchange(storage: Any, other: Any) -> None:
-    """Every view of the one storage now sees the other's memory."""
+    """Swap the memory of two storages, so that every view of one sees what the other held."""
     one, two = block_of(storage), block_of(other)
-    spare = _storage_at(storage.data_ptr(), storage.device, 0)  # Of two sizes in a swap, one must be 0.
+    # PyTorch swaps storages of different sizes only if one is empty, so the swap goes through an empty one.
+    spare = _storage_at(storage.data_ptr(), storage.device, 0)
     for first, second in ((storage, spare), (storage, other), (other, spare)):
         first._swap_data_ptr_(second)
-    one.session, one.place, one.keeps, two.session, two.place, two.keeps = (
-        two.session, two.place, two.keeps, one.session, one.place, one.keeps,
-    )  # fmt: skip
+    one.session, two.session = two.session, one.session
+    one.place, two.place = two.place, one.place
+    one.keeps, two.keeps = two.keeps, one.keeps
 
 
 def _move_in(session: Session, me: HostThread, storage: Any, number: int) -> None:
-    size_bytes, pointer = storage.nbytes(), storage.data_ptr()
+    size_bytes = storage.nbytes()
+    pointer = storage.data_ptr()
     fresh = allocate(session, me, number, 0, size_bytes)
     if target := block_of(fresh).place:
         source = Place("pageable", None, pointer, Region(pointer, size_bytes, storage))
@@ -173,7 +186,7 @@ _adopt = entry("torch.npu.adopt", _move_in)
 
 
 def adopt(session: Session, storage: Any) -> Block:
-    """A tensor may outlive its machine, as a test's fixture does. Then it is uploaded to this one."""
+    """Return a storage's block. A storage that has outlived its simulation, as a fixture may, is uploaded again."""
     if block_of(storage).session is not session:
         number = session.index(storage.device)
         session.use(number)
@@ -182,11 +195,12 @@ def adopt(session: Session, storage: Any) -> Block:
 
 
 def _operand(address: int, dtype: torch.dtype, shape: Shape, strides: Shape, in_order: bool) -> Operand:
-    """A complex number counts as two floats."""
+    """Describe a tensor as a task's operand. A complex number counts as two floats."""
     steps = tuple(stride * dtype.itemsize for stride in strides)
     if dtype.is_complex:
         dtype = dtype.to_real()
-        shape, steps = (*shape, 2), (*steps, dtype.itemsize)
+        shape = (*shape, 2)
+        steps = (*steps, dtype.itemsize)
     name = str(dtype).removeprefix("torch.")
     if name not in STORED_TYPES:
         raise Unsupported(f"{dtype} on the npu")
@@ -200,12 +214,14 @@ def _without_data(dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Ten
 
 
 def view_of(session: Session, tensor: torch.Tensor) -> View:
-    pointer, dtype, shape, strides, offset = key = (
-        tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(),
-    )  # fmt: skip
+    """Return an npu tensor as a task's operand, and as a CPU tensor over the same bytes."""
+    key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    pointer, dtype, shape, strides, offset = key
     view: View | None = session.views.get(key)
     if view is None:
-        number, shape, operand = tensor.get_device(), tuple(shape), None
+        number = tensor.get_device()
+        shape = tuple(shape)
+        operand = None
         if number < 0 or tensor.device.type != "npu":
             raise mixed_devices(npu(session.thread.device), tensor.device)
         account = session.accounts.get(number)

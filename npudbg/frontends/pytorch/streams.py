@@ -52,15 +52,18 @@ _record_stream = plain_entry("torch.Tensor.record_stream", memory.record_stream,
 class Stream:
     def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any) -> None:
         session = current()
-        self.device_index, self.priority = session.index(device), -1 if priority < 0 else 0
+        self.device_index = session.index(device)
+        self.device = storage.npu(self.device_index)
+        self.priority = -1 if priority < 0 else 0
         if stream_id is None:
-            stream_id = next(_turns[self.device_index, priority < 0]) + _POOLED * (priority < 0)
-        self.stream_id, self.device = stream_id, storage.npu(self.device_index)
+            first_of_pool = _POOLED if priority < 0 else 0
+            stream_id = first_of_pool + next(_turns[self.device_index, priority < 0])
+        self.stream_id = stream_id
         if stream_id:
             self.handle(session)
 
     def handle(self, session: Session) -> int:
-        """Its device becomes the thread's, too."""
+        """Return the runtime's handle of the stream, and make its device's context the thread's current one."""
         session.use(self.device_index)
         key = self.device_index, self.stream_id
         if self.stream_id and key not in session.stream_handles:
@@ -83,11 +86,11 @@ class Stream:
         return event
 
     def query(self) -> bool:
-        session = _followed()
+        session = _followed_session()
         return bool(_is_idle(session, self.handle(session)))
 
     def synchronize(self) -> None:
-        session = _followed()
+        session = _followed_session()
         _await_stream(session, self.handle(session), -1)
 
     def __enter__(self) -> Stream:
@@ -109,18 +112,22 @@ class Stream:
 
 class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
-        self.enable_timing, self.device = enable_timing, None
+        self.enable_timing = enable_timing
+        self.device: Any = None
         self._session: Session | None = None
         self._handle = 0
 
     def _is_recorded(self) -> bool:
-        return self._session is _followed()
+        return self._session is _followed_session()
 
     def record(self, stream: Stream | None = None) -> None:
-        session, stream = _followed(), stream or current_stream()
+        session = _followed_session()
+        stream = stream or current_stream()
         handle = stream.handle(session)
         if self._session is not session:
-            self._session, self._handle, self.device = session, _new_event(session), stream.device
+            self._handle = _new_event(session)
+            self._session = session
+            self.device = stream.device
             weakref.finalize(self, session.spent_events.append, self._handle).atexit = False
         _record(session, self._handle, handle)
 
@@ -148,38 +155,46 @@ class Event:
 def _switch(session: Session, wanted: dict[int, Stream]) -> None:
     """Make these streams current, each after all that the one before it has queued."""
     thread = session.thread
-    before, thread.streams = thread.streams, wanted
+    before = thread.streams
+    thread.streams = wanted
     for number in before.keys() | wanted.keys():
-        old, new = (streams_.get(number) or default_stream(number) for streams_ in (before, wanted))
+        old = before.get(number) or default_stream(number)
+        new = wanted.get(number) or default_stream(number)
         if old != new:
-            handle, event = old.handle(session), _new_event(session)
+            handle = old.handle(session)
+            event = _new_event(session)
             _record(session, event, handle)
             _wait(session, new.handle(session), event)
             session.spent_events.append(event)
 
 
 def follow_backward(session: Session) -> None:
-    """A backward operator runs on the stream of its forward one, and the caller's stream waits for them all."""
-    thread, node = session.thread, _autograd_node()
+    """Run a backward operator on the stream of its forward one. Afterwards the caller's stream waits for them all."""
+    thread = session.thread
+    node = _autograd_node()
     if node is None:
-        if thread.resumes is not None:
-            wanted, thread.resumes, thread.followed = thread.resumes, None, -1
+        if (wanted := thread.streams_before_backward) is not None:
+            thread.streams_before_backward = None
+            thread.last_followed_node = -1
             _switch(session, wanted)
-    elif (sequence := node._sequence_nr()) != thread.followed and sequence in thread.forwards:
-        thread.followed, wanted = sequence, thread.forwards[sequence][2]
+    elif (sequence := node._sequence_nr()) != thread.last_followed_node and sequence in thread.forwards:
+        thread.last_followed_node = sequence
+        wanted = thread.forwards[sequence].streams
         if wanted != thread.streams:
-            thread.resumes = thread.streams if thread.resumes is None else thread.resumes
+            if thread.streams_before_backward is None:
+                thread.streams_before_backward = thread.streams
             _switch(session, wanted)
 
 
-def _followed() -> Session:
+def _followed_session() -> Session:
+    """Return the session, with the current streams brought up to date for a backward pass."""
     session = current()
     follow_backward(session)
     return session
 
 
 def current_handle(session: Session, number: int) -> int:
-    """The handle of the device's current stream. The device becomes the thread's."""
+    """Return the handle of the device's current stream, and make the device's context the thread's current one."""
     if session.stream_handles:
         follow_backward(session)
     if chosen := session.thread.streams.get(number):
@@ -193,15 +208,17 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
-    session = _followed()
+    session = _followed_session()
     return session.thread.streams.get(session.index(device)) or default_stream(device)
 
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        thread = _followed().thread
+        thread = _followed_session().thread
         others = {number: one for number, one in thread.streams.items() if number != stream.device_index}
-        thread.streams = others | ({stream.device_index: stream} if stream.stream_id else {})
+        if stream.stream_id:
+            others[stream.device_index] = stream
+        thread.streams = others  # A new dict, since autograd nodes remember the old one.
         thread.device = stream.device_index
 
 
@@ -223,7 +240,7 @@ class stream:
 
 
 def synchronize(device: Any = None) -> None:
-    session = _followed()
+    session = _followed_session()
     session.use(session.index(device))
     _await_device(session, -1)
 

@@ -29,7 +29,7 @@ def new_storage(device: Any, size_bytes: int) -> Any:
 
 
 def like(model: Tensor, device: Any) -> Tensor:
-    """`model` is a meta tensor."""
+    """Return a new tensor on the device, with the type and layout of the meta tensor `model`."""
     memory = new_storage(device, model.untyped_storage().nbytes())
     return storage.over(memory, memory.device, model.dtype, model.shape, model.stride())
 
@@ -42,24 +42,34 @@ def _check_options(layout: Any, pin_memory: bool | None) -> None:
 
 
 def empty(
-    size: list[int], dtype: Any = None, layout: Any = None, device: Any = None, pin_memory: bool | None = None,
+    size: list[int],
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: bool | None = None,
     memory_format: Any = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     _check_options(layout, pin_memory)
     return like(factories.empty(size, dtype=dtype, device=META, memory_format=memory_format), device)
 
 
 def empty_strided(
-    size: list[int], stride: list[int], dtype: Any = None, layout: Any = None, device: Any = None,
+    size: list[int],
+    stride: list[int],
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
     pin_memory: bool | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     _check_options(layout, pin_memory)
     return like(factories.empty_strided(size, stride, dtype=dtype, device=META), device)
 
 
 def resize_storage(memory: Any, size_bytes: int) -> None:
-    fresh, kept = new_storage(memory.device, size_bytes), min(size_bytes, memory.nbytes())
-    copy(*(storage.over(one, one.device, torch.uint8, (kept,), (1,)) for one in (memory, fresh)))
+    fresh = new_storage(memory.device, size_bytes)
+    kept_bytes = min(size_bytes, memory.nbytes())
+    source, target = (storage.over(one, one.device, torch.uint8, (kept_bytes,), (1,)) for one in (memory, fresh))
+    copy(source, target)
     storage.exchange(memory, fresh)
 
 
@@ -67,7 +77,8 @@ def resize(tensor: Tensor, size: list[int], memory_format: Any = None) -> Tensor
     if list(tensor.shape) == list(size) and memory_format is None:
         return tensor
     model = factories.empty(size, dtype=tensor.dtype, device=META, memory_format=memory_format)
-    memory, offset = tensor.untyped_storage(), tensor.storage_offset()
+    memory = tensor.untyped_storage()
+    offset = tensor.storage_offset()
     if model.numel() and (needed := (offset + model.numel()) * model.itemsize) > memory.nbytes():
         resize_storage(memory, needed)
     return storage.point(tensor, memory, offset, model.shape, model.stride())
@@ -83,9 +94,9 @@ def _place(session: Session, tensor: Tensor) -> Place:
         return Place("device", operand and operand.address)
     pointer = tensor.data_ptr()
     place = session.process.host_memory.locate(pointer)
-    return (
-        place if place.space == "pinned" else Place("pageable", None, pointer, Region(pointer, tensor.nbytes, tensor))
-    )
+    if place.space == "pinned":
+        return place
+    return Place("pageable", None, pointer, Region(pointer, tensor.nbytes, tensor))
 
 
 def _move_bytes(
@@ -102,7 +113,7 @@ _item_call = entry("aten::item", _move_bytes, "launch")
 
 
 def _move(source: Tensor, target: Tensor, waits: bool, call: Any = _copy_call) -> None:
-    """Both have one layout. The copy goes on the current stream of the source's device, if it has one."""
+    """Copy the bytes between two tensors of one layout, on the current stream of the first that is on a device."""
     session = current()
     places = _place(session, source), _place(session, target)
     handle = streams.current_handle(session, (target if source.is_cpu else source).get_device())
@@ -114,8 +125,10 @@ def _move(source: Tensor, target: Tensor, waits: bool, call: Any = _copy_call) -
 
 
 def _between_devices(source: Tensor, target: Tensor) -> None:
-    """Each device's current stream waits for the other's, before and after."""
-    session, giver, taker = current(), streams.current_stream(source.device), streams.current_stream(target.device)
+    """Copy to another device. The source's stream first waits for the target's, and the target's then waits for it."""
+    session = current()
+    giver = streams.current_stream(source.device)
+    taker = streams.current_stream(target.device)
     if taker.device_index not in session.use(giver.device_index).share.peers:
         _allow_peer(session, taker.device_index, True)
     giver.wait_stream(taker)
@@ -127,13 +140,14 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _lie_alike(source: Tensor, target: Tensor) -> bool:
+def _have_same_layout(source: Tensor, target: Tensor) -> bool:
     if source.dtype != target.dtype or source.shape != target.shape or not (_is_plain(source) and _is_plain(target)):
         return False
     return bool(source.stride() == target.stride() or (source.is_contiguous() and target.is_contiguous()))
 
 
 def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    """Copy between any two tensors. What differs in type or layout goes through a kernel on the device."""
     _check_options(source.layout, None)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
@@ -142,11 +156,11 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     if not target.numel():
         return target
     if source.device == target.device:
-        if not _lie_alike(source, target):
+        if not _have_same_layout(source, target):
             _copy_kernel(target, source)
         elif source.data_ptr() != target.data_ptr():
             _move(source, target, waits=False)
-    elif _lie_alike(source, target):
+    elif _have_same_layout(source, target):
         if source.is_cpu or target.is_cpu:
             _move(source, target, waits=not non_blocking)
         else:
@@ -164,12 +178,18 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def to_copy(
-    source: Tensor, dtype: Any = None, layout: Any = None, device: Any = None, pin_memory: bool | None = None,
-    non_blocking: bool = False, memory_format: Any = None,
-) -> Tensor:  # fmt: skip
+    source: Tensor,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> Tensor:
     _check_options(layout, None)
     source = source.data if torch.nn.parameter.is_lazy(source) else source  # A lazy parameter hides its shape.
-    device, options = device or source.device, {"dtype": dtype, "memory_format": memory_format}
+    device = device or source.device
+    options = {"dtype": dtype, "memory_format": memory_format}
     if device == source.device and dtype not in (None, source.dtype):
         return _cast_kernel(source, tuple(options.items()))
     model = factories.empty_like(source, device=META, **options)
@@ -190,7 +210,7 @@ def item(tensor: Tensor) -> Any:
         raise RuntimeError("a Tensor with 0 elements cannot be converted to Scalar")
     if tensor.dtype == torch.bool and current().timing_only:
         placeholders.count_branch(current())
-    if _lie_alike(tensor, target):
+    if _have_same_layout(tensor, target):
         _move(tensor, target, True, _item_call)
     else:
         copy(tensor, target)
