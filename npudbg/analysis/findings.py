@@ -10,101 +10,139 @@ from npudbg.errors import NpudbgError
 from npudbg.text import counted, plain, plain_lines, suggestion
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import is_standard_library
-from npudbg.trace.rows import Finding, Frame
+from npudbg.trace.rows import Finding, Frame, Site
 
 Found = dict[str, Any]
-_COMMENT = re.compile(r"#\s*npudbg:\s*ignore\b(?:\[([^\]]*)\])?")
+"""A finding as `check --json` prints it."""
+_IGNORE_COMMENT = re.compile(r"#\s*npudbg:\s*ignore\b(?:\[(?P<kinds>[^\]]*)\])?")
 _MOST_FRAMES_SHOWN = 6
+_MOST_LINE_DIGITS = 9
 
 
 class Suppression(NamedTuple):
-    """None matches anything."""
+    """A rule that hides findings. A field that is None matches anything."""
 
     kind: str | None
     file: str | None
     line: int | None
 
-    def matches(self, kind: str, frames: Sequence[Frame]) -> bool:
-        def is_here(frame: Frame) -> bool:
-            in_file = self.file is None or f"/{frame.file}".endswith(f"/{self.file.removeprefix('./').lstrip('/')}")
-            return in_file and self.line in (None, frame.line)
+    def _names(self, frame: Frame) -> bool:
+        if self.line not in (None, frame.line):
+            return False
+        return self.file is None or f"/{frame.file}".endswith(f"/{self.file.removeprefix('./').lstrip('/')}")
 
-        return self.kind in (None, kind) and ((self.file, self.line) == (None, None) or any(map(is_here, frames)))
+    def matches(self, kind: str, frames: Sequence[Frame]) -> bool:
+        is_for_everywhere = self.file is None and self.line is None
+        return self.kind in (None, kind) and (is_for_everywhere or any(map(self._names, frames)))
 
 
 def parse_suppression(text: str) -> Suppression:
-    """KIND, KIND:FILE, KIND:LINE or KIND:FILE:LINE. The kind may be `all`."""
-    kind, place = (re.split("[:@]", text.strip(), maxsplit=1) + [""])[:2]  # noqa: RUF005
+    """Read a rule that is written KIND, KIND:FILE, KIND:LINE or KIND:FILE:LINE. The kind may be `all`."""
+    kind, *rest = re.split("[:@]", text.strip(), maxsplit=1)
+    place = rest[0] if rest else ""
     if kind not in (*KINDS, "all", "*"):
         raise NpudbgError(
             f"Cannot suppress {text!r}: {kind!r} is no kind of finding.{suggestion(kind, KINDS)} "
             f"Write KIND[:FILE][:LINE], where KIND is all, {', '.join(KINDS)}."
         )
     file, _, line = place.rpartition(":")
-    if not (line.isdecimal() and len(line) < 10):
+    if not (line.isdecimal() and len(line) <= _MOST_LINE_DIGITS):
         file, line = place, ""
     if ":" in file:
         raise NpudbgError(f"Cannot suppress {text!r}: what follows the file is no line number. Write KIND:FILE:LINE.")
-    file = os.path.abspath(file) if ".." in file.split("/") else file
+    if ".." in file.split("/"):
+        file = os.path.abspath(file)
     return Suppression(kind if kind in KINDS else None, file or None, int(line) if line else None)
 
 
+def _is_ignored_by_comment(code: str, kind: str) -> bool:
+    comment = _IGNORE_COMMENT.search(code)
+    if comment is None:
+        return False
+    return comment["kinds"] is None or kind in map(str.strip, comment["kinds"].split(","))
+
+
 def is_suppressed(trace: Trace, finding: Finding, rules: Iterable[Suppression] = ()) -> bool:
-    """By a rule, or by a comment on any line of any of its stacks."""
+    """Return whether a rule hides the finding, or a comment on any line of any of its stacks."""
     frames = [frame for site in trace.sites(finding) for frame in trace.stack(site.stack_id)]
-    for frame in frames:
-        comment = _COMMENT.search(trace.code(frame) or "")
-        if comment and (comment[1] is None or finding.kind in map(str.strip, comment[1].split(","))):
-            return True
+    if any(_is_ignored_by_comment(trace.code(frame) or "", finding.kind) for frame in frames):
+        return True
     return any(rule.matches(finding.kind, frames) for rule in rules)
 
 
 def shown(trace: Trace, rules: Sequence[Suppression] = ()) -> list[Finding]:
+    """Return the findings that are not suppressed."""
     return [finding for finding in trace.findings() if not is_suppressed(trace, finding, rules)]
 
 
 def deadlock(trace: Trace) -> Finding | None:
-    return next((f for f in trace.findings() if (f.kind, f.severity) == ("deadlock", "error")), None)
+    """Return the deadlock that ended the run, if one did."""
+    for finding in trace.findings():
+        if finding.kind == "deadlock" and finding.severity == "error":
+            return finding
+    return None
 
 
 def message(finding: Finding) -> str:
+    """Return the summary and the advice. After a summary of several lines, the advice has a line of its own."""
     return finding.summary + ("\n" if "\n" in finding.summary else " ") + finding.advice
 
 
-def describe(trace: Trace, finding: Finding) -> Found:
-    sites = [
-        {
-            "role": site.role, "stack": trace.stack_json(site.stack_id), "text": site.text, "task_id": site.task_id,
-            "thread": site.thread_id, "code": [trace.code(frame) for frame in trace.stack(site.stack_id)],
-            "main_frame": trace.telling_depth(site.stack_id),
-        }
-        for site in trace.sites(finding)
-    ]  # fmt: skip
+def _describe_site(trace: Trace, site: Site) -> dict[str, Any]:
     return {
-        "id": finding.id, "kind": finding.kind, "severity": finding.severity, "message": message(finding),
-        "summary": finding.summary, "advice": finding.advice, "count": finding.repeats, "sites": sites,
-    }  # fmt: skip
+        "role": site.role,
+        "stack": trace.stack_json(site.stack_id),
+        "text": site.text,
+        "task_id": site.task_id,
+        "thread": site.thread_id,
+        "code": [trace.code(frame) for frame in trace.stack(site.stack_id)],
+        "main_frame": trace.telling_depth(site.stack_id),
+    }
+
+
+def describe(trace: Trace, finding: Finding) -> Found:
+    return {
+        "id": finding.id,
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "message": message(finding),
+        "summary": finding.summary,
+        "advice": finding.advice,
+        "count": finding.repeats,
+        "sites": [_describe_site(trace, site) for site in trace.sites(finding)],
+    }
 
 
 def main_frame(site: dict[str, Any]) -> Frame | None:
+    """Return the frame of a described site that best tells the user where it is."""
     return Frame(**site["stack"][site["main_frame"]]) if site["stack"] else None
 
 
 def tally(severities: Sequence[str]) -> str:
+    """Return a count such as `1 error and 2 warnings`, or `nothing`."""
     counts = [counted(severities.count(word), word) for word in ("error", "warning") if word in severities]
     return " and ".join(counts) or "nothing"
 
 
+def _stack_lines(site: dict[str, Any]) -> list[str]:
+    lines = []
+    for fields, code in zip(site["stack"], site["code"], strict=True):
+        frame = Frame(**fields)
+        if not is_standard_library(frame.file):
+            lines.append(f"      {frame.site} in {frame.function}" + (f":  {code}" if code else ""))
+    return lines[:_MOST_FRAMES_SHOWN]
+
+
 def as_text(found: Found) -> str:
-    times = f" ({found['count']:,} times)" if found["count"] > 1 and found["kind"] != "leak" else ""
-    seed = f" (under --seed {found['seed']})" if "seed" in found else ""
-    lines = [f"{found['severity']}: {found['kind']}{times}{seed}"]
+    heading = f"{found['severity']}: {found['kind']}"
+    if found["count"] > 1 and found["kind"] != "leak":  # A leak's summary has its count.
+        heading += f" ({found['count']:,} times)"
+    if "seed" in found:
+        heading += f" (under --seed {found['seed']})"
+    lines = [heading]
     lines += [f"  {line}" for line in plain_lines(found["summary"]).split("\n")]
     for site in found["sites"]:
-        lines.append(plain(f"    {site['role']}" + f": {site['text']}" * (found["kind"] != "deadlock")))
-        own = [
-            pair for pair in zip(site["stack"], site["code"], strict=True) if not is_standard_library(pair[0]["file"])
-        ]
-        for frame, code in own[:_MOST_FRAMES_SHOWN]:
-            lines.append(plain(f"      {Frame(**frame).site} in {frame['function']}" + (f":  {code}" if code else "")))
-    return "\n".join([*lines, plain(f"  Fix: {found['advice']}")])
+        what = "" if found["kind"] == "deadlock" else f": {site['text']}"  # A deadlock's summary has these texts.
+        lines += [f"    {site['role']}{what}", *_stack_lines(site)]
+    lines.append(f"  Fix: {found['advice']}")
+    return "\n".join(map(plain, lines))

@@ -6,6 +6,7 @@ from typing import Any
 from npudbg.diagnosis import logged
 from npudbg.diagnosis.codes import meaning
 from npudbg.diagnosis.error_bits import error_bits_meaning
+from npudbg.trace.queries.faults import logged_errors
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Error
 
@@ -29,7 +30,7 @@ def out_of_memory(details: dict[str, Any], device: int | None) -> dict[str, Any]
 
 
 def logged_failures(trace: Trace) -> Iterator[dict[str, Any]]:
-    for error in trace.all(Error, "SELECT * FROM _error WHERE time_ns IS NULL ORDER BY id"):
+    for error in logged_errors(trace):
         if (details := details_of(trace, error))["memory"]:
             yield out_of_memory(details, error.device)
 

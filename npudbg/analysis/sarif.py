@@ -11,40 +11,54 @@ from npudbg.text import storable
 from npudbg.trace.rows import Frame
 
 
-def _text(text: str) -> dict[str, str]:
-    """In SARIF, brackets make links and braces are placeholders."""
+def _message(text: str) -> dict[str, str]:
+    """Return a message that shows this text. In SARIF, brackets would make links and braces are placeholders."""
     return {"text": text.replace("[", "\\[").replace("]", "\\]").replace("{", "{{").replace("}", "}}")}
 
 
 def _location(frame: Frame, text: str) -> dict[str, Any]:
     path = Path(storable(frame.file))
-    path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    where = {"uri": path.as_uri() if path.is_absolute() else quote(path.as_posix())}
-    place = {"artifactLocation": where, "region": {"startLine": max(frame.line, 1)}}
-    return {"physicalLocation": place, "message": _text(text)}
-
-
-def _result(found: Found, rules: list[str]) -> dict[str, Any]:
-    sites = [(site, frame) for site in found["sites"] if (frame := main_frame(site))]
-    locations = [_location(frame, site["text"]) for site, frame in sites]
-    stacks = [
-        {
-            "message": _text(f"{site['role']}: {site['text']}"),
-            "frames": [{"location": _location(Frame(**frame), frame["function"])} for frame in site["stack"]],
-        }
-        for site, _ in sites
-    ]
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix())
     return {
-        "ruleId": found["kind"], "ruleIndex": rules.index(found["kind"]), "level": found["severity"],
-        "message": _text(found["message"]), "occurrenceCount": found["count"], "locations": locations[:1],
-        "relatedLocations": [{"id": number} | one for number, one in enumerate(locations[1:], 1)],
-        "stacks": [stack for index, stack in enumerate(stacks) if stack not in stacks[:index]],
-    }  # fmt: skip
+        "physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": max(frame.line, 1)}},
+        "message": _message(text),
+    }
+
+
+def _stack(site: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "message": _message(f"{site['role']}: {site['text']}"),
+        "frames": [{"location": _location(Frame(**frame), frame["function"])} for frame in site["stack"]],
+    }
+
+
+def _result(found: Found, kinds: list[str]) -> dict[str, Any]:
+    locations = []
+    stacks = []
+    for site in found["sites"]:
+        if frame := main_frame(site):
+            locations.append(_location(frame, site["text"]))
+            if (stack := _stack(site)) not in stacks:  # SARIF allows no two equal stacks.
+                stacks.append(stack)
+    return {
+        "ruleId": found["kind"],
+        "ruleIndex": kinds.index(found["kind"]),
+        "level": found["severity"],
+        "message": _message(found["message"]),
+        "occurrenceCount": found["count"],
+        "locations": locations[:1],
+        "relatedLocations": [{"id": number} | location for number, location in enumerate(locations[1:], 1)],
+        "stacks": stacks,
+    }
 
 
 def sarif(findings: list[Found]) -> dict[str, Any]:
-    rules = sorted({found["kind"] for found in findings})
-    described = [{"id": kind, "shortDescription": {"text": KINDS.get(kind, kind)}} for kind in rules]
-    driver = {"name": "npudbg", "version": __version__, "rules": described}
-    run = {"tool": {"driver": driver}, "results": [_result(found, rules) for found in findings]}
+    kinds = sorted({found["kind"] for found in findings})
+    rules = [{"id": kind, "shortDescription": {"text": KINDS.get(kind, kind)}} for kind in kinds]
+    run = {
+        "tool": {"driver": {"name": "npudbg", "version": __version__, "rules": rules}},
+        "results": [_result(found, kinds) for found in findings],
+    }
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}

@@ -9,7 +9,7 @@ from npudbg.kernels.tensors import Array, widened
 
 
 class Statistics(NamedTuple):
-    """The least, greatest and mean of the finite elements, and counts of the others."""
+    """The least, greatest and mean of a tensor's finite elements, and counts of the other elements."""
 
     min: float | None
     max: float | None
@@ -20,13 +20,16 @@ class Statistics(NamedTuple):
 
 
 def finite_elements(values: Values) -> Array:
-    array = widened(values.array if values.known is None else values.array[values.known]).reshape(-1)
-    return array[np.isfinite(array)] if array.dtype.kind == "f" else array
+    """Return the elements that are known and finite, as one flat array."""
+    known = values.array if values.known is None else values.array[values.known]
+    flat = widened(known).reshape(-1)
+    return flat[np.isfinite(flat)] if flat.dtype.kind == "f" else flat
 
 
 def summarize(values: Values) -> Statistics:
-    finite, unknown = finite_elements(values), 0 if values.known is None else int((~values.known).sum())
-    nan = int(np.isnan(widened(values.array)).sum())
+    finite = finite_elements(values)
+    unknown = 0 if values.known is None else int(np.count_nonzero(~values.known))
+    nan = int(np.count_nonzero(np.isnan(widened(values.array))))
     inf = values.array.size - finite.size - nan - unknown
     if finite.size == 0:
         return Statistics(None, None, None, nan, inf, unknown)
@@ -36,26 +39,29 @@ def summarize(values: Values) -> Statistics:
 
 
 def as_lists(values: Values) -> Any:
-    """As `tolist` nests them, with None for what is not known."""
+    """Return the values nested as `tolist` does, with None for an unknown element, or None alone if all are unknown."""
+    if values.missing:
+        return None
     array = widened(values.array)
     if values.known is None:
         return array.tolist()
-    return None if values.missing else np.where(values.known, array.astype(object), np.array(None)).tolist()
+    return np.where(values.known, array.astype(object), np.array(None)).tolist()
 
 
 def number(value: Any) -> str:
+    """Return an element as text: a float with five digits, and `?` if it is unknown."""
     if value is None:
         return "?"
-    return f"{value:.5g}".replace("nan", "NaN").replace("inf", "Inf") if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.5g}".replace("nan", "NaN").replace("inf", "Inf")
+    return str(value)
 
 
 def describe(statistics: Statistics) -> str:
-    parts = [f"{name} {number(getattr(statistics, name))}" for name in ("min", "max", "mean")]
-    parts = [
-        *(parts if statistics.min is not None else []),
-        f"NaN {statistics.nan:,}",
-        f"Inf {statistics.inf:,}",
-    ]
+    parts = []
+    if statistics.min is not None:
+        parts += [f"min {number(statistics.min)}", f"max {number(statistics.max)}", f"mean {number(statistics.mean)}"]
+    parts += [f"NaN {statistics.nan:,}", f"Inf {statistics.inf:,}"]
     if statistics.not_recorded:
         parts.append(f"not recorded {statistics.not_recorded:,}")
     return " · ".join(parts)

@@ -1,8 +1,8 @@
 """Device memory at any moment, rebuilt from the nearest checkpoint, host bytes and re-execution.
 
-Going backwards from the moment, it collects the tasks that the wanted bytes depend on. Then it runs
-those forwards on scratch memory. Each result is checked against the hash that the run recorded, so a
-value is either the run's own or is reported as not recorded.
+A rebuild goes backwards from the moment and collects the tasks that the wanted bytes depend on. It then runs those
+forwards on scratch memory. Each result is checked against the hash that the run recorded, so a value is either the
+run's own or is reported as not recorded.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
 from npudbg.text import size
 from npudbg.trace import rows
 from npudbg.trace.format import CHECKPOINT_PAGE_BYTES
+from npudbg.trace.queries import values as queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import PIECE_BYTES
@@ -33,16 +34,25 @@ OVER_BUDGET = "not recorded: the run's data budget was used up. Record it again 
 TIMING_ONLY = "not recorded: the run was made with --timing-only. Record it again without"
 _UNMAPPED = "not recorded: these addresses are outside the device's memory"
 _HOST = "not recorded: host memory is kept only where a task read it"
-_UNLIKE = "not recorded: running a task again gave another result than the run's"
+_NOT_REPRODUCED = "not recorded: running a task again gave another result than the run's"
 _ROUNDED = "recomputed on this machine, so the last bits of floats may differ from the run's"
+_UNWRITTEN = {
+    "failed": "not written: the task failed",
+    "dropped": "not written: the task was dropped",
+    "pending": "not written: the task has not ended",
+}
+_DUMPED_AT_FAULT = "as the card dumped it; the kernel failed, so it may not have written these bytes"
 
 
 @dataclass(frozen=True)
 class Values:
+    """A tensor's elements, as far as they are known."""
+
     array: Array
     known: Array | None = None
-    """Which elements are known, unless all are. The others hold zero."""
+    """Which elements are known, or None if all are. The others hold zero."""
     note: str | None = None
+    """Why elements are not known, or what else the user should know of them."""
 
     def __getitem__(self, index: Any) -> "Values":
         known = None if self.known is None else np.asarray(self.known[index])
@@ -61,7 +71,7 @@ def _nothing(operand: Operand, note: str) -> Values:
 
 
 def recorded(trace: Trace, task: Task, is_output: bool, slot: int, operand: Operand) -> Array | None:
-    """An operand's bytes, if the trace holds them as data."""
+    """Return an operand's values if the trace holds them as data, and otherwise None."""
     pieces = trace.data_pieces(task.id, is_output, slot)
     if not pieces and operand.spec.elements:
         return None
@@ -71,16 +81,29 @@ def recorded(trace: Trace, task: Task, is_output: bool, slot: int, operand: Oper
     return operand._replace(pitch=None, strides=None).over(data)
 
 
+def _pages_of(ranges: Ranges) -> set[int]:
+    """Return the numbers of the checkpoint pages that these addresses touch."""
+    pages: set[int] = set()
+    for start, stop in ranges:
+        pages.update(range(start // CHECKPOINT_PAGE_BYTES, (stop - 1) // CHECKPOINT_PAGE_BYTES + 1))
+    return pages
+
+
 class _Rebuild:
+    """Scratch memory for all devices, in which the bytes that are asked for are brought to a moment."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.options = options_of(trace)
         self.memories: dict[int, SparseMemory] = {}
         self.unknown = Ranges()
         self.why = OVER_BUDGET
+        """Why the addresses in `unknown` could not be rebuilt."""
         self.rounded = False
+        """Whether a result was accepted although its floats were rounded otherwise than in the run."""
 
     def _memory(self, address: int, size_bytes: int) -> SparseMemory | None:
+        """Return the scratch memory that holds these bytes, or None if no device does."""
         number, offset = divmod(address - DEVICE_BASE, DEVICE_WINDOW)
         if not 0 <= number < self.options.devices or offset + size_bytes > DEVICE_WINDOW:
             return None
@@ -95,84 +118,79 @@ class _Rebuild:
         return None if memory is None else operand.over(memory, (operand.address or 0) - memory.base)
 
     def bring_to(self, moment: Moment, wanted: Ranges) -> None:
-        sql = """SELECT * FROM _checkpoint WHERE (time_ns, task_id) <= (?, ?)
-                 ORDER BY time_ns DESC, task_id DESC LIMIT 1"""
-        *base, number = self.trace.one(lambda *row: row, sql, *moment) or (*START, 0)
-        checkpoint, needed = Moment(*base), []
+        """Make the wanted addresses hold what they held at the moment. This changes `wanted`."""
+        checkpoint = queries.checkpoint_by(self.trace, moment)
+        start = Moment(checkpoint.time_ns, checkpoint.task_id) if checkpoint else START
+        needed = []
         for task in self.trace.tasks_from(moment, False):
-            if not wanted or task.moment <= checkpoint:
+            if not wanted or task.moment <= start:
                 break
             work = work_of(self.trace, task.launch_id)
             if task.status == "ok" and wanted.overlaps(work.writes):
                 needed.append(task)
                 wanted.remove(work.writes)
-                wanted.add(() if work.recipe.is_users else work.reads)
-        if number:
-            pages = {
-                p
-                for start, stop in wanted
-                for p in range(start // CHECKPOINT_PAGE_BYTES, -(-stop // CHECKPOINT_PAGE_BYTES))
-            }
-            for page in pages:
-                self._load_page(page, number)
+                if not work.recipe.is_users:  # The outputs of a user's own code are recorded, and need no inputs.
+                    wanted.add(work.reads)
+        if checkpoint:
+            for page in _pages_of(wanted):
+                self._load_page(page, checkpoint)
         for task in reversed(needed):
             self._apply(task, work_of(self.trace, task.launch_id))
 
-    def _load_page(self, page: int, checkpoint: int) -> None:
-        sql = "SELECT blob_id, task_id FROM _page WHERE page = ? AND checkpoint <= ? ORDER BY checkpoint DESC"
-        found, start = (
-            self.trace.one(lambda *row: row, sql + " LIMIT 1", page, checkpoint),
-            page * CHECKPOINT_PAGE_BYTES,
-        )
-        if found is None:
+    def _load_page(self, page: int, checkpoint: queries.Checkpoint) -> None:
+        stored = queries.page_at(self.trace, page, checkpoint)
+        if stored is None:
             return
-        data = self.trace.blob(found[0]) if found[0] else self._page_from_task(start, found[1])
-        memory = self._memory(start, len(data or b"."))
+        address = page * CHECKPOINT_PAGE_BYTES
+        data = self.trace.blob(stored.blob_id) if stored.blob_id else self._page_from_task(address, stored.task_id)
+        memory = self._memory(address, len(data)) if data else None
         if data is None or memory is None:
-            self.unknown.add([(start, start + CHECKPOINT_PAGE_BYTES)])
+            self.unknown.add([(address, address + CHECKPOINT_PAGE_BYTES)])
         else:
-            memoryview(memory)[start - memory.base : start - memory.base + len(data)] = data
+            offset = address - memory.base
+            memoryview(memory)[offset : offset + len(data)] = data
 
-    def _page_from_task(self, start: int, task_id: int) -> bytes | None:
+    def _page_from_task(self, address: int, task_id: int | None) -> bytes | None:
+        """Return the bytes of a page that one memset or upload covered."""
         task = self.trace.task(task_id)
         if task is None:
             return None
         work = work_of(self.trace, task.launch_id)
         if work.recipe.kind == "memset":
             return bytes([work.recipe.problem.attrs["value"]]) * CHECKPOINT_PAGE_BYTES
-        first, offset = divmod(start - (work.outputs[0].address or 0), PIECE_BYTES)
-        pieces = self.trace.data_pieces(task.id, False, 0)[
-            first : first + 1 + (offset + CHECKPOINT_PAGE_BYTES > PIECE_BYTES)
-        ]
+        first_piece, offset = divmod(address - (work.outputs[0].address or 0), PIECE_BYTES)
+        piece_count = 2 if offset + CHECKPOINT_PAGE_BYTES > PIECE_BYTES else 1
+        pieces = self.trace.data_pieces(task.id, False, 0)[first_piece : first_piece + piece_count]
         return b"".join(map(self.trace.blob, pieces))[offset : offset + CHECKPOINT_PAGE_BYTES] or None
 
+    def _input(self, task: Task, slot: int, operand: Operand) -> Array | None:
+        if operand.space == "constant" or operand.size_bytes == 0:
+            return operand.over(operand.spec.constant)
+        array = recorded(self.trace, task, False, slot, operand)
+        if array is None and operand.space == "device" and not self.unknown.overlaps(operand.ranges()):
+            return self.view(operand)
+        return array
+
     def _inputs(self, task: Task, work: Work) -> list[Array | None] | None:
+        """Return a task's inputs, with None for an optional one that was not given, or None if any is unknown."""
         arrays: list[Array | None] = []
         for slot, operand in enumerate(work.inputs):
-            if operand is None:
-                arrays.append(None)
-                continue
-            array = None
-            if operand.space == "constant" or operand.size_bytes == 0:
-                array = operand.over(operand.spec.constant)
-            else:
-                array = recorded(self.trace, task, False, slot, operand)
-            if array is None and operand.space == "device" and not self.unknown.overlaps(operand.ranges()):
-                array = self.view(operand)
-            if array is None:
+            array = None if operand is None else self._input(task, slot, operand)
+            if array is None and operand is not None:
                 return None
             arrays.append(array)
         return arrays
 
     def outputs(self, task: Task, work: Work) -> Sequence[Array] | None:
-        """What the task wrote, with scratch memory standing just before it."""
-        inputs = self._inputs(task, work) if task.digest is not None and not work.recipe.is_users else None
+        """Return what a task wrote, or None if that is unknown. The scratch memory must stand just before the task."""
+        can_run_again = task.digest is not None and not work.recipe.is_users
+        inputs = self._inputs(task, work) if can_run_again else None
         result = None
         if inputs is not None:
             try:
                 result = effects.evaluate(work.recipe, inputs)
             except KernelFault:
-                self.why = _UNLIKE
+                self.why = _NOT_REPRODUCED
             if result and effects.digest(work.recipe, result.outputs) == task.digest:
                 return result.outputs
         stored = [recorded(self.trace, task, True, slot, operand) for slot, operand in enumerate(work.outputs)]
@@ -180,13 +198,19 @@ class _Rebuild:
             return [array for array in stored if array is not None]
         if result is None:
             return None
-        bits = effects.magnitude_bits(result.magnitude)
-        elsewhere = self.trace.meta.get("arithmetic") != effects.arithmetic()
-        if elsewhere and (self.rounded if bits < 0 else effects.only_rounding_apart(work.recipe, bits, task.magnitude)):
+        if self._is_only_rounding(task, work, effects.magnitude_bits(result.magnitude)):
             self.rounded = True
             return result.outputs
-        self.why = _UNLIKE
+        self.why = _NOT_REPRODUCED
         return None
+
+    def _is_only_rounding(self, task: Task, work: Work, magnitude_bits: int) -> bool:
+        """Return whether this machine's arithmetic explains why a task gave other outputs than in the run."""
+        if self.trace.meta.get("arithmetic") == effects.arithmetic():
+            return False
+        if magnitude_bits < 0:  # Outputs that are not floats may follow from floats that were rounded differently.
+            return self.rounded
+        return effects.only_rounding_apart(work.recipe, magnitude_bits, task.magnitude)
 
     def _apply(self, task: Task, work: Work) -> None:
         outputs = self.outputs(task, work)
@@ -205,7 +229,7 @@ class _Rebuild:
         self.unknown.remove(work.writes)
 
 
-def _too_large(operand: Operand) -> None:
+def _refuse_if_too_large(operand: Operand) -> None:
     if operand.size_bytes > LARGEST_BYTES:
         raise NpudbgError(
             f"That is {size(operand.size_bytes)}, and npudbg rebuilds at most {size(LARGEST_BYTES)} at once. "
@@ -214,11 +238,11 @@ def _too_large(operand: Operand) -> None:
 
 
 def read(trace: Trace, operand: Operand, moment: Moment) -> Values:
-    """A tensor in device memory as it is at the moment."""
+    """Return a tensor in device memory as it is at the moment."""
     trace.require_recorded("Looking into device memory")
     if options_of(trace).timing_only:
         return _nothing(operand, TIMING_ONLY)
-    _too_large(operand)
+    _refuse_if_too_large(operand)
     rebuild = _Rebuild(trace)
     view = rebuild.view(operand)
     if view is None:
@@ -226,46 +250,72 @@ def read(trace: Trace, operand: Operand, moment: Moment) -> Values:
     rebuild.bring_to(moment, Ranges(operand.ranges()))
     if not rebuild.unknown.overlaps(operand.ranges()):
         return Values(view.copy(), None, _ROUNDED if rebuild.rounded else None)
-    start, by_byte = operand.address or 0, np.ones(operand.size_bytes, np.uint8)
-    for low, high in rebuild.unknown:
-        by_byte[max(low - start, 0) : max(high - start, 0)] = 0
-    known = effects.raw_bytes(operand.over(by_byte))
-    mask = np.frombuffer(known, np.uint8).reshape(*view.shape, view.itemsize).all(-1)
-    return Values(np.where(mask, view, np.zeros((), view.dtype)), np.asarray(mask), rebuild.why)
+    known = _known_elements(operand, rebuild.unknown, view.itemsize)
+    return Values(np.where(known, view, np.zeros((), view.dtype)), known, rebuild.why)
+
+
+def _known_elements(operand: Operand, unknown: Ranges, item_bytes: int) -> Array:
+    """Return which elements of a tensor have none of their bytes among the unknown addresses."""
+    address = operand.address or 0
+    is_byte_known = np.ones(operand.size_bytes, np.uint8)
+    for start, stop in unknown:
+        is_byte_known[max(start - address, 0) : max(stop - address, 0)] = 0
+    in_element_order = np.frombuffer(effects.raw_bytes(operand.over(is_byte_known)), np.uint8)
+    return np.asarray(in_element_order.reshape(*operand.spec.shape, item_bytes).all(-1))
+
+
+def why_unwritten(task: Task, row: rows.Operand) -> str | None:
+    """Return why an operand is an output that its simulated task never wrote, or None if it is anything else."""
+    if not row.is_output or row.space in ("dump", "unknown") or task.status == "ok":
+        return None
+    look = f". `x {row.address:#x} {row.dtype} COUNT` shows what the memory holds" if row.space == "device" else ""
+    return _UNWRITTEN[task.status] + look
 
 
 def operand_values(trace: Trace, task: Task, row: rows.Operand) -> Values:
-    """An input as the task read it, or an output as the task left it."""
+    """Return an input as the task read it, or an output as the task wrote it."""
     operand = operand_of(trace, row)
+    if note := why_unwritten(task, row):
+        return _nothing(operand, note)
     if operand.space == "constant":
         return Values(operand.over(operand.spec.constant))
     if operand.space == "dump":
         dumped = recorded(trace, task, row.is_output, row.slot, operand)
-        return _nothing(operand, "not in the dump") if dumped is None else Values(dumped)
+        if dumped is None:
+            return _nothing(operand, "not in the dump")
+        return Values(dumped, note=_DUMPED_AT_FAULT if row.is_output and task.status == "failed" else None)
     if options_of(trace).timing_only:
         return _nothing(operand, TIMING_ONLY)
-    _too_large(operand)
+    _refuse_if_too_large(operand)
     data = recorded(trace, task, row.is_output, row.slot, operand)
     if data is not None:
         return Values(data)
     if operand.space == "device":
         return read(trace, operand, task.moment if row.is_output else task.moment_before)
-    if task.status != "ok" or not row.is_output:
+    if not row.is_output:
         return _nothing(operand, OVER_BUDGET if task.status == "ok" else _HOST)
-    rebuild, work = _Rebuild(trace), work_of(trace, task.launch_id)
+    return _downloaded(trace, task, operand, row.slot)
+
+
+def _downloaded(trace: Trace, task: Task, operand: Operand, slot: int) -> Values:
+    """Return an output in host memory, which is not recorded, by running its task again."""
+    work = work_of(trace, task.launch_id)
+    rebuild = _Rebuild(trace)
     rebuild.bring_to(task.moment_before, Ranges(work.reads))
     outputs = rebuild.outputs(task, work)
-    return _nothing(operand, rebuild.why) if outputs is None else Values(np.array(outputs[row.slot]))
+    return _nothing(operand, rebuild.why) if outputs is None else Values(np.array(outputs[slot]))
 
 
 def changed(trace: Trace, task: Task, operand: Operand, after: Values) -> Array | None:
-    """Which elements of a tensor in device memory the task changed; None if it wrote none of it."""
+    """Return which elements of a tensor in device memory the task changed, or None if it wrote none of it."""
     if operand.space != "device" or task.status != "ok":
         return None
     if not Ranges(work_of(trace, task.launch_id).writes).overlaps(operand.ranges()):
         return None
-    before, bits = read(trace, operand, task.moment_before), f"u{after.array.itemsize}"
-    differs = np.asarray(np.array(before.array).view(bits) != np.array(after.array).view(bits))
+    before = read(trace, operand, task.moment_before)
+    as_bits = f"u{after.array.itemsize}"  # NaN differs from itself, but its bits do not.
+    differs = np.array(before.array).view(as_bits) != np.array(after.array).view(as_bits)
     for known in (before.known, after.known):
-        differs = differs if known is None else differs & known
+        if known is not None:
+            differs = differs & known
     return np.asarray(differs)

@@ -10,6 +10,7 @@ from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.trace import rows
+from npudbg.trace.queries import values as queries
 from npudbg.trace.ranges import Range
 from npudbg.trace.reader import Trace
 
@@ -20,27 +21,37 @@ _KERNELS: "weakref.WeakKeyDictionary[Trace, dict[int, TiledKernel | None]]" = we
 
 
 class Work(NamedTuple):
+    """What a launch computes, from which operands."""
+
     recipe: Recipe
     inputs: tuple[Operand | None, ...]
     outputs: tuple[Operand, ...]
     reads: list[Range]
-    """Device addresses, like `writes`."""
+    """The device addresses of the inputs."""
     writes: list[Range]
+    """The device addresses of the outputs."""
 
 
 def frozen(value: Any) -> Any:
-    """JSON's lists as the tuples that they were."""
+    """Return a value from JSON with its lists turned back into tuples."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
+def _is_possible(row: rows.Operand) -> bool:
+    if row.dtype not in STORED_TYPES or any(size < 0 for size in row.shape):
+        return False
+    if row.strides and (len(row.strides) != len(row.shape) or min(row.strides) < 0):
+        return False
+    return row.pitch is None or len(row.shape) == 2
+
+
 def operand_of(trace: Trace, row: rows.Operand) -> Operand:
+    """Return a stored operand as one whose values can be read."""
     if row.space == "unknown":
         raise NpudbgError("A profile holds shapes, but no values. Open a dump, or record a run with `npudbg run`.")
     constant = None if row.blob_id is None else trace.blob(row.blob_id)
     operand = Operand(Spec(row.dtype, row.shape, row.format, constant), row.space, row.address, row.pitch, row.strides)
-    sound = row.dtype in STORED_TYPES and all(type(size) is int and size >= 0 for size in row.shape)
-    sound = sound and (not row.strides or (len(row.strides) == len(row.shape) and min(row.strides) >= 0))
-    if not sound or (row.pitch is not None and len(row.shape) != 2) or operand.size_bytes != row.size_bytes:
+    if not _is_possible(row) or operand.size_bytes != row.size_bytes:
         raise trace.damaged(f"the operand {row.name} has an impossible type or shape")
     return operand
 
@@ -59,21 +70,23 @@ def work_of(trace: Trace, launch_id: int) -> Work:
 
 
 def _tiled(trace: Trace, plan_id: int, operands: list[Spec | None]) -> TiledKernel | None:
+    """Return the instructions of a plan, or None if it is no tiled kernel."""
     kernels = _KERNELS.setdefault(trace, {})
     if plan_id not in kernels:
-        blob_id = trace.value("SELECT blob_id FROM _program WHERE plan_id = ?", plan_id)
+        encoded = queries.tiled_program(trace, plan_id)
         try:
-            kernels[plan_id] = None if blob_id is None else TiledKernel.decode(trace.blob(blob_id))
+            kernels[plan_id] = None if encoded is None else TiledKernel.decode(encoded)
         except ValueError as error:
             raise trace.damaged(f"a kernel's instructions cannot be read: {error}") from None
     if kernel := kernels[plan_id]:
         buffers = kernel.program.buffers[: kernel.program.inputs + kernel.program.outputs]
-        if [(b.dtype, b.shape) for b in buffers if all(b.shape)] != [s[:2] for s in operands if s and s.elements]:
+        expected = [(buffer.dtype, buffer.shape) for buffer in buffers if all(buffer.shape)]
+        if expected != [(spec.dtype, spec.shape) for spec in operands if spec and spec.elements]:
             raise trace.damaged("a kernel's instructions do not fit its operands")
     return kernel
 
 
-def _not_here(*_: object) -> NoReturn:
+def _code_is_missing(*_: object) -> NoReturn:
     raise KernelFault("its code is not in the trace")
 
 
@@ -82,13 +95,12 @@ def _load(trace: Trace, launch: rows.Launch) -> Work:
     given = {row.slot: operand_of(trace, row) for row in launch.operands if not row.is_output}
     inputs = tuple(given.get(slot) for slot in range(min(max(given, default=-1) + 1, _MOST_SLOTS)))
     outputs = tuple(operand_of(trace, row) for row in launch.operands if row.is_output)
-    specs = tuple(operand and operand.spec for operand in inputs)
+    specs = tuple(operand.spec if operand else None for operand in inputs)
     declared = tuple(operand.spec for operand in outputs)
     attrs = {name: frozen(value) for name, value in plan.attrs.items()}
     problem = Problem(specs, attrs, declared)
     tiled = _tiled(trace, plan.id, [*specs, *declared]) if plan.kind == "kernel" else None
-    is_foreign = trace.value("SELECT 1 FROM _foreign WHERE plan_id = ?", plan.id)
-    foreign = Foreign(_not_here, plan.resource == "aicpu") if is_foreign else None
+    foreign = Foreign(_code_is_missing, plan.resource == "aicpu") if queries.is_foreign(trace, plan.id) else None
     if plan.op_type is not None and not foreign and (tiled is None or tiled.program.is_built_in):
         try:
             problem = registry.problem_for(plan.op_type, specs, attrs, declared)

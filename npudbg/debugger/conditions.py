@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from npudbg.analysis.origin import writes_range
 from npudbg.errors import NpudbgError
 from npudbg.settings.fault_specs import operator_names
 from npudbg.text import size
 from npudbg.trace.queries import task_conditions as tasks
 from npudbg.trace.queries.task_conditions import ALWAYS, NEVER, Condition, all_of
+from npudbg.trace.queries.values import writes_range
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
 
@@ -122,4 +122,4 @@ def watchpoint(number: int, address: int, size_bytes: int, space: str, expressio
     text = f"writes to {size(size_bytes)} at {address:#x}"
     if expression:
         text += f" if {expression}"
-    return Breakpoint(number, "watch", text, Condition(*writes_range(address, address + size_bytes, space)), expression)
+    return Breakpoint(number, "watch", text, writes_range(address, address + size_bytes, space), expression)

@@ -1,7 +1,8 @@
 import json
+import re
 
 import pytest
-from support import line_of, npudbg, record, sql
+from support import batch, line_of, npudbg, record, sql
 
 from npudbg.demos import DEMOS
 
@@ -11,14 +12,13 @@ def dumps(trace):
 
 
 def test_a_bad_index_is_traced_to_its_lines(demo):
-    (dump,), program = dumps(demo("bad-index")), DEMOS["bad-index"].path
-    assert (dump["code"], dump["device"], dump["stream"], dump["task"], dump["kernel"]) == (
-        507035,
-        0,
-        1,
-        4,
-        "Gather_float32",
-    )
+    (dump,) = dumps(demo("bad-index"))
+    program = DEMOS["bad-index"].path
+    assert dump["code"] == 507035
+    assert dump["device"] == 0
+    assert dump["stream"] == 1
+    assert dump["task"] == 4
+    assert dump["kernel"] == "Gather_float32"
     assert dump["bad_index"] == {"operand": "in1", "element": [5], "value": 211, "valid": [0, 210]}
     assert dump["launch_stack"][1] == {
         "file": str(program),
@@ -28,11 +28,37 @@ def test_a_bad_index_is_traced_to_its_lines(demo):
     assert [frame["line"] for frame in dump["report_stack"]] == [line_of(program, "ret = acl")]
     assert dump["written_by"][0]["stack"][-1]["line"] == line_of(program, "ids = upload")
     assert dump["operands"][1]["first_values"] == [5, 23, 61, 2, 180, 211, 9, 1]
-    assert dump["tasks_before"][-1]["name"] == "Softmax" and sum(p["allocations"] for p in dump["pools"]) == 8
+    assert dump["tasks_before"][-1]["name"] == "Softmax"
+    assert sum(p["allocations"] for p in dump["pools"]) == 8
     assert npudbg("dump", demo("bad-index")).stdout.startswith(
         "Gather failed: index in1[5] = 211 is outside the valid range 0..210.\n"
     )
     assert npudbg("dump", demo("bad-index"), "--markdown").stdout.startswith(r"### Gather failed: index in1\[5\]")
+
+
+def test_a_dump_gives_no_core_block_or_cycles_for_a_kernel_that_ran_as_a_whole(demo):
+    (dump,) = dumps(demo("bad-index"))
+    assert dump["core"] == {"kind": "vector", "id": None, "block": None, "blocks": None, "pipe": None, "cycles": None}
+    assert not re.search(r"core \d|block \d|\d cycles", npudbg("dump", demo("bad-index")).stdout)
+
+
+@pytest.mark.parametrize("fidelity", ["fast", "pipeline"])
+def test_stale_bytes_are_not_shown_as_the_output_of_a_failed_task(tmp_path, fidelity):
+    source = """
+        table, bad = upload(np.ones((2, 8), np.float32)), upload(np.array([2], np.int32))
+        out = upload(np.full((1, 8), 77, np.float32))
+        launch("Gather", [table, bad], out, s1)
+    """
+    trace, _ = record(tmp_path, source, "--fidelity", fidelity)
+    (dump,) = dumps(trace)
+    output = dump["operands"][-1]
+    assert output["first_values"] is None
+    assert output["statistics"] is None
+    assert (dump["core"]["block"] is None) == (fidelity == "fast")
+    _, printed, memory = batch(trace, f"goto {dump['task_id']}", "print out0", f"x {output['address']} float32 2")
+    assert printed["values"] is None
+    assert printed["note"].startswith("not written: the task failed")
+    assert memory["values"] == [77, 77]
 
 
 def test_a_bad_address_is_set_against_its_nearest_allocation(tmp_path):
@@ -43,9 +69,11 @@ def test_a_bad_address_is_set_against_its_nearest_allocation(tmp_path):
     """
     trace, done = record(tmp_path, source)
     (dump,) = dumps(trace)
-    assert (dump["error_bits"], dump["core"]["pipe"], dump["report_stack"]) == (0x800000, "mte2", None)
+    assert dump["error_bits"] == 0x800000
+    assert dump["report_stack"] is None
     assert dump["bad_address"] == dump["nearest_allocation"]["address"] + (2 << 20)
-    assert "past the 1 KiB buffer" in dump["message"] and "No call returned it" in done.stderr
+    assert "past the 1 KiB buffer" in dump["message"]
+    assert "No call returned it" in done.stderr
 
 
 def test_consequences_are_told_from_causes(tmp_path):
@@ -68,7 +96,9 @@ def test_consequences_are_told_from_causes(tmp_path):
 def test_a_fatal_fault_stops_and_dumps_the_whole_device(demo):
     (dump,) = dumps(demo("fatal-fault"))
     dropped = sql(demo("fatal-fault"), "SELECT count(*), count(DISTINCT stream) FROM tasks WHERE status = 'dropped'")
-    assert (dump["code"], dump["fatal"], [(dump["dropped_tasks"], 2)]) == (507054, True, dropped)
+    assert dump["code"] == 507054
+    assert dump["fatal"] is True
+    assert [(dump["dropped_tasks"], 2)] == dropped
     assert sum(stream["unfinished"] for stream in dump["streams"]) == dump["dropped_tasks"] + 1
     assert dumps(demo("nan")) == []
 
@@ -102,7 +132,8 @@ print(codes)
 )
 def test_injected_faults_reach_the_program_and_replay(tmp_path, spec, printed):
     trace, done = record(tmp_path, INJECTED, "--inject", spec)
-    assert done.stdout == f"{printed}\n" and ("matched nothing" in done.stderr) == ("Conv2D" in spec)
+    assert done.stdout == f"{printed}\n"
+    assert ("matched nothing" in done.stderr) == ("Conv2D" in spec)
     assert json.loads(npudbg("replay", trace, "--json").stdout)["identical"]
 
 

@@ -16,7 +16,9 @@ POLICIES = ["tiered", "best-fit", "caching", "expandable"]
 
 
 def churn(boot, allocator, hbm_bytes=512 * MIB):
-    card, rng, live = boot(allocator=allocator, hbm_bytes=hbm_bytes), random.Random(0), []
+    card = boot(allocator=allocator, hbm_bytes=hbm_bytes)
+    rng = random.Random(0)
+    live = []
     codes = []
     for _ in range(250):
         if live and rng.random() < 0.45:
@@ -31,7 +33,9 @@ def churn(boot, allocator, hbm_bytes=512 * MIB):
 @pytest.mark.parametrize("allocator", POLICIES)
 def test_the_layout_at_every_moment_agrees_with_a_plain_walk(boot, allocator):
     trace, _ = churn(boot, allocator)
-    history, free, blocks = history_of(trace), {}, {}
+    history = history_of(trace)
+    free = {}
+    blocks = {}
     sql = """SELECT e.pool, action, e.address, coalesce(actual_bytes, e.size_bytes) FROM memory_events e
              LEFT JOIN allocations a ON a.id = allocation_id ORDER BY e.id"""
     axis = picture.Axis(history, [pool.id for pool in history.pools])
@@ -59,7 +63,8 @@ def test_what_if_predicts_a_real_run_and_the_smallest_device(boot, allocator):
         actual = report(real)
     assert sorted(predicted["pools"], key=lambda pool: pool["name"]) == actual["pools"]
     smallest = predicted["policies"][0]["smallest_device_bytes"]
-    assert predicted["lower_bound_bytes"] <= smallest and not churn(boot, allocator, smallest)[1]
+    assert predicted["lower_bound_bytes"] <= smallest
+    assert not churn(boot, allocator, smallest)[1]
     assert churn(boot, allocator, predicted["lower_bound_bytes"] - 1)[1]
 
 
@@ -91,22 +96,23 @@ def test_each_failure_gets_one_verdict(boot, program, external, verdict):
     program(card)
     with Trace(card.finish()) as trace:
         (oom,) = report(trace)["ooms"]
-    assert oom["verdict"] == verdict and oom["stack"][0]["file"] == __file__
+    assert oom["verdict"] == verdict
+    assert oom["stack"][0]["file"] == __file__
     assert oom["free_bytes"] == 64 * MIB - external - oom["allocated_bytes"]
 
 
 def test_the_command_names_the_setting_that_saves_the_run(demo):
     trace = demo("fragmentation")
     (oom,) = json.loads(npudbg("memory", trace, "--json").stdout)["ooms"]
-    assert (oom["requested_bytes"], oom["saved_by"], oom["lines"][0]["site"]) == (
-        96 * MIB,
-        ["caching"],
-        "fragmentation.py:19",
-    )
+    assert oom["requested_bytes"] == 96 * MIB
+    assert oom["saved_by"] == ["caching"]
+    assert oom["lines"][0]["site"] == "fragmentation.py:19"
     assert "fits with --allocator caching" in npudbg("memory", trace, "--what-if", "all").stdout
     for options, count in ((("--what-if", "caching"), 0), (("--what-if", "best-fit"), 1), (("--hbm", "1GiB"), 0)):
         assert len(json.loads(npudbg("memory", trace, "--json", *options).stdout)["ooms"]) == count
     (dump,) = json.loads(npudbg("dump", trace, "--json").stdout)["dumps"]
-    assert (dump["code"], dump["task"], dump["out_of_memory"]) == (207001, None, oom)
+    assert dump["code"] == 207001
+    assert dump["task"] is None
+    assert dump["out_of_memory"] == oom
     assert "Did you mean caching?" in refused("memory", trace, "--what-if", "cacheing")
     assert "must be a number" in refused("memory", trace, "--what-if", "caching,max_split_size_mb=1")

@@ -27,7 +27,8 @@ def test_the_split_matches_the_profilers_own(path, expected):
 @needs_corpus
 def test_report_takes_a_real_file():
     result = json.loads(npudbg("report", file_of("kernel_details", "qwen3-rank0"), "--json").stdout)
-    assert (result["source"], result["span_ns"]) == ("measured", 810022360)
+    assert result["source"] == "measured"
+    assert result["span_ns"] == 810022360
     assert {op["name"]: op["total_ns"] for op in result["top_ops"]}["FlashAttentionScoreGrad"] == 63128660
     assert [advice["kind"] for advice in result["advice"]] == ["exposed-communication"]
     assert profile_of(imported(file_of("kernel_details", "qwen3-rank0"))).chip.name == "Ascend910B4"
@@ -39,7 +40,8 @@ def empty(*shape, dtype="float16"):
 
 
 def products(stream, count=12, side=1024, each=lambda: None):
-    a, out = empty(side, side), empty(side, side)
+    a = empty(side, side)
+    out = empty(side, side)
     for _ in range(count):
         stream.launch("MatMul", a, a, out=out)
         each()
@@ -54,12 +56,15 @@ def sync_per_operator(stream, buggy):
 
 
 def pageable_copies(stream, buggy):
-    pinned, target = Buffer(1 << 21, pinned=True), empty(1 << 20)
+    pinned = Buffer(1 << 21, pinned=True)
+    target = empty(1 << 20)
     products(stream, each=lambda: Tensor.from_numpy(np.zeros(1 << 20, "f2")) if buggy else stream.copy(target, pinned))
 
 
 def no_overlap(stream, buggy):
-    pinned, target, copier = Buffer(1 << 19, pinned=True), empty(1 << 18), stream if buggy else Stream()
+    pinned = Buffer(1 << 19, pinned=True)
+    target = empty(1 << 18)
+    copier = stream if buggy else Stream()
     products(stream, each=lambda: copier.copy(target, pinned))
     copier.synchronize()
 
@@ -85,7 +90,8 @@ def aicpu_operators(stream, buggy):
 
 
 def cast_layout_churn(stream, buggy):
-    x, wide = empty(1 << 20), empty(1 << 20, dtype="float32")
+    x = empty(1 << 20)
+    wide = empty(1 << 20, dtype="float32")
     products(stream, each=lambda: buggy and stream.launch("Cast", x, out=wide))
 
 
@@ -120,7 +126,9 @@ def test_each_rule_fires_and_stays_quiet(rule, buggy):
 
 def test_the_critical_path_crosses_streams_and_leaves_out_slack():
     def program(stream):
-        other, event, x = Stream(), Event(), empty(64)
+        other = Stream()
+        event = Event()
+        x = empty(64)
         products(other, 1, 4096)
         stream.launch("Relu", x, out=x)
         other.record(event)

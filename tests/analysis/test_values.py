@@ -17,10 +17,12 @@ from npudbg.trace.reader import Trace
 def test_memory_rebuilt_at_every_task_is_what_was_seen_going_forwards(boot, monkeypatch, seed, budget):
     monkeypatch.setattr(checkpoints, "_FEWEST_TASKS", 8)
     monkeypatch.setattr(checkpoints, "_MOST_TASKS", 30)
-    card, seen = boot(max_data_bytes=budget), {}
+    card = boot(max_data_bytes=budget)
+    seen = {}
     arena = random_program(card, seed, 250, seen.__setitem__)
     with Trace(card.finish()) as trace:
-        whole, unknown = Operand(Spec("uint8", (ARENA,)), "device", arena), 0
+        whole = Operand(Spec("uint8", (ARENA,)), "device", arena)
+        unknown = 0
         assert len(seen) == trace.extent[0] > 150
         for task_id, truth in seen.items():
             task = trace.task(task_id)
@@ -57,7 +59,8 @@ download(x)
 
 def test_print_x_and_save(tmp_path):
     trace, _ = record(tmp_path, PROGRAM)
-    x, ((address,),) = np.arange(12, dtype=np.float32).reshape(3, 4), sql(trace, "SELECT address FROM allocations")
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    ((address,),) = sql(trace, "SELECT address FROM allocations")
     commands = (
         "print in0",
         "print out0[1:, ::2]",
@@ -66,11 +69,17 @@ def test_print_x_and_save(tmp_path):
         "save out0[0] to row",
     )
     _, whole, part, one, raw, _ = batch(trace, "goto 2", *commands)
-    assert (whole["dtype"], whole["shape"], whole["values"]) == ("float32", [3, 4], x.tolist())
-    assert (part["values"], one["shape"], one["values"], raw["values"]) == ((2 * x)[1:, ::2].tolist(), [], 18, [2, 4])
+    assert whole["dtype"] == "float32"
+    assert whole["shape"] == [3, 4]
+    assert whole["values"] == x.tolist()
+    assert part["values"] == (2 * x)[1:, ::2].tolist()
+    assert one["shape"] == []
+    assert one["values"] == 18
+    assert raw["values"] == [2, 4]
     assert np.load("row.npy").tolist() == [0, 2, 4, 6]
     replies = batch(trace, "step", f"x {address} f32 3x4", "goto 3", "print out0[:2] as float32")
-    assert (replies[1]["values"], replies[3]["values"]) == (x.tolist(), [0, 2])
+    assert replies[1]["values"] == x.tolist()
+    assert replies[3]["values"] == [0, 2]
     assert batch(trace, "goto 3", "origin out0[5]")[1]["task_id"] == 2
     for command, complaint in {
         "print in7": "It has in0, in1, out0",
@@ -88,7 +97,9 @@ def test_print_x_and_save(tmp_path):
 def test_what_was_not_recorded_is_never_guessed(tmp_path, option, why):
     trace, _ = record(tmp_path, PROGRAM, *option)
     reply = batch(trace, "goto 2", "print out0")[1]
-    assert reply["values"] is None and reply["note"].startswith("not recorded") and why in reply["note"]
+    assert reply["values"] is None
+    assert reply["note"].startswith("not recorded")
+    assert why in reply["note"]
 
 
 def test_a_result_that_differs_from_the_runs_hash_is_not_shown(tmp_path):

@@ -6,7 +6,9 @@ from npudbg._core.stacks import Stacks
 
 
 def test_records_of_any_size_pass_through_a_small_ring_in_order():
-    rng, memory, got = random.Random(0), bytearray(512), []
+    rng = random.Random(0)
+    memory = bytearray(512)
+    got = []
     drain = Drain(memory)
     recorder = Recorder(memory, lambda: got.extend(drain.take(rng.randint(1, 400)).packed))
     sent = [rng.randbytes(rng.choice([0, 1, 50, 2000])) for _ in range(300)]
@@ -20,7 +22,9 @@ def test_a_task_is_written_as_pending_only_once_it_has_lingered():
         return rows.flat(("column",) * 15)[1][::15]
 
     memory = bytearray(1 << 16)
-    drain, engine, stream = Drain(memory), Engine(Recorder(memory)), Stream(1, 0, 8, 1)
+    drain = Drain(memory)
+    engine = Engine(Recorder(memory))
+    stream = Stream(1, 0, 8, 1)
     for duration in (1, 100):
         engine.submit(stream, Launch(Action.RUN, duration))
     engine.run_until(50)
@@ -29,7 +33,8 @@ def test_a_task_is_written_as_pending_only_once_it_has_lingered():
     assert ids(drain.take_pending(False).tasks) == [2]
     engine.run()
     last = drain.take(1 << 16)
-    assert (ids(last.tasks), ids(last.tasks_again)) == ([], [2])
+    assert ids(last.tasks) == []
+    assert ids(last.tasks_again) == [2]
 
 
 def test_a_stack_is_resolved_once_and_has_every_frame():

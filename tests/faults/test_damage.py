@@ -37,10 +37,13 @@ def run(monkeypatch, capfd):
 
 
 def test_a_cut_or_flipped_trace_gets_one_message(run, tmp_path):
-    whole, rng, refusals = FROZEN.read_bytes(), random.Random(0), 0
+    whole = FROZEN.read_bytes()
+    rng = random.Random(0)
+    refusals = 0
     truth = [run(*command, FROZEN)[:2] for command in COMMANDS]
     for round_ in range(120 * DEPTH):
-        data, path = bytearray(whole), tmp_path / str(round_) / FROZEN.name
+        data = bytearray(whole)
+        path = tmp_path / str(round_) / FROZEN.name
         if round_ % 4:
             data[rng.randrange(rng.choice([100, 8192, len(data)]))] ^= 1 << rng.randrange(8)
         else:
@@ -50,7 +53,8 @@ def test_a_cut_or_flipped_trace_gets_one_message(run, tmp_path):
         which = rng.randrange(len(COMMANDS))
         status, out, err = run(*COMMANDS[which], path)
         if status == 2:
-            assert err.startswith("npudbg: ") and err.count("\n") == 1
+            assert err.startswith("npudbg: ")
+            assert err.count("\n") == 1
             refusals += 1
         else:  # The bit was one that means nothing.
             assert (status, out) == truth[which]
@@ -59,7 +63,8 @@ def test_a_cut_or_flipped_trace_gets_one_message(run, tmp_path):
 
 @pytest.mark.parametrize("seed", range(2 * DEPTH))
 def test_a_trace_with_edited_values_gives_an_answer_or_a_message(run, seed):
-    rng, statuses = random.Random(seed), set()
+    rng = random.Random(seed)
+    statuses = set()
     values = [None, -1, 0, 7, 1 << 62, -(1 << 63), 0.5, "", "[[", "[1,-9]", '"x"', "os.system", b"\xff"]
     for round_ in range(40):
         path = shutil.copy(FROZEN, f"{round_}.db")
@@ -74,7 +79,9 @@ def test_a_trace_with_edited_values_gives_an_answer_or_a_message(run, seed):
 
 
 def test_pages_read_as_a_cursor_does_and_damage_in_them_is_survived(boot, tmp_path):
-    card, rng, names = boot(timing_only=True), random.Random(0), ("id", "start_ns", "cause_id", "status", "digest")
+    card = boot(timing_only=True)
+    rng = random.Random(0)
+    names = ("id", "start_ns", "cause_id", "status", "digest")
     for _ in range(1000):
         card.slow(0, 1 << rng.randrange(16))
     path = card.finish()
@@ -84,7 +91,8 @@ def test_pages_read_as_a_cursor_does_and_damage_in_them_is_survived(boot, tmp_pa
         pages = [page for (page,) in db.execute("SELECT rootpage FROM sqlite_master WHERE name = '_task'")]
     with Trace(path) as trace:
         np.testing.assert_array_equal(columns.from_pages(trace, "_task", names), columns.whole(trace, "_task", names))
-        whole, outcomes = path.read_bytes(), set()
+        whole = path.read_bytes()
+        outcomes = set()
         pages += [page + 1 for page in range(2, len(whole) // 8192) if whole[page * 8192] == 13]
         for _ in range(300 * DEPTH):
             with path.open("r+b") as file:  # Behind SQLite's back, which has the pages that it needs cached.

@@ -8,7 +8,9 @@ from npudbg.trace.rows import START, Task
 
 def busy_trace(boot):
     card = boot(timing_only=True)
-    stream, pointer, rng = card.stream(), ok(card.rt.malloc(1 << 24, 0)), np.random.default_rng(0)
+    stream = card.stream()
+    pointer = ok(card.rt.malloc(1 << 24, 0))
+    rng = np.random.default_rng(0)
     for size in rng.integers(1, 1 << 24, 400).tolist():
         ok(card.rt.memset_async(pointer, size, 0, size, stream))
         if size % 20 == 0:
@@ -28,7 +30,8 @@ def test_seeks_agree_with_a_scan(boot):
     for moment in (START, *(task.moment for task in tasks[:400:7])):
         now = state.stream_state(trace, stream_id, moment)
         done = sum(task.moment <= moment for task in tasks)
-        assert (now.done, now.unfinished) == (done, sum(task.submit_ns <= moment.time_ns for task in tasks) - done)
+        assert now.done == done
+        assert now.unfinished == sum(task.submit_ns <= moment.time_ns for task in tasks) - done
 
 
 def test_a_dense_lane_shows_the_exact_load_of_each_cell(boot):

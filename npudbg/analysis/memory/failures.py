@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from npudbg.analysis.memory import what_if
-from npudbg.analysis.memory.history import FREE, OOM, History, Layout, hole_sizes, live_blocks
+from npudbg.analysis.memory.history import FREE, OOM, History, Layout, history_of, hole_sizes, live_blocks
 from npudbg.diagnosis.verdicts import judge
 from npudbg.kernels.tensors import Array
 from npudbg.settings.policies import parse_policy
 from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Error
 
 _FEWEST_LEAKED, _FEWEST_UNUSED, _ROUNDS_JUDGED, _MOST_LINES = 4, 8, 16, 5
 
@@ -106,3 +107,12 @@ def saviours(history: History) -> list[str]:
 
 def failed(history: History) -> list[int]:
     return [int(index) for index in np.flatnonzero(history.events["action"] == OOM)]
+
+
+def failure_of(trace: Trace, error: Error) -> tuple[dict[str, Any], int]:
+    """Return the failed allocation that an error stands for, and the id of the stack that asked for it."""
+    history = history_of(trace)
+    index = trace.parse(error.details).get("memory_event_id", 0) - 1
+    if index not in failed(history):
+        raise trace.damaged(f"the memory event of error {error.id} is missing")
+    return failure(trace, history, index, saviours(history)), int(history.events["stack"][index])

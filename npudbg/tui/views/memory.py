@@ -11,10 +11,10 @@ from textual.widget import Widget
 
 from npudbg.analysis.memory import failures, picture, report, totals
 from npudbg.analysis.memory.history import History, Pool, history_of, hole_sizes, live_blocks
-from npudbg.analysis.origin import touches_range
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted, size
-from npudbg.trace.queries.task_conditions import Condition, all_of, submitted_between
+from npudbg.trace.queries.task_conditions import all_of, submitted_between
+from npudbg.trace.queries.values import touches_range
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Moment
 from npudbg.tui.keys import key
@@ -47,7 +47,7 @@ def _life(trace: Trace, allocation_id: int) -> list[Line]:
     freed = found.free_ns is not None
     ending = _site(trace, f"Freed at {trace.when(found.free_ns or 0)}, by", found.free_stack_id)
     lines.append(ending if freed else line("Never freed.", "warn"))
-    overlaps = Condition(*touches_range(found.address, found.address + found.size_bytes))
+    overlaps = touches_range(found.address, found.address + found.size_bytes)
     where, parameters = all_of(overlaps, submitted_between(found.alloc_ns, found.free_ns or 1 << 62))
     uses = list(trace.tasks_from(Moment(found.alloc_ns, 0), True, where, parameters, limit=_MOST_USES + 1))
     for task in uses[:_MOST_USES]:
