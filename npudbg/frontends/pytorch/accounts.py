@@ -1,21 +1,17 @@
 """The caching allocator as PyTorch shows it: its settings, statistics, snapshot and message."""
 
-import os
 from bisect import bisect_left
 from collections import deque
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from npudbg.errors import NpudbgError
+from npudbg._core.caching import Caching
 from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.objects import Allocation
-from npudbg.settings.policies import parse_policy
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.rows import MemoryAction
 
-SETTINGS = "PYTORCH_NPU_ALLOC_CONF"
-_WITHOUT_EFFECT = ("base_addr_aligned_kb", "page_size", "multi_stream_lazy_reclaim", "pin_memory_expandable_segments")
 _SMALL_BYTES = 1 << 20
 _address = attrgetter("address")
 
@@ -33,24 +29,6 @@ class _Segment(NamedTuple):
     start: int
     stop: int
     stream_key: int
-
-
-def allocator_setting() -> str:
-    """The environment's settings, as `--allocator` would take them."""
-    text = os.environ.get(SETTINGS, "")
-    given = dict(part.replace(" ", "").partition(":")[::2] for part in text.split(",") if part.strip())
-    expandable = given.pop("expandable_segments", "False")
-    policy = ",".join(
-        ["expandable" if expandable == "True" else "caching"]
-        + [f"{name}={value}" for name, value in given.items() if name not in _WITHOUT_EFFECT]
-    )
-    try:
-        if expandable not in ("True", "False"):
-            raise NpudbgError(f"expandable_segments must be True or False, not {expandable!r}.")
-        parse_policy(policy)
-    except NpudbgError as error:
-        raise RuntimeError(f"{SETTINGS}={text} cannot be used: {error}") from None
-    return policy
 
 
 def _size(count: int) -> str:
@@ -125,14 +103,19 @@ class Account:
         self.history = None if length is None else deque(self.history or (), length)
 
     def out_of_memory(self, size_bytes: int) -> str:
-        device, rounded = self.device, -(-(size_bytes + 32) // 512) * 512
-        asked = 2 << 20 if rounded <= _SMALL_BYTES else 20 << 20 if rounded < 10 << 20 else -(-rounded >> 21) << 21
+        """Return torch_npu's message for a failed request. It names the segment that the request needed."""
+        allocator = self.share.main.allocator
+        total_bytes = self.cluster.chip.memory.size_bytes
+        allowed = ""
+        if isinstance(allocator, Caching):
+            size_bytes = allocator.segment_for(size_bytes)
+            if allocator.allowed <= total_bytes:
+                allowed = f"{_size(allocator.allowed)} allowed; "
         return (
-            f"NPU out of memory. Tried to allocate {_size(asked)} (NPU {device.number}; "
-            f"{_size(self.cluster.chip.memory.size_bytes)} total capacity; {_size(device.allocated_bytes)} already "
-            f"allocated; {_size(self.share.main.allocator.allocated_bytes)} current active; "
-            f"{_size(self.free_bytes)} free; {_size(self.reserved_bytes)} reserved in total by PyTorch). "
-            "`npudbg memory` gives the cause."
+            f"NPU out of memory. Tried to allocate {_size(size_bytes)} (NPU {self.device.number}; "
+            f"{_size(total_bytes)} total capacity; {_size(self.device.allocated_bytes)} already allocated; "
+            f"{_size(allocator.allocated_bytes)} current active; {_size(self.free_bytes)} free; {allowed}"
+            f"{_size(self.reserved_bytes)} reserved in total by PyTorch). `npudbg memory` gives the cause."
         )
 
     def statistics(self) -> dict[str, int]:

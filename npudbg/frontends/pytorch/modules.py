@@ -1,8 +1,9 @@
 """Puts `torch_npu` and `torch.npu` together."""
 
+import dis
 import sys
 from functools import cache, partial
-from types import ModuleType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,10 +31,28 @@ class _Missing(Unsupported, AttributeError):
     """An unsupported name. It is an AttributeError too, so that `hasattr` is false for it."""
 
 
+def _is_unguarded_import(frame: FrameType) -> bool:
+    """Whether the frame is running `from ... import ...`, outside any `try` or `with`."""
+    offset = frame.f_lasti
+    if dis.opname[frame.f_code.co_code[offset]] != "IMPORT_FROM":
+        return False
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return not any(handler.start <= offset < handler.end for handler in handlers)
+
+
 def _missing(module: str, name: str) -> Any:
-    if module == "torch_npu" and name.startswith("npu_"):  # Libraries import these long before they call them.
-        return patches.refusal(f"torch_npu.{name}", f"Of the fused operators it has {', '.join(_FUSED)}.")
-    instead = "Every run is recorded: see `npudbg report`." if module.endswith("profiler") else ""
+    """Refuse a name that a stand-in module lacks, so that a program's test for it takes its other branch.
+
+    Libraries import fused operators that they may never call. So an import of one that has no other branch succeeds,
+    and the call is refused instead.
+    """
+    instead = ""
+    if module == "torch_npu" and name.startswith("npu_"):
+        instead = f"Of the fused operators it has {', '.join(_FUSED)}."
+        if _is_unguarded_import(sys._getframe(1)):
+            return patches.refusal(f"torch_npu.{name}", instead)
+    elif module.endswith("profiler"):
+        instead = "Every run is recorded: see `npudbg report`."
     raise _Missing(f"{module}.{name}", instead)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, update_wrapper, wraps
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,18 @@ import torch.jit._builtins
 import torch.utils._device
 
 from npudbg._core.calls import active_gate
-from npudbg.frontends.pytorch import Unsupported, autocast, devices, lineage, memory, randomness, streams, transfers
+from npudbg.frontends.pytorch import (
+    Unsupported,
+    autocast,
+    devices,
+    generic,
+    layouts,
+    lineage,
+    memory,
+    randomness,
+    streams,
+    transfers,
+)
 from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
 
 _MORE_FACTORIES = (
@@ -22,6 +34,7 @@ _MORE_FACTORIES = (
     "randn_like",
     "randint_like",
     "normal",
+    "clone",
 )
 _ACCELERATOR = {
     "device_count": devices.device_count,
@@ -46,6 +59,8 @@ def _make(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
     """Call a factory such as `torch.zeros`, with its device numbered and its result pinned if that is asked for."""
     if "device" in keywords:
         keywords["device"] = numbered(keywords["device"])
+    if "memory_format" in keywords:
+        layouts.check_factory(original.__name__, arguments, keywords)
     if not keywords.get("pin_memory"):
         return original(*arguments, **keywords)
     needs_grad = keywords.pop("requires_grad", False)
@@ -102,10 +117,32 @@ def _patch_factories() -> None:
     def moved(self: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         if "device" in keywords:
             keywords["device"] = numbered(keywords["device"])
-        return to(self, *map(numbered, arguments), **keywords)
+        return layouts.refusing(to, self, *map(numbered, arguments), **keywords)
 
     torch.Tensor.to = moved
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([moved, torch.Tensor.npu])
+
+
+class _Method(_Factory):
+    """A wrapped method of tensors, which also equals the one that it wraps."""
+
+    def __get__(self, tensor: object = None, *_: object) -> Any:
+        return self if tensor is None else MethodType(self, tensor)
+
+    def __reduce__(self) -> Any:
+        return getattr, (torch.Tensor, self.__name__)
+
+
+def _patch_layouts() -> None:
+    rules = {
+        "contiguous": layouts.refusing,
+        "resize_as_": layouts.refusing,
+        "clone": layouts.ignoring,
+        "resize_": layouts.ignoring,
+    }
+    for name, rule in rules.items():
+        original = getattr(torch.Tensor, name)
+        setattr(torch.Tensor, name, update_wrapper(_Method(rule, original), original))
 
 
 def _patch_storage() -> None:
@@ -185,7 +222,9 @@ def refusal(name: str, instead: str = "") -> Callable[..., NoReturn]:
 
 def apply() -> None:
     _patch_factories()
+    _patch_layouts()
     _patch_storage()
+    generic.replace_classes()
     _patch_ranges()
     _patch_printing()
     _patch_scaler()

@@ -13,9 +13,10 @@ import torch
 from npudbg._core.calls import active_gate
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError, NpuError
-from npudbg.frontends.pytorch.accounts import Account, allocator_setting
+from npudbg.frontends.pytorch import environment
+from npudbg.frontends.pytorch.accounts import Account
 from npudbg.runtime.host.entries import Entry, needed_gate
-from npudbg.runtime.ops import devices, memory
+from npudbg.runtime.ops import devices, memory, streams
 from npudbg.runtime.ops.recorded import compound
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread, Process
@@ -63,6 +64,7 @@ class Session:
         self.gate = process.cluster.gate
         self.thread = _PerThread()
         self.timing_only = self.cluster.options.timing_only
+        self.stops_on_failure = environment.stops_on_failure()
         self.accounts: dict[int, Account] = {}
         """The allocator's account for each device that is in use."""
         self.dropped: list[tuple[Place, int]] = []
@@ -103,15 +105,25 @@ class Session:
         if account is None or self.gate.current().context is not account.share.default_context:
             _set_device(number)
         if account is None:
-            _attach(allocator_setting())
+            setting = environment.allocator_setting(self.cluster.chip.features.huge_1g_pages)
+            for warning in setting.warnings:
+                self.cluster.tell(warning)
+            _attach(setting.policy, self.stops_on_failure)
             account = self.accounts[number] = Account(self.process.share(number))
             account.keep_history(self.history_length)
         return account
 
 
+@compound
+def _take_over_device(me: HostThread, allocator: str, stops_on_failure: bool) -> None:
+    devices.attach_framework(me, allocator)
+    if stops_on_failure and me.cluster.chip.features.default_stream_failure_mode:
+        streams.configure(me, 0, "stop_on_failure", 1)
+
+
 DEVICE_TYPES = {"npu"}
 _set_device = Entry("torch.npu.set_device", devices.set_device, "query")
-_attach = Entry("torch.npu.init", devices.attach_framework, "query")
+_attach = Entry("torch.npu.init", _take_over_device, "query")
 _latest: Session | None = None
 
 

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,14 +17,17 @@ from npudbg.runtime.ops import devices, events, memory, streams
 from npudbg.runtime.state import objects
 from npudbg.runtime.state.process import HostThread
 
+DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
 _POOLED = 32
-"""PyTorch hands out this many streams of a priority in turn, and then the first again."""
+"""PyTorch hands out this many streams in turn, and then the first again. A negative priority has a second pool."""
 _turns: defaultdict[tuple[int, bool], Iterator[int]] = defaultdict(lambda: itertools.cycle(range(1, _POOLED + 1)))
 _autograd_node = torch._C._current_autograd_node
 
 
-def _create_stream(session: Session, me: HostThread, is_urgent: bool) -> int:
-    handle = streams.create(me, 0 if is_urgent else 1, 0)
+def _create_stream(session: Session, me: HostThread) -> int:
+    handle = streams.create(me, 0, 0)  # Every stream has the same priority, whichever pool it is of.
+    if session.stops_on_failure:
+        streams.configure(me, handle, "stop_on_failure", 1)
     me.cluster.observer.taken_over(session.process.handles.get(handle, objects.Stream))
     return handle
 
@@ -50,11 +54,12 @@ _record_stream = plain_entry("torch.Tensor.record_stream", memory.record_stream,
 
 
 class Stream:
+    device_type = DEVICE_TYPE
+
     def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any) -> None:
         session = current()
         self.device_index = session.index(device)
         self.device = storage.npu(self.device_index)
-        self.priority = -1 if priority < 0 else 0
         if stream_id is None:
             first_of_pool = _POOLED if priority < 0 else 0
             stream_id = first_of_pool + next(_turns[self.device_index, priority < 0])
@@ -67,12 +72,16 @@ class Stream:
         session.use(self.device_index)
         key = self.device_index, self.stream_id
         if self.stream_id and key not in session.stream_handles:
-            session.stream_handles[key] = _new_stream(session, self.priority < 0)
+            session.stream_handles[key] = _new_stream(session)
         return session.stream_handles.get(key, 0)
 
     @property
     def npu_stream(self) -> int:
         return self.handle(current())
+
+    @property
+    def priority(self) -> int:
+        raise RuntimeError("The npu does not tell a stream's priority (ERR00007 PTA feature not supported)")
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)
@@ -93,12 +102,16 @@ class Stream:
         session = _followed_session()
         _await_stream(session, self.handle(session), -1)
 
+    @cached_property
+    def _scope(self) -> stream:
+        return stream(self)
+
     def __enter__(self) -> Stream:
-        vars(self).setdefault("scope", stream(self)).__enter__()
+        self._scope.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        vars(self)["scope"].__exit__()
+        self._scope.__exit__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
@@ -123,6 +136,11 @@ class Event:
     def record(self, stream: Stream | None = None) -> None:
         session = _followed_session()
         stream = stream or current_stream()
+        if self._session is session and stream.device != self.device:
+            raise RuntimeError(
+                f"The event was first recorded on {self.device}, so it cannot be recorded on a stream of "
+                f"{stream.device}. Make one event for each device (ERR00001 PTA invalid parameter)"
+            )
         handle = stream.handle(session)
         if self._session is not session:
             self._handle = _new_event(session)

@@ -41,9 +41,15 @@ class Recurrent(nn.Module):
 
 def cnn():
     return nn.Sequential(
-        nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2),
-        nn.Conv2d(4, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4),
-    )  # fmt: skip
+        nn.Conv2d(3, 4, 3, padding=1, bias=False),
+        nn.BatchNorm2d(4),
+        nn.ReLU(True),
+        nn.MaxPool2d(2),
+        nn.Conv2d(4, 8, 3),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(8, 4),
+    )
 
 
 MODELS = {
@@ -126,7 +132,8 @@ CASES = {
     "factories": lambda x: (torch.arange(5, device=x.device), torch.full((2,), 3, device=x.device), torch.rand_like(x)),
     "values": lambda x: (torch.tensor([x[0, 0].item(), bool(x.equal(x)), *x[1].tolist()], device=x.device),),
     "channels last": lambda x: (
-        F.interpolate(x.view(1, 4, 2, 3).to(memory_format=torch.channels_last), scale_factor=2),
+        F.interpolate(x.view(1, 2, 3, 4).permute(0, 3, 1, 2), scale_factor=2),
+        F.group_norm(x.view(1, 2, 3, 4).permute(0, 3, 1, 2)[:, :2], 1),
     ),
 }
 
@@ -138,12 +145,15 @@ def test_operators_equal_the_cpu(name):
         torch.manual_seed(1)
         results.append(CASES[name](torch.randn(4, 6).to(device)))
     for found, truth in zip(*results, strict=True):
-        assert found.is_npu and found.stride() == truth.stride()
+        assert found.is_npu
+        assert found.stride() == truth.stride()
         close(found, truth)
 
 
 def test_devices():
-    assert torch.npu.is_available() and torch.npu.device_count() == 2 and torch.npu.get_device_name() == "Ascend910B3"
+    assert torch.npu.is_available()
+    assert torch.npu.device_count() == 2
+    assert torch.npu.get_device_name() == "Ascend910B3"
     torch.npu.set_device(1)
     made = (
         torch.ones(2).npu(),
@@ -166,7 +176,8 @@ def test_copies_of_models_and_files():
     model, file = nn.Linear(3, 2).npu(), io.BytesIO()
     twin = copy.deepcopy(model)
     twin.weight.data.zero_()
-    assert twin.weight.is_npu and model.weight.abs().sum() > 0
+    assert twin.weight.is_npu
+    assert model.weight.abs().sum() > 0
     torch.save({"state": model.state_dict(), "row": model.weight.data[1], "none": torch.empty(0).npu()}, file)
     for place in (None, "cpu", "npu:1"):
         loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
@@ -178,7 +189,8 @@ def test_copies_of_models_and_files():
 def test_storage_methods_are_safe():
     x = torch.arange(4.0).npu()
     storage = x.untyped_storage()
-    assert storage.new().device == x.device and storage.clone().tolist() == storage.cpu().tolist()
+    assert storage.new().device == x.device
+    assert storage.clone().tolist() == list(torch.arange(4.0).numpy().tobytes())
     storage.resize_(0)
     with pytest.raises(RuntimeError, match="storage"):
         x + 1
@@ -198,7 +210,8 @@ def test_autocast(dtype):
         scaler.step(optimiser)
         scaler.update()
     assert (y.dtype, loss.dtype, model.weight.grad.dtype) == (dtype, torch.float32, torch.float32)
-    assert (scaler.get_scale() < 2**18) == (dtype == torch.float16) and model.weight.isfinite().all()
+    assert (scaler.get_scale() < 2**18) == (dtype == torch.float16)
+    assert model.weight.isfinite().all()
 
 
 def test_pinned_memory_and_loaders():
@@ -210,7 +223,9 @@ def test_pinned_memory_and_loaders():
     back, buffer = total.to("cpu", non_blocking=True), torch.ones(2, pin_memory=True)
     buffer.copy_(buffer.npu(non_blocking=True) + total, non_blocking=True)
     torch.npu.synchronize()
-    assert back.is_pinned() and back.tolist() == [30, 36] and buffer.tolist() == [31, 37]
+    assert back.is_pinned()
+    assert back.tolist() == [30, 36]
+    assert buffer.tolist() == [31, 37]
 
 
 def test_streams_events_and_backward_on_a_side_stream():
@@ -226,7 +241,8 @@ def test_streams_events_and_backward_on_a_side_stream():
         loss.backward()
         close(model.bias.grad, torch.full((64,), 4.0))
         model.zero_grad()
-    assert 0 < start.elapsed_time(end) < 1 and side.query()
+    assert 0 < start.elapsed_time(end) < 1
+    assert side.query()
 
 
 def test_threads_train_side_by_side():
@@ -238,28 +254,33 @@ def test_threads_train_side_by_side():
         found.append(x.grad.tolist())
 
     threads = [threading.Thread(target=work) for _ in range(2)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     assert found == [[3, 3, 3]] * 2
 
 
 def test_seeds():
     draws = []
-    for _ in range(2):
-        torch.npu.manual_seed(5)
+    for seed in (5, 5, 6):
+        torch.npu.manual_seed(seed)
         draws.append(
             torch.rand(3, device="npu") + torch.rand(3, device="npu", generator=torch.Generator("npu").manual_seed(1))
         )
     assert draws[0].equal(draws[1])
+    assert not draws[0].equal(draws[2])
     torch.manual_seed(0)
 
 
 def test_statistics_follow_the_rules_of_the_caching_allocator():
     x = torch.empty(1000, dtype=torch.uint8, device="npu")
     view, y = x[5:], torch.empty(3 << 20, dtype=torch.uint8, device="npu")
-    assert torch.npu.memory_allocated() == 1536 + (3 << 20) + 512 and torch.npu.memory_reserved() == 22 << 20
+    assert torch.npu.memory_allocated() == 1536 + (3 << 20) + 512
+    assert torch.npu.memory_reserved() == 22 << 20
     del x, y
-    assert torch.npu.memory_allocated() == 1536 and torch.npu.max_memory_allocated() > 3 << 20
+    assert torch.npu.memory_allocated() == 1536
+    assert torch.npu.max_memory_allocated() > 3 << 20
     torch.npu.empty_cache()
     free, total = torch.npu.mem_get_info()
     assert total - free == torch.npu.memory_stats()["reserved_bytes.all.current"] == 2 << 20
@@ -307,8 +328,11 @@ def test_moving_a_model_keeps_its_parameters_and_their_ties():
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5), nn.LazyLinear(2))
     weight = model[1].weight = model[0].weight
     model.npu().to("npu:1")(torch.tensor([1], device="npu:1")).sum().backward()
-    assert model[0].weight is model[1].weight is weight and weight.grad.device == weight.new_tensor(1).device
-    assert model.cpu()[1].weight is weight and weight.is_cpu and weight.grad.is_cpu
+    assert model[0].weight is model[1].weight is weight
+    assert weight.grad.device == weight.new_tensor(1).device
+    assert model.cpu()[1].weight is weight
+    assert weight.is_cpu
+    assert weight.grad.is_cpu
 
 
 def test_an_exception_in_a_backward_hook_can_be_caught():
@@ -342,7 +366,8 @@ def test_attention_with_dropout_keeps_no_square_matrix_and_autocast_one_copy_of_
     before = torch.npu.memory_allocated()
     with torch.autocast("npu", torch.bfloat16):
         kept = [F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), *(layer(layer.bias) for _ in range(8))]
-    assert kept and torch.npu.max_memory_allocated() - before < 256 * 256 * 4
+    assert len(kept) == 9
+    assert torch.npu.max_memory_allocated() - before < 256 * 256 * 4
 
 
 @pytest.mark.parametrize("device", ["npu", "npu:1"])
@@ -351,5 +376,6 @@ def test_inference_mode(device):
     with torch.inference_mode():
         inside = nn.LSTM(4, 4).to(device)
         y = inside(outside(torch.ones(2, 4).to(device)))[0].add_(1).view(-1)[1:]
-        assert y.is_inference() and outside.cpu().to(device).weight.device == y.device
+        assert y.is_inference()
+        assert outside.cpu().to(device).weight.device == y.device
     assert not (y + 1).is_inference()

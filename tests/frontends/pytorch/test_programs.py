@@ -8,7 +8,7 @@ import pytest
 from support import batch, line_of, npudbg, sql, write_program
 
 HERE = Path(__file__).parent
-PRELUDE = "import torch, torch_npu\nfrom torch import nn\n"
+PRELUDE = "import torch\nfrom torch import Stream, nn\nimport torch_npu\n"
 
 
 def run(folder, source, *options, status=0, **more):
@@ -23,13 +23,16 @@ def found(trace):
 def test_the_device_under_the_pytest_plugin():
     options = ["--npudbg", "--npudbg-strict", "--npudbg-devices=2", "--noconftest", "-pno:cacheprovider", "-q"]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, HERE / "on_device.py"], capture_output=True, text=True
+        [sys.executable, "-m", "pytest", *options, *sorted(HERE.glob("on_device*.py"))], capture_output=True, text=True
     )
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
 
 
 def test_a_training_run_can_be_read_stepped_and_replayed(tmp_path):
-    program, trace, done = run(tmp_path, """
+    program, trace, done = run(
+        tmp_path,
+        """
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -45,7 +48,8 @@ def test_a_training_run_can_be_read_stepped_and_replayed(tmp_path):
                 loss.backward()
             torch_npu.npu.mstx.range_end(torch_npu.npu.mstx.range_start("idle"))
         print(y.tolist())
-    """)  # fmt: skip
+    """,
+    )
     backward, forward = line_of(program, "backward"), line_of(program, "self.layers[0](x)")
     assert sql(trace, "SELECT DISTINCT node, line FROM tasks WHERE op_type = 'aten::addmm'") == [
         ("Net.layers.0", forward)
@@ -60,28 +64,38 @@ def test_a_training_run_can_be_read_stepped_and_replayed(tmp_path):
     *_, stop, _, _, _, shown = batch(
         trace, "break nonfinite", "continue", "delete", "break op _softmax", "continue", "print out0"
     )
-    assert stop["task_id"] == first_nan and shown["values"] == json.loads(done.stdout)
+    assert stop["task_id"] == first_nan
+    assert shown["values"] == json.loads(done.stdout)
     assert json.loads(npudbg("replay", "--json", trace).stdout)["identical"]
 
 
 def test_a_bad_index_fails_at_the_next_sync_and_the_dump_blames_its_line(tmp_path):
-    program, trace, done = run(tmp_path, """
+    program, trace, done = run(
+        tmp_path,
+        """
         table = nn.Embedding(10, 4).npu()
         ids = torch.tensor([[1, 12]]).npu()
         y = table(ids) * 2
         print("launched")
         torch.npu.synchronize()
-    """, status=1)  # fmt: skip
-    assert done.stdout == "launched\n" and "RuntimeError" in done.stderr and "507035" in done.stderr
+    """,
+        status=1,
+    )
+    assert done.stdout == "launched\n"
+    assert "RuntimeError" in done.stderr
+    assert "507035" in done.stderr
     dump = npudbg("dump", trace, status=None).stdout
-    assert f"prog.py:{line_of(program, 'table(ids)')}" in dump and "in1[0, 1] = 12" in dump
+    assert f"prog.py:{line_of(program, 'table(ids)')}" in dump
+    assert "in1[0, 1] = 12" in dump
     assert f"prog.py:{line_of(program, 'ids =')}" in dump
     assert json.loads(npudbg("replay", "--json", "--minimize", "-o", "small.db", trace).stdout)["still_fails"]
 
 
 def test_stream_bugs_are_found_and_their_twins_are_clean(tmp_path):
-    program, trace, _ = run(tmp_path, """
-        main, side = torch.npu.current_stream(), torch.npu.Stream()
+    program, trace, _ = run(
+        tmp_path,
+        """
+        main, side = torch.npu.current_stream(), Stream(device="npu")  # The class was imported before torch_npu.
         def no_wait(fixed):
             x = torch.ones(64, 64, device="npu")
             if fixed: side.wait_stream(main)
@@ -107,25 +121,34 @@ def test_stream_bugs_are_found_and_their_twins_are_clean(tmp_path):
         for case in (no_wait, no_record, refill, early_read):
             kept = case(True); torch.npu.synchronize(); del kept
             kept = case(False); torch.npu.synchronize(); del kept
-    """)  # fmt: skip
+    """,
+    )
     findings = found(trace)
     assert [one["kind"] for one in findings] == ["stream-race", "use-after-free", "host-race", "host-race"]
-    assert "wait_stream" in findings[0]["advice"] and "record_stream" in findings[1]["advice"]
+    assert "wait_stream" in findings[0]["advice"]
+    assert "record_stream" in findings[1]["advice"]
     assert f"prog.py:{line_of(program, 'buffer.fill_')}" in findings[2]["summary"]
     lines = {frame["line"] for one in findings for site in one["sites"] for frame in site["stack"]}
-    assert line_of(program, "case(False)") in lines and line_of(program, "case(True)") not in lines
+    assert line_of(program, "case(False)") in lines
+    assert line_of(program, "case(True)") not in lines
 
 
 @pytest.mark.parametrize("setting", ["max_split_size_mb:64", "expandable_segments:True"])
 def test_out_of_memory_and_the_snapshot_agree_with_the_trace(tmp_path, setting):
-    _, trace, done = run(tmp_path, """
+    _, trace, done = run(
+        tmp_path,
+        """
         torch.npu.memory._record_memory_history()
         def mib(count): return torch.empty(count << 20, dtype=torch.uint8, device="npu")
         mib(60); kept = [mib(30), mib(1), torch.ones(3).npu()]
         try: mib(200)
         except torch.OutOfMemoryError as error: print(error)
         torch.npu.memory._dump_snapshot("snapshot.pickle")
-    """, "--hbm", "128MiB", env=os.environ | {"PYTORCH_NPU_ALLOC_CONF": setting})  # fmt: skip
+    """,
+        "--hbm",
+        "128MiB",
+        env=os.environ | {"PYTORCH_NPU_ALLOC_CONF": setting},
+    )
     assert done.stdout.startswith(
         "NPU out of memory. Tried to allocate 202.00 MiB (NPU 0; 128.00 MiB total capacity; 31.00"
     )
@@ -139,17 +162,23 @@ def test_out_of_memory_and_the_snapshot_agree_with_the_trace(tmp_path, setting):
 def test_a_7b_decoder_takes_a_step_without_values(tmp_path):
     done = npudbg("run", "--timing-only", "-o", "big.db", HERE / "decoder.py", 32)
     parameters, peak_bytes, _, loss = map(int, done.stdout.split())
-    assert parameters > 6.7e9 and 8 * parameters < peak_bytes < 9 * parameters and loss == 0
-    assert "no values are computed" in done.stderr and found("big.db") == []
+    assert parameters > 6.7e9
+    assert 8 * parameters < peak_bytes < 9 * parameters
+    assert loss == 0
+    assert "no values are computed" in done.stderr
+    assert found("big.db") == []
     assert (tmp_path / "big.db").stat().st_size < 20 << 20
 
 
 def test_a_script_for_cuda_runs_after_transfer_to_npu(tmp_path):
-    _, _, done = run(tmp_path, """
+    _, _, done = run(
+        tmp_path,
+        """
         from torch_npu.contrib import transfer_to_npu
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         layer = nn.Linear(2, 1).cuda()
         torch.optim.SGD(layer.parameters()).step()
         print(layer(torch.ones(2, device=device) + torch.ones(2).to("cuda:0")).device)
-    """)  # fmt: skip
+    """,
+    )
     assert done.stdout == "npu:0\n"

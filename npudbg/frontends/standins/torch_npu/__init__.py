@@ -3,3 +3,4 @@
 from npudbg.frontends.pytorch import install
 
 install(__name__)
+del install

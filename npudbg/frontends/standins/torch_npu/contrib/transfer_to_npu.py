@@ -3,3 +3,4 @@
 from npudbg.frontends.pytorch.cuda import stand_in_for_cuda
 
 stand_in_for_cuda()
+del stand_in_for_cuda
