@@ -12,10 +12,11 @@ from msgspec import structs
 from npudbg._core.engine import host_slowness, stream_lag
 from npudbg.analysis import findings
 from npudbg.analysis.findings import Found, Suppression
-from npudbg.replay.player import Script
 from npudbg.replay.replaying import play
+from npudbg.replay.script import Script
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options
+from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.run_options import options_of
 
@@ -35,10 +36,8 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(trace: Trace, printed: bytes | None) -> Outcome:
-    sql = """SELECT digest FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
-             WHERE p.name = 'D2H' AND digest NOT NULL"""
-    digests = () if trace.has_requests() else trace.all(int, sql)  # Batches are meant to depend on the timing.
-    codes = frozenset(trace.all(int, "SELECT DISTINCT code FROM _error"))
+    digests = [] if trace.has_requests() else queries.download_digests(trace)  # Batches depend on timing by design.
+    codes = frozenset(queries.error_codes(trace))
     exit_code = None if printed is None else trace.meta.get("exit_code")
     return Outcome(printed, frozenset(digests), codes, findings.deadlock(trace) is not None, exit_code)
 
@@ -67,7 +66,7 @@ def replay_trace(trace: Trace) -> Attempt:
 
 
 def _unordered_pairs(trace: Trace) -> Iterator[tuple[int | None, int | None, int]]:
-    """The stream that went first, the one that followed, and by how many ns. None stands for the host."""
+    """Yield for each race the stream that went first, the one that followed, and the gap in ns. None is the host."""
     for finding in trace.findings():
         sides = []
         for site in trace.sites(finding) if finding.kind in _ORDER_KINDS else ():
@@ -81,12 +80,14 @@ def _unordered_pairs(trace: Trace) -> Iterator[tuple[int | None, int | None, int
 
 
 def choose_seeds(trace: Trace, wanted: int) -> list[int]:
-    """Up to half are picked because they delay the side of an unordered pair that went first."""
+    """Return the seeds to try. Up to half are picked because they delay the side of a race that went first."""
     options = options_of(trace)
-    latency_ns, call_ns = options.chip.costs.submit_latency_ns, options.chip.costs.launch_ns
+    latency_ns = options.chip.costs.submit_latency_ns
+    call_ns = options.chip.costs.launch_ns
     candidates = [seed for seed in range(1, wanted * _SEEDS_CONSIDERED) if seed != options.seed]
 
     def lead(seed: int, first: int | None, second: int | None) -> float:
+        """Return how much more the seed is sure to delay the first side than the second."""
         lags = [
             (host_slowness(seed) - 1) * call_ns if side is None else stream_lag(seed, side, latency_ns)
             for side in (first, second)
@@ -107,9 +108,8 @@ def _changes(base: Outcome, other: Outcome, comparable: Sequence[str]) -> dict[s
         return {"deadlock": "deadlocks" if other.deadlock else "does not deadlock"}
     found = {}
     if other.codes != base.codes:
-        new, gone = (
-            ", ".join(map(str, sorted(codes))) for codes in (other.codes - base.codes, base.codes - other.codes)
-        )
+        new = ", ".join(map(str, sorted(other.codes - base.codes)))
+        gone = ", ".join(map(str, sorted(base.codes - other.codes)))
         found["fault"] = f"fails with {new}" if new else f"does not fail with {gone}"
     words = {
         "exit_code": f"exits with {other.exit_code}",
@@ -120,16 +120,23 @@ def _changes(base: Outcome, other: Outcome, comparable: Sequence[str]) -> dict[s
 
 
 def _identity(found: Found) -> tuple[object, ...]:
-    stacks = frozenset(str(site["stack"]) for site in found["sites"][:2])
-    return (found["kind"], found["severity"]) + (() if found["kind"] == "deadlock" else (stacks,))
+    """Return what makes findings of two runs the same one. All deadlocks count as one."""
+    sites = [] if found["kind"] == "deadlock" else found["sites"][:2]
+    return found["kind"], found["severity"], frozenset(str(site["stack"]) for site in sites)
 
 
 def explore(
-    trace: Trace, printed: bytes | None, attempt: Attempt, wanted: int, rules: Sequence[Suppression],
+    trace: Trace,
+    printed: bytes | None,
+    attempt: Attempt,
+    wanted: int,
+    rules: Sequence[Suppression],
     progress: Callable[[int, int], object],
-) -> tuple[dict[str, Any], list[Found]]:  # fmt: skip
-    """Also returns the findings that only other seeds gave."""
-    base, seeds, new = outcome_of(trace, printed), choose_seeds(trace, wanted), []
+) -> tuple[dict[str, Any], list[Found]]:
+    """Try other seeds. Return what changed, and the error findings that only those seeds gave."""
+    base = outcome_of(trace, printed)
+    seeds = choose_seeds(trace, wanted)
+    new = []
     changed: list[dict[str, Any]] = []
     known = {_identity(findings.describe(trace, finding)) for finding in trace.findings()}
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:

@@ -9,8 +9,10 @@ from msgspec import structs
 
 from npudbg.analysis.work import work_of
 from npudbg.errors import NpudbgError
-from npudbg.replay.player import CREATIONS, Script
-from npudbg.replay.replaying import Progress, check_output, codes, play
+from npudbg.replay.player import Progress
+from npudbg.replay.replaying import check_output, codes, play
+from npudbg.replay.script import Script
+from npudbg.trace.queries import replay as queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Allocation, Call, Error, Task
@@ -28,12 +30,17 @@ _SETUP = (
 )
 _SYNCS = ("streams.synchronize", "streams.is_idle", "devices.synchronize")
 _IDLE = ("devices.current_context", "devices.synchronize")
+_TAKE_A_HANDLE = ("events.create", "events.create_notify")
+_WIDER_CHOICES = ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.", "graphs.", "compound"))
+"""The operations that each attempt keeps beside the set-up."""
 _BLAME = ("operand", "element", "value", "valid")
+"""The details that must agree for a fault to be the same one."""
 
 
 def _needed_tasks(trace: Trace, failed: Task) -> list[Task]:
-    """The failed task, and those whose outputs reach its inputs."""
-    needed, wanted = [failed], Ranges(work_of(trace, failed.launch_id).reads)
+    """Return the failed task, and those whose outputs reach its inputs."""
+    needed = [failed]
+    wanted = Ranges(work_of(trace, failed.launch_id).reads)
     for task in trace.tasks_from(failed.moment_before, False):
         if not wanted:
             break
@@ -46,20 +53,22 @@ def _needed_tasks(trace: Trace, failed: Task) -> list[Task]:
 
 
 def _needed_memory_calls(trace: Trace, tasks: list[Task], details: dict[str, Any]) -> set[int | None]:
-    uses = {(o.address, t.submit_ns) for t in tasks for o in trace.launch(t.launch_id).operands if o.address}
+    """Return the ids of the calls that allocated and freed the tasks' operands."""
+    operands = ((task, operand) for task in tasks for operand in trace.launch(task.launch_id).operands)
+    uses = {(operand.address, task.submit_ns) for task, operand in operands if operand.address}
     owners: set[Allocation | None] = {trace.allocation_at(address, time_ns) for address, time_ns in uses}
     if details.get("allocation_id"):
         owners.add(trace.allocation(details["allocation_id"]))
-    return {call for a in owners if a for call in (a.alloc_call_id, a.free_call_id)}
+    return {call_id for owner in owners if owner for call_id in (owner.alloc_call_id, owner.free_call_id)}
 
 
 def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Iterator[list[Call]]:
-    """Ever larger choices of calls. A fault that a race causes needs the timing of all of them."""
+    """Yield ever larger choices of calls. A fault that a race causes needs the timing of all of them."""
     tasks = _needed_tasks(trace, failed)
     calls = [c for c in script.calls if c.start_ns <= (error.time_ns or 0) or c.id <= (error.report_call_id or 0)]
     core = {task.call_id for task in tasks} | _needed_memory_calls(trace, tasks, trace.parse(error.details))
     core.add(error.report_call_id)
-    for extra in ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.", "graphs.", "compound")):
+    for extra in _WIDER_CHOICES:
         chosen: list[Call] = []
         synced: set[object] = set()
         for call in calls:
@@ -78,8 +87,11 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
 def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
     if whole:
         return Script(chosen, script.operations, script.holds)
-    kept, last = {call.id for call in chosen}, chosen[-1].id
-    takes_handle = [c for c in script.calls if c.id < last and c.result == 0 and script.operation(c)[0] in CREATIONS]
+    kept = {call.id for call in chosen}
+    last = chosen[-1].id
+    takes_handle = [
+        c for c in script.calls if c.id < last and c.result == 0 and script.operation(c)[0] in _TAKE_A_HANDLE
+    ]
     skipped = [call for call in takes_handle if call.id not in kept]
     # With no gaps between them: the time that the calls left out took is no part of the failure.
     calls = [call._replace(start_ns=at, end_ns=at + 1) for at, call in enumerate(sorted(chosen + skipped))]
@@ -87,17 +99,18 @@ def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
 
 
 def _signature(trace: Trace) -> tuple[object, ...] | None:
+    """Return what identifies the trace's first fault."""
     if error := trace.first_fault():
-        task, details = trace.task(error.task_id), trace.parse(error.details)
-        if task:
+        details = trace.parse(error.details)
+        if task := trace.task(error.task_id):
             return error.code, trace.plan_of(task).name, trace.stack(task.stack_id), *map(details.get, _BLAME)
     return None
 
 
 def _injections(trace: Trace, chosen: list[Call]) -> tuple[str, ...]:
-    """The specs that fired on kept tasks, aimed at those tasks' new ids."""
+    """Return the specs that fired on kept tasks, aimed at those tasks' new ids."""
     kept = {call.id for call in chosen}
-    ids = [task_id for task_id, call_id in trace.rows("SELECT id, call_id FROM _task ORDER BY id") if call_id in kept]
+    ids = [task.id for task in queries.tasks_as_submitted(trace) if task.call_id in kept]
     fired = trace.parse(trace.meta.get("injected", "{}"))
     return tuple(f"{spec.partition('@')[0]}@task={ids.index(task) + 1}" for spec, task in fired.items() if task in ids)
 
@@ -108,7 +121,8 @@ def minimize(trace: Trace, output: Path, replace: bool, progress: Progress | Non
     failed = error and trace.task(error.task_id)
     if not error or not failed:
         raise NpudbgError(f"{trace.path} has no device fault to keep. Replay it without --minimize.")
-    script, wanted = Script.of(trace), _signature(trace)
+    script = Script.of(trace)
+    wanted = _signature(trace)
     attempts = list(_attempts(trace, script, error, failed))
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         path = Path(folder, "attempt.db")
@@ -124,9 +138,14 @@ def minimize(trace: Trace, output: Path, replace: bool, progress: Progress | Non
             with Trace(output) as small:
                 same = _signature(small) == wanted
                 return {
-                    "identical": same, "first_difference": None, "codes": codes(small), "still_fails": same,
-                    "tasks": small.extent[0], "recorded_tasks": trace.extent[0], "source": "simulated",
-                }  # fmt: skip
+                    "identical": same,
+                    "first_difference": None,
+                    "codes": codes(small),
+                    "still_fails": same,
+                    "tasks": small.extent[0],
+                    "recorded_tasks": trace.extent[0],
+                    "source": "simulated",
+                }
     if "data_budget" in trace.meta:
         raise NpudbgError(f"{trace.path} lacks data that its fault needs. Record it again with a larger --max-data.")
     raise NpudbgError(

@@ -1,6 +1,6 @@
 """What stands in for the program's memory during a replay."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,9 +13,10 @@ from npudbg.kernels.tensors import Array
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.operands import arrays_of
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.host_memory import Place, Region
+from npudbg.runtime.state.host_memory import NOWHERE, Place, Region
 from npudbg.runtime.state.work import work_of
 from npudbg.trace import rows
+from npudbg.trace.queries import replay as queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 
@@ -26,41 +27,36 @@ class Addresses:
     """Maps recorded addresses to the replay's. They differ where allocations do, as in a minimised trace."""
 
     def __init__(self, trace: Trace) -> None:
-        sql = """SELECT alloc_call_id, address, actual_bytes FROM _allocation
-                 WHERE pool NOT LIKE 'in %' AND NOT (purpose = 'workspace' AND name IS NULL AND stream NOT NULL)
-                 ORDER BY id DESC"""
         self._recorded: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for call_id, address, size_bytes in trace.rows(sql):
+        """The address and size of the blocks that each call has yet to allocate, the last one first."""
+        for call_id, address, size_bytes in queries.requested_blocks(trace):
             self._recorded[call_id].append((address, size_bytes))
         self._starts: list[int] = []
         self._targets: list[tuple[int, Place]] = []
+        """For each recorded start: the block's size, and where the replay has it."""
         self._scratch: dict[int, Place] = {}
 
     def allocated(self, call_id: int, result: int | Place) -> None:
+        """Note where the replay got the next block of this recorded call."""
         if self._recorded.get(call_id):
             start, size_bytes = self._recorded[call_id].pop()
-            low, high = (
-                bisect_right(self._starts, start - 1),
-                bisect_right(self._starts, start + size_bytes - 1),
-            )
-            self._starts[low:high] = [start]
-            self._targets[low:high] = [(size_bytes, result if isinstance(result, Place) else Place("device", result))]
+            replaced = slice(bisect_left(self._starts, start), bisect_left(self._starts, start + size_bytes))
+            self._starts[replaced] = [start]
+            self._targets[replaced] = [(size_bytes, result if isinstance(result, Place) else Place("device", result))]
 
     def place(self, space: str, address: int | None, position: int) -> Place:
+        """Return the replay's place for a recorded one. Pageable memory gets a scratch buffer for each position."""
         if address is None:
             return self._pageable(position)
         if address == 0:
-            return Place("pageable", None)
+            return NOWHERE
         index = bisect_right(self._starts, address) - 1
         if index >= 0:
-            offset, (size_bytes, base) = address - self._starts[index], self._targets[index]
+            offset = address - self._starts[index]
+            size_bytes, base = self._targets[index]
             if base.space == space and (offset < size_bytes or space == "pinned"):
-                return Place(
-                    space,
-                    (base.address or 0) + offset,
-                    base.pointer + offset if base.region else 0,
-                    base.region,
-                )
+                pointer = base.pointer + offset if base.region else 0
+                return Place(space, (base.address or 0) + offset, pointer, base.region)
         return Place("device", address) if space == "device" else self._pageable(position)
 
     def _pageable(self, position: int) -> Place:
@@ -78,13 +74,16 @@ class HostData:
     """
 
     def __init__(self, trace: Trace, cluster: Cluster) -> None:
-        self._trace, self._cluster = trace, cluster
+        self._trace = trace
+        self._cluster = cluster
         self._recorded: dict[int, list[rows.Task]] = {}
+        """The recorded tasks of each new call."""
         self._outputs: list[Array] | KernelFault = []
-        self.kernels = [Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)]
-        """What stands in for foreign code."""
+        self.kernels = {on_aicpu: Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)}
+        """What stands in for code that is not in the trace."""
         self._unknown = Ranges()
-        executor_of(cluster).compute = self._compute
+        self._executor = executor_of(cluster)
+        self._executor.compute = self._compute
 
     def expect(self, call_id: int, recorded: list[rows.Task]) -> None:
         if recorded:
@@ -96,14 +95,14 @@ class HostData:
         return self._outputs
 
     def _recall(self, task: Task, recorded: rows.Task) -> bool:
-        """What a foreign kernel did in the recording holds only for the same inputs."""
-        trace, work = self._trace, work_of(task)
-        if not work.share.has_framework:  # There the order of launches alone decides the inputs.
+        """Fetch what a foreign kernel did in the recording. Return whether that is known, for these inputs."""
+        trace = self._trace
+        work = work_of(task)
+        if not work.share.has_framework:  # In a framework the order of launches alone decides the inputs.
             digest = effects.input_digest(arrays_of(self._cluster, task)[: len(work.inputs)])
-            if trace.value("SELECT digest FROM _task_input WHERE task_id = ?", recorded.id) != digest:
+            if queries.input_digest(trace, recorded.id) != digest:
                 return False
-        if (error := trace.error_of(recorded)) and "injected" not in trace.parse(error.details):
-            details = trace.parse(error.details)
+        if (error := trace.error_of(recorded)) and "injected" not in (details := trace.parse(error.details)):
             self._outputs = KernelFault(details.pop("cause", error.message), **details)
             return True
         found = [values.recorded(trace, recorded, True, slot, operand) for slot, operand in enumerate(work.outputs)]
@@ -111,14 +110,16 @@ class HostData:
         return len(self._outputs) == len(found)
 
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
+        """Write the recorded bytes into the inputs that came from the host. Return whether all inputs are known."""
         work = work_of(task)
-        on_board = self._cluster.options.run_mode == "device" or bool(work.device.exposed)
+        host_writes_device = self._cluster.options.run_mode == "device" or bool(work.device.exposed)
         for slot, operand in enumerate(work.inputs):
             if operand is None or operand.space == "constant" or operand.size_bytes == 0:
                 continue
             on_device = operand.space == "device"
-            wanted = recorded and (on_board or not on_device)
-            data = values.recorded(self._trace, recorded, False, slot, operand) if recorded and wanted else None
+            data = None
+            if recorded and (host_writes_device or not on_device):
+                data = values.recorded(self._trace, recorded, False, slot, operand)
             if data is not None:
                 target = arrays_of(self._cluster, task, writable=True)[slot]
                 assert target is not None
@@ -130,14 +131,19 @@ class HostData:
         return True
 
     def _compute(self, task: Task) -> None:
-        recorded = next(iter(self._recorded.get(task.call_id, [])[task.ordinal : task.ordinal + 1]), None)
-        known = self._supply(task, recorded)
-        if known and work_of(task).plan.recipe.foreign:
-            known = recorded is not None and self._recall(task, recorded)
-        if known:
-            executor_of(self._cluster).compute_values(task)
+        work = work_of(task)
+        of_call = self._recorded.get(task.call_id, [])
+        recorded = of_call[task.ordinal] if task.ordinal < len(of_call) else None
+        is_known = self._supply(task, recorded)
+        if is_known and work.plan.recipe.foreign:
+            is_known = recorded is not None and self._recall(task, recorded)
+        if is_known:
+            self._executor.compute_values(task)
+            if not self._unknown:
+                return
+        written = [part for output in work.outputs if output.space == "device" for part in output.ranges()]
+        if is_known:
+            self._unknown.remove(written)
         else:
-            executor_of(self._cluster).checkpoints.active = False
-        if self._unknown or not known:
-            writes = [part for out in work_of(task).outputs if out.space == "device" for part in out.ranges()]
-            (self._unknown.remove if known else self._unknown.add)(writes)
+            self._unknown.add(written)
+            self._executor.checkpoints.active = False

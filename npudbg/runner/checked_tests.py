@@ -31,8 +31,10 @@ class CheckedTests:
         chip = chip_with(given.npudbg_chip or DEFAULT_CHIP, parse_size(given.npudbg_hbm) if given.npudbg_hbm else None)
         self._options = Options(chip, given.npudbg_devices, seed=given.npudbg_seed, allocator=given.npudbg_allocator)
         self._rules = list(map(findings.parse_suppression, given.npudbg_suppress))
-        self._strict, self._kept = given.npudbg_strict, Path(given.npudbg_traces).absolute()
-        self._undo, self._collecting = ExitStack(), ExitStack()
+        self._strict = given.npudbg_strict
+        self._kept = Path(given.npudbg_traces).absolute()
+        self._undo = ExitStack()
+        self._collecting = ExitStack()
         self._scratch = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="npudbg-")), "test.db")
         self._undo.enter_context(pytest.MonkeyPatch.context()).syspath_prepend(Path(standins.__file__).parent)
         self._undo.enter_context(in_virtual_time())  # So that locks made on import order threads too.
@@ -43,7 +45,7 @@ class CheckedTests:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self) -> None:
-        """Modules may call the runtime when they are imported. They get a device that no test sees."""
+        """Give modules that call the runtime when they are imported a device that no test sees."""
         if active_gate() is None:
             self._collecting.enter_context(in_this_process(self._options))
 
@@ -53,7 +55,7 @@ class CheckedTests:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        """The reports wait for the teardown, since a fixture may be the one to synchronise and free."""
+        """Run one test. Its reports wait for the teardown, since a fixture may be the one to synchronise and free."""
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         with in_this_process(self._options, self._scratch, True, {"program": item.nodeid}):
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
@@ -64,7 +66,7 @@ class CheckedTests:
         return True
 
     def _findings(self, item: pytest.Item) -> tuple[list[findings.Found], bool]:
-        """And whether the test used the device at all."""
+        """Return the test's findings, and whether it used the device at all."""
         marked = [mark.kwargs.get("suppress", ()) for mark in item.iter_markers("npudbg")]
         texts = [text for given in marked for text in ([given] if isinstance(given, str) else given)]
         rules = [*self._rules, *map(findings.parse_suppression, texts)]
@@ -78,13 +80,17 @@ class CheckedTests:
             text = "\n\n".join(map(findings.as_text, found))
             fails = any(self._strict or one["severity"] == "error" for one in found)
         except NpudbgError as error:
-            text, fails, used = str(error), True, False
-        for report in reports if "error: deadlock" in text else ():  # The chain says more than a traceback.
-            if report.failed and "DeadlockError" in report.longreprtext:
-                report.outcome, report.longrepr = "passed" if report.when != "setup" else report.outcome, text
+            text = str(error)
+            fails = True
+            used = False
+        for report in reports:
+            if report.failed and "error: deadlock" in text and "DeadlockError" in report.longreprtext:
+                report.longrepr = text  # The chain of waits says more than a traceback.
+                if report.when != "setup":
+                    report.outcome = "passed"  # The finding fails the test below.
         if call and fails and call.passed:
-            expected = hasattr(call, "wasxfail")
-            call.outcome, call.longrepr = "skipped" if expected else "failed", storable(f"npudbg: {text}")
+            call.outcome = "skipped" if hasattr(call, "wasxfail") else "failed"
+            call.longrepr = storable(f"npudbg: {text}")
             text = ""
         failed = next((report for report in reports if report.failed), None)
         if used and failed:

@@ -32,7 +32,7 @@ class Child:
             os.register_at_fork(after_in_child=self.control.detach)
 
     def run(self, program: str, arguments: list[str]) -> None:
-        """As `python PROG.py` does."""
+        """Run the program as `python PROG.py` does."""
         path = os.path.abspath(program)
         sys.argv = [program, *arguments]
         sys.path[:0] = [os.path.dirname(os.path.realpath(path)), str(Path(standins.__file__).parent)]

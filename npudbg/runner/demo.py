@@ -12,7 +12,7 @@ from npudbg.text import suggestion
 
 
 def record_demo(name: str, folder: Path, output: Path | None = None, replace: bool = False) -> tuple[Path, str]:
-    """The trace, which is in the folder unless `output` names one, and what the program printed."""
+    """Return the trace, which is in the folder unless `output` names one, and what the program printed."""
     if name not in DEMOS:
         raise NpudbgError(f"There is no demo {name!r}.{suggestion(name, DEMOS)} `npudbg demo --list` lists them.")
     demo = DEMOS[name]
@@ -21,10 +21,16 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     options = Options(chip_with(demo.chip, demo.hbm_bytes), demo.devices, inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(
-            str(demo.path), demo.arguments, options, output or folder / f"{name}.db",
-            replace or output is None, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed,
+            str(demo.path),
+            demo.arguments,
+            options,
+            output or folder / f"{name}.db",
+            replace or output is None,
+            stdin=subprocess.DEVNULL,
+            stdout=printed,
+            stderr=printed,
             meta={"hint": demo.hint},
-        )  # fmt: skip
+        )
         run.wait()
         printed.seek(0)
         return run.path, printed.read()

@@ -32,7 +32,9 @@ class Descendants:
     """The traces lie beside the program's own, as NAME-process1.db and so on, in the order of their first calls."""
 
     def __init__(self, trace: Path, options: Options, meta: dict[str, object], replace: bool) -> None:
-        self._trace, self._meta, self._replace = trace, meta, replace
+        self._trace = trace
+        self._meta = meta
+        self._replace = replace
         self.folder = Path(tempfile.mkdtemp(prefix="npudbg-"))
         (self.folder / OPTIONS).write_bytes(msgspec.json.encode(options))
         os.mkfifo(self.folder / LIFELINE)
@@ -43,7 +45,8 @@ class Descendants:
         self.failure: str | None = None
 
     def _adopt(self, path: Path) -> None:
-        buffer, stem = path.open("r+b"), f"{self._trace.stem}-process{len(self.paths) + 1}"
+        buffer = path.open("r+b")
+        stem = f"{self._trace.stem}-process{len(self.paths) + 1}"
         path.unlink()
         target = self._trace.with_name(f"{stem}.db") if self._replace else free_name(stem, self._trace.parent)
         memory = mmap.mmap(buffer.fileno(), 0)
@@ -55,7 +58,7 @@ class Descendants:
             Drain(memory).abandon()
 
     def pump(self, last_look: bool = False) -> bool:
-        """Returns whether any still runs."""
+        """Write what the processes have recorded, and return whether any still runs."""
         if last_look or monotonic() - self._looked_at >= _LOOK_EVERY_S:
             self._looked_at = monotonic()
             for path in sorted(self.folder.glob(f"*{BUFFER_SUFFIX}")):
@@ -79,7 +82,7 @@ class Descendants:
         buffer.close()
 
     def close(self) -> None:
-        """End those that still run."""
+        """End the processes that still run."""
         os.close(self._lifeline)
         self.pump(last_look=True)
         for buffer in list(self._writers):

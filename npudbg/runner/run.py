@@ -53,18 +53,22 @@ class Run:
     """A program that runs in a child process. `streams` are the child's stdin, stdout and stderr."""
 
     def __init__(
-        self, program: str, arguments: Sequence[str], options: Options, output: Path | None, replace: bool = False,
-        control_fd: int | None = None, meta: dict[str, object] | None = None, **streams: Any,
-    ) -> None:  # fmt: skip
+        self,
+        program: str,
+        arguments: Sequence[str],
+        options: Options,
+        output: Path | None,
+        replace: bool = False,
+        control_fd: int | None = None,
+        meta: dict[str, object] | None = None,
+        **streams: Any,
+    ) -> None:
         check_program(program)
         self.path = output or free_name(Path(program).stem)
         if self.path.exists() and self.path.samefile(program):
             raise NpudbgError(f"{self.path} is the program itself. Choose another name with -o.")
-        meta = (
-            run_meta(options)
-            | (meta or {})
-            | {"program": program, "arguments": msgspec.json.encode(arguments).decode()}
-        )
+        command = {"program": program, "arguments": msgspec.json.encode(arguments).decode()}
+        meta = run_meta(options) | (meta or {}) | command
         with _shared_file() as shared:
             shared.truncate(BUFFER_BYTES)
             self.writer = TraceWriter(self.path, mmap.mmap(shared.fileno(), 0), meta, replace)
@@ -88,7 +92,7 @@ class Run:
         self.descendants.pump()
 
     def wait(self, on_tick: Callable[[], object] = lambda: None) -> int:
-        """Record until the program ends, and close the trace. Returns the status as a shell would."""
+        """Record until the program ends, and close the trace. Return the status as a shell would."""
         try:
             with self._forwarding_signals():
                 while self.child.poll() is None or (self.descendants.pump(last_look=True) and not self.was_stopped):
@@ -142,10 +146,11 @@ class Run:
             yield
 
     def _forward_interrupt(self) -> None:
-        """A terminal's Ctrl-C reaches the child by itself. One that was sent to this process alone does not."""
+        """Pass on a Ctrl-C that was sent to this process alone. A terminal's reaches the child by itself."""
         if self._forward_at is not None and monotonic() >= self._forward_at:
             seen = self.writer.drain.interrupts
             if seen == self._interrupts:
                 self.child.send_signal(signal.SIGINT)
                 seen += 1
-            self._interrupts, self._forward_at = seen, None
+            self._interrupts = seen
+            self._forward_at = None

@@ -43,7 +43,9 @@ def parse_spec(text: str) -> FaultSpec:
         )
     if not at or not selectors:
         raise NpudbgError(f"--inject {text}: it does not say where. {_EXAMPLE}")
-    keys, op, numbers = _OTHER_KEYS.get(kind, _TASK_KEYS), None, {}
+    keys = _OTHER_KEYS.get(kind, _TASK_KEYS)
+    op = None
+    numbers = {}
     for selector in selectors.split(","):
         key, _, value = (part.strip() for part in selector.partition("="))
         if key not in keys:
@@ -64,7 +66,9 @@ def parse_spec(text: str) -> FaultSpec:
 
 
 def operator_names(word: str) -> list[str]:
-    """The operators, in lower case, that a user's word stands for: `MatMul` also means MatMulV2, and `mm` aten::mm."""
+    """Return the operators, in lower case, that a word stands for. `MatMul` also means MatMulV2, and `mm` aten::mm."""
     word = word.lower()
-    names = [word + suffix for suffix in ("", "v2", "v3", "v2d", "2d", *["d"] * (len(word) > 2))]
+    names = [word + suffix for suffix in ("", "v2", "v3", "v2d", "2d")]
+    if len(word) > 2:  # Otherwise `ad` would mean Add.
+        names.append(f"{word}d")
     return [*names, f"onnx.{word}", f"aten::{word}", f"aten::{word}_", f"npu::{word}"]

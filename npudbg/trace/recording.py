@@ -19,7 +19,8 @@ from npudbg.trace.rows import Frame, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
-_GLANCE_BYTES, _MOST_VALUES_WORTH_TRYING = 64, 40
+_GLANCE_BYTES = 64
+_MOST_VALUES_WORTH_TRYING = 40
 _LONGEST_SOURCE = 4 << 20
 _MOST_REMEMBERED = 200_000
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
@@ -31,7 +32,7 @@ FrameRow = tuple[str, int, str]
 
 
 def is_own_frame(file: str) -> bool:
-    """Whether the frame belongs to npudbg or to the machinery that starts a program."""
+    """Return whether the frame belongs to npudbg or to the machinery that starts a program."""
     return (file.startswith(_PACKAGE) and not file.startswith(_DEMOS)) or file == "<frozen runpy>"
 
 
@@ -40,7 +41,7 @@ def is_standard_library(file: str) -> bool:
 
 
 class Recording:
-    """With no recorder it still hands out ids. Data beyond `max_data_bytes` is left out."""
+    """The rows of one run. With no recorder it still hands out ids. Data beyond `max_data_bytes` is left out."""
 
     def __init__(self, recorder: Recorder | None, max_data_bytes: int) -> None:
         self.recorder = recorder
@@ -71,6 +72,9 @@ class Recording:
 
     def row(self, table: str, *values: object) -> None:
         """Add a row, or replace the one with the same key."""
+        self._put(table, values)
+
+    def _put(self, table: str, values: tuple[object, ...]) -> None:
         if self.recorder is None:
             return
         try:
@@ -95,7 +99,7 @@ class Recording:
 
     def write(self, record: tuple[object, ...]) -> None:
         """Add a row of a type from records.py, or replace the one with the same key."""
-        self.row(TABLES[type(record)], *record)
+        self._put(TABLES[type(record)], record)
 
     def meta(self, key: str, value: object) -> None:
         self.row("_meta", key, str(value))
@@ -129,15 +133,15 @@ class Recording:
         return self._stacks[own]
 
     def frames(self, stack_id: int | None) -> list[Frame]:
-        """Those that the user can change."""
+        """Return the stack's frames that the user can change."""
         return [Frame(*frame) for frame in self._sites.get(stack_id or 0, ()) if not is_standard_library(frame[0])]
 
     def site(self, stack_id: int | None) -> str:
-        """For messages. The caller matters, since programs use helpers."""
+        """Return the stack's line for a message, with its caller's, since programs use helpers."""
         return site_text(self.frames(stack_id), 0, with_caller=True)
 
     def telling_site(self, stack_id: int | None) -> str:
-        """As `site`, but past the helpers that are known so far."""
+        """Return the line as `site` does, but past the helpers that are known so far."""
         frames = self.frames(stack_id)
         return site_text(frames, telling_depth(frames, lambda f: self._callers.get(f, f) is None), with_caller=True)
 
@@ -153,7 +157,7 @@ class Recording:
         self.row("_source", file, self.blob(storable(text).encode(), budgeted=False))
 
     def blob(self, data: bytes | memoryview, budgeted: bool = True) -> int | None:
-        """The id of these bytes, or None if the data budget has no room for them."""
+        """Return the id of these bytes, or None if the data budget has no room for them."""
         key = xxhash.xxh3_128_digest(data)
         if key in self._blobs:
             return self._blobs[key]
@@ -168,7 +172,7 @@ class Recording:
         return blob_id
 
     def pieces(self, data: memoryview) -> list[int] | None:
-        """Blob ids that hold the bytes in order, or None if they were not recorded."""
+        """Return the ids of blobs that hold the bytes in order, or None if they were not recorded."""
         if not self.keeps_data:
             return None
         found = []

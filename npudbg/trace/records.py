@@ -8,6 +8,11 @@ from typing import NamedTuple
 from npudbg.trace import rows
 
 
+class Process(NamedTuple):
+    id: int
+    rank: int | None = None
+
+
 class Plan(NamedTuple):
     id: int
     kind: str
@@ -235,6 +240,7 @@ TABLES: dict[type, str] = {
     PlanCounter: "_plan_counter",
     PlanTraffic: "_plan_traffic",
     Pool: "_pool",
+    Process: "_process",
     Program: "_program",
     ProgramLine: "_program_line",
     Request: "_request",

@@ -34,6 +34,7 @@ def _write(me: HostThread, stream: Stream, destroyed_ns: int | None) -> None:
         stack_id=stream.stack_id,
         created_ns=stream.created_ns,
         destroyed_ns=destroyed_ns,
+        process_id=me.process.id,
     )
     me.cluster.recording.write(row)
 

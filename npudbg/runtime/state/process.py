@@ -14,7 +14,7 @@ from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.handles import Handles
 from npudbg.runtime.state.host_memory import HostMemory, Place
 from npudbg.runtime.state.owner import Owner
-from npudbg.trace import rows
+from npudbg.trace import records, rows
 
 if TYPE_CHECKING:
     from npudbg.runtime.state.capture import Capture
@@ -37,6 +37,8 @@ class Process(host.Process, Owner):
         cluster.processes.append(self)
         self.id = len(cluster.processes)
         self.cluster = cluster
+        if self.id > 1:  # Whoever writes the trace knows the first one's command, and gives it its row.
+            cluster.recording.write(records.Process(self.id))
         self.handles = Handles(_FIRST_HANDLE)
         self.host_memory = HostMemory(cluster.pinned)
         self.threads: dict[int, HostThread] = {}
@@ -73,7 +75,7 @@ class Process(host.Process, Owner):
         """Give a thread, or a lane that is shown like one, its row. Return its id, which counts from 0."""
         recording = self.cluster.recording
         thread_id = recording.next_id(rows.Thread) - 1
-        recording.write(rows.Thread(thread_id, name, clock_ns))
+        recording.write(rows.Thread(thread_id, name, clock_ns, self.id))
         return thread_id
 
     def new_thread(self, name: str, clock_ns: int) -> HostThread:

@@ -92,6 +92,9 @@ def test_a_kernel_waits_for_the_cores_that_the_other_process_holds(boot):
 
     multiply()
     on_device(card, other, multiply)
-    first, second = sql(card.finish(), "SELECT submit_ns, start_ns, end_ns FROM tasks WHERE op_type = 'MatMul'")
+    trace = card.finish()
+    first, second = sql(trace, "SELECT submit_ns, start_ns, end_ns FROM tasks WHERE op_type = 'MatMul'")
+    assert sql(trace, "SELECT process FROM tasks WHERE op_type = 'MatMul' ORDER BY id") == [(1,), (2,)]
+    assert sql(trace, "SELECT id FROM processes") == [(1,), (2,)]
     assert second[0] < first[2]
     assert second[1] == first[2]
