@@ -59,15 +59,22 @@ cdef class Gate(Host):
         call.start_ns = max(me.clock_ns, self.engine.now_ns)
         self.enter(me, cost_ns)
         self.call_count += 1
-        call.id, call.thread_id, call.name_id, call.stack_id = self.call_count, me.id, name_id, stack_id
+        call.id = self.call_count
+        call.thread_id = me.id
+        call.name_id = name_id
+        call.stack_id = stack_id
         call.end_ns = call.result = call.operation_id = NONE
-        call.repeats, call.misses = 1, me.misses
-        call.outer, me.call = me.call, call
+        call.repeats = 1
+        call.misses = me.misses
+        call.outer = me.call
+        me.call = call
         return call
 
     cpdef int end(self, Thread me, Call call, int64_t result) except -1:
-        call.end_ns, call.result = me.clock_ns, result
-        me.call, call.outer = call.outer, None
+        call.end_ns = me.clock_ns
+        call.result = result
+        me.call = call.outer
+        call.outer = None
         if me.misses == call.misses and not call.idle:
             me.misses = self.idle_rounds = 0
         if call.idle or self.idle_calls:
@@ -88,13 +95,14 @@ cdef class Gate(Host):
         return None
 
     cdef int _fold(self, Thread me, Call call) except -1:
+        """Write a call, or only count it if it is one more idle call from the same place."""
         cdef Call last = self._idle_twin(me, call)
         if call.idle and last is not None and last.result == call.result and not call.written:
             last.end_ns = call.end_ns
             last.repeats += 1
             if call.id == self.call_count:
                 self.call_count -= 1
-            if last.repeats & (last.repeats - 1) == 0:
+            if last.repeats & (last.repeats - 1) == 0:  # The row is brought up to date at each power of two.
                 self._write(last)
             return 0
         last = self.idle_calls.pop(me, None)
@@ -148,9 +156,12 @@ cdef class Gate(Host):
         if launch.is_kernel:
             limit_ns = me.process.kernel_limit_ns
         cdef Task task = self.engine.submit(stream, launch, flag, limit_ns, call.id, call.stack_id)
-        task.thread, task.seen, task.ordinal = me, me.seen, call.submitted
+        task.thread = me
+        task.seen = me.seen
+        task.ordinal = call.submitted
         call.submitted += 1
-        self.kernel_count += launch.is_kernel
+        if launch.is_kernel:
+            self.kernel_count += 1
         return task
 
 
@@ -227,7 +238,11 @@ cdef class Entry:
     cdef dict __dict__
 
     def __init__(self, str name, body, str cost, Style style=RAISES, str signature=None, fallback=None):
-        self.name, self.body, self.cost, self.style, self.fallback = name, body, cost, style, fallback
+        self.name = name
+        self.body = body
+        self.cost = cost
+        self.style = style
+        self.fallback = fallback
         self.__name__ = self.__qualname__ = name.rpartition(".")[2]
         if signature is not None:
             self.letters = signature.replace("|", "")
@@ -273,7 +288,8 @@ cdef class Entry:
             value = self._run(gate, me, prepared)
             code = 0
         except gate.failure_type as error:
-            code, value = error.code, self.fallback
+            code = error.code
+            value = self.fallback
             gate.on_error(me, error)
             if self.style == RAISES:
                 raise
@@ -298,7 +314,7 @@ cdef class _Repeat:
 
 
 cdef uint64_t fingerprint(tuple arguments) noexcept:
-    """Of the objects' addresses, for arguments and for the items of lists or tuples."""
+    """Return a hash of the addresses of the arguments, and of the items of those that are lists or tuples."""
     cdef uint64_t found = 0
     for argument in arguments:
         if type(argument) is list:
@@ -313,12 +329,13 @@ cdef uint64_t fingerprint(tuple arguments) noexcept:
 
 
 cdef bint is_same(tuple given, tuple parsed) except -1:
-    """Whether they are the very objects that were parsed."""
+    """Return whether the given arguments are the very objects that were parsed before."""
     cdef Py_ssize_t i, j
     if len(given) != len(parsed):
         return False
     for i in range(len(given)):
-        one, other = given[i], parsed[i]
+        one = given[i]
+        other = parsed[i]
         if type(other) is not tuple:
             if one is not other:
                 return False
@@ -356,7 +373,8 @@ cdef class LaunchEntry(Entry):
             if known is None:
                 return self.body(me, *arguments)
             repeat = _Repeat.__new__(_Repeat)
-            repeat.context, repeat.arguments = me.context, arguments
+            repeat.context = me.context
+            repeat.arguments = arguments
             repeat.stream, repeat.launch, repeat.operation_id = known
             if len(self.cache) < MOST_REPEATS:
                 self.cache[fingerprint(arguments)] = repeat

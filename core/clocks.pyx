@@ -40,7 +40,7 @@ cdef class Clock:
         return later
 
     cpdef Clock joined(self, Clock other):
-        """What either knows."""
+        """Return the clock of what either of the two knows."""
         if other is None or other is self or self._includes(other):
             return self
         if other._includes(self):
@@ -52,7 +52,7 @@ cdef class Clock:
         return both
 
     cdef Clock met(self, Clock other):
-        """What both know."""
+        """Return the clock of what both know."""
         if other is None or other._includes(self):
             return self
         cdef Clock common = self._copy(min(self.size, other.size))

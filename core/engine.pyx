@@ -14,7 +14,9 @@ from libc.stdlib cimport free, realloc
 
 from npudbg._core.records cimport NONE, SUBMIT, SUBMIT_FIELDS, TASK, TASK_FIELDS
 
-cdef int64_t END = 0, ARRIVE = <int64_t>1 << 62
+# The two phases of an instant. With a task's id they make up the order of its event in the heap.
+cdef int64_t END = 0
+cdef int64_t ARRIVE = <int64_t>1 << 62
 
 
 @cython.final
@@ -69,7 +71,7 @@ cdef class Resource:
 
 @cython.final
 cdef class Flag:
-    """A bit on the device that tasks set, clear and wait for: the heart of events and notifies.
+    """A bit on the device that tasks set, clear and wait for. Events and notifies are made of these.
 
     A wait is ordered only after what every record that could have released it had `seen`.
     """
@@ -140,7 +142,7 @@ cdef class Task:
         return self.position & 0xFFFF
 
     cpdef Clock stamp(self):
-        """What is over once this task is."""
+        """Return all that is known to be over once this task is."""
         return None if self.seen is None else self.seen.advanced(self.stream.slot, self.id)
 
 
@@ -166,7 +168,7 @@ cdef class Stream:
         return 0
 
     def stamp(self):
-        """What is over, now that its finished tasks are."""
+        """Return all that is known to be over, now that the stream's finished tasks are."""
         return None if self.seen is None else self.seen.advanced(self.slot, self.last_id)
 
     cdef Task _at(self, int64_t position):
@@ -180,11 +182,11 @@ cdef class Stream:
         return 0
 
     cpdef Task head(self):
-        """The oldest unfinished task, if any."""
+        """Return the oldest unfinished task, if any."""
         return self._at(self.finished) if self.finished < self.submitted else None
 
     def tail(self):
-        """The newest unfinished task, if any."""
+        """Return the newest unfinished task, if any."""
         return self._at(self.submitted - 1) if self.finished < self.submitted else None
 
     def unfinished(self):
@@ -219,13 +221,19 @@ cdef inline uint64_t scramble(uint64_t x) noexcept:
 
 
 cpdef int64_t stream_lag(uint64_t seed, int64_t stream_id, int64_t latency_ns) noexcept:
-    """The most extra latency that a seed gives a stream: for half of them little, else up to 1,024 times its own."""
-    cdef uint64_t lane = scramble(scramble(seed) + stream_id)
-    return max(latency_ns, 1000) << (0 if lane & 1 else 2 + 2 * ((lane >> 1) % 5)) if seed else 0
+    """Return the most extra latency that a seed gives a stream.
+
+    Half of the streams get about their own latency again, and the others 4 to 1,024 times as much.
+    """
+    if seed == 0:
+        return 0
+    cdef uint64_t draw = scramble(scramble(seed) + stream_id)
+    cdef int doublings = 0 if draw & 1 else 2 + 2 * ((draw >> 1) % 5)
+    return max(latency_ns, 1000) << doublings
 
 
 def host_slowness(uint64_t seed):
-    """How many times longer than usual each call takes under a seed."""
+    """Return how many times longer than usual each call takes under a seed."""
     return (1, 1, 1, 1, 1, 1, 16, 256)[scramble(scramble(seed)) % 8] if seed else 1
 
 
@@ -236,7 +244,7 @@ cdef int64_t seeded_delay(uint64_t seed, Task task) noexcept:
 
 @cython.final
 cdef class Engine:
-    """`on_fault(task)` hears of each failure and `on_task(task)` of each task that ran, after its row."""
+    """The event loop. `on_fault(task)` hears of each failure, and `on_task(task)` of each task that ran."""
 
     def __cinit__(self, Recorder recorder=None, uint64_t seed=0):
         self.recorder = recorder
@@ -255,7 +263,8 @@ cdef class Engine:
             grown = <Due *>realloc(self.heap, (2 * self.room + 64) * sizeof(Due))
             if grown == NULL:
                 raise MemoryError
-            self.heap, self.room = grown, 2 * self.room + 64
+            self.heap = grown
+            self.room = 2 * self.room + 64
         task.ticket += 1
         cdef Due due = Due(time_ns, phase | task.id, task.ticket, <PyObject *>task)
         cdef Py_ssize_t at = self.size
@@ -279,12 +288,13 @@ cdef class Engine:
             if not before(&self.heap[child], &last):
                 break
             self.heap[at] = self.heap[child]
-            at, child = child, 2 * child + 1
+            at = child
+            child = 2 * child + 1
         self.heap[at] = last
         return task
 
     cpdef int64_t next_ns(self) except? -1:
-        """When the device next does something by itself; the largest int64 if never."""
+        """Return when the device next does something by itself, or the largest int64 if never."""
         while self.size and self.heap[0].ticket != (<Task>self.heap[0].task).ticket:
             self._pop()
         return self.heap[0].time_ns if self.size else NEVER
@@ -293,7 +303,7 @@ cdef class Engine:
         self, Stream stream, Launch launch, Flag flag=None, int64_t limit_ns=0, int64_t call_id=NONE,
         int64_t stack_id=NONE,
     ):
-        """Queue a task now; None if the stream is full. With `limit_ns` it times out after that long."""
+        """Queue a task now, or return None if the stream is full. With `limit_ns` it times out after that long."""
         if stream is None or launch is None or (flag is None and launch.action != RUN):
             raise ValueError("a task needs a stream, a launch and, unless it only runs, a flag")
         if stream.reap() <= 0:
@@ -303,8 +313,12 @@ cdef class Engine:
         self.progress += 1
         task.id = self.task_count
         task.position = stream.submitted
-        task.stream, task.launch, task.flag = stream, launch, flag
-        task.call_id, task.stack_id, task.limit_ns = call_id, stack_id, limit_ns
+        task.stream = stream
+        task.launch = launch
+        task.flag = flag
+        task.call_id = call_id
+        task.stack_id = stack_id
+        task.limit_ns = limit_ns
         task.status = PENDING
         task.submit_ns = self.now_ns
         task.visible_ns = self.now_ns + stream.latency_ns
@@ -321,7 +335,8 @@ cdef class Engine:
         """Call the function then, after the tasks of that instant."""
         cdef Task alarm = Task.__new__(Task)
         self.alarms += 1
-        alarm.id, alarm.payload = (ARRIVE >> 1) + self.alarms, function
+        alarm.id = (ARRIVE >> 1) + self.alarms
+        alarm.payload = function
         self._push(alarm, max(time_ns, self.now_ns), ARRIVE)
 
     cpdef int step(self) except -1:
@@ -355,14 +370,16 @@ cdef class Engine:
         self.run_until(NEVER)
 
     cdef int _offer_head(self, Stream stream) except -1:
+        """Schedule the arrival of the stream's next task."""
         cdef Task task = stream.head()
         if task is None or stream.held or task.ready_ns != NONE:
             return 0
         if task.visible_ns <= self.now_ns and task.launch.resource is not None:
-            return self._arrive(task)  # It only joins a queue, so its place in the instant is moot.
+            return self._arrive(task)  # It only joins a queue, so its place in the instant does not matter.
         return self._push(task, max(task.visible_ns, self.now_ns), ARRIVE)
 
     cdef int _arrive(self, Task task) except -1:
+        """Handle a task that has become the ready head of its stream."""
         cdef Launch launch = task.launch
         cdef Task ahead
         task.ready_ns = self.now_ns
@@ -392,6 +409,7 @@ cdef class Engine:
         return 0
 
     cdef int _pass(self, Task task) except -1:
+        """Let a wait go through its flag, which is set."""
         cdef Flag flag = task.flag
         cdef Clock seen = flag.seen
         task.timed_out = False
@@ -410,7 +428,8 @@ cdef class Engine:
         if flag is None:
             raise ValueError("no flag to set")
         flag.seen = seen.met(flag.seen) if flag.is_set and seen is not None else seen
-        flag.is_set, flag.set_by = True, task_id
+        flag.is_set = True
+        flag.set_by = task_id
         while flag.is_set and flag.waiters:
             self._pass(flag.waiters.pop(0))
         return 0
@@ -425,7 +444,8 @@ cdef class Engine:
         if task.launch.pace is not None:
             duration = task.launch.pace(task, duration)
         if 0 < task.limit_ns < duration:
-            task.timed_out, duration = True, task.limit_ns
+            task.timed_out = True
+            duration = task.limit_ns
         return self._push(task, self.now_ns + duration, END)
 
     cdef int _touch(self, Resource resource) except -1:
@@ -484,7 +504,8 @@ cdef class Engine:
                 if launch.action == SET:
                     self.set_flag(task.flag, task.id, task.stamp())
                 elif launch.action == CLEAR and task.flag.is_set:
-                    task.flag.is_set, task.flag.seen_before = False, task.flag.seen
+                    task.flag.is_set = False
+                    task.flag.seen_before = task.flag.seen
                     task.flag.cleared_by = task
                 if launch.on_end is not None and launch.idle_at != self.epoch:
                     launch.on_end(task)
@@ -500,7 +521,8 @@ cdef class Engine:
 
     cdef int _retire(self, Task task, Status status) except -1:
         """Post the task to the completion queue."""
-        task.status, task.end_ns = status, self.now_ns
+        task.status = status
+        task.end_ns = self.now_ns
         task.stream.finished += 1
         task.stream.last_id = task.id
         self.progress += 1
@@ -514,7 +536,8 @@ cdef class Engine:
         return 0
 
     cdef int _discard(self, Task task) except -1:
-        task.timed_out, task.payload = False, None
+        task.timed_out = False
+        task.payload = None
         task.stream._learn(task, task.seen)
         self._retire(task, DROPPED)
         if task.launch.footprint is not None and self.observer is not None:

@@ -163,7 +163,8 @@ cdef void install() noexcept:
     cdef sigaction_t ours, found
     cdef int number
     memset(&ours, 0, sizeof(ours))
-    ours.sa_sigaction, ours.sa_flags = on_fault, SA_SIGINFO
+    ours.sa_sigaction = on_fault
+    ours.sa_flags = SA_SIGINFO
     for number in (SIGSEGV, SIGBUS):
         sigaction(number, &ours, &found)
         if found.sa_sigaction != on_fault:

@@ -21,11 +21,13 @@ cdef extern from "Python.h":
     int PyGC_Disable()
     int PyGC_Enable()
 
-# Wall-clock seconds after which the holder loses its turn: blocked outside the runtime, or spinning
-# or computing there, for the first time; and doing the same again.
-cdef double GRACE = 0.25, GRACE_BUSY = 3.0, GRACE_AGAIN = 0.01
-# Polls that fail in a row before each further one waits longer, and the longest it waits.
-cdef int64_t FREE_MISSES = 8, LONGEST_MISS_NS = 1_000_000
+# Wall-clock seconds outside the runtime after which the holder loses its turn.
+cdef double GRACE = 0.25  # The first time that it blocks.
+cdef double GRACE_BUSY = 3.0  # The first time that it spins or computes.
+cdef double GRACE_AGAIN = 0.01  # Every later time.
+# How many polls may fail in a row before each further one waits longer, and the longest that one waits.
+cdef int64_t FREE_MISSES = 8
+cdef int64_t LONGEST_MISS_NS = 1_000_000
 # Idle timeouts in a row, with nothing else able to act, that count as standing still.
 cdef int64_t IDLE_ROUNDS = 20_000
 
@@ -63,7 +65,8 @@ cdef class Thread(Waiter):
             raise MemoryError
         PyThread_acquire_lock(self.gate, NOWAIT_LOCK)
         self.signals = []
-        self.patience, self.busy_patience = GRACE, GRACE_BUSY
+        self.patience = GRACE
+        self.busy_patience = GRACE_BUSY
 
     def __init__(self, Host host not None, Process process not None, int64_t id, int64_t clock_ns):
         self.host = host
@@ -100,9 +103,14 @@ cdef class Thread(Waiter):
 
 
 cdef class Host:
-    """Hooks: `on_adopt()` makes a Thread for a caller that started unseen, `on_away(thread)` hears that
-    one lost its turn, and `on_stuck()` that nothing can act by itself any more. `before_runtime()` and
-    `before_program(thread)`, if set, run whenever a thread crosses from the one's code into the other's."""
+    """The scheduler of host threads. It has these hooks:
+
+    - `on_adopt()` makes a Thread for a caller whose start was not seen.
+    - `on_away(thread)` hears that a thread has lost its turn outside the runtime.
+    - `on_stuck()` hears that nothing can act by itself any more.
+    - `before_runtime()`, if set, runs when a thread goes from the program's code into the runtime.
+    - `before_program(thread)`, if set, runs when it goes back.
+    """
 
     def __init__(self, Engine engine not None):
         self.engine = engine
@@ -122,7 +130,8 @@ cdef class Host:
         cdef Thread me = self.by_ident.get(ident)
         if me is None and adopt:
             me = self.on_adopt()
-            me.adopted, me.state = True, AWAY
+            me.adopted = True
+            me.state = AWAY
             self.bind(me)
         return me
 
@@ -182,7 +191,10 @@ cdef class Host:
             return True
         if 0 <= deadline_ns <= me.clock_ns:
             return False
-        me.state, me.waits_for, me.paced, me.idling = BLOCKED, what, paced, idle
+        me.state = BLOCKED
+        me.waits_for = what
+        me.paced = paced
+        me.idling = idle
         if deadline_ns >= 0 and deadline_ns != me.deadline_ns:  # Else the same wait goes on.
             me.wall_deadline = seconds(CLOCK_MONOTONIC) + (deadline_ns - me.clock_ns) * 1e-9
         me.deadline_ns = deadline_ns if deadline_ns >= 0 else NEVER
@@ -217,7 +229,7 @@ cdef class Host:
         return 0
 
     cpdef int miss(self, Thread me) except -1:
-        """A poll found nothing. Polls in a row take longer and longer, but stop at the next event."""
+        """Let time pass after a poll that found nothing: longer with each in a row, but only up to the next event."""
         me.misses += 1
         if me.misses <= FREE_MISSES:
             return 0
@@ -226,7 +238,7 @@ cdef class Host:
         return 0
 
     def give_way(self, Thread me not None):
-        """A poll of something that other threads change found nothing. After a few, let the next actor go.
+        """Count a fruitless poll of something that other threads change. After a few, let the next actor go.
 
         The thread may be computing between its polls, so it never sits out another's sleep.
         """
@@ -244,7 +256,7 @@ cdef class Host:
         self.wait(me, "a poll", max(due, me.clock_ns) + 1)
 
     def finish(self, Thread me not None):
-        """The thread has ended, or will never run again."""
+        """Take out a thread that has ended, or that will never run again."""
         if me.state == DONE:
             return
         me.state = DONE
@@ -291,7 +303,7 @@ cdef class Host:
         return 0
 
     cdef Thread _earliest(self):
-        """The thread that is due first. On a tie, one that can run goes before one that would time out."""
+        """Return the thread that is due first. On a tie, one that can run goes before one that would time out."""
         cdef Thread thread, best = None
         for thread in self.threads:
             if thread.state != AWAY and (
@@ -327,7 +339,8 @@ cdef class Host:
             if best.idling and self.idle_progress == self.engine.progress and not self._may_still_act():
                 self.idle_rounds += 1
             else:
-                self.idle_rounds, self.idle_progress = 0, self.engine.progress
+                self.idle_rounds = 0
+                self.idle_progress = self.engine.progress
             if (due == NEVER or self.idle_rounds >= IDLE_ROUNDS) and not self._may_still_act():
                 self.idle_rounds = 0
                 if self.on_stuck():
@@ -384,7 +397,8 @@ cdef class Host:
         # Parked threads use a little processor time too, for this very check.
         blocked = (cpu - self.watched_cpu) / (now - self.watched_at) < (
             0.05 if holder.patience == GRACE else 0.5)
-        self.watched_at, self.watched_cpu = now, cpu
+        self.watched_at = now
+        self.watched_cpu = cpu
         if blocked or now - self.busy_since >= holder.busy_patience:
             holder.patience = GRACE_AGAIN
             if not blocked:

@@ -17,7 +17,7 @@ cdef class IdPool:
         return len(self.taken)
 
     def take(self):
-        """A free id, or None when all are in use."""
+        """Return a free id, or None when all are in use."""
         if len(self.taken) >= self.capacity:
             return None
         while self.following in self.taken:

@@ -13,12 +13,12 @@ from npudbg._core.host import Closed
 
 
 def deadline(Thread me not None, seconds):
-    """The thread's clock after that many seconds, kept within 64 bits."""
+    """Return the thread's clock after that many seconds, kept within 64 bits."""
     return me.clock_ns + <int64_t>ceil(min(seconds * 1e9, 1e18))
 
 
 cdef class Lock:
-    """Outside a simulation it is the plain lock that it wraps.
+    """A lock that orders host threads. Outside a simulation it is the plain lock that it wraps.
 
     Whoever takes it learns what those who released it had seen. `owner_id` is the host thread that took it last.
     """
@@ -41,7 +41,8 @@ cdef class Lock:
         if me is None:
             return None
         if self.seen_in is not host.token:
-            self.seen, self.seen_in = None, host.token
+            self.seen = None
+            self.seen_in = host.token
         if host.before_runtime is not None and not me.depth and host.holder is me:
             me.depth += 1
             try:
@@ -51,7 +52,7 @@ cdef class Lock:
         return me
 
     def observe(self):
-        """Learn what taking it would teach."""
+        """Learn what taking the lock would teach."""
         cdef Thread me = self._caller()
         if me is not None:
             me.learn(self.seen)

@@ -36,7 +36,8 @@ cdef class SparseMemory:
     def __cinit__(self, uint64_t base, uint64_t size):
         if not 0 < size <= 1ULL << 44 or base > 1ULL << 62:
             raise ValueError("device memory has an impossible size or base")
-        self.base, self.size = base, size
+        self.base = base
+        self.size = size
         self.users = <uint32_t *>calloc((size >> PAGE_SHIFT) + 1, sizeof(uint32_t))
         if self.users == NULL:
             raise MemoryError
@@ -151,7 +152,8 @@ def host_accessible(uint64_t address, uint64_t size, bint write):
     while fine and address < stop:
         count = 0
         while count < PROBES and address < stop:
-            probes[count].iov_base, probes[count].iov_len = <void *>address, 1
+            probes[count].iov_base = <void *>address
+            probes[count].iov_len = 1
             address = min((address | (HOST_PAGE - 1)), stop - 1) + 1
             count += 1
         fine = writev(ends[1], probes, count) == count

@@ -39,7 +39,7 @@ cdef int walk(Site *sites) noexcept:
 
 
 cdef list frames_here():
-    """The (file, line, function) of each frame, innermost first. It runs no Python code."""
+    """Return the (file, line, function) of each frame, innermost first, without running any Python code."""
     cdef Site sites[MAX_DEPTH]
     cdef int i
     cdef list frames = []
@@ -50,7 +50,7 @@ cdef list frames_here():
 
 
 cdef class Stacks:
-    """`resolve` gives the id of a new stack, from its frames."""
+    """Gives each Python stack an id. `resolve` makes the id of a new one from its frames."""
 
     def __cinit__(self, resolve):
         self.resolve = resolve
@@ -67,9 +67,11 @@ cdef class Stacks:
         found = self.known.get(key)
         if found is None:
             if len(self.known) >= MAX_KNOWN:
-                self.known, self.codes = {}, []
+                self.known = {}
+                self.codes = []
             for i in range(depth):
                 self.codes.append(<object><PyObject *>sites[i].code)  # So that no other code takes this address.
             found = self.known[key] = self.resolve(frames_here())
-        self.latest, self.latest_id = key, found
+        self.latest = key
+        self.latest_id = found
         return found
