@@ -58,7 +58,7 @@ class TensorDesc:
         return 0 if self.is_dynamic else prod(self.dims)
 
     def spec(self) -> Spec | None:
-        """None for the description that stands for an omitted input."""
+        """Return the tensor's spec, or None for the description that stands for an omitted input."""
         if self.dtype == UNDEFINED:
             return None
         dtype = TYPE_NAMES.get(self.dtype, f"data type {self.dtype}")
@@ -75,7 +75,8 @@ def _setter(field: str, convert: Callable[[Any], object] = lambda value: value) 
 
 def _update_buffer(me: HostThread, handle: int, pointer: int, size_bytes: int) -> None:
     buffer = changing(me, handle, DataBuffer)
-    buffer.pointer, buffer.size_bytes = pointer, size_bytes
+    buffer.pointer = pointer
+    buffer.size_bytes = size_bytes
 
 
 def _dim(desc: TensorDesc, index: int) -> int:
@@ -98,7 +99,7 @@ def _ranges(pairs: object) -> tuple[tuple[int, ...], ...]:
 
 
 def _by_index(me: HostThread, handle: int, index: int) -> int:
-    """A description that a program created is an array of one."""
+    """Return a description of an array of them. One that a program created is an array of one."""
     array = lookup(me, handle, TensorDesc).array or [handle]
     return array[index] if index < len(array) else 0
 

@@ -16,8 +16,9 @@ from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer
 from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Port
 from npudbg.runtime.ops import copies, graphs, memory
-from npudbg.runtime.services import models
-from npudbg.runtime.services.models import Loaded, Room
+from npudbg.runtime.services import model_runs, models
+from npudbg.runtime.services.model_files import open_model
+from npudbg.runtime.services.models import Loaded, ModelBuffer
 from npudbg.runtime.state.host_memory import pageable
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import FaultLog, work_of
@@ -45,22 +46,24 @@ def _from_memory(body: Body) -> Body:
 
 
 def _load(me: HostThread, source: str | bytes, *given: int) -> int:
-    rooms = [(me.process.locate(pointer), size) for pointer, size in zip(given[::2], given[1::2], strict=True)]
-    return models.load(me, source, *rooms).id
+    pairs = zip(given[::2], given[1::2], strict=True)
+    buffers = [ModelBuffer(me.process.locate(pointer), size) for pointer, size in pairs]
+    return models.load(me, source, *buffers).id
 
 
 def _query_size(me: HostThread, source: str | bytes) -> tuple[int, int]:
-    model = models.open_model(me, source)[1]
+    model = open_model(me.cluster, source)[1]
     return model.graph.workspace_bytes, len(model.block)
 
 
 def _get_desc(me: HostThread, handle: int, model_id: int) -> None:
-    desc, loaded = lookup(me, handle, ModelDesc), models.find(me, model_id)
+    desc = lookup(me, handle, ModelDesc)
+    loaded = models.find(me, model_id)
     desc.describe(loaded.model.graph, loaded)
 
 
 def _get_desc_from_file(me: HostThread, handle: int, path: str) -> None:
-    lookup(me, handle, ModelDesc).describe(models.open_model(me, path)[1].graph, None)
+    lookup(me, handle, ModelDesc).describe(open_model(me.cluster, path)[1].graph, None)
 
 
 def _add_buffer(me: HostThread, handle: int, buffer: int) -> int:
@@ -77,7 +80,7 @@ def _at(me: HostThread, handle: int, index: int) -> Dataset:
 
 
 def _set_desc(me: HostThread, handle: int, desc: int, index: int) -> int:
-    """It keeps a copy, so that the program may destroy its own."""
+    """Give the data set a copy of the description, so that the program may destroy its own."""
     given = lookup(me, desc, TensorDesc)
     _describe(me, _at(me, handle, index), index, given.dtype, given.dims)
     return handle
@@ -86,17 +89,20 @@ def _set_desc(me: HostThread, handle: int, desc: int, index: int) -> int:
 def _describe(me: HostThread, dataset: Dataset, index: int, dtype: int, dims: Shape) -> None:
     try:
         desc = changing(me, dataset.descs.get(index, 0), TensorDesc)
-        desc.dtype, desc.dims = dtype, dims
+        desc.dtype = dtype
+        desc.dims = dims
     except NpuError:
         dataset.descs[index] = state(me).handles.add(TensorDesc(dtype, dims, _ND))
 
 
 def _choose(kind: str, sizes_of: Callable[..., Shape]) -> Body:
-    """The choice also goes into the buffer of the extra input, as on a card."""
+    """Return the call that chooses a gear. The choice also goes into the extra input's buffer, as on a card."""
 
     def choose(me: HostThread, model_id: int, handle: int, index: int, *given: Any) -> None:
-        loaded, sizes = models.find(me, model_id), sizes_of(*given)
-        graph, dataset = loaded.model.graph, _at(me, handle, index)
+        loaded = models.find(me, model_id)
+        sizes = sizes_of(*given)
+        graph = loaded.model.graph
+        dataset = _at(me, handle, index)
         if graph.gear_kind != kind:
             option = {"batch": "dynamic_batch_size", "image": "dynamic_image_size", "dims": "dynamic_dims"}[kind]
             raise NpuError(Code.MODEL_NOT_DYNAMIC, f"{loaded.name} was not compiled with --{option}")
@@ -106,8 +112,10 @@ def _choose(kind: str, sizes_of: Callable[..., Shape]) -> Body:
         if sizes not in choices:
             code = Code.GE_DYNAMIC_BATCH_SIZE_INVALID if kind == "batch" else Code.GE_PARAM_INVALID
             raise NpuError(code, f"{loaded.name} has no gear {list(sizes)}. It has: {list(map(list, choices))}")
-        gear, buffer = choices[sizes], lookup(me, dataset.buffers[index], DataBuffer)
-        data, target = np.array(gear.sizes, np.int64), me.process.locate(buffer.pointer)
+        gear = choices[sizes]
+        buffer = lookup(me, dataset.buffers[index], DataBuffer)
+        data = np.array(gear.sizes, np.int64)
+        target = me.process.locate(buffer.pointer)
         if not me.process.captures:
             copies.copy(me, target, buffer.size_bytes, pageable(data), data.nbytes, copies.ANY_KIND, None)
         dataset.gears[model_id] = gear
@@ -129,7 +137,8 @@ def _dims_given(dims: object) -> Shape:
 
 def _input_spec(me: HostThread, loaded: Loaded, dataset: Dataset, index: int) -> Spec:
     graph = loaded.model.graph
-    port, gear = graph.inputs[index], dataset.gears.get(loaded.id) or graph.largest
+    port = graph.inputs[index]
+    gear = dataset.gears.get(loaded.id) or graph.largest
     if graph.gear_kind and gear:
         return Spec(port.dtype, gear.inputs[index])
     if port.spec:
@@ -142,9 +151,12 @@ def _input_spec(me: HostThread, loaded: Loaded, dataset: Dataset, index: int) ->
 
 def _execute(me: HostThread, model_id: int, given: int, wanted: int, stream: int | None = None) -> None:
     loaded = models.find(me, model_id)
-    graph, sources, targets = loaded.model.graph, lookup(me, given, Dataset), lookup(me, wanted, Dataset)
+    graph = loaded.model.graph
+    sources = lookup(me, given, Dataset)
+    targets = lookup(me, wanted, Dataset)
+    input_count = len(graph.inputs) + 1 if graph.gear_kind else len(graph.inputs)
     for side, dataset, count, code in (
-        ("inputs", sources, len(graph.inputs) + bool(graph.gear_kind), Code.MODEL_INPUT_NOT_MATCH),
+        ("inputs", sources, input_count, Code.MODEL_INPUT_NOT_MATCH),
         ("outputs", targets, len(graph.outputs), Code.MODEL_OUTPUT_NOT_MATCH),
     ):
         if len(dataset.buffers) != count:
@@ -152,28 +164,30 @@ def _execute(me: HostThread, model_id: int, given: int, wanted: int, stream: int
                 code, f"{loaded.name} has {count} {side}, but the data set has {len(dataset.buffers)} buffers"
             )
 
-    def room(dataset: Dataset, index: int) -> Room:
+    def buffer_at(dataset: Dataset, index: int) -> ModelBuffer:
         buffer = lookup(me, dataset.buffers[index], DataBuffer)
-        return me.process.locate(buffer.pointer), buffer.size_bytes
+        return ModelBuffer(me.process.locate(buffer.pointer), buffer.size_bytes)
 
-    def room_for(index: int, spec: Spec) -> Room:
-        """An open output with an empty buffer gets memory that the program must free."""
+    def output_buffer(index: int, spec: Spec) -> ModelBuffer:
+        """Return an output's buffer. An open output with an empty one gets memory that the program must free."""
         buffer = changing(me, targets.buffers[index], DataBuffer)
         if (buffer.pointer, buffer.size_bytes) == (0, 0) and spec.size_bytes and not graph.outputs[index].spec:
-            buffer.pointer, buffer.size_bytes = memory.allocate(me, spec.size_bytes, 0, True), spec.size_bytes
+            buffer.pointer = memory.allocate(me, spec.size_bytes, 0, True)
+            buffer.size_bytes = spec.size_bytes
         _describe(me, targets, index, TYPE_NUMBERS[spec.dtype], spec.shape)
-        return room(targets, index)
+        return buffer_at(targets, index)
 
     specs = [_input_spec(me, loaded, sources, index) for index in range(len(graph.inputs))]
-    models.execute(me, model_id, specs, [room(sources, at) for at in range(len(specs))], room_for, stream)
+    model_runs.execute(me, model_id, specs, [buffer_at(sources, at) for at in range(len(specs))], output_buffer, stream)
 
 
 def _op_desc(me: HostThread, device: int, stream: int, task_id: int, room: int) -> tuple[Any, ...]:
-    """Of a task that failed, by the ids that the exception callback got."""
+    """Return the name and the operands of a task that failed, by the ids that the exception callback got."""
     task = me.process.part(FaultLog).failed_tasks.get((device, stream, task_id))
     if task is None:
         raise NpuError(Code.GE_PARAM_INVALID, f"no task {task_id} has failed on stream {stream} of device {device}")
-    work, found = work_of(task), []
+    work = work_of(task)
+    found = []
     for side in (work.inputs, work.outputs):
         descs = [TensorDesc(TYPE_NUMBERS[o.spec.dtype], o.spec.shape, _ND, address=o.address or 0) for o in side if o]
         handles = [state(me).handles.add(desc) for desc in descs]

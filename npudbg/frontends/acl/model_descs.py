@@ -39,7 +39,9 @@ class ModelDesc:
     sides: dict[str, list[Entry]] = field(default_factory=lambda: {"input": [], "output": []})
 
     def describe(self, graph: Graph, loaded: Loaded | None) -> None:
-        self.graph, self.loaded, gears = graph, loaded, graph.gears
+        self.graph = graph
+        self.loaded = loaded
+        gears = graph.gears
         self.sides = {"input": [], "output": []}
         for side, entries in self.sides.items():
             for at, port in enumerate(getattr(graph, f"{side}s")):

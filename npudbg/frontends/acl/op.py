@@ -50,6 +50,7 @@ class OpHandle:
 
 
 def _used(me: HostThread, handles: Ids, kind: type[Any]) -> list[Any]:
+    """Return the objects behind the handles, marked so that changing one forgets the repeated launches."""
     things = [lookup(me, handle, kind) for handle in handles]
     for thing in things:
         thing.launched = True
@@ -67,7 +68,7 @@ def _with_value(spec: Spec, view: Callable[[int], memoryview]) -> Spec:
 
 
 def _input_specs(descs: Sequence[TensorDesc], places: Sequence[Place]) -> tuple[Spec | None, ...]:
-    """An input that is placed on the host is read now."""
+    """Return the inputs' specs. An input that is placed on the host is read now."""
     specs = []
     for desc, place in zip(descs, places, strict=True):
         spec = desc.spec()
@@ -78,7 +79,7 @@ def _input_specs(descs: Sequence[TensorDesc], places: Sequence[Place]) -> tuple[
 
 
 def _output_specs(descs: Sequence[TensorDesc]) -> tuple[Spec, ...]:
-    """Optional outputs may be left undefined at the end."""
+    """Return the outputs' specs. Optional outputs may be left undefined at the end."""
     specs = [desc.spec() for desc in descs]
     while specs and specs[-1] is None:
         specs.pop()
@@ -88,9 +89,13 @@ def _output_specs(descs: Sequence[TensorDesc]) -> tuple[Spec, ...]:
 
 
 def _infer(
-    me: HostThread, op_type: str, inputs: Sequence[Spec | None], places: Sequence[Place], attrs: Attributes,
+    me: HostThread,
+    op_type: str,
+    inputs: Sequence[Spec | None],
+    places: Sequence[Place],
+    attrs: Attributes,
     outputs: Sequence[TensorDesc],
-) -> None:  # fmt: skip
+) -> None:
     """Fill in the outputs' descriptions. Inputs that decide a shape are read as they are now."""
     declared = [spec for desc in outputs if (spec := desc.spec())]
     problem = registry.problem_for(op_type, inputs, dict(attrs), declared)
@@ -105,7 +110,8 @@ def _infer(
     if len(outputs) > len(produced):
         raise NpuError(Code.OP_OUTPUT_NOT_MATCH, f"{op_type} gives {len(produced)} outputs, not {len(outputs)}")
     for desc, result in zip(outputs, produced, strict=False):
-        desc.dims, desc.dtype = result.shape, TYPE_NUMBERS[result.dtype]
+        desc.dims = result.shape
+        desc.dtype = TYPE_NUMBERS[result.dtype]
     forget_launches()
 
 
@@ -127,10 +133,17 @@ def _launch(me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, str
 
 
 def _execute(
-    me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, out_descs: Ids,
-    out_buffers: Ids, attrs: int, stream: int,
-) -> object:  # fmt: skip
-    inputs, outputs = _used(me, in_descs, TensorDesc), _used(me, out_descs, TensorDesc)
+    me: HostThread,
+    op_type: str,
+    in_descs: Ids,
+    in_buffers: Ids,
+    out_descs: Ids,
+    out_buffers: Ids,
+    attrs: int,
+    stream: int,
+) -> object:
+    inputs = _used(me, in_descs, TensorDesc)
+    outputs = _used(me, out_descs, TensorDesc)
     op = OpHandle(op_type, inputs, outputs, _attributes(me, attrs))
     return _launch(me, op, in_buffers, out_buffers, stream)
 
@@ -165,9 +178,14 @@ def _cast(
 
 
 def _infer_shape(
-    me: HostThread, op_type: str, in_descs: Ids, in_buffers: Ids, count: int, out_descs: Ids,
+    me: HostThread,
+    op_type: str,
+    in_descs: Ids,
+    in_buffers: Ids,
+    count: int,
+    out_descs: Ids,
     attrs: int,
-) -> None:  # fmt: skip
+) -> None:
     if count != len(out_descs):
         raise NpuError(Code.INVALID_PARAM, f"{count} outputs are announced, but {len(out_descs)} are given")
     inputs, outputs = ([lookup(me, h, TensorDesc) for h in ids] for ids in (in_descs, out_descs))
@@ -176,7 +194,7 @@ def _infer_shape(
 
 
 def _load(me: HostThread, pointer: int, size_bytes: int) -> None:
-    """Operators are built in, so the compiled model's bytes only have to be there."""
+    """Check that a compiled operator's bytes are there. Operators are built in, so nothing is read from them."""
     if pointer == 0 or size_bytes == 0:
         raise NpuError(Code.INVALID_PARAM, "the model is a null pointer or has no bytes")
     memory.peek(me, me.process.locate(pointer), size_bytes)

@@ -8,6 +8,9 @@ from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup, 
 from npudbg.runtime.ops import spans, streams
 from npudbg.runtime.state.process import HostThread
 
+_STEP_START = 0
+_STEP_END = 1
+
 
 @dataclass
 class Config:
@@ -70,7 +73,8 @@ def _mark_stream(me: HostThread, message: str, stream: int) -> None:
 
 def _step(me: HostThread, handle: int, tag: int, _: int) -> None:
     info = lookup(me, handle, StepInfo)
-    if tag != (info.span is not None):
+    expected = _STEP_START if info.span is None else _STEP_END
+    if tag != expected:
         raise NpuError(Code.INVALID_PARAM, "a step's tags are ACL_STEP_START (0), then ACL_STEP_END (1)")
     if info.span is None:
         info.span = spans.start(me, "step", f"step {me.cluster.recording.new_id('step')}")

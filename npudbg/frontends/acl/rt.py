@@ -16,18 +16,22 @@ from npudbg.runtime.state.objects import Notify, Stream
 from npudbg.runtime.state.process import HostThread, Report
 
 _NO_VALUE = 0xFFFFFFFF
-_STREAM_ATTRIBUTES = {1: ("failureMode", "stop_on_failure"), 2: ("overflowSwitch", "overflow_switch")}
-_STREAM_ATTRIBUTES |= {3: ("userCustomTag", "tag")}
-_DDR_ATTRIBUTES, _HBM_ATTRIBUTES = (0, 2, 3, 6, 7), (1, 4, 5, 8, 9)
+_STREAM_ATTRIBUTES = {
+    1: ("failureMode", "stop_on_failure"),
+    2: ("overflowSwitch", "overflow_switch"),
+    3: ("userCustomTag", "tag"),
+}
+_DDR_ATTRIBUTES = (0, 2, 3, 6, 7)
+_HBM_ATTRIBUTES = (1, 4, 5, 8, 9)
 
 
 def _with(body: Body, *last: object) -> Body:
-    """The operation with its last arguments fixed."""
+    """Return the operation with its last arguments fixed."""
     return lambda me, *first: body(me, *first, *last)
 
 
 def _located(body: Body, *positions: int) -> Body:
-    """The operation on raw pointers at these positions."""
+    """Return the operation for raw pointers at these positions."""
 
     def translated(me: HostThread, *arguments: Any) -> object:
         return body(me, *[me.process.locate(a) if i in positions else a for i, a in enumerate(arguments)])
@@ -35,8 +39,9 @@ def _located(body: Body, *positions: int) -> Body:
     return translated
 
 
-def _status(body: Body, complete: int) -> Body:
-    return lambda me, handle: complete if body(me, handle) else 1 - complete
+def _status(body: Body, when_done: int, otherwise: int) -> Body:
+    """Return the poll with the numbers that this call has for its two answers."""
+    return lambda me, handle: when_done if body(me, handle) else otherwise
 
 
 def _device_info(me: HostThread, number: int, attribute: int) -> int:
@@ -50,8 +55,9 @@ def _device_info(me: HostThread, number: int, attribute: int) -> int:
 
 
 def _utilization(me: HostThread, number: int) -> dict[str, int]:
-    """The percentage of each kind of core that is busy now; -1 where the chip has none."""
-    device, rates = me.cluster.device(number), {}
+    """Return the percentage of each kind of core that is busy now; -1 where the chip has none."""
+    device = me.cluster.device(number)
+    rates = {}
     for name in ("cube", "vector", "aicpu"):
         cores = device.resources.get(name)
         rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
@@ -97,7 +103,7 @@ def _enable_peer(me: HostThread, peer: int, flags: int) -> None:
 
 
 def _thread_id(me: HostThread, os_id: int) -> int:
-    """A thread's logical id. A number that belongs to no live thread gets a negative one of its own."""
+    """Return a thread's logical id. A number that belongs to no live thread gets a negative one of its own."""
     known = state(me).thread_ids
     live = next((thread.id for thread in me.process.threads.values() if os_id in thread.os_ids), None)
     if live is not None:
@@ -109,7 +115,7 @@ def _by_thread(body: Body) -> Body:
     return lambda me, os_id, stream: body(me, _thread_id(me, os_id), stream)
 
 
-def _shielded(function: Callable[[], object]) -> None:
+def _call_and_print_errors(function: Callable[[], object]) -> None:
     try:
         function()
     except Exception:  # As in pyACL, it does not reach the caller.
@@ -131,7 +137,7 @@ def _run_reports(reports: list[Report]) -> None:
     for task, function in reports:
         try:
             if function:
-                _shielded(function)
+                _call_and_print_errors(function)
         finally:
             if task.flag:
                 _callback_returned(task.stream.id)
@@ -156,10 +162,11 @@ def _set_exception_callback(me: HostThread, function: object = None) -> None:
         raise TypeError("acl.rt.set_exception_info_callback args parse failed: the callback is not callable")
 
     def tell(task: Task) -> None:
-        stream, thread = cast(Stream, task.stream), cast(HostThread, task.thread)
+        stream = cast(Stream, task.stream)
+        thread = cast(HostThread, task.thread)
         number = _NO_VALUE if stream.number is None else stream.number
         info = ExceptionInfo(task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code)
-        _shielded(partial(cast(Body, function), state(me).handles.add(info)))
+        _call_and_print_errors(partial(cast(Body, function), state(me).handles.add(info)))
 
     me.process.exception_callback = None if function is None else tell
 
@@ -167,7 +174,9 @@ def _set_exception_callback(me: HostThread, function: object = None) -> None:
 def _last_error(me: HostThread, level: int, clear: bool) -> int:
     if level != 0:
         return Code.INVALID_PARAM.value
-    code, me.last_error = me.last_error, 0 if clear else me.last_error
+    code = me.last_error
+    if clear:
+        me.last_error = 0
     return code
 
 
@@ -198,7 +207,7 @@ RT.code("destroy_stream_force", "K", _with(streams.destroy, True), "create")
 RT.code("stream_abort", "K", streams.abort)
 RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
 RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
-RT.values("stream_query", "K", _status(streams.is_idle, 0))
+RT.values("stream_query", "K", _status(streams.is_idle, 0, 1))
 RT.values("stream_get_id", "K", streams.number_of)
 RT.code("set_stream_failure_mode", "KK", lambda me, s, on: streams.configure(me, s, "stop_on_failure", on))
 RT.code(
@@ -223,9 +232,9 @@ RT.code("reset_event", "KK", events.reset, "launch")
 RT.code("stream_wait_event", "KK", events.wait, "launch")
 RT.code("synchronize_event", "K", _with(events.synchronize, -1))
 RT.code("synchronize_event_with_timeout", "Ki", events.synchronize)
-RT.values("query_event", "K", _status(events.is_complete, 0))
-RT.values("query_event_status", "K", _status(events.is_complete, 1))
-RT.values("query_event_wait_status", "K", _status(events.waits_are_over, 0))
+RT.values("query_event", "K", _status(events.is_complete, 0, 1))
+RT.values("query_event_status", "K", _status(events.is_complete, 1, 0))
+RT.values("query_event_wait_status", "K", _status(events.waits_are_over, 0, 1))
 RT.values("event_elapsed_time", "KK", events.elapsed_ms, fallback=0.0)
 RT.values("event_get_timestamp", "K", lambda me, event: events.timestamp_ns(me, event) // 1000)
 RT.values("create_notify", "K", lambda me, _: events.create_notify(me), "create")

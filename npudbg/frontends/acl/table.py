@@ -18,7 +18,7 @@ LAUNCH_ENTRIES: list[LaunchEntry] = []
 
 
 class UnsupportedCall(NpudbgError, AttributeError):
-    """It is an AttributeError too, so that a program's `hasattr` test takes its other branch."""
+    """A name that npudbg lacks. It is an AttributeError too, so that `hasattr` is false for it."""
 
 
 class Table:
@@ -36,22 +36,23 @@ class Table:
             self.entries[name] = Entry(f"{self.name}.{name}", body, cost, style, signature, fallback)
 
     def code(self, names: str, signature: str, body: Body, cost: str = "query") -> None:
-        """A function that returns `ret`."""
+        """Declare a function that returns `ret`."""
         self._add(names, signature, body, cost, Style.CODE, None)
 
     def values(self, names: str, signature: str, body: Body, cost: str = "query", fallback: object = 0) -> None:
-        """A function that returns its value or values, then `ret`."""
+        """Declare a function that returns its value or values, then `ret`."""
         self._add(names, signature, body, cost, Style.VALUES_AND_CODE, fallback)
 
     def value(self, names: str, signature: str, body: Body, fallback: object = 0) -> None:
-        """A function that has no `ret`, and returns the fallback when it fails."""
+        """Declare a function that has no `ret`, and returns the fallback when it fails."""
         self._add(names, signature, body, "local", Style.VALUE, fallback)
 
     def raising(self, names: str, signature: str, body: Body) -> None:
+        """Declare a function that raises when it fails."""
         self._add(names, signature, body, "local", Style.RAISES, None)
 
     def launching(self, name: str, signature: str, body: Body) -> None:
-        """A function that queues a kernel. Its body returns what a repeat needs, or None."""
+        """Declare a function that queues a kernel. Its body returns what a repeat needs, or None."""
 
         def remembering(me: HostThread, *arguments: object) -> None:
             known = body(me, *arguments)
@@ -100,13 +101,13 @@ def lookup(me: HostThread, handle: int, kind: type[T]) -> T:
 
 
 def forget_launches() -> None:
-    """A handle that a remembered launch may have used means something else now."""
+    """Empty the caches of repeated launches, because a handle that one may have used has changed its meaning."""
     for entry in LAUNCH_ENTRIES:
         entry.cache.clear()
 
 
 def changing(me: HostThread, handle: int, kind: type[T]) -> T:
-    """The object behind a handle, which the caller is about to change."""
+    """Return the object behind a handle, which the caller is about to change."""
     thing = lookup(me, handle, kind)
     if getattr(thing, "launched", False):
         forget_launches()

@@ -34,7 +34,8 @@ def _init(me: HostThread, path: str = "") -> None:
 
 
 def _recent_error_text(me: HostThread) -> str | None:
-    text, me.error_text = me.error_text, None
+    text = me.error_text
+    me.error_text = None
     return text
 
 

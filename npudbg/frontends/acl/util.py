@@ -58,7 +58,7 @@ def _show(me: HostThread, array: Array) -> int:
 
 
 def _simulated(me: HostThread, array: Array) -> int:
-    """The array's pointer. A view of device memory, in run mode device, gives the device's address."""
+    """Return the array's pointer. A view of device memory, in run mode device, gives the device's address."""
     pointer: int = array.ctypes.data
     for device in me.cluster.devices:
         if device.exposed:
@@ -99,7 +99,7 @@ def _ptr_to_numpy(me: HostThread, pointer: int, shape: object, number: int) -> A
 
 
 class _Worker(threading.Thread):
-    """Not waited for at exit, like the plain pthread that it stands for."""
+    """A thread from start_thread. Like the plain pthread that it stands for, it is not waited for at exit."""
 
     def __init__(self, function: Any, argument: object) -> None:
         name = getattr(function, "__name__", "thread")

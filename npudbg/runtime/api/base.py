@@ -61,6 +61,7 @@ def _entry(name: str, cost: str) -> Entry:
 
 
 def call(name: str, cost: str, body: Callable[..., Any], *arguments: object) -> Any:
+    """Run `body(calling thread, *arguments)` as one recorded call, which pays the chip's cost of that class."""
     return _entry(name, cost)(body, *arguments)
 
 
@@ -85,7 +86,7 @@ class Closing:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Give it back. Closing twice does nothing."""
+        """Give the resource back. Closing twice does nothing."""
         if not self._closed:
             self._release()
             self._closed = True
@@ -119,16 +120,16 @@ class Context(Closing):
         self._outer, self._handle = call("Context", "create", _open, device)
 
     def make_current(self) -> None:
-        """Each thread has one current context, and a new thread has none."""
+        """Make the context this thread's. Each thread has one current one, and a new thread has none."""
         call("Context.make_current", "query", devices.set_context, self._handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Make it current, and wait for all its streams, for at most `timeout` seconds."""
+        """Make the context current, and wait for all its streams, for at most `timeout` seconds."""
         self.make_current()
         call("Context.synchronize", "query", devices.synchronize, milliseconds(timeout))
 
     def empty_cache(self) -> None:
-        """Make it current, and give what a caching allocator holds idle back to the device."""
+        """Make the context current, and give what a caching allocator holds idle back to the device."""
         self.make_current()
         call("Context.empty_cache", "create", memory.empty_cache)
 

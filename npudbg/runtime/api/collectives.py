@@ -27,14 +27,21 @@ def _located(me: HostThread, comm: Comm, stream: Queue, buffers: list[Memory], *
 
 
 def _submit(
-    op_type: str, buffers: list[Memory], count: int, dtype: DTypeLike, op: str | None, root: int | None, comm: Comm,
+    op_type: str,
+    buffers: list[Memory],
+    count: int,
+    dtype: DTypeLike,
+    op: str | None,
+    root: int | None,
+    comm: Comm,
     stream: Queue,
-) -> None:  # fmt: skip
+) -> None:
     try:
         name = np.dtype(NUMPY_TYPES["bfloat16"] if isinstance(dtype, str) and dtype == "bfloat16" else dtype).name
     except TypeError:
         raise NpuError(Code.INVALID_PARAM, f"{dtype!r} is no element type. Pass NumPy's, such as 'float32'") from None
-    rest = op_type, index(count), name, op and str(op).lower(), None if root is None else index(root)
+    reduction = str(op).lower() if op else None
+    rest = op_type, index(count), name, reduction, None if root is None else index(root)
     call(f"hccl.{op_type}", "launch", _located, comm, stream, buffers, *rest)
 
 
@@ -77,15 +84,15 @@ def all_to_all(send_buf: Memory, recv_buf: Memory, count: int, dtype: DTypeLike,
 
 
 def send(send_buf: Memory, count: int, dtype: DTypeLike, dest_rank: int, comm: Comm, stream: Queue) -> None:
-    """It holds its stream until that rank's `recv` has run."""
+    """Send a buffer to one rank. The stream stands still until that rank's `recv` has run."""
     _submit("Send", [send_buf, None], count, dtype, None, index(dest_rank), comm, stream)
 
 
 def recv(recv_buf: Memory, count: int, dtype: DTypeLike, src_rank: int, comm: Comm, stream: Queue) -> None:
-    """It holds its stream until that rank's `send` has run."""
+    """Receive a buffer from one rank. The stream stands still until that rank's `send` has run."""
     _submit("Recv", [None, recv_buf], count, dtype, None, index(src_rank), comm, stream)
 
 
 def barrier(comm: Comm, stream: Queue) -> None:
-    """It holds each rank's stream until all have reached it."""
+    """Hold each rank's stream until all have reached the barrier."""
     _submit("Barrier", [None, None], 0, np.uint8, None, None, comm, stream)

@@ -29,13 +29,23 @@ class Buffer(Closing):
     """
 
     def __init__(
-        self, size_bytes: int, *, pinned: bool = False, managed: bool = False, stream: Stream | None = None,
-        pool: MemoryPool | None = None, name: str | None = None, purpose: str | None = None,
-    ) -> None:  # fmt: skip
-        if pinned + managed + (pool is not None) > 1:
+        self,
+        size_bytes: int,
+        *,
+        pinned: bool = False,
+        managed: bool = False,
+        stream: Stream | None = None,
+        pool: MemoryPool | None = None,
+        name: str | None = None,
+        purpose: str | None = None,
+    ) -> None:
+        if [bool(pinned), bool(managed), pool is not None].count(True) > 1:
             raise NpuError(Code.INVALID_PARAM, "a buffer is pinned, managed or from a pool, not several of these")
-        self.size_bytes, self.pinned, self.managed = size_bytes, pinned, managed
-        self._pool, self._stream = pool, stream._handle if stream else 0
+        self.size_bytes = size_bytes
+        self.pinned = pinned
+        self.managed = managed
+        self._pool = pool
+        self._stream = stream._handle if stream else 0
         if pinned:
             self._place: Place = call("Buffer", "create", memory.allocate_pinned, size_bytes)
         elif managed:
@@ -51,17 +61,17 @@ class Buffer(Closing):
 
     @property
     def address(self) -> int:
-        """Its address, as the trace shows it."""
+        """The buffer's address, as the trace shows it."""
         return self._place.address or 0
 
     def view(self, dtype: DTypeLike = np.uint8) -> Array:
-        """Pinned or managed memory as an array that shares its bytes. Managed memory moves to the host."""
+        """Return pinned or managed memory as an array that shares its bytes. Managed memory moves to the host."""
         if not (self.pinned or self.managed):
             raise NpuError(Code.PARAM_INVALID, "only a pinned or managed buffer has a view. Copy this one to one")
         return np.frombuffer(call("Buffer.view", "local", _host_view, self._place, self.size_bytes), dtype)
 
     def record_stream(self, stream: Stream) -> None:
-        """Mark it as used by another stream: once it is freed, its block waits for that stream's work."""
+        """Mark the buffer as used by another stream: once it is freed, its block waits for that stream's work."""
         call("Buffer.record_stream", "local", memory.record_stream, self._place, stream._handle)
 
     def _release(self) -> None:

@@ -14,14 +14,14 @@ from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
 from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.ops import copies, memory, streams
 from npudbg.runtime.ops.recorded import compound
-from npudbg.runtime.services import libraries, models
-from npudbg.runtime.services.models import Loaded, Room
+from npudbg.runtime.services import libraries, model_runs, models
+from npudbg.runtime.services.models import Loaded, ModelBuffer
 from npudbg.runtime.state.host_memory import Place, pageable
 from npudbg.runtime.state.process import HostThread
 
 
 def arrays_for(loaded: Loaded, given: Sequence[ArrayLike]) -> list[Array]:
-    """In the inputs' own types, where that loses no more than precision."""
+    """Return the arrays in the inputs' own types, where that loses no more than precision."""
     ports = loaded.model.graph.inputs
     if len(given) != len(ports):
         names = ", ".join(port.name for port in ports)
@@ -45,23 +45,25 @@ def specs_for(loaded: Loaded, shapes: Sequence[Shape]) -> list[Spec]:
 
 @compound
 def infer(me: HostThread, loaded: Loaded, arrays: Sequence[Array], stream: int | None) -> list[Array]:
-    """Upload, run, wait and download. Its buffers are released whatever happens."""
-    specs, held, results = specs_for(loaded, [array.shape for array in arrays]), [], []
+    """Upload, run, wait and download. The buffers are released whatever happens."""
+    specs = specs_for(loaded, [array.shape for array in arrays])
+    held: list[Place] = []
+    results: list[Array] = []
 
-    def room(array: Array) -> Room:
+    def allocate(array: Array) -> ModelBuffer:
         held.append(Place("device", memory.allocate(me, max(array.nbytes, 1), 0, True)))
-        return held[-1], array.nbytes
+        return ModelBuffer(held[-1], array.nbytes)
 
-    def room_for(_: int, spec: Spec) -> Room:
+    def allocate_output(_: int, spec: Spec) -> ModelBuffer:
         results.append(np.zeros(spec.shape, NUMPY_TYPES[spec.dtype]))
-        return room(results[-1])
+        return allocate(results[-1])
 
     try:
-        inputs = [room(array) for array in arrays]
-        for array, (place, size_bytes) in zip(arrays, inputs, strict=True):
-            copies.copy(me, place, size_bytes, pageable(array), size_bytes, copies.ANY_KIND, stream)
+        inputs = [allocate(array) for array in arrays]
+        for array, buffer in zip(arrays, inputs, strict=True):
+            copies.copy(me, buffer.place, array.nbytes, pageable(array), array.nbytes, copies.ANY_KIND, stream)
         try:
-            models.execute(me, loaded.id, specs, inputs, room_for, stream)
+            model_runs.execute(me, loaded.id, specs, inputs, allocate_output, stream)
         finally:
             if stream is not None:
                 streams.synchronize(me, stream, -1)

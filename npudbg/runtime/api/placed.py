@@ -13,13 +13,13 @@ from npudbg.runtime.api.base import Closing, Context, call, milliseconds
 from npudbg.runtime.api.streams import request_for
 from npudbg.runtime.ops import devices
 from npudbg.runtime.ops.recorded import compound
-from npudbg.runtime.services.placement import Affinity, Datum, Mode, Placer
+from npudbg.runtime.services.placement import Affinity, Mode, PlacedTensor, Placer
 from npudbg.runtime.state.process import HostThread
 
 
 @compound
 def _visiting(me: HostThread, method: Callable[..., Any], *arguments: object) -> Any:
-    """The placer goes from context to context. The thread comes back to its own."""
+    """Call a method of the placer, which goes from context to context, and come back to the thread's own."""
     own = me.context
     try:
         return method(me, *arguments)
@@ -31,26 +31,28 @@ def _visiting(me: HostThread, method: Callable[..., Any], *arguments: object) ->
 class Placed(Closing):
     """A tensor that never changes, and that lives wherever its context has needed it."""
 
-    def __init__(self, placer: Placer, datum: Datum) -> None:
-        self._placer, self._datum = placer, datum
-        self.shape, self.dtype = datum.spec.shape, NUMPY_TYPES[datum.spec.dtype]
+    def __init__(self, placer: Placer, datum: PlacedTensor) -> None:
+        self._placer = placer
+        self._tensor = datum
+        self.shape = datum.spec.shape
+        self.dtype = NUMPY_TYPES[datum.spec.dtype]
 
     @property
     def devices(self) -> list[int]:
-        """Those that hold it, the first of which made it."""
-        return [die.number for die in self._datum.copies]
+        """The devices that hold the tensor. The first one made it."""
+        return [die.number for die in self._tensor.copies]
 
-    def _own(self, placer: Placer) -> Datum:
+    def _own(self, placer: Placer) -> PlacedTensor:
         if self._closed or placer is not self._placer:
             raise NpuError(Code.INVALID_HANDLE, "the tensor has been closed, or is of another context")
-        return self._datum
+        return self._tensor
 
     def numpy(self) -> Array:
-        """Wait for it, and download it."""
+        """Wait for the tensor, and download it."""
         return np.asarray(call("Placed.numpy", "query", _visiting, self._placer.download, self._own(self._placer)))
 
     def _release(self) -> None:
-        call("Placed.close", "create", _visiting, self._placer.free, self._datum)
+        call("Placed.close", "create", _visiting, self._placer.free, self._tensor)
 
 
 class AffinityContext(Context):
@@ -62,21 +64,22 @@ class AffinityContext(Context):
         self._placer: Placer = call("AffinityContext", "create", compound(Placer), settings)
 
     def put(self, values: ArrayLike, device: int | None = None) -> Placed:
-        """With no device, it is uploaded to the one that first uses it."""
+        """Return the values as a tensor. With no device, they are uploaded to the one that first uses them."""
         array = np.array(values, order="C")
         if array.dtype.name not in EVERY_TYPE:
             raise NpuError(Code.UNSUPPORTED_DATA_TYPE, f"a device cannot hold {array.dtype.name}")
-        datum = Datum(Spec(array.dtype.name, array.shape), array)
+        tensor = PlacedTensor(Spec(array.dtype.name, array.shape), array)
         if device is not None:
-            call("AffinityContext.put", "create", _visiting, self._placer.upload, datum, self._placer.die(device))
-        return Placed(self._placer, datum)
+            call("AffinityContext.put", "create", _visiting, self._placer.upload, tensor, self._placer.die(device))
+        return Placed(self._placer, tensor)
 
     def launch(
         self, op_type: str, *inputs: Placed | ArrayLike | None, device: int | None = None, **attrs: Any
     ) -> Placed:
-        """As `Stream.launch`, on the die that the context picks, unless `device` pins it."""
+        """Queue an operator as `Stream.launch` does, on the die that the context picks, unless `device` pins it."""
         data = [one._own(self._placer) if isinstance(one, Placed) else None for one in inputs]
-        request = request_for(op_type, [d.spec if d else one for d, one in zip(data, inputs, strict=True)], (), attrs)
+        specs = [tensor.spec if tensor else one for tensor, one in zip(data, inputs, strict=True)]
+        request = request_for(op_type, specs, (), attrs)
         return Placed(
             self._placer,
             call("AffinityContext.launch", "launch", _visiting, self._placer.launch, request, data, device)[0],

@@ -22,7 +22,10 @@ class Comm(Closing):
     """One rank's side of a communicator."""
 
     def __init__(self, group: int, size: int, rank: int, device: int) -> None:
-        self.size, self.rank, self.device, self._group = size, rank, device, group
+        self.size = size
+        self.rank = rank
+        self.device = device
+        self._group = group
         self._splits: Counter[tuple[int, ...]] = Counter()
 
     def __repr__(self) -> str:
@@ -47,10 +50,9 @@ def _join(me: HostThread, group: int, size: int, rank: int, device: int | None) 
 
 @compound
 def _init_all(me: HostThread, numbers: Sequence[int] | None, algorithm: Algorithm | None) -> list[Comm]:
-    numbers, group = (
-        range(len(me.cluster.devices)) if numbers is None else numbers,
-        collectives.create(me, algorithm),
-    )
+    if numbers is None:
+        numbers = range(len(me.cluster.devices))
+    group = collectives.create(me, algorithm)
     return [_join(me, group, len(numbers), rank, int(device)) for rank, device in enumerate(numbers)]
 
 
@@ -69,36 +71,39 @@ def _split(me: HostThread, comm: Comm, ranks: tuple[int, ...]) -> Comm | None:
 
 
 def comm_init_all(devices: Sequence[int] | None = None, *, algorithm: Algorithm | None = None) -> list[Comm]:
-    """One for each of these devices, or of all. With no algorithm, the topology decides."""
+    """Return one rank's side for each of these devices, or of all. With no algorithm, the topology decides."""
     return list(call("hccl.CommInitAll", "create", _init_all, devices, algorithm))
 
 
 def get_root_info(*, algorithm: Algorithm | None = None) -> int:
-    """What the ranks of one communicator pass to `comm_init_root_info`."""
+    """Return what the ranks of one communicator pass to `comm_init_root_info`."""
     return int(call("hccl.GetRootInfo", "create", collectives.create, algorithm))
 
 
 def comm_init_root_info(size: int, root_info: int, rank: int) -> Comm:
-    """Join on the current device."""
+    """Join the communicator as this rank, on the current device."""
     comm: Comm = call("hccl.CommInitRootInfo", "create", _join, root_info, int(size), int(rank), None)
     return comm
 
 
 def create_sub_comm(comm: Comm, ranks: Sequence[int]) -> Comm | None:
-    """A communicator of these ranks, numbered in this order. Each of them makes the call; any other gets None."""
+    """Return a communicator of these ranks, numbered in this order. Each makes the call; any other gets None."""
     sub: Comm | None = call("hccl.CreateSubComm", "create", _split, comm, tuple(map(int, ranks)))
     return sub
 
 
 def comm_destroy(comm: Comm) -> None:
-    """The rank makes no more calls. Those that it has queued still run."""
+    """Leave the communicator. The calls that the rank has queued still run."""
     comm.close()
 
 
 def launch(
-    function: Callable[[Comm], R], devices: Sequence[int] | None = None, *, numa_nodes: Sequence[int] | None = None,
+    function: Callable[[Comm], R],
+    devices: Sequence[int] | None = None,
+    *,
+    numa_nodes: Sequence[int] | None = None,
     algorithm: Algorithm | None = None,
-) -> list[R]:  # fmt: skip
+) -> list[R]:
     """Run `function(comm)` as one thread for each rank, each in a context on its device, and return the results.
 
     With `numa_nodes`, each rank is bound to its node, and without `devices` it gets the nearest free device.
@@ -108,7 +113,8 @@ def launch(
         devices = call("hccl.launch", "query", affinity.devices_for, list(numa_nodes))
     if numa_nodes is not None and devices is not None and len(numa_nodes) != len(devices):
         raise NpuError(Code.INVALID_PARAM, f"{len(devices)} devices need as many NUMA nodes, not {len(numa_nodes)}")
-    comms, failures = comm_init_all(devices, algorithm=algorithm), []
+    comms = comm_init_all(devices, algorithm=algorithm)
+    failures = []
     results: dict[int, R] = {}
 
     def rank(comm: Comm) -> None:

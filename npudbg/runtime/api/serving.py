@@ -15,7 +15,7 @@ from npudbg.runtime.api.base import Closing, call
 from npudbg.runtime.api.models import Model, arrays_for, infer, specs_for
 from npudbg.runtime.host.threads import calling_thread
 from npudbg.runtime.ops import devices, streams
-from npudbg.runtime.services import models
+from npudbg.runtime.services import model_runs
 from npudbg.runtime.services.models import Loaded
 from npudbg.runtime.services.requests import RequestRecord, lanes_of, record_answer, record_arrival
 from npudbg.runtime.state.process import HostThread
@@ -33,7 +33,8 @@ class Request:
 
     def __init__(self, ticket: RequestRecord) -> None:
         self.id = ticket.id
-        self._ticket, self._over = ticket, threading.Event()
+        self._record = ticket
+        self._over = threading.Event()
         self._inputs: Sequence[Array] = ()
         self._outcome: list[Array] | NpuError = []
 
@@ -49,14 +50,17 @@ class Request:
         return self._outcome
 
     def _answer(self, outcome: list[Array] | NpuError) -> None:
-        self._outcome, self._inputs = outcome, ()
-        call("Server.answer", "local", record_answer, self._ticket, outcome if isinstance(outcome, NpuError) else None)
+        self._outcome = outcome
+        self._inputs = ()
+        call("Server.answer", "local", record_answer, self._record, outcome if isinstance(outcome, NpuError) else None)
         self._over.set()
 
 
 def _batch_sizes(loaded: Loaded, sample: Sequence[Array], most: int) -> list[int]:
-    """Those at which the model takes samples of this shape, rising. Raises why if there is none."""
-    graph, found, refusal = loaded.model.graph, [], None
+    """Return the batch sizes at which the model takes samples of this shape, rising. Raise why if there is none."""
+    graph = loaded.model.graph
+    found = []
+    refusal = None
     offered = [(shape or (1,))[0] for gear in graph.gears for shape in gear.inputs[:1]]
     for size in sorted({*range(1, most + 1), *offered, *((port.shape or (1,))[0] for port in graph.inputs)} - {-1, 0}):
         try:
@@ -70,17 +74,18 @@ def _batch_sizes(loaded: Loaded, sample: Sequence[Array], most: int) -> list[int
 
 
 def _tiles(requests: list[Request], sizes: Sequence[int]) -> Iterator[tuple[list[Request], int]]:
-    """Each with the smallest size that holds it."""
+    """Split the requests into batches that the model takes. Yield each with the smallest size that holds it."""
     for start in range(0, len(requests), sizes[-1]):
         tile = requests[start : start + sizes[-1]]
         yield tile, next(size for size in sizes if size >= len(tile))
 
 
 def _run_tile(me: HostThread, loaded: Loaded, tile: list[Request], size: int, stream: int) -> list[Array]:
-    """The last sample fills the spare rows."""
-    me.call.stack_id = tile[0]._ticket.stack_id
+    """Run the requests as one batch of this size. The last sample fills the spare rows."""
+    me.call.stack_id = tile[0]._record.stack_id
     for request in tile:
-        request._ticket.run_ns, request._ticket.call_id = me.clock_ns, me.call.id
+        request._record.run_ns = me.clock_ns
+        request._record.call_id = me.call.id
     rows = [request._inputs for request in tile + tile[-1:] * (size - len(tile))]
     outputs = infer(me, loaded, [np.stack(column) for column in zip(*rows, strict=True)], stream)
     if any(output.shape[:1] != (size,) for output in outputs):
@@ -97,15 +102,18 @@ class Server(Closing):
     def __init__(self, max_batch: int = 8, window: float = 0.002) -> None:
         if not (isinstance(max_batch, int) and 1 <= max_batch <= 65536 and 0 <= window <= 3600):
             raise NpuError(Code.INVALID_PARAM, "max_batch must be from 1 to 65536, and the window from 0 to 3600 s")
-        self.max_batch, self.window = max_batch, window
+        self.max_batch = max_batch
+        self.window = window
         call("Server", "create", lanes_of)
         self._lanes: dict[tuple[Loaded, int], tuple[_Waiting, threading.Thread]] = {}
         self._sizes: dict[object, list[int]] = {}
-        self._lock, self._accepts = threading.Lock(), True
+        self._lock = threading.Lock()
+        self._accepts = True
 
     def submit(self, model: Model, *sample: ArrayLike, priority: int = 0) -> Request:
         """Queue one sample: an array for each input, without the batch axis. Priority 0 is the highest."""
-        loaded, priority = model._loaded, min(max(priority, 0), streams.LOWEST_PRIORITY)
+        loaded = model._loaded
+        priority = min(max(priority, 0), streams.LOWEST_PRIORITY)
         with self._lock:
             if not self._accepts:
                 raise NpuError(Code.INVALID_HANDLE, "the server has been closed")
@@ -117,7 +125,8 @@ class Server(Closing):
                 request._answer(error)
                 return request
             if (loaded, priority) not in self._lanes:
-                waiting, name = _Waiting(), f"serve {loaded.name}" + f" p{priority}" * bool(priority)
+                waiting = _Waiting()
+                name = f"serve {loaded.name} p{priority}" if priority else f"serve {loaded.name}"
                 thread = threading.Thread(None, self._serve, name, (loaded, priority, waiting), daemon=True)
                 self._lanes[loaded, priority] = waiting, thread
                 thread.start()
@@ -132,7 +141,8 @@ class Server(Closing):
 
     def _batches(self, waiting: _Waiting) -> Iterator[list[Request]]:
         while first := waiting.get():
-            batch, closes_ns = [first], first._ticket.queued_ns + round(self.window * 1e9)
+            batch = [first]
+            closes_ns = first._record.queued_ns + round(self.window * 1e9)
             with suppress(queue.Empty):
                 while len(batch) < self.max_batch:
                     left_s = max(closes_ns - _now_ns(), 0) / 1e9
@@ -147,7 +157,8 @@ class Server(Closing):
         for batch in self._batches(waiting):
             alike: dict[object, list[Request]] = {}
             for request in batch:
-                request._ticket.batched_ns, request._ticket.batch_size = _now_ns(), len(batch)
+                request._record.batched_ns = _now_ns()
+                request._record.batch_size = len(batch)
                 alike.setdefault(tuple(array.shape for array in request._inputs), []).append(request)
             try:
                 if not stream:
@@ -162,7 +173,7 @@ class Server(Closing):
             call("Server.close", "create", streams.destroy, stream, False)
 
     def _run(self, loaded: Loaded, requests: list[Request], stream: int) -> None:
-        """A tile that fails is split until the bad sample stands alone. The row that the fault names goes first."""
+        """Answer the requests. A batch that fails is split until the bad sample stands alone."""
         for tile, size in _tiles(requests, self._sizes_for(loaded, requests[0])):
             try:
                 outputs = call("Server.run", "launch", _run_tile, loaded, tile, size, stream)
@@ -171,8 +182,8 @@ class Server(Closing):
                     for request in tile:
                         request._answer(error)
                     continue
-                suspects = tile[models.failed_row(loaded, size) :][:1] if error.code == Code.MODEL_EXECUTE else []
-                suspects = suspects or tile[len(tile) // 2 :]
+                row = model_runs.failed_row(loaded, size) if error.code == Code.MODEL_EXECUTE else None
+                suspects = [tile[row]] if row is not None and row < len(tile) else tile[len(tile) // 2 :]
                 self._run(loaded, [request for request in tile if request not in suspects], stream)
                 self._run(loaded, suspects, stream)
             else:

@@ -35,7 +35,7 @@ class Event(Closing):
         return bool(call("Event.is_complete", "query", events.is_complete, self._handle))
 
     def elapsed_ms(self, end: Event) -> float:
-        """Simulated milliseconds from this event to `end`."""
+        """Return the simulated milliseconds from this event to `end`."""
         return float(call("Event.elapsed_ms", "query", events.elapsed_ms, self._handle, end._handle))
 
     def _release(self) -> None:
@@ -43,7 +43,7 @@ class Event(Closing):
 
 
 class Notify(Closing):
-    """One record releases one wait, which may be queued first."""
+    """A signal of which one record releases one wait, which may be queued first."""
 
     def __init__(self) -> None:
         self._handle: int = call("Notify", "create", events.create_notify)
@@ -68,8 +68,9 @@ def frozen(value: Any) -> Any:
 def request_for(
     op_type: str, inputs: Sequence[Any], outputs: Sequence[Spec], attrs: dict[str, Any]
 ) -> launches.Request:
-    """With no outputs, it has the first that the operator gives."""
-    specs, attrs = tuple(map(spec_of, inputs)), {name: frozen(value) for name, value in attrs.items()}
+    """Return the request for an operator. With no outputs given, it has the first that the operator makes."""
+    specs = tuple(map(spec_of, inputs))
+    attrs = {name: frozen(value) for name, value in attrs.items()}
     try:
         outputs = outputs or registry.infer(op_type, registry.problem_for(op_type, specs, attrs))[:1]
     except UnknownValue as name:
@@ -96,7 +97,7 @@ class Stream(Closing):
 
         An input that is no Tensor is a constant, such as the axes of a reduction.
         """
-        outputs = [] if out is None else [out] if isinstance(out, Tensor) else list(out)
+        outputs = [out] if isinstance(out, Tensor) else list(out or ())
         request = request_for(op_type, inputs, [Spec(t.dtype.name, t.shape) for t in outputs], attrs)
         outputs = outputs or [Tensor.empty(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in request.outputs]
         places = [x.buffer._place if isinstance(x, Tensor) else NOWHERE for x in (*inputs, *outputs)]

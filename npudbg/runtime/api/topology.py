@@ -24,12 +24,16 @@ class Topology:
         self._cluster: Cluster = call("Topology", "local", lambda me: me.cluster)
         self._graph: topology.Topology = self._cluster.topology
         graph = self._graph
-        self.name, self.devices, self.servers = graph.server.name, graph.devices, graph.servers
+        self.name = graph.server.name
+        self.devices = graph.devices
+        self.servers = graph.servers
         self.numa_nodes = graph.numa_nodes
 
     def capabilities(self, device: int) -> dict[str, Any]:
-        """The device's place, and the sections of its chip's description."""
-        chip, graph, number = self._cluster.chip, self._graph, self._cluster.device(device).number
+        """Return the device's place, and the sections of its chip's description."""
+        chip = self._cluster.chip
+        graph = self._graph
+        number = self._cluster.device(device).number
         place = {"server": graph.server_of(number), "numa_node": graph.numa_of(number)}
         place |= {"package": number // chip.dies, "die": number % chip.dies}
         described = {
@@ -38,12 +42,12 @@ class Topology:
         return described | place
 
     def route(self, source: int, target: int) -> Route:
-        """How bytes get from one device to another."""
+        """Return how bytes get from one device to another."""
         found = self._graph.route(self._cluster.device(source).number, self._cluster.device(target).number)
         return Route(found.kind, found.latency_ns, found.gbps, [f"d{source}", *(link.target for link in found.links)])
 
     def numa_distance(self, node: int, device: int) -> int:
-        """0 for the device's own node, 1 for another of its server, and 2 for one of another server."""
+        """Return 0 for the device's own node, 1 for another of its server, and 2 for one of another server."""
         return self._graph.numa_distance(node, self._cluster.device(device).number)
 
 

@@ -129,6 +129,13 @@ def create(me: HostThread, flavour: str, flags: int) -> int:
     return event.handle
 
 
+def create_internal(me: HostThread, flags: int) -> int:
+    """Create an `ex` event that the runtime or a framework looks after, so that it is no leak of the program."""
+    handle = create(me, "ex", flags)
+    me.cluster.observer.taken_over(me.process.handles.get(handle, Event))
+    return handle
+
+
 @operation("events.destroy")
 def destroy(me: HostThread, handle: int) -> None:
     _destroy(me, _uncaptured(me, handle))

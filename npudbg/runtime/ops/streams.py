@@ -188,6 +188,13 @@ def create(me: HostThread, priority: int, flags: int) -> int:
     return stream.handle
 
 
+def create_internal(me: HostThread, priority: int) -> int:
+    """Create a stream that the runtime or a framework looks after, so that it is no leak of the program."""
+    handle = create(me, priority, 0)
+    me.cluster.observer.taken_over(me.process.handles.get(handle, Stream))
+    return handle
+
+
 @operation("streams.destroy")
 def destroy(me: HostThread, handle: int, force: bool) -> None:
     if handle == 0:

@@ -44,6 +44,7 @@ def _read(path: Path, own: Library | None) -> LibraryCode:
 
 
 def _publish(library: Library, present: bool) -> None:
+    """Add the library's operators to the registry and to its contexts, or take them out."""
     for name in library.code.kernels:
         if present:
             OPERATORS[name] = library.code.operator(name)
@@ -56,13 +57,15 @@ def _publish(library: Library, present: bool) -> None:
 
 
 def _tasks(me: HostThread, library: Library, context: Context) -> list[Task]:
-    """The last unfinished one of each stream."""
-    queued = (task for s in me.cluster.streams.values() if s.context is context for task in s.unfinished())
-    return list({t.stream: t for t in queued if work_of(t).plan.recipe.op_type in library.names}.values())
+    """Return the last unfinished task of the library's kernels on each of the context's streams."""
+    queued = (task for stream in context.streams.values() for task in stream.unfinished())
+    last = {task.stream: task for task in queued if work_of(task).plan.recipe.op_type in library.names}
+    return list(last.values())
 
 
 def load(me: HostThread, path: Path) -> Reference:
-    context, key = me.require_context(), path.resolve()
+    context = me.require_context()
+    key = path.resolve()
     library = me.process.part(_Libraries).get(key)
     if library is None:
         library = me.process.part(_Libraries)[key] = Library(key, _read(path, None))
@@ -78,7 +81,8 @@ def load(me: HostThread, path: Path) -> Reference:
 def replace(me: HostThread, library: Library, path: Path | None) -> None:
     if not library.references:
         raise Rejected(path or library.path, "the library that it should replace has been closed")
-    old, new = library.code, _read(path or library.path, library)
+    old = library.code
+    new = _read(path or library.path, library)
     _publish(library, False)
     library.code = new
     _publish(library, True)
@@ -100,8 +104,9 @@ def _drop(me: HostThread, reference: Reference) -> None:
 
 @compound
 def unload(me: HostThread, reference: Reference) -> None:
-    """A context's last reference waits for that context's kernels."""
-    library, context = reference.library, reference.context
+    """Drop one reference. A context's last one first waits for that context's kernels."""
+    library = reference.library
+    context = reference.context
     while [one for one in library.references if one.context is context] == [reference] and (
         running := _tasks(me, library, context)
     ):

@@ -6,27 +6,30 @@ from typing import Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
-from npudbg._core.engine import Status, Task
+from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
 from npudbg.runtime.ops import affinity, copies, devices, events, launches, memory, streams
+from npudbg.runtime.services.prefetching import FURTHEST, Prefetch, Prefetching, Transfer
 from npudbg.runtime.state.host_memory import NOWHERE, Place, pageable
 from npudbg.runtime.state.objects import Context, Event, Stream
 from npudbg.runtime.state.process import HostThread
 from npudbg.text import size
 
 Mode = Literal["adaptive", "light", "off"]
-_LEARNING_RATE = 0.5
-_FURTHEST, _LARGEST_CHUNK = 8, 256 << 20
+Costs = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Affinity:
     """How a context places its unpinned work on `devices`, which are by default all of its server.
 
-    adaptive: by cost, with prefetching and feedback. light: where most input bytes are, with fixed prefetching.
-    off: in turn, and kernels read remote memory. Data is fetched `prefetch_distance` kernels ahead of its use.
+    - adaptive: by cost, with prefetching and feedback.
+    - light: where most input bytes are, with fixed prefetching.
+    - off: in turn, and kernels read remote memory.
+
+    Data is fetched `prefetch_distance` kernels ahead of its use.
     """
 
     mode: Mode = "adaptive"
@@ -42,235 +45,225 @@ class Affinity:
 
 @dataclass(eq=False)
 class Die:
+    """A device that work is placed on, with one stream for kernels and one for prefetches."""
+
     number: int
     context: Context
     compute: Stream
     copy: Stream
     free_ns: int = 0
     """When its queue is expected to run empty."""
-    after: list[int] = field(default_factory=list)
+    kernel_events: list[int] = field(default_factory=list)
     """The events behind its latest kernels."""
 
 
 class Copy(NamedTuple):
     place: Place
     ready: int
-    """The event after which it holds the values; 0 if it does already."""
+    """The event after which it holds the values, or 0 if it does already."""
 
 
 @dataclass(eq=False)
-class Datum:
+class PlacedTensor:
+    """A tensor that never changes. It is on the host until its first use, and then on one die or more."""
+
     spec: Spec
     on_host: Array | None = None
     copies: dict[Die, Copy] = field(default_factory=dict)
     users: dict[Stream, int] = field(default_factory=dict)
+    """For each stream that uses it, how many of its tasks must be over before it can be freed."""
     ready_ns: int = 0
 
 
-class _Fetch(NamedTuple):
-    source: int
-    target: int
-    size_bytes: int
-    chunks: list[Task]
-    user: Task
-    before: Task | None
-    """The kernel before the user on that die."""
+def _enter(me: HostThread, context: Context) -> None:
+    if me.context is not context:
+        devices.set_context(me, context.handle)
+
+
+def _allocate(me: HostThread, spec: Spec) -> Place:
+    address = memory.allocate(me, max(spec.size_bytes, 1), 0, True)
+    me.cluster.observer.taken_over(me.require_context().allocations[address])  # It goes with the context.
+    return Place("device", address)
+
+
+def _record_event(me: HostThread, stream: Stream) -> int:
+    event = events.create_internal(me, events.SYNC)
+    events.record(me, event, stream.handle)
+    return event
+
+
+def _wait(me: HostThread, stream: Stream, event: int) -> None:
+    """Make the stream wait for the event, unless there is none or it was recorded on that very stream."""
+    last = me.process.handles.get(event, Event).last_record if event else None
+    if last and last.stream is not stream:
+        events.wait(me, stream.handle, event)
+
+
+def _ready_ns(me: HostThread, tensors: Sequence[PlacedTensor]) -> int:
+    return max([me.clock_ns, *(tensor.ready_ns for tensor in tensors)])
 
 
 class Placer:
     """Its methods are made of operations, so they must run inside a compound call."""
 
     def __init__(self, me: HostThread, settings: Affinity) -> None:
-        home, topology = me.require_context(), me.cluster.topology
-        near = [n for n in range(topology.devices) if topology.server_of(n) == topology.server_of(home.device.number)]
-        numbers = [me.cluster.device(n).number for n in dict.fromkeys(settings.devices or near)]
-        self._cluster, self._home, self.mode, self._turn = me.cluster, home, settings.mode, 0
-        self.distance, self.chunk_bytes = settings.prefetch_distance, settings.chunk_bytes
-        self.weights: dict[tuple[int, int], float] = {}
-        """Observed over expected time of a transfer, by source and target."""
-        self._fetches: list[_Fetch] = []
-        self.dies = [self._open(me, number, numbers) for number in numbers]
-        devices.set_context(me, home.handle)
+        self._cluster = cluster = me.cluster
+        self._home = me.require_context()
+        self._mode = settings.mode
+        self._launches = 0
+        self._prefetching = Prefetching(cluster, settings.prefetch_distance, settings.chunk_bytes)
+        server_of = cluster.topology.server_of
+        near = [one.number for one in cluster.devices if server_of(one.number) == server_of(self._home.device.number)]
+        numbers = [cluster.device(number).number for number in dict.fromkeys(settings.devices or near)]
+        self._dies = [self._open(me, number, numbers) for number in numbers]
+        devices.set_context(me, self._home.handle)
 
     def _open(self, me: HostThread, number: int, peers: Sequence[int]) -> Die:
         is_home = number == self._home.device.number
         devices.set_context(me, self._home.handle if is_home else devices.create_context(me, number))
         for peer in set(peers) - {number}:
             devices.set_peer_access(me, peer, True)
-        if self.mode != "off":
+        if self._mode != "off":
             affinity.prefer_dependents(me)
-        compute, copy = (me.process.handles.get(streams.create(me, 0, 0), Stream) for _ in range(2))
+        compute = me.process.handles.get(streams.create(me, 0, 0), Stream)
+        copy = me.process.handles.get(streams.create(me, 0, 0), Stream)
         return Die(number, me.require_context(), compute, copy)
 
-    def _enter(self, me: HostThread, context: Context) -> None:
-        if me.context is not context:
-            devices.set_context(me, context.handle)
-
-    def _transfer_ns(self, source: Die, target: Die, size_bytes: int) -> float:
-        route = self._cluster.topology.route(source.number, target.number)
-        return size_bytes / route.gbps * self.weights.get((source.number, target.number), 1)
-
-    def _source(self, datum: Datum, die: Die) -> Die:
-        return min(datum.copies, key=lambda source: self._transfer_ns(source, die, 1))
-
-    def _costs(self, me: HostThread, die: Die, data: Sequence[Datum]) -> dict[str, float]:
-        """Data: bytes times distance. Load: the die's queue. Communication: the links' queue and latency."""
-        moving, talking = 0.0, 0.0
-        for datum in (datum for datum in data if die not in datum.copies):
-            if not datum.copies:
-                moving += datum.spec.size_bytes / me.cluster.chip.copies.host_link_gbps
-                continue
-            source = self._source(datum, die)
-            moving += self._transfer_ns(source, die, datum.spec.size_bytes)
-            talking += max(me.cluster.fabric.free_ns(source.number, die.number) - me.clock_ns, 0)
-            talking += (
-                me.cluster.topology.route(source.number, die.number).latency_ns + me.cluster.chip.costs.copy_latency_ns
-            )
-        starts_ns = max(me.clock_ns, *(datum.ready_ns for datum in data), 0)
-        load_ns = max(die.free_ns - starts_ns, 0) if die.compute.head() else 0
-        return {"data_ns": round(moving), "load_ns": load_ns, "communication_ns": round(talking)}
-
-    def _choose(self, me: HostThread, data: Sequence[Datum]) -> tuple[Die, str, dict[Die, dict[str, float]]]:
-        costs, self._turn = {die: self._costs(me, die, data) for die in self.dies}, self._turn + 1
-        if self.mode == "adaptive":
-            return min(costs, key=lambda die: sum(costs[die].values())), "the lowest cost", costs
-        held = {die: sum(datum.spec.size_bytes for datum in data if die in datum.copies) for die in self.dies}
-        if self.mode == "light" and any(held.values()):
-            best = max(held, key=lambda die: held[die])
-            return best, f"it holds most of the inputs, {size(held[best])}", costs
-        return self.dies[(self._turn - 1) % len(self.dies)], "its turn", costs
-
-    def _learn(self, me: HostThread) -> None:
-        """From the prefetches whose kernels have run."""
-        finished = [fetch for fetch in self._fetches if fetch.user.status != Status.PENDING]
-        self._fetches = [fetch for fetch in self._fetches if fetch.user.status == Status.PENDING]
-        for source, target, size_bytes, chunks, user, before in finished:
-            if user.status != Status.OK:
-                continue
-            route, taken_ns = me.cluster.topology.route(source, target), sum(t.end_ns - t.start_ns for t in chunks)
-            fixed_ns = len(chunks) * (route.latency_ns + me.cluster.chip.costs.copy_latency_ns)
-            old = self.weights.get((source, target), 1), self.distance, self.chunk_bytes
-            seen = max(taken_ns - fixed_ns, 1) / max(size_bytes / route.gbps, 1)
-            self.weights[source, target] = self.weights[target, source] = old[0] + _LEARNING_RATE * (seen - old[0])
-            was_held_back = before is not None and chunks[0].submit_ns + before.stream.latency_ns < chunks[0].ready_ns
-            if before and was_held_back and chunks[-1].end_ns > before.end_ns:
-                self.distance = max(min(self.distance + 1, _FURTHEST), self.distance)
-            if chunks[1:] and fixed_ns > taken_ns / 10 and size_bytes > self.chunk_bytes:
-                self.chunk_bytes = max(min(2 * self.chunk_bytes, _LARGEST_CHUNK), self.chunk_bytes)
-            new = self.weights[source, target], self.distance, self.chunk_bytes
-            if abs(new[0] - old[0]) > old[0] / 10 or new[1:] != old[1:]:
-                terms = [dict(zip(("weight", "prefetch_distance", "chunk_bytes"), v, strict=True)) for v in (old, new)]
-                reason = f"the prefetch from device {source} to {target} took {seen:.1f} times its link's time"
-                affinity.record_decision(
-                    me.cluster, chunks[-1].id, "feedback", "after", reason, {"before": terms[0], "after": terms[1]}
-                )
-
-    def _allocate(self, me: HostThread, spec: Spec) -> Place:
-        address = memory.allocate(me, max(spec.size_bytes, 1), 0, True)
-        me.cluster.observer.taken_over(me.require_context().allocations[address])  # It goes with the context.
-        return Place("device", address)
-
-    def _mark(self, me: HostThread, stream: Stream) -> int:
-        event = events.create(me, "ex", events.SYNC)
-        me.cluster.observer.taken_over(me.process.handles.get(event, Event))
-        events.record(me, event, stream.handle)
-        return event
-
-    def _wait(self, me: HostThread, stream: Stream, event: int) -> None:
-        last = me.process.handles.get(event, Event).last_record if event else None
-        if last and last.stream is not stream:
-            events.wait(me, stream.handle, event)
-
-    def upload(self, me: HostThread, datum: Datum, die: Die) -> None:
-        self._enter(me, die.context)
-        place, count = self._allocate(me, datum.spec), datum.spec.size_bytes
-        copies.copy(me, place, count, pageable(cast(Array, datum.on_host)), count, copies.ANY_KIND, None)
-        datum.copies[die], datum.on_host = Copy(place, 0), None
-
-    def _prefetch(self, me: HostThread, datum: Datum, die: Die) -> tuple[int, int, int, list[Task]]:
-        source, place, whole = self._source(datum, die), self._allocate(me, datum.spec), datum.spec.size_bytes
-        self._wait(me, die.copy, datum.copies[source].ready)
-        self._wait(me, die.copy, die.after[-1 - self.distance] if len(die.after) > self.distance else 0)
-        chunks = []
-        for start in range(0, whole, self.chunk_bytes):
-            to, from_ = (Place("device", (one.address or 0) + start) for one in (place, datum.copies[source].place))
-            count = min(self.chunk_bytes, whole - start)
-            copies.copy(me, to, count, from_, count, copies.ANY_KIND, die.copy.handle)
-            chunks.append(cast(Task, die.copy.tail()))
-        datum.copies[die], datum.users[die.copy] = Copy(place, self._mark(me, die.copy)), die.copy.submitted
-        return source.number, die.number, whole, chunks
-
     def die(self, number: int) -> Die:
-        for die in self.dies:
+        for die in self._dies:
             if die.number == number:
                 return die
-        raise NpuError(
-            Code.INVALID_DEVICEID, f"this context places work on {[d.number for d in self.dies]}, not on {number}"
-        )
+        numbers = [die.number for die in self._dies]
+        raise NpuError(Code.INVALID_DEVICEID, f"this context places work on {numbers}, not on {number}")
+
+    def _nearest_holder(self, tensor: PlacedTensor, die: Die) -> Die:
+        return min(tensor.copies, key=lambda source: self._prefetching.expected_ns(source.number, die.number, 1))
+
+    def _costs(self, me: HostThread, die: Die, tensors: Sequence[PlacedTensor]) -> Costs:
+        """Return what running on the die costs: moving the bytes, the die's queue, and the links' queue and latency."""
+        cluster = self._cluster
+        data_ns = 0.0
+        communication_ns = 0.0
+        for tensor in tensors:
+            if not tensor.copies:
+                data_ns += tensor.spec.size_bytes / cluster.chip.copies.host_link_gbps
+            elif die not in tensor.copies:
+                ends = self._nearest_holder(tensor, die).number, die.number
+                data_ns += self._prefetching.expected_ns(*ends, tensor.spec.size_bytes)
+                communication_ns += max(cluster.fabric.free_ns(*ends) - me.clock_ns, 0)
+                communication_ns += cluster.topology.route(*ends).latency_ns + cluster.chip.costs.copy_latency_ns
+        load_ns = max(die.free_ns - _ready_ns(me, tensors), 0) if die.compute.head() else 0
+        return {"data_ns": round(data_ns), "load_ns": load_ns, "communication_ns": round(communication_ns)}
+
+    def _choose(self, tensors: Sequence[PlacedTensor], costs: dict[Die, Costs]) -> tuple[Die, str]:
+        """Return the die for a kernel on these inputs, and the reason."""
+        if self._mode == "adaptive":
+            return min(costs, key=lambda die: sum(costs[die].values())), "the lowest cost"
+        held = {die: sum(one.spec.size_bytes for one in tensors if die in one.copies) for die in self._dies}
+        if self._mode == "light" and any(held.values()):
+            best = max(held, key=lambda die: held[die])
+            return best, f"it holds most of the inputs, {size(held[best])}"
+        return self._dies[self._launches % len(self._dies)], "its turn"
+
+    def upload(self, me: HostThread, tensor: PlacedTensor, die: Die) -> None:
+        _enter(me, die.context)
+        place = _allocate(me, tensor.spec)
+        count = tensor.spec.size_bytes
+        copies.copy(me, place, count, pageable(cast(Array, tensor.on_host)), count, copies.ANY_KIND, None)
+        tensor.copies[die] = Copy(place, 0)
+        tensor.on_host = None
+
+    def _prefetch(self, me: HostThread, tensor: PlacedTensor, die: Die) -> Transfer:
+        source = self._nearest_holder(tensor, die)
+        original = tensor.copies[source]
+        place = _allocate(me, tensor.spec)
+        _wait(me, die.copy, original.ready)
+        if len(die.kernel_events) > self._prefetching.distance:
+            _wait(me, die.copy, die.kernel_events[-1 - self._prefetching.distance])
+        whole_bytes = tensor.spec.size_bytes
+        chunks = []
+        for start in range(0, whole_bytes, self._prefetching.chunk_bytes):
+            dst = Place("device", (place.address or 0) + start)
+            src = Place("device", (original.place.address or 0) + start)
+            count = min(self._prefetching.chunk_bytes, whole_bytes - start)
+            copies.copy(me, dst, count, src, count, copies.ANY_KIND, die.copy.handle)
+            chunks.append(cast(Task, die.copy.tail()))
+        tensor.copies[die] = Copy(place, _record_event(me, die.copy))
+        tensor.users[die.copy] = die.copy.submitted
+        return Transfer(source.number, die.number, whole_bytes, chunks)
+
+    def _bring(self, me: HostThread, tensors: Sequence[PlacedTensor], die: Die) -> list[Transfer]:
+        """Upload the tensors that are on the host, and prefetch those that are only on other dies."""
+        for tensor in tensors:
+            if not tensor.copies:
+                self.upload(me, tensor, die)
+        if self._mode == "off":
+            return []
+        return [self._prefetch(me, tensor, die) for tensor in tensors if die not in tensor.copies]
 
     def launch(
-        self, me: HostThread, request: launches.Request, inputs: Sequence[Datum | None], pinned: int | None
-    ) -> list[Datum]:
-        data = list(dict.fromkeys(filter(None, inputs)))
-        self._learn(me)
-        die, reason, costs = self._choose(me, data)
-        die, reason = (die, reason) if pinned is None else (self.die(pinned), "it was pinned there")
-        self._enter(me, die.context)
-        duration_ns = launches.plan(me.cluster, request, die.compute.saturates).cost.duration_ns
+        self, me: HostThread, request: launches.Request, inputs: Sequence[PlacedTensor | None], pinned: int | None
+    ) -> list[PlacedTensor]:
+        """Queue the kernel on the die that suits it, or on the `pinned` one, and return its outputs."""
+        tensors = list(dict.fromkeys(filter(None, inputs)))
+        self._prefetching.learn()
+        costs = {die: self._costs(me, die, tensors) for die in self._dies}
+        die, reason = self._choose(tensors, costs) if pinned is None else (self.die(pinned), "it was pinned there")
+        self._launches += 1
+        _enter(me, die.context)
+        duration_ns = launches.plan(self._cluster, request, die.compute.saturates).cost.duration_ns
         before = next((task for task in reversed(die.compute.unfinished()) if task.launch.is_kernel), None)
-        for datum in (datum for datum in data if not datum.copies):
-            self.upload(me, datum, die)
-        fetched = [self._prefetch(me, datum, die) for datum in data if die not in datum.copies and self.mode != "off"]
-        used = {datum: datum.copies.get(die) or datum.copies[self._source(datum, die)] for datum in data}
+
+        transfers = self._bring(me, tensors, die)
+        used = {one: one.copies.get(die) or one.copies[self._nearest_holder(one, die)] for one in tensors}
         for event in dict.fromkeys(copy.ready for copy in used.values()):
-            self._wait(me, die.compute, event)
-        targets = [self._allocate(me, spec) for spec in request.outputs]
-        places = [used[datum].place if datum else NOWHERE for datum in inputs]
+            _wait(me, die.compute, event)
+        targets = [_allocate(me, spec) for spec in request.outputs]
+        places = [used[tensor].place if tensor else NOWHERE for tensor in inputs]
         launches.launch(me, die.compute.handle, request, places + targets)
-        task, cost = cast(Task, die.compute.tail()), costs[die]
-        affinity.record_decision(
-            me.cluster,
-            task.id,
-            "placement",
-            f"device {die.number}",
-            reason,
-            {f"device {d.number}": terms for d, terms in costs.items()},
-        )
-        die.after = [*die.after[-max(self.distance, _FURTHEST) :], self._mark(me, die.compute)]
-        starts_ns = max(me.clock_ns, *(datum.ready_ns for datum in data), 0)
-        die.free_ns = round(starts_ns + max(cost["load_ns"], cost["data_ns"] + cost["communication_ns"])) + duration_ns
-        self._fetches += [_Fetch(*fetch, task, before) for fetch in fetched if fetch[3] and self.mode == "adaptive"]
+        task = cast(Task, die.compute.tail())
+        candidates = {f"device {other.number}": terms for other, terms in costs.items()}
+        affinity.record_decision(self._cluster, task.id, "placement", f"device {die.number}", reason, candidates)
+
+        done = _record_event(me, die.compute)
+        die.kernel_events = [*die.kernel_events[-max(self._prefetching.distance, FURTHEST) :], done]
+        delay_ns = max(costs[die]["load_ns"], costs[die]["data_ns"] + costs[die]["communication_ns"])
+        die.free_ns = round(_ready_ns(me, tensors) + delay_ns) + duration_ns
+        if self._mode == "adaptive":
+            self._prefetching.pending += [Prefetch(transfer, task, before) for transfer in transfers if transfer.chunks]
         pairs = zip(request.outputs, targets, strict=True)
-        results = [Datum(spec, None, {die: Copy(place, die.after[-1])}, {}, die.free_ns) for spec, place in pairs]
-        for datum in data + results:
-            datum.users[die.compute] = die.compute.submitted
+        results = [PlacedTensor(spec, copies={die: Copy(place, done)}, ready_ns=die.free_ns) for spec, place in pairs]
+        for tensor in tensors + results:
+            tensor.users[die.compute] = die.compute.submitted
         return results
 
-    def download(self, me: HostThread, datum: Datum) -> Array:
-        if datum.on_host is not None:
-            return datum.on_host.copy()
-        (die, copy), array = next(iter(datum.copies.items())), np.zeros(datum.spec.shape, NUMPY_TYPES[datum.spec.dtype])
-        self._enter(me, die.context)
+    def download(self, me: HostThread, tensor: PlacedTensor) -> Array:
+        if tensor.on_host is not None:
+            return tensor.on_host.copy()
+        die, copy = next(iter(tensor.copies.items()))
+        array = np.zeros(tensor.spec.shape, NUMPY_TYPES[tensor.spec.dtype])
+        _enter(me, die.context)
         if copy.ready:
             events.synchronize(me, copy.ready, -1)
         copies.copy(me, pageable(array), array.nbytes, copy.place, array.nbytes, copies.ANY_KIND, None)
         return array
 
-    def free(self, me: HostThread, datum: Datum) -> None:
-        for stream, count in datum.users.items():
+    def free(self, me: HostThread, tensor: PlacedTensor) -> None:
+        for stream, count in tensor.users.items():
             streams.reach(me, stream.id, count)
-        for die, copy in datum.copies.items():
+        for die, copy in tensor.copies.items():
             if die.context.alive:
                 memory.free(me, copy.place)
-        datum.copies.clear()
+        tensor.copies.clear()
 
     def synchronize(self, me: HostThread, timeout_ms: int) -> None:
-        for die in self.dies:
+        for die in self._dies:
             streams.synchronize(me, die.compute.handle, timeout_ms)
 
     def close(self, me: HostThread) -> None:
-        for stream in (stream for die in self.dies for stream in (die.compute, die.copy)):
-            streams.reach(me, stream.id, stream.submitted)
-        for die in self.dies:
+        for die in self._dies:
+            for stream in (die.compute, die.copy):
+                streams.reach(me, stream.id, stream.submitted)
+        for die in self._dies:
             if die.context is not self._home:
                 devices.destroy_context(me, die.context.handle, True)
