@@ -5,7 +5,7 @@ from libc cimport math
 
 
 def erf(cython.floating[::1] values not None):
-    """The error function, in place."""
+    """Replace each value by its error function."""
     cdef Py_ssize_t i
     with nogil:
         for i in range(values.shape[0]):
@@ -13,9 +13,11 @@ def erf(cython.floating[::1] values not None):
 
 
 def absolute_sum(const cython.floating[::1] values not None):
-    """In doubles, and in eight running sums, so that the processor can work on them at once."""
+    """Return the sum of the absolute values, as a double. The processor can work on eight running sums at once."""
     cdef double[8] sums = [0, 0, 0, 0, 0, 0, 0, 0]
-    cdef Py_ssize_t i, lane, count = values.shape[0], whole = count - count % 8
+    cdef Py_ssize_t i, lane
+    cdef Py_ssize_t count = values.shape[0]
+    cdef Py_ssize_t whole = count - count % 8
     cdef const cython.floating *data = &values[0] if count else NULL
     for i in range(0, whole, 8):
         for lane in range(8):

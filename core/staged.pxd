@@ -11,7 +11,7 @@ cpdef enum Type:
     FLOW_START
     FLOW_END
     SAMPLE
-    DETAIL  # A row of a summary: it describes a task, or else becomes one.
+    DETAIL  # A row of a summary table, which describes a task or else becomes one.
     SKIPPED
 
 cpdef enum Field:
@@ -24,13 +24,13 @@ cpdef enum Field:
     HARDWARE_ID
     STREAM
     DEVICE
-    LINK
-    ABOUT
+    LINK  # Events with the same key here belong together, such as a call and its task. It is -1 for none.
+    ABOUT  # A task's description.
     EXTRA  # A host event's stack, or a task's counters.
-    FIELDS
+    FIELDS  # The number of fields.
 
 
 cdef inline int64_t mixed(uint64_t a, uint64_t b) noexcept:
-    """Two numbers as one key, which is never negative."""
+    """Hash two numbers into one key, which is never negative."""
     a = (a ^ b * 0x9E3779B97F4A7C15ULL) * 0xBF58476D1CE4E5B9ULL
     return ((a ^ a >> 29) * 0x94D049BB133111EBULL + b) >> 1

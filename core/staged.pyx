@@ -2,5 +2,5 @@
 
 
 def link(uint64_t family, int64_t number):
-    """The key under which the two ends of a flow find each other."""
+    """Return the key under which the two ends of a flow find each other."""
     return mixed(family, number)

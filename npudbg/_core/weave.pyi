@@ -9,7 +9,5 @@ class Weaver:
     calls: list[int]
     spans: list[Any]
     counted: list[tuple[int, int]]
-    task_count: int
-    span_count: int
     def __init__(self, lookup: object, origin_ns: int) -> None: ...
     def weave(self, rows: NDArray[Any], order: NDArray[Any]) -> None: ...
