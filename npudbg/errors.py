@@ -22,5 +22,7 @@ class DeadlockError(NpudbgError):
 
 
 class Cancelled(NpudbgError):
+    """The user stopped a query or another long piece of work."""
+
     def __init__(self) -> None:
         super().__init__("Cancelled.")

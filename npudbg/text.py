@@ -1,32 +1,38 @@
-"""Quantities and untrusted strings as text for people."""
+"""Turns quantities and untrusted strings into text for people, and parses the quantities that people type."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from difflib import get_close_matches
 
 from npudbg.errors import NpudbgError
 
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]+(e[+-]?\d+)?$)", re.IGNORECASE)
+"""Matches a text that a spreadsheet would run as a formula."""
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGNORECASE)
+_POWERS_BY_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_DECIMALS_BY_TIME_UNIT = {"ns": 0, "µs": 1, "ms": 2, "s": 2}
+_MOST_LISTED = 4
 
 
 def plain(text: object) -> str:
-    """One line that a terminal shows and never obeys: control characters become escapes."""
+    """Return the text as one line that a terminal shows and never obeys: control characters become escapes."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def plain_lines(text: str) -> str:
+    """Return the text as `plain` does, but keep its line breaks."""
     return "\n".join(plain(line) for line in text.split("\n"))
 
 
 def storable(text: str) -> str:
-    """The text with lone surrogates escaped, since UTF-8 cannot hold them."""
+    """Return the text with lone surrogates escaped, since UTF-8 cannot hold them."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 def time_unit(ns: float) -> tuple[int, str]:
+    """Return the unit that suits a time: its length in nanoseconds, and its name."""
     for scale, unit in ((10**9, "s"), (10**6, "ms"), (10**3, "µs")):
         if abs(ns) >= scale:
             return scale, unit
@@ -35,7 +41,7 @@ def time_unit(ns: float) -> tuple[int, str]:
 
 def duration(ns: float) -> str:
     scale, unit = time_unit(ns)
-    return f"{ns / scale:.{0 if scale == 1 else 1 if scale == 1000 else 2}f} {unit}"
+    return f"{ns / scale:.{_DECIMALS_BY_TIME_UNIT[unit]}f} {unit}"
 
 
 def size(count: float) -> str:
@@ -46,17 +52,17 @@ def size(count: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Bytes from `4096`, `64MiB`, `64M` (both binary) or `64MB` (decimal)."""
+    """Return the bytes in a size like `4096`, `64MiB`, `64M` (both binary) or `64MB` (decimal)."""
     found = _SIZE.fullmatch(text)
     if not found:
         raise NpudbgError(f"{text!r} is not a size. Write it like 4096, 64MiB or 1.5GiB.")
     number, prefix, suffix = found.groups()
     base = 1000 if (suffix or "").lower() == "b" else 1024
-    return int(Decimal(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+    return int(Decimal(number) * base ** _POWERS_BY_PREFIX[(prefix or "").lower()])
 
 
 def parse_duration(text: str) -> int:
-    """Nanoseconds from `500ns`, `20us`, `1.5ms` or `2s`."""
+    """Return the nanoseconds in a time like `500ns`, `20us`, `1.5ms` or `2s`."""
     found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([nuµm]?)s\s*", text)
     if not found:
         raise NpudbgError(f"{text!r} is not a time. Write it like 20us or 1.5ms.")
@@ -67,18 +73,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(items: Sequence[str]) -> str:
+    """Return the first few items with commas between them, and how many more there are."""
+    if len(items) <= _MOST_LISTED:
+        return ", ".join(items)
+    return f"{', '.join(items[: _MOST_LISTED - 1])} and {len(items) - _MOST_LISTED + 1:,} more"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """` Did you mean X?` for the nearest known word, or nothing."""
+    """Return " Did you mean X?" for the nearest known word, or an empty text if none is near."""
     by_lower = {name.lower(): name for name in known}
     near = get_close_matches(word.lower(), [name for name in by_lower if by_lower[name] != word], n=1)
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 
 def sentence(text: str) -> str:
-    """With a capital, unless it starts with a name such as in0 or aten::mm."""
+    """Return the text with a capital first letter, unless it starts with a name such as in0 or aten::mm."""
     return text if re.match(r"(in|out)\d|\w+::", text) else text[:1].upper() + text[1:]
 
 
 def csv_cell(text: str) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return the text for a CSV cell. One that a spreadsheet would run as a formula gets a leading apostrophe."""
     return plain_lines("'" + text if FORMULA.match(text) else text)

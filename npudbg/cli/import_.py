@@ -5,9 +5,10 @@ from shlex import quote
 
 import click
 
-from npudbg.cli.inputs import importing, tell_notes
+from npudbg.cli.inputs import importing
 from npudbg.cli.output import PATH, force_option, note, output_option
 from npudbg.errors import NpudbgError
+from npudbg.formats.opening import notices
 from npudbg.text import counted
 from npudbg.trace.queries import imports
 from npudbg.trace.reader import Trace
@@ -24,15 +25,19 @@ def command(paths: tuple[Path, ...], output: Path | None, force: bool) -> None:
 
     with importing(paths) as (sources, title, progress):
         output = output or free_name(title.partition(".")[0] or "import")
-        if output.exists() and any(output.samefile(source.path) for source in sources):
+        if output.exists() and any(output.samefile(source.path) for source in sources if source.is_read):
             raise NpudbgError(f"{output} is one of the inputs. Choose another name with -o.")
         check_output(output, force)
-        convert(sources, output, title, progress)
-    for suffix in ("-wal", "-shm"):  # Left by a trace that it replaces.
+        file_count = convert(sources, output, title, progress)
+    for suffix in ("-wal", "-shm"):  # These may be left from a trace that the new one replaces.
         output.with_name(output.name + suffix).unlink(missing_ok=True)
-    tell_notes(output)
     with Trace(output) as trace:
-        counts = {"task": trace.extent[0], "fault": trace.error_count()}
-        counts["memory event"] = imports.memory_event_count(trace)
+        for text in notices(trace):
+            note(text)
+        counts = {
+            "task": trace.extent[0],
+            "fault": trace.error_count(),
+            "memory event": imports.memory_event_count(trace),
+        }
     found = ", ".join(counted(count, noun) for noun, count in counts.items() if count or noun == "task")
-    note(f"Imported {counted(len(sources), 'file')}: {found}. Next: npudbg open {quote(str(output))}")
+    note(f"Imported {counted(file_count, 'file')}: {found}. Next: npudbg open {quote(str(output))}")

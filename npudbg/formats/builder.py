@@ -1,5 +1,6 @@
 """The trace that the readers of one import fill together."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Literal
@@ -9,21 +10,34 @@ from npudbg.formats.runs import Run
 from npudbg.trace.importing.builder import TraceBuilder
 
 Level = Literal["read", "left out", "skipped", "repaired", "warning"]
+_MOST_PARTS_IN_A_NAME = 5
+
+
+def _short_names(sources: list[Source]) -> dict[Source, str]:
+    """Return each file's own name, with as many of its folders as it takes to tell it from the others."""
+    names: dict[Source, str] = {}
+    unnamed = sources
+    for length in range(1, _MOST_PARTS_IN_A_NAME + 1):
+        names |= {source: str(Path(*Path(source.name).parts[-length:])) for source in unnamed}
+        counts = Counter(names.values())
+        unnamed = [source for source in unnamed if counts[names[source]] > 1]
+    return names
 
 
 class Builder(TraceBuilder):
     """Adds what concerns the input files: notes on each of them, and one numbering for the devices of all runs."""
 
-    def __init__(self, path: Path, several_runs: bool) -> None:
+    def __init__(self, path: Path, sources: list[Source], several_runs: bool) -> None:
         super().__init__(path)
         self.several_runs = several_runs
+        self._short_names = _short_names(sources)
         self._notes: Counter[tuple[str, Level, str]] = Counter()
         self._devices: set[int] = set()
 
     def note(self, source: Source, level: Level, text: str, count: int | None = None) -> None:
         """Note something about a file. The counts of equal notes add up, and a count of 0 leaves no note."""
         if count != 0:
-            self._notes[source.path.name, level, text] += count or 0
+            self._notes[self._short_names[source], level, text] += count or 0
 
     def device(self, run: Run, number: int | None = None) -> int:
         """Return the trace's number for a device of a run, or for the run's main device if no number is given.
@@ -41,6 +55,16 @@ class Builder(TraceBuilder):
             run.devices[number] = wanted
             self._devices.add(wanted)
         return run.devices[number]
+
+    def add_processes(self, runs: list[Run]) -> None:
+        """Give each run that has a profile or a snapshot a process, in the order of their ranks."""
+        profiled = [run for run in runs if any(source.kind not in ("log", "dump") for source in run.sources)]
+        for run in sorted(profiled, key=lambda run: math.inf if run.rank is None else run.rank):
+            run.process_id = self.add_process(run.rank)
+
+    def add_thread_of(self, run: Run, name: str) -> int:
+        """Add a thread of the run. Among several runs, its name starts with the run's device."""
+        return self.add_thread(run.process_id, f"d{self.device(run)} {name}" if self.several_runs else name)
 
     def finish(self) -> None:
         for (file, level, text), count in self._notes.items():

@@ -84,7 +84,7 @@ class ChromeReader:
         scanner = Scanner(staging.ids, staging.texts, _DESCRIBING_KEYS, track_of, self._on_metadata, self._on_header)
         try:
             for piece in source.text_pieces():
-                staging.write(np.frombuffer(scanner.feed(piece), np.int64))
+                staging.write(np.frombuffer(scanner.feed(piece.encode()), np.int64))
         except ScanError as error:
             raise source.refuse(str(error)) from None
         if scanner.events <= scanner.damaged:

@@ -1,136 +1,163 @@
 """Reads a set of files into one trace."""
 
 import os
-import signal
-import sqlite3
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from npudbg.errors import NpudbgError
 from npudbg.formats import faults, memory_totals, profiler_db, snapshot, summaries, tensor_dump
+from npudbg.formats.archives import unpacked
 from npudbg.formats.builder import Builder
 from npudbg.formats.chrome import ChromeReader
 from npudbg.formats.collectives import Collectives, read_communication
-from npudbg.formats.files import Source
-from npudbg.formats.inputs import Progress
+from npudbg.formats.files import Progress, Source
+from npudbg.formats.inputs import OF_NO_KNOWN_KIND
 from npudbg.formats.logs import LogReader
-from npudbg.formats.runs import Run, read_info, runs_of
+from npudbg.formats.run_info import read_info
+from npudbg.formats.runs import Run, runs_of
+from npudbg.formats.snapshot_history import DeviceHistory
 from npudbg.formats.staging import Staging
 from npudbg.formats.tables import Table
 from npudbg.formats.timeline import Timeline
+from npudbg.formats.workspace import workspace
 
-# Those that name a run's devices come first.
-_ORDER = ("run_info", "database", "op_summary", "task_time", "chrome", "communication")
+_KINDS_READ_FIRST = ("run_info", "database", "op_summary", "task_time", "chrome", "communication")
+"""These name a run's rank and devices, which the other kinds then use."""
+_TABLE_READERS = {
+    "op_statistic": summaries.read_operator_statistics,
+    "step_trace_time": summaries.read_step_times,
+    "operator_memory": memory_totals.read_operator_memory,
+    "memory_record": memory_totals.read_memory_record,
+}
+
+
+def _reading_order(source: Source) -> int:
+    return _KINDS_READ_FIRST.index(source.kind) if source.kind in _KINDS_READ_FIRST else len(_KINDS_READ_FIRST)
+
+
+def _set_foreign_databases_aside(sources: list[Source]) -> None:
+    """Mark the databases that are no profiles as not to be read, provided that anything else is left to read."""
+    read = [source for source in sources if source.is_read]
+    foreign = [source for source in read if source.kind == "database" and not profiler_db.is_profile(source)]
+    if len(foreign) < len(read):
+        for source in foreign:
+            source.kind = "other"
+            source.reason = OF_NO_KNOWN_KIND
 
 
 class Import:
+    """One conversion. `read` goes through all files, and `write` then completes the trace in the working folder."""
+
     def __init__(self, sources: list[Source], folder: Path, progress: Progress) -> None:
-        if len(sources) > 1:
-            sources = [s for s in sources if s.kind != "database" or profiler_db.is_profile(s)] or sources
-        self.runs, self.folder, self.progress = runs_of(sources), folder, progress
-        self.builder = Builder(folder / "trace.db", len(self.runs) > 1)
-        self.staging, self.collectives, self.logs = Staging(folder), Collectives(), LogReader()
-        self.snapshots: list[snapshot.DeviceHistory] = []
-        self.dumps: list[tensor_dump.Dump] = []
+        _set_foreign_databases_aside(sources)
+        self.runs = runs_of([source for source in sources if source.is_read])
+        self.path = folder / "trace.db"
+        self.builder = Builder(self.path, sources, several_runs=len(self.runs) > 1)
+        self._sources = sources
+        self._folder = folder
+        self._progress = progress
+        self._staging = Staging(folder)
+        self._collectives = Collectives()
+        self._logs = LogReader()
+        self._histories: list[DeviceHistory] = []
+        self._dumps: list[tensor_dump.Dump] = []
         self._read_bytes = 0
         self._total_bytes = sum(source.path.stat().st_size for run in self.runs for source in run.sources)
 
+    def _show(self, activity: str, done: int, total: int) -> None:
+        self._progress(f"{activity}, {min(done / max(total, 1), 1):.0%}")
+
     def _on_read(self, count: int) -> None:
         self._read_bytes += count
-        self.progress(f"reading, {min(self._read_bytes / max(self._total_bytes, 1), 1):.0%}")
+        self._show("importing", self._read_bytes, self._total_bytes)
 
-    def _read(self, run: Run, source: Source, chrome: ChromeReader) -> None:
-        builder, kind = self.builder, source.kind
-        if kind == "run_info":
-            builder.facts = read_info(run, source) | builder.facts
-        elif kind == "database":
-            profiler_db.read_database(builder, self.staging, self.collectives, run, source, self.folder)
-        elif kind in ("op_summary", "task_time"):
-            summaries.read_tasks(builder, self.staging, self.collectives, run, Table(source))
-        elif kind == "chrome":
-            chrome.read(source)
-        elif kind == "communication":
-            read_communication(builder, self.staging, self.collectives, run, source)
-        elif kind in ("op_statistic", "step_trace_time"):
-            summaries.read_totals(builder, run, Table(source))
-        elif kind == "operator_memory":
-            memory_totals.read_operator_memory(builder, run, Table(source))
-        elif kind == "memory_record":
-            memory_totals.read_memory_record(builder, run, Table(source))
-        elif kind == "snapshot":
-            self.snapshots += snapshot.read_snapshot(builder, run, source)
-        elif kind == "log":
-            builder.note(source, "read", "lines", self.logs.read(source))
-        elif kind == "dump":
-            self.dumps.append(tensor_dump.read_dump(builder, source))
-        else:
-            builder.note(source, "skipped", "the file cannot be read")
+    def _read_file(self, run: Run, source: Source, chrome: ChromeReader) -> None:
+        builder = self.builder
+        match source.kind:
+            case "run_info":
+                builder.facts = read_info(run, source) | builder.facts
+            case "database":
+                profiler_db.read_database(builder, self._staging, self._collectives, run, source, self._folder)
+            case "op_summary" | "task_time":
+                summaries.read_tasks(builder, self._staging, self._collectives, run, Table(source))
+            case "chrome":
+                chrome.read(source)
+            case "communication":
+                read_communication(builder, self._staging, self._collectives, run, source)
+            case "snapshot":
+                self._histories += snapshot.read_snapshot(builder, run, source)
+            case "log":
+                builder.note(source, "read", "lines", self._logs.read(source))
+            case "dump":
+                self._dumps.append(tensor_dump.read_dump(builder, run, source))
+            case _:
+                _TABLE_READERS[source.kind](builder, run, Table(source))
         if source.is_cut:
-            builder.note(source, "repaired", "the gzip stream is truncated; all that is whole before its end is kept")
+            what = f"the {source.compression} stream is truncated; all that is whole before its end is kept"
+            builder.note(source, "repaired", what)
 
     def read(self) -> None:
         for run in self.runs:
-            chrome = ChromeReader(self.builder, self.staging, run)
-            for source in sorted(run.sources, key=lambda s: (*_ORDER, s.kind).index(s.kind)):
+            chrome = ChromeReader(self.builder, self._staging, run)
+            for source in sorted(run.sources, key=_reading_order):
                 source.on_read = self._on_read
-                self._read(run, source, chrome)
-            for source in run.left_out:
-                self.builder.note(source, "left out", "another file of the same run says it already")
-        if self.snapshots:
-            snapshot.write_histories(self.builder, self.snapshots)
+                self._read_file(run, source, chrome)
+        if self._histories:
+            snapshot.write_histories(self.builder, self._histories)
+
+    def _note_what_was_not_read(self) -> None:
+        for source in self._sources:
+            if not source.is_read:
+                self.builder.note(source, "skipped" if source.kind == "unreadable" else "left out", source.reason)
+
+    def _note_renumbered_devices(self) -> None:
+        for run in self.runs:
+            for own, shown in run.devices.items():
+                if shown not in (own, run.rank):
+                    what = f"it belongs to a further profile, whose device {own} is shown as device {shown}"
+                    self.builder.note(min(run.sources, key=lambda source: source.kind == "run_info"), "warning", what)
 
     def write(self, title: str) -> None:
-        builder, count = self.builder, max(self.staging.count, 1)
-        timeline = Timeline(builder, self.staging, self.collectives, self.folder)
-        self.collectives.write(builder)
-        starts = [
-            start for start in (timeline.earliest_ns, *(dump.time_ns for dump in self.dumps)) if start is not None
-        ]
-        origin = builder.start_clock(min(starts, default=None))
-        timeline.write(origin, lambda done: self.progress(f"writing, {min(done / count, 1):.0%}"))
-        pairs = faults.join(self.logs.merged(), self.dumps)
-        tensor_dump.write_dumps(builder, self.dumps, origin)
-        faults.write_faults(builder, pairs)
-        chips = [chip for chip in (*(run.chip for run in self.runs), self.logs.chip) if chip]
-        kinds = sorted({source.kind for run in self.runs for source in run.sources})
-        builder.facts |= {"title": title, "imported": " ".join(kinds), "chip": next(iter(chips), "unknown")}
-        builder.facts["first_task_ns"] = timeline.first_task_ns or 0
-        self.progress("indexing")
+        builder = self.builder
+        builder.add_processes(self.runs)
+        timeline = Timeline(builder, self._staging, self._collectives, self._folder)
+        self._collectives.write(builder)
+        starts = [dump.time_ns for dump in self._dumps]
+        if timeline.earliest_ns is not None:
+            starts.append(timeline.earliest_ns)
+        origin_ns = builder.start_clock(min(starts, default=None))
+        timeline.write(origin_ns, lambda done: self._show("writing", done, self._staging.count))
+        for run in self.runs:
+            summaries.write_steps(builder, run, origin_ns)
+        faults_and_dumps = faults.join(self._logs.merged(), self._dumps)
+        tensor_dump.write_dumps(builder, self._dumps, origin_ns)
+        faults.write_faults(builder, faults_and_dumps)
+        self._note_renumbered_devices()
+        self._note_what_was_not_read()
+        builder.facts |= {
+            "title": title,
+            "imported": " ".join(sorted({source.kind for run in self.runs for source in run.sources})),
+            "chip": next((run.chip for run in self.runs if run.chip), self._logs.chip or "unknown"),
+            "first_task_ns": timeline.first_task_ns or 0,
+        }
+        self._progress("indexing")
         builder.finish()
 
 
-@contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    before = {}
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        with suppress(ValueError):  # Not on the main thread.
-            before[number] = signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def convert(sources: list[Source], target: Path, title: str, progress: Progress) -> None:
-    """The trace appears under its name only when it is whole."""
-    if trace := next((source for source in sources if source.kind == "trace"), None):
-        raise trace.refuse("is an npudbg trace already", "Open it as it is, unpacked and by itself")
-    if all(source.kind == "run_info" for source in sources):
-        raise sources[0].refuse("only describes a profile", "Give the folder that it is in")
-    try:
-        with _stopping_cleanly(), tempfile.TemporaryDirectory(prefix=".npudbg-", dir=target.parent) as folder:
-            job = Import(sources, Path(folder), progress)
-            try:
-                job.read()
-                job.write(title)
-            finally:
-                job.builder.close()
-            os.replace(Path(folder, "trace.db"), target)
-    except (OSError, sqlite3.OperationalError) as error:
-        cause = getattr(error, "strerror", error)
-        raise NpudbgError(f"Cannot write {target}: {cause}. Free some space, or choose another place.") from None
-    except OverflowError:
-        raise sources[0].refuse("holds a number that does not fit into 64 bits") from None
+def convert(sources: list[Source], target: Path, title: str, progress: Progress) -> int:
+    """Import the sources, and return how many files were read. The trace appears under its name only when whole."""
+    with workspace(target) as folder:
+        sources = unpacked(sources, folder, progress)
+        read = [source for source in sources if source.is_read]
+        if trace := next((source for source in read if source.kind == "trace"), None):
+            raise trace.refuse("is an npudbg trace already", "Open it as it is, by itself")
+        if all(source.kind == "run_info" for source in read):
+            raise read[0].refuse("only describes a profile", "Give the folder that it is in")
+        job = Import(sources, folder, progress)
+        try:
+            job.read()
+            job.write(title)
+        except OverflowError:
+            raise read[0].refuse("holds a number that does not fit into 64 bits") from None
+        finally:
+            job.builder.close()
+        os.replace(job.path, target)
+    return sum(len(run.sources) for run in job.runs)

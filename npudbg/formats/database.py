@@ -6,9 +6,9 @@ from pathlib import Path
 
 import sqlite_utils
 
-from npudbg.formats.inputs import cached_trace, find_sources
+from npudbg.formats.inputs import find_sources
+from npudbg.formats.opening import prepared_trace, title_of
 from npudbg.trace import opening
-from npudbg.trace.reader import Trace
 
 _CALLER_OF_OPEN_TRACE = 3
 
@@ -18,14 +18,7 @@ def _no_progress(text: str) -> None:
 
 
 def open_database(given: str | PathLike[str]) -> sqlite_utils.Database:
-    path = Path(given)
-    sources = find_sources([path], {})
-    if [(source.kind, source.path) for source in sources] == [("trace", path)]:
-        doubts = opening.prepare(path, _no_progress)
-    else:
-        path = cached_trace(sources, path.absolute().name, _no_progress)
-        with Trace(path) as trace:
-            doubts = trace.import_notes()
+    path, doubts = prepared_trace(find_sources([Path(given)]), title_of(Path(given)), _no_progress)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=_CALLER_OF_OPEN_TRACE)
     return sqlite_utils.Database(opening.connect(path), recursive_triggers=False)

@@ -92,7 +92,7 @@ def _tensors(about: About, side: str) -> Iterator[Tensor]:
         return
     for slot in range(max(len(shapes), len(dtypes))):
         sizes, word, layout = (parts[slot] if slot < len(parts) else "" for parts in (shapes, dtypes, formats))
-        shape = [int(size) for size in re.findall(r"-?[0-9]{1,18}", sizes)]
+        shape = [int(size) for size in re.findall(r"(-?[0-9]{1,18})(?:\.0+)?", sizes)]
         dtype = dtype_name(word) or "undefined"
         size_bytes = item_bytes(dtype)
         for size in shape:
@@ -100,14 +100,19 @@ def _tensors(about: About, side: str) -> Iterator[Tensor]:
         yield Tensor(side == "Output", dtype, shape, layout.strip().upper().removeprefix("FORMAT_"), size_bytes)
 
 
+def _count(value: object) -> int:
+    """Return a number of blocks, which may be written as 16 or as 16.0. Anything else counts as 0."""
+    found = re.fullmatch(r"([0-9]{1,9})(\.0*)?", known(value) or "")
+    return int(found[1]) if found else 0
+
+
 def work_of(name: str | None, about: About) -> Work:
     """Return what a task does, in npudbg's words."""
     kind = kind_of(name, about)
     task_type = known(about.get("Task Type"))
-    blocks = known(about.get("Block Num")) or ""
     attrs = {
         "task type": task_type,
-        "mix blocks": known(about.get("Mix Block Num")),
+        "mix blocks": str(_count(about.get("Mix Block Num"))),
         "hf32": known(about.get("HF32 Eligible")),
     }
     return Work(
@@ -116,7 +121,7 @@ def work_of(name: str | None, about: About) -> Work:
         op_type=known(about.get("OP Type")),
         attrs={key: value for key, value in attrs.items() if value not in (None, "0", "NO")},
         resource=_resource(kind, _as_keyword(task_type or "")),
-        units=int(blocks) if re.fullmatch("[0-9]{1,9}", blocks) else 0,
+        units=_count(about.get("Block Num")),
         tensors=[tensor for side in _SIDES for tensor in _tensors(about, side)],
     )
 

@@ -1,10 +1,9 @@
-"""Tells what a file is by its content."""
+"""Tells what kind of file a source is, by its content."""
 
 import re
 
-from npudbg.errors import NpudbgError
-from npudbg.formats.files import HEAD_BYTES, Source, decoded
-from npudbg.formats.tables import find_header
+from npudbg.formats.files import HEAD_BYTES, Refusal, Source, tidied
+from npudbg.formats.headers import find_header
 from npudbg.trace.format import is_trace
 
 LOG_MARKS = re.compile(
@@ -13,56 +12,93 @@ LOG_MARKS = re.compile(
     r"(?:error code|ErrCode|failed)(?: is|:|=) ?[125]0[07]\d{3}\b",
     re.MULTILINE,
 )
+_JSON_START = re.compile(r'^[ \t]*(\[\s*\{|\{\s*")', re.MULTILINE)
 _JSON_MARKS = {
     "chrome": r'"traceEvents"\s*:|"ph"\s*:\s*"|"deviceProperties"\s*:',
     "communication": r'"Communication Time Info"|"(p2p|collective)"\s*:\s*\{',
     "run_info": r'"platform_version"\s*:|"DeviceInfo"\s*:|"experimental_config"\s*:',
 }
+_LOG_NAME = re.compile(r"\.(log|txt|out|err)$", re.IGNORECASE)
+_TABLE_NAME = re.compile("op_summary|kernel_details|task_time|op_statistic|operator_memory|memory_record")
+_OTHER_ARCHIVE_MARKS = {"7z": b"7z\xbc\xaf", "RAR": b"Rar!", "Zstandard": b"\x28\xb5\x2f\xfd"}
+_OLD_WORKBOOK_MARK = b"\xd0\xcf\x11\xe0"
 _WHAT_IS_READ = "npudbg reads its own traces, and profiles, memory snapshots, error logs and dumps; see docs/imports.md"
 
 
-def _is_dump(head: bytes) -> bool:
-    return 0 < int.from_bytes(head[:8], "little") < 1 << 26 and bool(re.match(rb"\n[\x01-\x08]\d\.\d", head[8:]))
-
-
-def kind_of(source: Source, is_given: bool) -> str | None:
-    """A file that was named by itself is searched to its end for the lines of a log."""
-    head = source.head()
+def _binary_kind(head: bytes) -> str | None:
     if head.startswith(b"SQLite format 3"):
         return "trace" if is_trace(head) else "database"
-    if re.match(rb"\x80[\x02-\x05]", head):
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if re.match(rb"ustar(\0|  \0)", head[257:]):
+        return "tar"
+    if re.match(rb"\x80[\x02-\x05]", head):  # A pickle starts with the number of its protocol.
         return "snapshot"
-    if _is_dump(head):
-        return "dump"
-    start = next(source.text_pieces(HEAD_BYTES), b"")
-    if b"\0" in start.strip(b"\0")[:4096]:
+    header_bytes = int.from_bytes(head[:8], "little")
+    starts_with_version = re.match(rb"\n[\x01-\x08]\d\.\d", head[8:])
+    return "dump" if 0 < header_bytes < 1 << 26 and starts_with_version else None
+
+
+def _is_text(start: str) -> bool:
+    """Return False if much of a file's start is no text. A log that was rotated in place may begin with zeros."""
+    sample = start.strip("\0")[:4096]
+    return sample.count("\0") + sample.count("\ufffd") <= len(sample) // 10
+
+
+def _json_kind(text: str) -> str | None:
+    kind = next((kind for kind, mark in _JSON_MARKS.items() if re.search(mark, text)), None)
+    is_matrix = kind == "communication" and "Communication Time Info" not in text and "Transit Size" in text
+    return None if is_matrix else kind
+
+
+def _text_kind(source: Source, is_given: bool) -> str | None:
+    start = next(source.text_pieces(HEAD_BYTES))
+    if not _is_text(start):
         return None
-    lines = [decoded(line) for line in start.splitlines()]
-    text = "\n".join(lines)
-    if re.match(r'\s*(\[\s*\{|\{\s*")', text):
-        kind = next((kind for kind, mark in _JSON_MARKS.items() if re.search(mark, text)), None)
-        if kind == "communication" and "Communication Time Info" not in text and "Transit Size" in text:
-            return None  # A communication matrix.
-        if kind or (is_given and len(start) >= HEAD_BYTES and not LOG_MARKS.search(text)):
-            return kind or "chrome"
+    lines = re.split(r"\r\n?|\n", tidied(start))
+    text = "\n".join(lines).lstrip()
+    json_start = _JSON_START.search(text)
+    json_kind = _json_kind(text) if json_start else None
+    is_json = json_start is not None and json_start.start() == 0
+    if is_json and json_kind:
+        return json_kind
     header = find_header(lines)
     if header and not header.missing:
         return header.kind
     if LOG_MARKS.search(text):
         return "log"
-    if header and is_given:
+    if json_kind:
+        first_line = text.partition("\n")[0]
+        raise source.refuse(f"has the text {first_line[:40]!r} before its JSON", "Remove all that is not JSON")
+    if is_json and is_given and len(start) >= HEAD_BYTES - 1:
+        return "chrome"  # A timeline may have a long header before its first event.
+    if header and (is_given or _TABLE_NAME.match(source.path.name)):
         raise source.refuse(f"looks like a table of the kind {header.kind}, but has no column {header.missing!r}")
-    is_searched = is_given or re.search(r"\.(log|txt|out|err)(\.gz)?$", source.path.name)
-    return "log" if is_searched and any(map(LOG_MARKS.search, source.lines())) else None
+    if is_given or _LOG_NAME.search(source.unpacked_name):
+        return "log" if any(map(LOG_MARKS.search, source.lines())) else None
+    return None
 
 
-def unknown(source: Source) -> NpudbgError:
-    if not source.head().strip():
+def kind_of(source: Source, is_given: bool) -> str | None:
+    """Return the file's kind, or None if it has none that npudbg reads.
+
+    A file that the user named, and did not merely leave in a folder, is searched to its end for the lines of a log.
+    """
+    return _binary_kind(source.head()) or _text_kind(source, is_given)
+
+
+def unknown(source: Source) -> Refusal:
+    """Return the error for a file of no known kind, with a hint where it is plain what the file is."""
+    head = source.head()
+    if not head.strip():
         return source.refuse("is empty")
     if source.path.suffix == ".py":
         return source.refuse("is not an npudbg trace", f"To record it, use `npudbg run {source.name}`")
-    if source.head().startswith((b"NPUDBGOM", b"IMOD")) or source.path.suffix in (".om", ".onnx"):
+    if head.startswith((b"NPUDBGOM", b"IMOD")) or source.path.suffix in (".om", ".onnx"):
         return source.refuse("is a model, not a trace", "Record a program that loads it; see docs/models.md")
-    if source.head().startswith(b"PK\x03\x04") or source.head()[257:262] == b"ustar":
-        return source.refuse("is an archive or a workbook", "Unpack it, or save the sheet as CSV")
+    if head.startswith(_OLD_WORKBOOK_MARK):
+        return source.refuse("is a workbook", "Save the sheet as CSV")
+    for name, mark in _OTHER_ARCHIVE_MARKS.items():
+        if head.startswith(mark):
+            return source.refuse(f"is packed with {name}, which npudbg cannot unpack", "Unpack it first")
     return source.refuse("is not an npudbg trace, nor any file that npudbg can import", _WHAT_IS_READ)

@@ -1,130 +1,208 @@
-"""Users' files as bytes and as lines, whatever their compression and encoding."""
+"""A user's file as bytes, as text and as lines, whether it is compressed or not."""
 
-import codecs
+import bz2
+import gzip
+import io
+import lzma
+import re
+import shutil
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from npudbg.errors import NpudbgError
+from npudbg.text import size
 
 PIECE_BYTES = 1 << 20
 HEAD_BYTES = 1 << 16
-_LARGEST_UNPACKED, _FREE_UNPACKED, _HIGHEST_RATIO = 256 << 30, 256 << 20, 500
+LARGEST_BYTES_BY_KIND = {"snapshot": 4 << 30, "dump": 8 << 30, "communication": 1 << 30, "run_info": 64 << 20}
+"""The limits of the kinds that are read into memory whole. All others are read piece by piece."""
 _LONGEST_LINE = 16 << 20
+_ALWAYS_UNPACKED_BYTES = 256 << 20
+_MOST_UNPACKED_BYTES = 256 << 30
+_HIGHEST_RATIO = 500
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9]1AY", bz2.open),
+    "xz": (rb"\xfd7zXZ", lzma.open),
+}
+_ENCODINGS = ["utf_16", "utf_8", "gb18030", "utf_16_le", "utf_16_be"]
+"""The encodings that are read. Of those that fit a file, the first counts."""
+_HIGH_BYTES = bytes(range(0x80, 0x100))
+_INVISIBLE = str.maketrans({"\0": None, "\ufeff": None, "\u00a0": " "})
+Progress = Callable[[str], object]
+"""A function that is told now and then, in a few words, how far the work is."""
 
 
-def decoded(raw: bytes) -> str:
-    for encoding in ("utf-8", "gb18030"):
-        try:
-            return raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return raw.decode("cp1252", "replace")
+class Refusal(NpudbgError):
+    """A file cannot be imported. `problem` says why, in words that follow the file's name."""
 
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    sample = head[:256]
-    for encoding, zeros, letters in (
-        ("utf-16-le", sample[1::2], sample[::2]),
-        ("utf-16-be", sample[::2], sample[1::2]),
-    ):
-        if len(sample) >= 8 and zeros.count(0) > 0.7 * len(zeros) and letters.count(0) == 0:
-            return encoding
-    return None
+    def __init__(self, name: str, problem: str, next_step: str) -> None:
+        super().__init__(f"{name} {problem}. {next_step}.")
+        self.problem = problem
 
 
 @dataclass(eq=False)
 class Source:
-    """One input file. `name` is what messages call it, and `kind` what it was found to be."""
+    """One input file. `name` is what messages call it, and `kind` what it was found to be.
+
+    Two kinds stand for files that are named to the user but not read, and `reason` then says why: "unreadable" for a
+    file that has a problem, and "other" for one that is of no use to npudbg.
+    """
 
     path: Path
     name: str
     kind: str = ""
+    reason: str = ""
     is_cut: bool = False
-    """Whether it is a gzip file that ends too early."""
-    on_read: Callable[[int], object] = field(default=int, repr=False)
+    """Whether the file is compressed and ends too early. This is known once it has been read to its end."""
+    on_read: Callable[[int], object] | None = field(default=None, repr=False)
+    """Called with the number of stored bytes that were read since the last call."""
 
-    def refuse(self, problem: str, next_step: str = "Copy it again, or export it anew") -> NpudbgError:
-        return NpudbgError(f"{self.name} {problem}. {next_step}.")
-
-    def _stored(self, file: IO[bytes], size_bytes: int) -> Iterator[bytes]:
-        while piece := file.read(size_bytes):
-            self.on_read(len(piece))
-            yield piece
-
-    def _unpacked(self, file: IO[bytes], size_bytes: int) -> Iterator[bytes]:
-        unpacker, total = zlib.decompressobj(31), 0
-        for packed in self._stored(file, HEAD_BYTES):
-            while packed.strip(b"\0") if unpacker.eof else packed:
-                if unpacker.eof:
-                    unpacker = zlib.decompressobj(31)
-                try:
-                    piece = unpacker.decompress(packed, size_bytes)
-                except zlib.error as error:
-                    raise self.refuse(f"is a damaged gzip file ({str(error).rpartition(': ')[2]})") from None
-                total += len(piece)
-                if total > min(max(_FREE_UNPACKED, _HIGHEST_RATIO * file.tell()), _LARGEST_UNPACKED):
-                    limit = f"unpacks to more than {_HIGHEST_RATIO} times its size, or to more than 256 GiB"
-                    raise self.refuse(limit, "If it is what it should be, unpack it first")
-                yield piece
-                packed = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-        yield unpacker.flush()
-        self.is_cut = not unpacker.eof
-
-    def pieces(self, size_bytes: int = PIECE_BYTES) -> Iterator[bytes]:
-        try:
-            with self.path.open("rb") as file:
-                is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
-                yield from filter(None, (self._unpacked if is_gzip else self._stored)(file, size_bytes))
-        except OSError as error:
-            raise self.refuse(f"cannot be read: {error.strerror}", "Check the path and its permissions") from None
+    @property
+    def is_read(self) -> bool:
+        return self.kind not in ("unreadable", "other")
 
     @property
     def unpacked_name(self) -> str:
-        return self.path.name.removesuffix(".gz")
+        """The file's own name, without the suffix of a compression."""
+        return re.sub(r"(?<=.)\.(gz|bz2|xz)$", "", self.path.name, flags=re.IGNORECASE)
 
-    def is_packed(self) -> bool:
-        with self.path.open("rb") as file:
-            return file.read(2) == b"\x1f\x8b"
+    def refuse(self, problem: str, next_step: str = "Copy it again, or export it anew") -> Refusal:
+        """Return the error that turns this file down."""
+        return Refusal(self.name, problem, next_step)
 
-    def copy_to(self, target: Path) -> None:
-        with target.open("wb") as file:
-            file.writelines(self.pieces())
+    def unreadable(self, error: OSError) -> Refusal:
+        return self.refuse(f"cannot be read: {error.strerror}", "Check the path and its permissions")
 
-    def text(self) -> str:
-        return decoded(b"".join(self.text_pieces()))
+    def check_size(self, size_bytes: int) -> None:
+        """Refuse the file if its kind has a limit and it has more bytes than that."""
+        limit = LARGEST_BYTES_BY_KIND.get(self.kind)
+        if limit is not None and size_bytes > limit:
+            raise self.refuse(f"is larger than {size(limit)}, the limit for the kind {self.kind}", "Capture less")
+
+    def check_growth(self, packed_bytes: int, unpacked_bytes: int) -> None:
+        """Refuse the file if it unpacks to more than real data does, as a file that was made to fill a disk would."""
+        if unpacked_bytes > _MOST_UNPACKED_BYTES:
+            limit = size(_MOST_UNPACKED_BYTES)
+        elif unpacked_bytes > max(_ALWAYS_UNPACKED_BYTES, _HIGHEST_RATIO * packed_bytes):
+            limit = f"{_HIGHEST_RATIO} times its size"
+        else:
+            return
+        raise self.refuse(f"unpacks to more than {limit}", "If it is what it should be, unpack it first")
+
+    @cached_property
+    def compression(self) -> str | None:
+        """The name of the file's compression, or None."""
+        try:
+            with self.path.open("rb") as file:
+                start = file.read(8)
+        except OSError as error:
+            raise self.unreadable(error) from None
+        return next((name for name, (mark, _) in _COMPRESSIONS.items() if re.match(mark, start)), None)
+
+    def open(self) -> io.BufferedReader:
+        """Open the file's unpacked bytes. A read that fails raises a `Refusal`."""
+        return io.BufferedReader(_Content(self), HEAD_BYTES)
 
     def head(self) -> bytes:
-        return next(self.pieces(HEAD_BYTES), b"")
+        with self.open() as file:
+            return file.read(HEAD_BYTES)
 
     def whole(self) -> bytes:
-        most_bytes = 4 << 30 if self.kind == "snapshot" else 8 << 30
-        pieces, total = [], 0
-        for piece in self.pieces():
-            pieces.append(piece)
-            if (total := total + len(piece)) > most_bytes:
-                raise self.refuse(f"is larger than the {most_bytes >> 20:,} MiB that its kind may have", "Capture less")
-        return b"".join(pieces)
+        content = io.BytesIO()
+        with self.open() as file:
+            shutil.copyfileobj(file, content, PIECE_BYTES)
+        return content.getvalue()
 
-    def text_pieces(self, size_bytes: int = PIECE_BYTES) -> Iterator[bytes]:
-        """With no byte order mark, and in UTF-8 if it was in UTF-16."""
-        decoder = None
-        for number, piece in enumerate(self.pieces(size_bytes)):
-            if number == 0 and (wide := _wide_encoding(piece)):
-                decoder = codecs.getincrementaldecoder(wide)("replace")
-            piece = decoder.decode(piece).encode() if decoder else piece
-            yield piece.removeprefix(codecs.BOM_UTF8) if number == 0 else piece
+    def copy_to(self, target: Path) -> None:
+        """Write the unpacked bytes into a file."""
+        with self.open() as file, target.open("wb") as copy:
+            shutil.copyfileobj(file, copy, PIECE_BYTES)
+
+    @cached_property
+    def _encoding(self) -> str:
+        import charset_normalizer  # A command that opens only traces need not wait for it.
+
+        whole_characters = self.head().rstrip(_HIGH_BYTES)
+        fitting = charset_normalizer.from_bytes(whole_characters, cp_isolation=_ENCODINGS)
+        return min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
+
+    def _open_text(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(self.open(), self._encoding, errors="replace", newline="")
+
+    def text_pieces(self, length: int = PIECE_BYTES) -> Iterator[str]:
+        """Yield the text in pieces of any content, without a byte order mark."""
+        with self._open_text() as file:
+            yield file.read(length).removeprefix("\ufeff")
+            while piece := file.read(length):
+                yield piece
+
+    def text(self) -> str:
+        return "".join(self.text_pieces())
 
     def lines(self) -> Iterator[str]:
-        """With their ends. Each is decoded by itself, since logs mix encodings."""
-        rest = b""
-        for piece in self.text_pieces():
-            *lines, rest = (rest + piece).replace(b"\0", b"").splitlines(keepends=True) or [b""]
-            if len(rest) > _LONGEST_LINE:
-                raise self.refuse("has a line of more than 16 MiB", "Check that it is the right file")
-            yield from map(decoded, lines)
-        yield decoded(rest)
+        """Yield the tidied lines, with their ends."""
+        with self._open_text() as file:
+            while line := file.readline(_LONGEST_LINE):
+                line = tidied(line)
+                if len(line) >= _LONGEST_LINE:
+                    raise self.refuse("has a line of more than 16 MiB", "Check that it is the right file")
+                if line:
+                    yield line
+
+
+def tidied(text: str) -> str:
+    """Return the text without the invisible differences that copying and pasting brings, such as no-break spaces."""
+    if text.isascii():
+        return text.replace("\0", "")
+    return unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+
+
+class _Content(io.RawIOBase):
+    """The unpacked bytes of a source, with its limits enforced. A compressed file that is cut off ends there."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._stored_bytes = 0
+        self._unpacked_bytes = 0
+        self._open_files = ExitStack()
+        compression = source.compression
+        self._stored = self._open_files.enter_context(source.path.open("rb"))
+        self._unpacked = self._stored
+        if compression:
+            _, open_packed = _COMPRESSIONS[compression]
+            self._unpacked = self._open_files.enter_context(open_packed(self._stored))
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._open_files.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        source = self._source
+        try:
+            count = self._unpacked.readinto1(buffer)
+        except EOFError:
+            source.is_cut = True
+            return 0
+        except (OSError, zlib.error, lzma.LZMAError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise source.unreadable(error) from None
+            raise source.refuse(f"is a damaged {source.compression} file ({error})") from None
+        position = self._stored.tell()
+        if source.on_read:
+            source.on_read(position - self._stored_bytes)
+        self._stored_bytes = position
+        self._unpacked_bytes += count
+        source.check_size(self._unpacked_bytes)
+        if source.compression:
+            source.check_growth(position, self._unpacked_bytes)
+        return count

@@ -1,110 +1,142 @@
-"""Finds the files to import, and keeps converted traces in the user's cache folder."""
+"""Finds the files behind the paths that a user gives, and the kind of each."""
 
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
-import xxhash
-
-from npudbg import __version__
 from npudbg.errors import NpudbgError
-from npudbg.folders import cache_folder
 from npudbg.formats import detect
-from npudbg.formats.files import PIECE_BYTES, Source
-from npudbg.trace.format import FORMAT_VERSION
+from npudbg.formats.files import Refusal, Source
+from npudbg.text import listed
+from npudbg.trace.reader import Trace
 
-IMPORTER_VERSION = 1
-"""Raise it whenever an import's result changes, so that cached ones are made anew."""
-_MOST_FILES = 200_000
-_CACHE_BYTES = 20 << 30
-_RAW_FOLDERS = re.compile(r"data|sqlite|FRAMEWORK|logs?|mindstudio_profiler_log")
-Progress = Callable[[str], object]
-
-
-def _is_profile_folder(folder: Path) -> bool:
-    return bool(re.fullmatch(r"PROF_.*|device_\d+|host|.*_ascend_(pt|ms)", folder.name))
+MOST_FILES = 200_000
+ARCHIVE_KINDS = ("zip", "tar")
+OF_NO_KNOWN_KIND = "of no kind that npudbg reads"
+_PROFILER_FOLDER = re.compile(r"PROF_.*|device_\d+|host|.*_ascend_(pt|ms)")
+_RAW_FOLDER = re.compile(r"data|sqlite|FRAMEWORK|logs?|mindstudio_profiler_log")
+_ARCHIVE_NAME = re.compile(r"\.(zip|tar|tgz|tbz2|txz)$", re.IGNORECASE)
+_DATA_NAME = re.compile(r"\.(csv|json|db|pkl|pickle|xlsx?|7z|rar|zst)$", re.IGNORECASE)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Past the raw data and the profiler's own logs."""
-    for at, folders, files in os.walk(folder):
-        is_raw = _is_profile_folder(Path(at).absolute())
-        folders[:] = sorted(n for n in folders if not (n.startswith(".") or (is_raw and _RAW_FOLDERS.fullmatch(n))))
-        yield from (path for name in sorted(files) if not name.startswith(".") and (path := Path(at, name)).is_file())
+def is_passed_over(parts: Sequence[str]) -> bool:
+    """Return whether the path with these parts is hidden, is macOS's litter, or lies in a profiler's raw data."""
+    if any(part.startswith(".") or part == "__MACOSX" for part in parts):
+        return True
+    return any(_PROFILER_FOLDER.fullmatch(outer) and _RAW_FOLDER.fullmatch(inner) for outer, inner in pairwise(parts))
 
 
-def _in_folder(folder: Path) -> list[Source]:
-    found = []
-    for number, path in enumerate(_walk(folder)):
-        if number > _MOST_FILES:
-            raise NpudbgError(f"{folder} holds more than {_MOST_FILES:,} files. Name the profile's own folder.")
-        source = Source(path, str(path))
-        try:
-            source.kind = detect.kind_of(source, is_given=False) or ""
-        except NpudbgError:
+def _files_in(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder, onerror=on_error):
+        parent_name = os.path.basename(os.path.abspath(parent)).lstrip(".")
+        folders[:] = sorted(name for name in folders if not is_passed_over([parent_name, name]))
+        paths = (Path(parent, name) for name in sorted(files) if not is_passed_over([name]))
+        yield from filter(os.path.isfile, paths)
+
+
+def _identified(source: Source, is_given: bool) -> Source:
+    """Set the source's kind, and refuse it from its size alone if that is past the kind's limit."""
+    source.kind = detect.kind_of(source, is_given) or ""
+    source.check_size(source.path.stat().st_size)
+    return source
+
+
+def _found_in_folder(path: Path, name: str) -> Source | None:
+    """Return the source for a file in a folder, or None if nobody would expect it to be read."""
+    source = Source(path, name)
+    try:
+        _identified(source, is_given=False)
+    except Refusal as refusal:
+        return Source(path, name, "unreadable", f"the file {refusal.problem}")
+    # Checkpoints, workbooks and Python packages are zip files too, so in a folder an archive needs the name of one.
+    is_zip_of_other_use = source.kind in ARCHIVE_KINDS and not _ARCHIVE_NAME.search(source.unpacked_name)
+    if source.kind and not is_zip_of_other_use:
+        return source
+    if _DATA_NAME.search(source.unpacked_name):
+        return Source(path, name, "other", OF_NO_KNOWN_KIND)
+    return None
+
+
+def _main_trace(traces: list[Source], folder_name: str) -> Source:
+    """Return the one trace that is not the trace of another one's worker process."""
+    of_workers: set[str] = set()
+    for source in traces:
+        if len(traces) > 1 and not source.compression:
+            with Trace(source.path) as trace:
+                of_workers.update(path.name for path in trace.process_traces())
+    main = [source for source in traces if source.path.name not in of_workers] or traces
+    if len(main) > 1:
+        names = listed([source.path.name for source in main])
+        raise NpudbgError(f"{folder_name} holds several traces: {names}. Give one of them by itself.")
+    return main[0]
+
+
+def _chosen(found: list[Source], folder_name: str) -> list[Source]:
+    """Decide what a folder stands for: the files that can be imported, or else its archives, or else its one trace."""
+    archives = [source for source in found if source.kind in ARCHIVE_KINDS]
+    traces = [source for source in found if source.kind == "trace"]
+    has_data = any(source.is_read and source.kind not in (*ARCHIVE_KINDS, "trace", "run_info") for source in found)
+    if has_data or archives:
+        for source in traces:
+            source.kind = "other"
+            source.reason = "an npudbg trace, which must be given by itself"
+        for source in archives if has_data else ():
             source.kind = "unreadable"
-        found += [source] * (source.kind not in ("", "trace"))
-    if all(source.kind in ("run_info", "unreadable") for source in found):
-        raise NpudbgError(
-            f"{folder} holds no profile, snapshot, log or dump. If it has only a profiler's raw data, export that "
-            "first with `msprof --export=on`."
-        )
-    return found
+            source.reason = "an archive beside other files may hold the same, so it is unpacked only if you name it"
+        return found
+    if traces:
+        return [_main_trace(traces, folder_name)]
+    problem = f"{folder_name} holds no profile, snapshot, log or dump that can be read."
+    if unreadable := next((source for source in found if source.kind == "unreadable"), None):
+        raise NpudbgError(f"{problem} {unreadable.name}: {unreadable.reason}.")
+    raise NpudbgError(f"{problem} If it has only a profiler's raw data, export that first with `msprof --export=on`.")
 
 
-def find_sources(paths: Sequence[Path], names: dict[Path, str] | None = None) -> list[Source]:
+def sources_in_folder(folder: Path, folder_name: str, also: Sequence[Source] = ()) -> list[Source]:
+    """Return the sources in a folder and below it. `also` are files that belong there but could not be put there."""
+    found = list(also)
+
+    def name_of(path: Path) -> str:
+        return str(Path(folder_name, path.relative_to(folder)))
+
+    def note_unreadable_folder(error: OSError) -> None:
+        path = Path(error.filename)
+        found.append(Source(path, name_of(path), "unreadable", f"the folder cannot be read: {error.strerror}"))
+
+    for count, path in enumerate(_files_in(folder, note_unreadable_folder), 1):
+        if count > MOST_FILES:
+            raise NpudbgError(f"{folder_name} holds more than {MOST_FILES:,} files. Name the profile's own folder.")
+        if source := _found_in_folder(path, name_of(path)):
+            found.append(source)
+    return _chosen(found, folder_name)
+
+
+def _sources_at(path: Path, name: str) -> list[Source]:
+    source = Source(path, name)
+    try:
+        mode = path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        raise source.refuse("does not exist", "Check the path, or record it with `npudbg run -o`") from None
+    except OSError as error:
+        raise source.unreadable(error) from None
+    if stat.S_ISDIR(mode):
+        return sources_in_folder(path, name)
+    if not stat.S_ISREG(mode):
+        raise source.refuse("is neither a file nor a folder", "To read a pipe, give - as the path")
+    if not _identified(source, is_given=True).kind:
+        raise detect.unknown(source)
+    return [source]
+
+
+def find_sources(paths: Sequence[Path], names: Mapping[Path, str] | None = None) -> list[Source]:
+    """Return the sources behind these paths, each once. `names` tells what messages should call some of the paths."""
     found: dict[Path, Source] = {}
     for path in paths:
-        if not path.exists():
-            raise NpudbgError(f"{path} does not exist. Check the path, or record it with `npudbg run -o`.")
-        if path.is_dir():
-            sources = _in_folder(path)
-        elif path.is_file():
-            source = Source(path, (names or {}).get(path, str(path)))
-            source.kind, sources = detect.kind_of(source, is_given=True) or "", [source]
-            if not source.kind:
-                raise detect.unknown(source)
-        else:
-            raise NpudbgError(f"{path} is neither a file nor a folder. To read a pipe, give - as the path.")
-        found |= {source.path.resolve(): source for source in sources}
+        for source in _sources_at(path, (names or {}).get(path, str(path))):
+            real_path = source.path.resolve()
+            if source.is_read or real_path not in found:
+                found[real_path] = source
     return list(found.values())
-
-
-def _key(sources: list[Source]) -> str:
-    """Names count too: they tell ranks apart, and a dump's task."""
-    hasher = xxhash.xxh3_128(f"{__version__} {FORMAT_VERSION} {IMPORTER_VERSION}".encode())
-    top = os.path.commonpath([source.path.absolute().parent for source in sources])
-    for source in sources:
-        hasher.update(os.fsencode(f"{source.path.absolute().relative_to(top)} {source.kind} "))
-        with suppress(OSError), source.path.open("rb") as file:
-            while piece := file.read(PIECE_BYTES):
-                hasher.update(piece)
-    return hasher.hexdigest()
-
-
-def _evict(folder: Path, kept: Path) -> None:
-    """The least recently used go first."""
-    with suppress(OSError):
-        entries = sorted(((entry.stat(), entry) for entry in folder.iterdir()), key=lambda pair: -pair[0].st_mtime)
-        total = 0
-        for facts, entry in entries:
-            total += facts.st_size
-            if total > _CACHE_BYTES and entry != kept:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-
-def cached_trace(sources: list[Source], title: str, progress: Progress) -> Path:
-    folder = cache_folder("imports")
-    path = folder / f"{_key(sources)}.db"
-    if path.exists():
-        with suppress(OSError):
-            path.touch()
-    else:
-        from npudbg.formats.convert import convert
-
-        convert(sources, path, title, progress)
-        _evict(folder, path)
-    return path

@@ -36,9 +36,7 @@ class Lookup:
         key = track.run, track.thread
         if key not in self._threads:
             name = track.name or f"thread {track.thread}"
-            if self._builder.several_runs:
-                name = f"d{self._builder.device(track.run)} {name}"
-            self._threads[key] = self._builder.add_thread(name), [], [], []
+            self._threads[key] = self._builder.add_thread_of(track.run, name), [], [], []
         return *self._threads[key], track.role != "framework"
 
     def name(self, text_id: int) -> int:
@@ -73,4 +71,4 @@ class Lookup:
             found = re.fullmatch(r"\D*([0-9]{1,18})", track.thread)
             number = int(found[1]) if found else UNKNOWN
         device = self._builder.device(track.run, device if device >= 0 else track.device)
-        return self._builder.stream(device, None if number == UNKNOWN else number, is_collective)
+        return self._builder.stream(track.run.process_id, device, None if number == UNKNOWN else number, is_collective)

@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from npudbg.formats.builder import Builder
+from npudbg.formats.headers import folded
 from npudbg.formats.runs import Run
-from npudbg.formats.summaries import finish_table
-from npudbg.formats.tables import Table
+from npudbg.formats.summaries import finish_table, is_rounded
+from npudbg.formats.tables import Row, Table
 from npudbg.trace.importing.records import Allocation, MemoryEvent
 from npudbg.trace.rows import MemoryAction
 
 TOTALS = ("allocated", "reserved", "active")
+_COMPONENTS = {name.lower(): name for name in ("APP", "PTA", "GE", "PTA+GE", "WORKSPACE")}
 Totals = list[int | None]
 """The bytes of a pool that are allocated, reserved and active."""
 
@@ -89,40 +91,60 @@ def add_lifetimes(builder: Builder, run: Run, lifetimes: list[Lifetime], with_to
             add_totals(builder, device, allocation.pool, time_ns, totals)
 
 
-def _device(table: Table, row: list[str]) -> int | None:
-    found = re.search(r":(\d{1,6})$", table.text(row, "devicetype") or "")
-    return int(found[1]) if found else table.identifier(row, "deviceid")
+def _device(table: Table, row: Row) -> int | None:
+    found = re.search(r":\s*(\d{1,6})$", table.text(row, "Device Type") or "")
+    return int(found[1]) if found else table.identifier(row, "Device_id")
 
 
-def _totals(table: Table, row: list[str], prefix: str) -> Totals:
-    return [table.size_bytes(row, f"{prefix}total{name}") for name in TOTALS]
+def _totals(table: Table, row: Row, prefix: str = "") -> Totals:
+    return [table.size_bytes(row, f"{prefix} total {name}") for name in TOTALS]
 
 
-def _on_the_device(table: Table) -> Iterable[list[str]]:
-    return (row for row in table if (table.text(row, "devicetype") or "").upper() != "CPU")
+def _device_rows(builder: Builder, table: Table, time_column: str) -> Iterator[Row]:
+    """Yield the rows that are about a device's memory, and note if their times have lost digits."""
+    if is_rounded(table, time_column):
+        what = "its timestamps were rounded, as by a spreadsheet, so the order of events is inexact"
+        builder.note(table.source, "warning", what)
+    for row in table:
+        if (table.text(row, "Device Type") or "").upper() == "CPU":
+            builder.note(table.source, "left out", "rows about the host's memory", 1)
+        else:
+            yield row
 
 
 def read_operator_memory(builder: Builder, run: Run, table: Table) -> None:
-    lives = []
-    for row in _on_the_device(table):
-        born, died = (table.scaled(row, name, table.digits_to_ns(name)) for name in ("allocationtime", "releasetime"))
-        size_bytes = table.size_bytes(row, "size")
-        if size_bytes is None or (born, died) == (None, None):
-            table.unreadable += 1
-        else:
-            totals = _totals(table, row, "allocation"), _totals(table, row, "release")
-            lives.append(Lifetime(_device(table, row), table.text(row, "name"), abs(size_bytes), born, died, *totals))
-    add_lifetimes(builder, run, lives, with_totals=not run.of_kind("memory_record"))
-    finish_table(builder, table, len(lives))
+    lifetimes = []
+    for row in _device_rows(builder, table, "Allocation Time"):
+        alloc_ns = table.nanoseconds(row, "Allocation Time")
+        free_ns = table.nanoseconds(row, "Release Time")
+        size_bytes = table.size_bytes(row, "Size")
+        if size_bytes is None or (alloc_ns is None and free_ns is None):
+            table.skip(row)
+            continue
+        lifetime = Lifetime(
+            device=_device(table, row),
+            name=table.text(row, "Name"),
+            size_bytes=abs(size_bytes),
+            alloc_ns=alloc_ns,
+            free_ns=free_ns,
+            totals_after_alloc=_totals(table, row, "Allocation"),
+            totals_after_free=_totals(table, row, "Release"),
+        )
+        lifetimes.append(lifetime)
+    add_lifetimes(builder, run, lifetimes, with_totals=not run.of_kind("memory_record"))
+    finish_table(builder, table, len(lifetimes))
 
 
 def read_memory_record(builder: Builder, run: Run, table: Table) -> None:
-    count, digits = 0, table.digits_to_ns("timestamp")
-    for row in _on_the_device(table):
-        time_ns, component = table.scaled(row, "timestamp", digits), table.text(row, "component")
-        if time_ns is None or component is None:
-            table.unreadable += 1
-        else:
-            add_totals(builder, builder.device(run, _device(table, row)), component, time_ns, _totals(table, row, ""))
-            count += 1
+    count = 0
+    for row in _device_rows(builder, table, "Timestamp"):
+        time_ns = table.nanoseconds(row, "Timestamp")
+        component = table.text(row, "Component")
+        totals = _totals(table, row)
+        if time_ns is None or component is None or all(total is None for total in totals):
+            table.skip(row)
+            continue
+        count += 1
+        component = _COMPONENTS.get(folded(component).rstrip("."), component)
+        add_totals(builder, builder.device(run, _device(table, row)), component, time_ns, totals)
     finish_table(builder, table, count)

@@ -44,7 +44,7 @@ def _connect(source: Source, folder: Path) -> sqlite3.Connection:
     """
     log = source.path.with_name(source.path.name + "-wal")
     has_log = log.is_file() and log.stat().st_size > 0
-    if source.is_packed() or has_log:
+    if source.compression or has_log:
         copy = folder / "input.db"
         source.copy_to(copy)
         if has_log:

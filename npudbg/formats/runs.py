@@ -1,36 +1,40 @@
-"""Sorts files into runs, one per rank, and picks the files of each run that say everything once."""
+"""Sorts files into runs, and picks those files of each run that say everything once.
 
-import json
+A run is what one process profiled: one rank of a job, or one of several profiles that were given together. Profilers
+write the same tasks in several forms, so reading all files of a run would count them more than once.
+"""
+
 import re
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from npudbg.formats.files import Source
+from npudbg.formats.headers import REQUIRED_COLUMNS
+from npudbg.formats.tables import Table
 
 _ONCE_IN_A_RUN = ("op_summary", "task_time", "chrome", "database", "snapshot", "communication", "step_trace_time")
-_FAMILIES = {
-    "0": "Ascend310",
-    "1": "Ascend910A",
-    "4": "Ascend310P",
-    "5": "Ascend910B",
-    "7": "Ascend310B",
-    "15": "Ascend950",
-}
-_FRAMEWORKS_OWN = re.compile("trace_view|kernel_details|ascend_pytorch|ascend_mindspore")
+_MANY_IN_A_RUN = ("log", "dump", "run_info")
+_FRAMEWORKS_NAME = re.compile("trace_view|kernel_details|ascend_pytorch|ascend_mindspore")
+_MSPROFS_NAME = re.compile("^(msprof|op_summary|communication.json|[a-z_]+.csv)")
+_EXPORT_TIME = re.compile(r"_(\d{14})(?=\.)")
+_SLICE = re.compile(r"_slice_(\d{1,9})")
 
 
 @dataclass(eq=False)
 class Run:
     sources: list[Source] = field(default_factory=list)
     rank: int | None = None
+    process_id: int = 1
     own_device: int | None = None
-    """The first device that its files name."""
+    """The first device that the run's files name."""
     chip: str | None = None
     devices: dict[int, int] = field(default_factory=dict)
-    """From the numbers in its files to the trace's."""
-    left_out: list[Source] = field(default_factory=list)
+    """The trace's number for each device number in the run's files."""
+    steps: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The first start and the last end of the tasks of each step, where only a table tells the steps."""
 
     def main_device(self) -> int:
         """Return the device that is meant where a file of this run names none."""
@@ -42,114 +46,181 @@ class Run:
         return [source for source in self.sources if source.kind == kind]
 
 
-def _root(source: Source) -> Path | None:
-    """The profiler's folder that the file is in, if any."""
+def small_number(value: object) -> int | None:
+    """Return a rank or the number of a device, or None if the value cannot be one."""
+    found = re.fullmatch(r"([0-9]{1,6})(\.0*)?", str(value))
+    return int(found[1]) if found else None
+
+
+def _grouped(sources: list[Source], key: Callable[[Source], Hashable]) -> list[list[Source]]:
+    groups = defaultdict(list)
+    for source in sources:
+        groups[key(source)].append(source)
+    return list(groups.values())
+
+
+def _profiler_folder(source: Source) -> Path | None:
+    """Return the folder that a profiler made for the file's run, if the file is in one."""
     parents = list(source.path.absolute().parents)[:6]
     for parent in parents:
         if parent.name == "ASCEND_PROFILER_OUTPUT":
             return parent.parent
         if parent.name.endswith(("_ascend_pt", "_ascend_ms")) and (parent / "ASCEND_PROFILER_OUTPUT").is_dir():
             return parent
-    for parent in parents[:3]:
-        if (parent / "ASCEND_PROFILER_OUTPUT").is_dir() and (
-            parent == parents[0] or any(p.name.startswith("PROF_") for p in parents[:3])
-        ):
+    nearest = parents[:3]
+    is_in_msprofs_folder = any(parent.name.startswith("PROF_") for parent in nearest)
+    for parent in nearest if is_in_msprofs_folder else nearest[:1]:
+        if (parent / "ASCEND_PROFILER_OUTPUT").is_dir():
             return parent
-    for parent in parents[:3]:
-        is_old_device = parent.name.startswith("device_") and any(
-            (parent / n).is_dir() for n in ("summary", "timeline")
-        )
-        if is_old_device or parent.name.startswith("PROF_") or (parent / "mindstudio_profiler_output").is_dir():
+    for parent in nearest:
+        if parent.name.startswith("PROF_") or (parent / "mindstudio_profiler_output").is_dir():
+            return parent
+        # Releases of 2023 wrote a folder for each device.
+        if parent.name.startswith("device_") and ((parent / "summary").is_dir() or (parent / "timeline").is_dir()):
             return parent
     return None
 
 
-def _family(source: Source) -> str:
-    """Files of one family are parts, or repeated exports, of one thing."""
-    return re.sub(r"_slice_\d+|_\d{14}(?=\.)|\.gz$", "", source.path.name)
+def _undated_name(source: Source) -> str:
+    return _EXPORT_TIME.sub("", source.unpacked_name)
 
 
-def _is_same_run(sources: list[Source]) -> bool:
+def _family(source: Source) -> tuple[Path, str]:
+    """Return what the slices and the repeated exports of one file have in common."""
+    return source.path.parent, _SLICE.sub("", _undated_name(source))
+
+
+def _is_frameworks(source: Source) -> bool:
+    return bool(_FRAMEWORKS_NAME.search(source.path.name))
+
+
+def _fingerprint(source: Source) -> object:
+    """Return what is equal for two exports of one run, and differs between runs. If possible, that is a first time."""
+    if source.kind in ("op_summary", "task_time"):
+        start_column = REQUIRED_COLUMNS[source.kind][0]
+        return min(Table(source).sampled(start_column), default=None)
+    head = source.head()
+    first_time = re.search(rb'"ts"\s*:\s*"?([1-9]\d*)', head) if source.kind == "chrome" else None
+    return first_time[1] if first_time else head
+
+
+def _first_slices(sources: list[Source], kind: str) -> list[Source]:
+    """Return the files of one kind, without those that only continue another."""
+
+    def slice_number(source: Source) -> int:
+        found = _SLICE.search(source.path.name)
+        return int(found[1]) if found else 0
+
+    found = []
+    for family in _grouped([source for source in sources if source.kind == kind], _family):
+        first = min(map(slice_number, family))
+        found += [source for source in family if slice_number(source) == first]
+    return found
+
+
+def _rivals(sources: list[Source]) -> list[Source]:
+    """Return files that play the same part and so cannot all be of one run, or nothing if there are no such files."""
     for kind in _ONCE_IN_A_RUN:
-        mine = [source for source in sources if source.kind == kind]
-        families = {(source.path.parent, _family(source)) for source in mine}
-        layouts = {bool(_FRAMEWORKS_OWN.search(name)) for _, name in families}
-        if len(families) > max(len(layouts), 1):
-            return False
-    return True
+        files = _first_slices(sources, kind)
+        if len(files) < 2:
+            continue
+        # The framework and msprof each write one file of a kind. Only for task tables can the two be compared.
+        for by_one_writer in [files] if kind == "op_summary" else _grouped(files, _is_frameworks):
+            if len(_grouped(by_one_writer, _fingerprint)) > 1:
+                return by_one_writer
+        for by_one_writer in _grouped(files, _is_frameworks):
+            if len(_grouped(by_one_writer, _family)) > 1:
+                return by_one_writer
+    return []
+
+
+def _export_time(source: Source) -> datetime | None:
+    found = _EXPORT_TIME.search(source.path.name)
+    try:
+        return datetime.strptime(found[1], "%Y%m%d%H%M%S") if found else None
+    except ValueError:
+        return None
 
 
 def _loose_runs(sources: list[Source]) -> list[list[Source]]:
-    """Files outside a profiler's folder are one run, unless two of them play the same part."""
-    if _is_same_run(sources):
+    """Divide files that are in no profiler's folder. They are one run, unless some of them play the same part."""
+    rivals = _rivals(sources)
+    if not rivals:
         return [sources]
-    groups: dict[object, list[Source]] = defaultdict(list)
-    names = {source.path.absolute().parent.name for source in sources}
-    for source in sources:
-        numbers = re.findall(r"\d+", source.path.name)
-        groups[source.path.absolute().parent.name if len(names) > 1 else tuple(numbers[:1])].append(source)
-    if len(groups) == 1:
-        return [[source] for source in sources]
-    return [run for group in groups.values() for run in _loose_runs(group)]
+    is_one_family = len(_grouped(rivals, _family)) == 1
+    rival_times = [time for time in map(_export_time, rivals) if time and is_one_family]
+
+    def nearest_export(source: Source) -> datetime | None:
+        """The files of one export are written within seconds of each other."""
+        own = _export_time(source)
+        return min(rival_times, key=lambda time: abs(time - own), default=None) if own else None
+
+    ways_to_divide: list[Callable[[Source], Hashable]] = [
+        lambda source: source.path.absolute().parent.name,
+        lambda source: source.path.absolute().parent,
+        nearest_export,
+        lambda source: tuple(re.findall(r"\d+", source.path.name)[:1]),
+    ]
+    for key in ways_to_divide:
+        groups = _grouped(sources, key)
+        if len(groups) > 1:
+            return [run for group in groups for run in _loose_runs(group)]
+    return [[source] for source in sources]
 
 
-def _newest(sources: list[Source]) -> list[Source]:
-    """Of repeated exports the last, but all the slices of one."""
-    latest = {re.sub(r"_\d{14}(?=\.)|\.gz$", "", s.path.name): s for s in sorted(sources, key=lambda s: s.path.name)}
-    return list(latest.values())
+def _best_of_kind(sources: list[Source]) -> list[Source]:
+    """Prefer the framework's files to msprof's, the newest export to older ones, and an original to its copies."""
+    for usual_name in (_FRAMEWORKS_NAME, _MSPROFS_NAME):
+        sources = [source for source in sources if usual_name.search(source.path.name)] or sources
+    by_name = sorted(sources, key=lambda source: source.path.name)
+    newest = [exports[-1] for exports in _grouped(by_name, _undated_name)]
+    if len(newest) == 1:
+        return newest
+    copies = _grouped(newest, lambda source: (source.path.stat().st_size, source.head()))
+    return [min(group, key=lambda source: len(source.path.name)) for group in copies]
 
 
-def _keep_best(run: Run) -> None:
-    """A PROF folder inside a framework's is the same run, and a database says all that the text files do."""
+def _redundant_kinds(sources: list[Source]) -> set[str]:
+    """Return the kinds whose content the run's database, timeline or snapshot holds too."""
+    is_frameworks = {source.kind: _is_frameworks(source) for source in sources}
+    redundant = {"operator_memory"} if "snapshot" in is_frameworks else set()
+    if is_frameworks.get("database"):
+        redundant |= {"chrome", "op_summary", "task_time", "operator_memory", "memory_record"}
+    elif "database" in is_frameworks and not is_frameworks.get("chrome"):
+        redundant |= {"chrome", "op_summary", "task_time"}
+    elif "chrome" in is_frameworks:
+        redundant |= {"database", "task_time"}
+    return redundant
+
+
+def _keep_best(sources: list[Source]) -> list[Source]:
+    """Return the files of one run that should be read, and mark the others with the reason why they are not."""
     kept = []
-    for kind in dict.fromkeys(source.kind for source in run.sources):
-        mine = run.of_kind(kind)
-        if kind not in ("log", "dump", "run_info", "unreadable"):
-            for preferred in (_FRAMEWORKS_OWN, re.compile("^(msprof|op_summary|communication.json|[a-z_]+.csv)")):
-                mine = [source for source in mine if preferred.search(source.path.name)] or mine
-            mine = _newest(mine)
-        kept += mine
-    kinds = {source.kind: bool(_FRAMEWORKS_OWN.search(source.path.name)) for source in kept}
-    dropped = []
-    if "database" in kinds and kinds["database"] >= kinds.get("chrome", False):
-        dropped = ["chrome", "op_summary", "task_time", *["operator_memory", "memory_record"] * kinds["database"]]
-    elif "chrome" in kinds:
-        dropped = ["database", "task_time"]
-    dropped += ["operator_memory"] * ("snapshot" in kinds)
-    kept = [source for source in kept if source.kind not in dropped]
-    run.sources, run.left_out = kept, [source for source in run.sources if source not in kept]
-
-
-def small_number(value: Any) -> int | None:
-    return int(value) if re.fullmatch(r"[0-9]{1,6}", str(value)) else None
-
-
-def read_info(run: Run, source: Source) -> dict[str, Any]:
-    """Returns the facts for the trace's meta."""
-    try:
-        info = json.loads(b"".join(source.text_pieces()).decode("utf-8", "replace"))
-        device = (info.get("DeviceInfo") or [{}])[0]
-        facts = {key: device.get(key) for key in ("ai_core_num", "aiv_num", "aic_frequency")}
-        facts |= {key: info.get(key) for key in ("cann_version", "torch_npu_version", "platform_version")}
-        facts["profiler_level"] = info.get("config", {}).get("experimental_config", {}).get("_profiler_level")
-    except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
-        return {}
-    if run.rank is None:
-        run.rank = small_number(info.get("rank_id"))
-    if run.own_device is None:
-        run.own_device = small_number(device.get("id"))
-    run.chip = run.chip or _FAMILIES.get(str(facts["platform_version"]))
-    return {key: value for key, value in (facts | {"rank": run.rank}).items() if value is not None}
+    for group in _grouped(sources, lambda source: source.kind):
+        kept += group if group[0].kind in _MANY_IN_A_RUN else _best_of_kind(group)
+    redundant = _redundant_kinds(kept)
+    kept = [source for source in kept if source.kind not in redundant]
+    newest = {(source.path.parent, _undated_name(source)): source for source in kept}
+    for source in set(sources) - set(kept):
+        newer = newest.get((source.path.parent, _undated_name(source)))
+        if newer and source.kind in _ONCE_IN_A_RUN and _fingerprint(source) != _fingerprint(newer):
+            source.kind = "unreadable"
+            source.reason = f"it differs from {newer.path.name}, which is read in its place; to read it, give it alone"
+        else:
+            source.kind = "other"
+            source.reason = "other files of the same run were read instead"
+    return kept
 
 
 def runs_of(sources: list[Source]) -> list[Run]:
-    roots: dict[Path | None, list[Source]] = defaultdict(list)
-    for source in sources:
-        roots[_root(source)].append(source)
-    runs = [Run(group) for root, mine in roots.items() for group in ([mine] if root else _loose_runs(mine))]
+    """Sort the sources into runs. Among several runs with no file that tells their rank, their paths may tell it."""
+    runs = []
+    for group in _grouped(sources, _profiler_folder):
+        parts = [group] if _profiler_folder(group[0]) else _loose_runs(group)
+        runs += [Run(_keep_best(part)) for part in parts]
     for run in runs:
-        _keep_best(run)
-        paths = ["/".join(source.path.absolute().parts[-4:]) for source in run.sources]
-        if len(runs) > 1 and (named := re.findall(r"rank[-_]?(\d{1,6})", paths[0], re.IGNORECASE)):
-            run.rank = None if run.of_kind("run_info") else int(named[-1])
+        path_end = "/".join(run.sources[0].path.absolute().parts[-4:])
+        ranks = re.findall(r"rank[-_]?(\d{1,6})", path_end, re.IGNORECASE)
+        if ranks and len(runs) > 1 and not run.of_kind("run_info"):
+            run.rank = int(ranks[-1])
     return runs

@@ -50,7 +50,7 @@ class Track:
 def parsed(raw: bytes) -> Any:
     """Return the value of a piece of JSON from the scanner, or None if it is not valid."""
     try:
-        return json.loads(raw.decode("utf-8", "replace"), strict=False)
+        return json.loads(raw.decode(), strict=False)
     except (ValueError, RecursionError):
         return None
 
@@ -80,7 +80,7 @@ class Staging:
     def text(self, text_id: int) -> str:
         value = self.texts[text_id]
         if isinstance(value, bytes):
-            value = parsed(value) if b"\\" in value else value.decode("utf-8", "replace").strip('"')
+            value = parsed(value) if b"\\" in value else value.decode().strip('"')
         return "" if value is None else str(value)
 
     def about(self, text_id: int) -> dict[str, Any]:

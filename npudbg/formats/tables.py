@@ -1,154 +1,258 @@
-"""CSV files as profilers write them, and as spreadsheets leave them."""
+"""Reads the rows and cells of a CSV file, as profilers write it and as spreadsheets and pandas leave it."""
 
 import csv
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
 from npudbg._core.events import scaled
 from npudbg.formats.files import Source
+from npudbg.formats.headers import UNITS, find_header, folded, key_of, unit_of
+from npudbg.formats.numerals import Numeral, decimal_marks_in, parse_numeral
 from npudbg.text import FORMULA
 
-_ROWS_BEFORE_HEADER, _ROWS_SAMPLED = 30, 200
-_ABSENT = frozenset(("", "n/a", "#n/a", "na", "nan", "null", "none"))
-_UNITS = {"s": 9, "ms": 6, "us": 3, "µs": 3, "μs": 3, "ns": 0}
-_UNIT = re.compile(r"\s*[(\[](s|ms|us|µs|μs|ns|kb|mb|b|%)[)\]]$")
-_GROUPING = re.compile("[ '\u00a0\u202f’]")
-_NUMBER = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
-# Each kind of table, and columns that it must have. A bar separates the names that one column goes by.
-KINDS = {
-    "op_summary": ("taskstarttime|starttime", "taskduration|duration", "opname|name"),
-    "task_time": ("taskstart", "tasktime", "kernelname"),
-    "op_statistic": ("optype", "count", "totaltime"),
-    "step_trace_time": ("computing", "free", "step"),
-    "operator_memory": ("allocationtime", "size", "name"),
-    "memory_record": ("component", "timestamp", "totalreserved"),
-}
+_ROWS_SAMPLED = 200
+_LONGEST_CELL = 16 << 20
+_ABSENT = frozenset(("", "-", "n/a", "#n/a", "na", "<na>", "nan", "null", "none"))
+_ABSENT_ID = 0xFFFFFFFF
+_PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?")
+_TOTAL = re.compile("(grand |sub)?totals?:?|合计|总计|汇总", re.IGNORECASE)
+_UNIT_CELL = re.compile(rf"[(\[]?({UNITS})[)\]]?")
+_TEXT_TITLE = re.compile("shape|name", re.IGNORECASE)
+_DIGITS_TO_NS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
+_BYTES_PER_UNIT = {"b": 1, "kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30}
+"""The profilers' KB and MB are powers of 1024."""
 
 
-def key_of(title: str) -> str:
-    return re.sub(r"[\W_]", "", _UNIT.sub("", title.strip().lower()))
-
-
-class Header(NamedTuple):
-    kind: str
+class Row(NamedTuple):
     line: int
-    delimiter: str
-    titles: list[str]
-    missing: str | None = None
-    """A column that a table which is nearly of this kind lacks."""
+    cells: list[str]
 
 
-def find_header(lines: Iterable[str]) -> Header | None:
-    nearly = None
-    for number, line in enumerate(islice(lines, _ROWS_BEFORE_HEADER)):
-        for delimiter in ",;\t|":
-            try:
-                titles = next(csv.reader([line[:20_000].strip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            keys = set(map(key_of, titles))
-            for kind, columns in KINDS.items():
-                missing = [names for names in columns if keys.isdisjoint(names.split("|"))]
-                if not missing:
-                    return Header(kind, number, delimiter, [title.strip() for title in titles])
-                if len(missing) == 1 and len(titles) > 3:
-                    nearly = nearly or Header(kind, number, delimiter, titles, missing[0].partition("|")[0])
-    return nearly
+@dataclass
+class Tally:
+    """Counts the rows or cells that have one kind of problem, and remembers the first of them."""
 
+    count: int = 0
+    first: str = ""
 
-def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: str) -> bool:
-    """`1,234` alone could be either, but a file's numbers together nearly always tell."""
-    votes = 0
-    for cell in (_GROUPING.sub("", row[at].strip()) for row in rows for at in columns if at < len(row)):
-        if _NUMBER.fullmatch(cell) and (found := re.fullmatch(r"[-+]?(.*)([.,])(\d*)(e.*)?", cell, re.IGNORECASE)):
-            whole, mark, fraction, exponent = found.groups()
-            if mark in whole:
-                votes -= 1 if mark == "," else -1
-            elif exponent or len(fraction) != 3 or len(whole) > 3 or whole == "0":
-                votes += 1 if mark == "," else -1
-    return votes > 0 or (votes == 0 and delimiter == ";")
+    def add(self, description: str) -> None:
+        self.count += 1
+        self.first = self.first or description
 
 
 class Table:
-    """Iterating gives the data rows. `unreadable` counts those that were skipped, and callers add to it."""
+    """A table of a known kind. Iterating gives its data rows, once.
+
+    Methods take a column's title, or several with bars between them, in any spelling. A column that the table lacks
+    reads as empty.
+    """
 
     def __init__(self, source: Source) -> None:
         header = find_header(source.lines())
-        assert header
-        self.source, self.titles, self.unreadable = source, header.titles, 0
-        self.lines_before = header.line
-        self._columns = {key_of(title): at for at, title in reversed(list(enumerate(header.titles)))}
+        if header is None or header.missing:
+            raise source.refuse("changed while it was being read")
+        self.source = source
+        self.titles = header.titles
+        self.lines_above = header.lines_above
+        self.skipped_rows = Tally()
+        self.unreadable_cells = Tally()
+        self.total_rows = 0
+        self._delimiter = header.delimiter
+        self._units = [unit_of(title) for title in self.titles]
+        self._columns: dict[str, int | None] = {}
         self._last_line = ""
-        csv.field_size_limit(max(csv.field_size_limit(), 16 << 20))
-        rows = self._parsed(islice(source.lines(), header.line + 1, None), header.delimiter)
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        rows = self._data_rows()
         self.sample = list(islice(rows, _ROWS_SAMPLED))
+        """The first rows, from which the table's habits are judged."""
+        if self.sample and self._take_units(self.sample[0]):
+            del self.sample[0]
         self._rows = chain(self.sample, rows)
-        numeric = [at for at, title in enumerate(self.titles) if not re.search("shape|name", title, re.IGNORECASE)]
-        self.has_decimal_commas = _has_decimal_commas(self.sample, numeric, header.delimiter)
+        self._decimal_marks = self._find_decimal_marks()
 
-    def _remembered(self, lines: Iterator[str]) -> Iterator[str]:
-        for self._last_line in filter(None, lines):
-            yield self._last_line
+    def __iter__(self) -> Iterator[Row]:
+        return self._rows
 
-    def _parsed(self, lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-        width, first = len(self.titles), self.titles[0].lower()
-        while width and not self.titles[width - 1]:
-            width -= 1
+    # Rows
+
+    def _lines_below_header(self) -> Iterator[str]:
+        for line in islice(self.source.lines(), self.lines_above + 1, None):
+            self._last_line = line
+            yield line
+
+    def _is_header_again(self, cells: list[str]) -> bool:
+        """Return whether the row repeats the header, as where several files were joined."""
+        return all(cell.strip().lower() == title.lower() for cell, title in zip(cells[:2], self.titles, strict=False))
+
+    def _data_rows(self) -> Iterator[Row]:
+        width = len(self.titles)
+        titled_width = max(column for column, title in enumerate(self.titles, 1) if title)
+        reader = csv.reader(self._lines_below_header(), delimiter=self._delimiter, skipinitialspace=True)
         try:
-            for row in csv.reader(self._remembered(lines), delimiter=delimiter, skipinitialspace=True):
-                if not "".join(row).strip() or (first and row[0].strip().lower() == first):
+            for cells in reader:
+                first_text = next((cell.strip() for cell in cells if cell.strip()), "")
+                if not first_text or first_text.startswith("```") or self._is_header_again(cells):
                     continue
-                is_cut = not self._last_line.endswith(("\n", "\r")) and (len(row) < width or self.source.is_cut)
-                if is_cut or "".join(row[len(self.titles) :]).strip():
-                    self.unreadable += 1
+                row = Row(self.lines_above + 1 + reader.line_num, cells)
+                is_unfinished = not self._last_line.endswith(("\n", "\r"))
+                is_cut = is_unfinished and (len(cells) < titled_width or self.source.is_cut)
+                if _TOTAL.fullmatch(first_text):
+                    self.total_rows += 1
+                elif is_cut or "".join(cells[width:]).strip():
+                    self.skip(row)
                 else:
-                    yield row + [""] * (len(self.titles) - len(row))
+                    cells += [""] * (width - len(cells))
+                    yield row
         except csv.Error as error:
             raise self.source.refuse(f"is not a readable table ({error})") from None
 
-    def __iter__(self) -> Iterator[list[str]]:
-        return self._rows
+    def skip(self, row: Row) -> None:
+        """Count a row that cannot be used."""
+        self.skipped_rows.add(f"line {row.line:,}")
+
+    def _take_units(self, row: Row) -> bool:
+        """If the row holds units and no data, let them stand for columns whose titles have none, and return True."""
+        units = [_UNIT_CELL.fullmatch(folded(cell)) for cell in row.cells]
+        if not any(units) or any(map(parse_numeral, row.cells)):
+            return False
+        self._units = [known or (found[1] if found else None) for known, found in zip(self._units, units, strict=False)]
+        return True
+
+    # Columns
 
     def column(self, names: str) -> int | None:
-        return next((self._columns[name] for name in names.split("|") if name in self._columns), None)
+        """Return the index of a column."""
+        if names not in self._columns:
+            keys = [key_of(title) for title in self.titles]
+            present = [key for key in map(key_of, names.split("|")) if key in keys]
+            self._columns[names] = keys.index(present[0]) if present else None
+        return self._columns[names]
 
     def unit(self, names: str) -> str | None:
-        at = self.column(names)
-        found = None if at is None else _UNIT.search(self.titles[at].lower())
-        return found[1] if found else None
+        column = self.column(names)
+        return None if column is None else self._units[column]
 
-    def text_at(self, row: list[str], at: int | None) -> str | None:
-        cell = "" if at is None else row[at].strip()
-        if cell.startswith("'") and FORMULA.match(cell[1:]):
+    def _find_decimal_marks(self) -> list[str | None]:
+        """Return the decimal mark of each column, for numbers like 1,234. None means that nothing tells."""
+        by_column = [
+            set() if _TEXT_TITLE.search(title) else decimal_marks_in(row.cells[column] for row in self.sample)
+            for column, title in enumerate(self.titles)
+        ]
+        in_table: set[str] = set().union(*by_column)
+        if not in_table:
+            numerals = (parse_numeral(cell) for row in self.sample for cell in row.cells if "," in cell)
+            if not any(numerals):
+                in_table = {"."}
+            elif self._delimiter == ";":  # Spreadsheets separate with semicolons where the comma is taken.
+                in_table = {","}
+        evidence = [in_column or in_table for in_column in by_column]
+        return [next(iter(marks)) if len(marks) == 1 else None for marks in evidence]
+
+    # Cells
+
+    def text(self, row: Row, names: str) -> str | None:
+        """Return a cell's text, or None if it is empty or says that there is no value."""
+        column = self.column(names)
+        cell = "" if column is None else row.cells[column].strip()
+        if cell.startswith("'") and FORMULA.match(cell[1:]):  # An export has kept it from being run as a formula.
             return cell[1:]
         return None if len(cell) < 5 and cell.lower() in _ABSENT else cell
 
-    def text(self, row: list[str], names: str) -> str | None:
-        return self.text_at(row, self.column(names))
+    def _decimal_mark(self, row: Row, column: int, numeral: Numeral) -> str:
+        if not numeral.is_ambiguous:
+            return numeral.own_decimal_mark() or "."
+        if mark := self._decimal_marks[column]:
+            return mark
+        if "." in numeral.digits:  # With nothing to say otherwise, it is as the profiler wrote it.
+            return "."
+        raise self.source.refuse(
+            f"has {numeral.digits} in line {row.line:,}, column {self.titles[column]!r}, and nothing in it tells "
+            "whether that comma is a decimal mark or separates thousands",
+            "Save it with decimal points and no thousands separators",
+        )
 
-    def plain_number(self, cell: str) -> str:
-        if self.has_decimal_commas:
-            cell = cell.replace(".", "").replace(",", ".") if "," in cell or cell.count(".") > 1 else cell
-        return _GROUPING.sub("", cell.replace(",", "")).removeprefix("=")
+    def _number(self, row: Row, column: int | None) -> tuple[str, str | None] | None:
+        """Return a cell's number as Python writes one, and its unit or else the column's. None means no number."""
+        if column is None:
+            return None
+        cell = row.cells[column].strip()
+        if self._decimal_marks[column] != "," and _PLAIN_NUMBER.fullmatch(cell):
+            return cell, self._units[column]
+        if cell.lower() in _ABSENT:
+            return None
+        numeral = parse_numeral(cell)
+        if numeral and (plain := numeral.plain(self._decimal_mark(row, column, numeral))):
+            return plain, numeral.unit or self._units[column]
+        self._count_unreadable(row, column)
+        return None
 
-    def scaled(self, row: list[str], names: str, digits: int = 0) -> int | None:
-        cell = self.text(row, names)
-        if cell and self.has_decimal_commas and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell):
-            cell = cell.replace(".", "")
-        return None if cell is None else scaled(self.plain_number(cell), digits)
+    def _count_unreadable(self, row: Row, column: int) -> None:
+        self.unreadable_cells.add(f"{row.cells[column][:40]!r} in line {row.line:,}, column {self.titles[column]!r}")
 
-    def identifier(self, row: list[str], names: str) -> int | None:
-        value = self.scaled(row, names)
-        return None if value is None or value < 0 or value == 0xFFFFFFFF else value
+    def _scaled(self, row: Row, column: int | None, text: str, digits: int | None) -> int | None:
+        """Return the number times 10 ** digits. It is unreadable if it is too large, or its unit gave no digits."""
+        value = None if digits is None else scaled(text, digits)
+        if value is None and column is not None:
+            self._count_unreadable(row, column)
+        return value
 
-    def digits_to_ns(self, names: str) -> int:
-        """A time with no unit is in microseconds."""
-        return _UNITS.get(self.unit(names) or "us", 3)
+    def integer(self, row: Row, names: str) -> int | None:
+        column = self.column(names)
+        number = self._number(row, column)
+        return self._scaled(row, column, number[0], 0) if number else None
 
-    def size_bytes(self, row: list[str], names: str) -> int | None:
-        """KB and MB are powers of 1024."""
-        billionths = self.scaled(row, names, 9 if self.unit(names) in ("kb", "mb") else 0)
-        shift = {"kb": 10, "mb": 20}.get(self.unit(names) or "")
-        return billionths if billionths is None or shift is None else ((billionths << shift) + 500_000_000) // 10**9
+    def identifier(self, row: Row, names: str) -> int | None:
+        """Return the id of a device, a stream or a task, or None for the values that stand for none."""
+        value = self.integer(row, names)
+        return None if value is None or value < 0 or value == _ABSENT_ID else value
+
+    def label(self, row: Row, names: str) -> str | None:
+        """Return a text that is often a whole number, such as a step. pandas turns 3 into 3.0, which is undone."""
+        text = self.text(row, names)
+        return re.sub(r"^([0-9]+)[.,]0+$", r"\1", text) if text else None
+
+    def nanoseconds(self, row: Row, names: str, unstated_unit: str = "us") -> int | None:
+        column = self.column(names)
+        if number := self._number(row, column):
+            text, unit = number
+            return self._scaled(row, column, text, _DIGITS_TO_NS.get(unit or unstated_unit))
+        return None
+
+    def sampled(self, names: str, unstated_unit: str = "us") -> list[int]:
+        """Return the times in a column of the sample. Its unreadable cells are counted later, with their rows."""
+        before = replace(self.unreadable_cells)
+        times = [self.nanoseconds(row, names, unstated_unit) for row in self.sample]
+        self.unreadable_cells = before
+        return [time for time in times if time is not None]
+
+    def size_bytes(self, row: Row, names: str) -> int | None:
+        column = self.column(names)
+        number = self._number(row, column)
+        if number is None:
+            return None
+        text, unit = number
+        factor = _BYTES_PER_UNIT.get((unit or "b").replace("i", ""))
+        if factor is None or factor == 1:
+            return self._scaled(row, column, text, 0 if factor else None)
+        billionths = self._scaled(row, column, text, 9)
+        return None if billionths is None else (billionths * factor + 500_000_000) // 10**9
+
+    def _float(self, row: Row, column: int) -> float:
+        number = self._number(row, column)
+        if number is None:
+            return math.nan
+        text, unit = number
+        is_ratio_shown_in_percent = unit == "%" and self._units[column] != "%"
+        return float(text) / 100 if is_ratio_shown_in_percent else float(text)
+
+    def floats(self, row: Row, columns: list[int]) -> list[float]:
+        """Return the numbers in these columns, with NaN where there is none."""
+        if "," not in self._decimal_marks:
+            with suppress(ValueError):
+                return [float(row.cells[column]) for column in columns]
+        return [self._float(row, column) for column in columns]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from npudbg.formats.builder import Builder
 from npudbg.formats.descriptions import item_bytes
 from npudbg.formats.files import Source
+from npudbg.formats.runs import Run
 from npudbg.kernels.tensors import FORMAT_NAMES
 from npudbg.trace.importing.records import Tensor, Work
 
@@ -69,6 +70,7 @@ _GROUPS_IN_FILE_ORDER = (
 class Dump:
     """One dump file. `task` is the hardware's id, and `task_id` the id of the task that holds it in the trace."""
 
+    run: Run
     source: Source
     name: str | None
     time_ns: int
@@ -202,7 +204,7 @@ def _add_facts_from_file_name(dump: Dump) -> None:
         dump.is_exception = stream is None or dump.device is not None
 
 
-def read_dump(builder: Builder, source: Source) -> Dump:
+def read_dump(builder: Builder, run: Run, source: Source) -> Dump:
     try:
         header, tensors = _header_and_tensors(builder, source)
     except ValueError as error:
@@ -212,6 +214,7 @@ def read_dump(builder: Builder, source: Source) -> Dump:
     builder.note(source, "read", "tensors", len(tensors))
     time_us = _last(header, _TIME_FIELD, int)
     dump = Dump(
+        run=run,
         source=source,
         name=_text(header, _NAME_FIELD) or None,
         time_ns=time_us * 1000 if time_us < 1 << 52 else 0,
@@ -229,6 +232,6 @@ def write_dumps(builder: Builder, dumps: list[Dump], origin_ns: int) -> None:
         file = dump.source.path.name
         attrs = {"dump": file, "version": dump.version}
         work = Work("kernel", dump.name or file, dump.op_type, attrs, resource="core", units=0, tensors=dump.tensors)
-        stream_id = builder.stream(dump.device or 0, dump.stream)
+        stream_id = builder.stream(dump.run.process_id, dump.device or 0, dump.stream)
         time_ns = max(dump.time_ns - origin_ns, 0)
         dump.task_id = builder.write_dumped_task(work, stream_id, dump.task, time_ns, has_failed=dump.is_exception)

@@ -160,9 +160,9 @@ class Timeline:
             elif track.role == "rounded" or self._staging.about(row[ABOUT]).get("Kind") == "collective":
                 # Rounded rows are joined by name, and the timeline has a collective as the tasks that make it up.
                 rows[detail, TYPE] = Type.SKIPPED
-            elif (task := take_task(track.run, row[TIME], row[DURATION])) is not None:
+            elif (described := take_task(track.run, row[TIME], row[DURATION])) is not None:
                 rows[detail, TYPE] = Type.SKIPPED
-                self._describe(rows[task], rows[detail])
+                self._describe(rows[described], rows[detail])
             else:
                 rows[detail, TYPE] = Type.TASK
                 self._builder.note(track.source, "repaired", "rows that the timeline lacks, added", 1)

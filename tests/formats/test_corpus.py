@@ -11,7 +11,8 @@ from npudbg.analysis import dump_text, dumps
 from npudbg.analysis.memory.history import history_of
 from npudbg.analysis.memory.report import report
 from npudbg.formats.files import Source
-from npudbg.formats.runs import Run, read_info
+from npudbg.formats.run_info import read_info
+from npudbg.formats.runs import Run
 from npudbg.formats.tables import Table
 from npudbg.text import parse_size
 

@@ -88,12 +88,16 @@ class TraceBuilder:
     def series(self, device: int, name: str, series: str) -> int:
         return self._rows.once("_series", device, name, series)
 
-    def stream(self, device: int, number: int | None, is_for_collectives: bool = False) -> int:
+    def stream(self, process_id: int, device: int, number: int | None, is_for_collectives: bool = False) -> int:
         thread_id = _COLLECTIVES_THREAD if is_for_collectives and number is None else None
-        return self._rows.once("_stream", device, number, None, thread_id, False, 0, None, 0, None)
+        return self._rows.once("_stream", device, number, None, thread_id, False, 0, None, 0, None, process_id)
 
-    def add_thread(self, name: str) -> int:
-        return self._rows.add("_thread", name, 0)
+    def add_process(self, rank: int | None) -> int:
+        """Add a process. The first takes the place of the nameless one that every trace starts with."""
+        return self._rows.add("_process", rank, None, None)
+
+    def add_thread(self, process_id: int, name: str) -> int:
+        return self._rows.add("_thread", name, 0, process_id)
 
     def add_launch(self, work: Work) -> int:
         attrs = json.dumps(work.attrs)
