@@ -38,12 +38,17 @@ ctypedef struct Use:
 
 @cython.final
 cdef class Footprint:
-    """The bytes of a launch, inputs first. Each use is (operand, is a write, start, width, pitch, rows)."""
+    """The bytes of a launch, inputs first. Each use is (operand, is a write, start, width, pitch, rows).
+
+    If it `is_indexed`, each task touches only a part of some operands, and the shadow asks which.
+    """
 
     cdef Use *uses
     cdef int count
+    cdef bint is_indexed
 
-    def __cinit__(self, list uses not None):
+    def __cinit__(self, list uses not None, bint is_indexed=False):
+        self.is_indexed = is_indexed
         self.uses = <Use *>malloc((len(uses) + 1) * sizeof(Use))
         if self.uses == NULL:
             raise MemoryError
@@ -66,7 +71,8 @@ cdef int append(Cell *cell, Access access) except -1:
         grown = <Access *>realloc(cell.accesses, (2 * cell.room + 2) * sizeof(Access))
         if grown == NULL:
             raise MemoryError
-        cell.accesses, cell.room = grown, 2 * cell.room + 2
+        cell.accesses = grown
+        cell.room = 2 * cell.room + 2
     Py_INCREF(<object>access.who)
     cell.accesses[cell.count] = access
     cell.count += 1
@@ -99,15 +105,18 @@ cdef bint alike(Cell *a, Cell *b) noexcept:
 
 @cython.final
 cdef class Shadow(Observer):
-    """Hooks, which hear only of what may be wrong:
+    """The cells of all memory. It calls these hooks, which hear only of what may be wrong:
 
     - `on_race(earlier, it wrote, later, it writes, start, stop)`;
     - `on_stray(task, operand, start, stop)`, for a range that is not inside one allocation older than the task.
       It returns how far the range counts as an access;
-    - `on_unwritten(task, operand, first such address, such bytes)`, for a read of bytes that nothing wrote.
+    - `on_unwritten(task, operand, first such address, such bytes, whether they are whole rows that indices name)`,
+      for a read of bytes that nothing wrote.
+
+    For a task that indexes, `touched_by(task)` gives an array of (start, stop) for each operand that it narrows.
     """
 
-    cdef public object on_race, on_stray, on_unwritten
+    cdef public object on_race, on_stray, on_unwritten, touched_by
     cdef Block *root
     cdef Cell *lowest
     cdef list races
@@ -124,7 +133,8 @@ cdef class Shadow(Observer):
     def __dealloc__(self):
         cdef Cell *cell
         while self.lowest != NULL:
-            cell, self.lowest = self.lowest, above(self.lowest)
+            cell = self.lowest
+            self.lowest = above(cell)
             destroy(cell)
 
     cdef inline Cell *_at(self, uint64_t address) noexcept:
@@ -137,9 +147,11 @@ cdef class Shadow(Observer):
         if low == NULL:
             raise MemoryError
         low[0] = cell[0]
-        low.count, low.room, low.accesses = 0, 0, NULL
+        low.count = low.room = 0
+        low.accesses = NULL
         low.node.address = cell.start = address
-        low.node.higher, cell.node.lower = &cell.node, &low.node
+        low.node.higher = &cell.node
+        cell.node.lower = &low.node
         if low.node.lower == NULL:
             self.lowest = low
         else:
@@ -150,7 +162,7 @@ cdef class Shadow(Observer):
         return low
 
     cdef inline Cell *_from(self, Cell *cell, uint64_t start, uint64_t stop) except? NULL:
-        """The part of the cell that lies in the range; NULL once it is past it."""
+        """Return the part of the cell that lies in the range, or NULL if the cell is past it."""
         if cell == NULL or cell.start >= stop or start >= stop:
             return NULL
         if cell.start < start:
@@ -161,7 +173,8 @@ cdef class Shadow(Observer):
         cdef Cell *low = NULL if cell == NULL else <Cell *>cell.node.lower
         if low != NULL and alike(low, cell):
             remove(&self.root, &low.node)
-            cell.start, cell.node.lower = low.start, low.node.lower
+            cell.start = low.start
+            cell.node.lower = low.node.lower
             if low.node.lower == NULL:
                 self.lowest = cell
             else:
@@ -171,7 +184,7 @@ cdef class Shadow(Observer):
     cdef int _access(
         self, Cell *cell, uint64_t start, uint64_t stop, Access new, Clock seen, int64_t submitted,
     ) except -1:
-        """Whether bytes are written is judged only for allocations that are older than the access."""
+        """Add an access to a range. Unwritten bytes count only in allocations that are older than the access."""
         cdef int i, kept
         cdef Access old
         cdef bint ordered
@@ -194,7 +207,8 @@ cdef class Shadow(Observer):
                 if new.write:
                     cell.written = True
                 else:
-                    self.unwritten_at = self.unwritten_at if self.unwritten_bytes else cell.start
+                    if not self.unwritten_bytes:
+                        self.unwritten_at = cell.start
                     self.unwritten_bytes += cell.node.address - cell.start
             if cell.start > start:
                 self._merge_down(cell)
@@ -202,7 +216,7 @@ cdef class Shadow(Observer):
         return 0
 
     cdef int _report(self, object later) except -1:
-        """Each earlier access once, with the first run of bytes that the two share."""
+        """Report each racing earlier access once, with the first run of bytes that the two share."""
         cdef dict spans = {}
         for earlier, wrote, writes, start, stop in self.races:
             span = spans.setdefault(earlier, [wrote, writes, start, stop])
@@ -213,17 +227,35 @@ cdef class Shadow(Observer):
             self.on_race(earlier, wrote, later, writes, start, stop)
         return 0
 
+    cdef int _access_rows(self, const int64_t[:, ::1] rows, uint64_t limit, Access access, Task task) except -1:
+        """Access the rows that indices name. One that is partly written does not count as an unwritten read."""
+        cdef uint64_t start, stop, before
+        cdef Py_ssize_t row
+        for row in range(rows.shape[0]):
+            start = rows[row, 0]
+            stop = min(<uint64_t>rows[row, 1], limit)
+            if start < stop:
+                before = self.unwritten_bytes
+                self._access(self._at(start), start, stop, access, task.seen, task.id)
+                if self.unwritten_bytes - before < stop - start:
+                    self.unwritten_bytes = before
+        return 0
+
     cdef int ended(self, Task task) except -1:
         cdef Footprint footprint = task.launch.footprint
         cdef Access access = Access(<PyObject *>task, task.id, task.stream.slot, False)
-        cdef uint64_t row, start, stop
+        cdef uint64_t row, start, stop, whole_stop
         cdef Cell *cell
         cdef Use use
         cdef int i
+        cdef bint is_narrowed
         cdef list unwritten = None
-        for i in range(footprint.count if task.seen is not None else 0):
+        if task.seen is None:
+            return 0
+        cdef dict touched = self.touched_by(task) if footprint.is_indexed else None
+        for i in range(footprint.count):
             use = footprint.uses[i]
-            stop = use.start + (use.rows - 1) * use.pitch + use.width
+            stop = whole_stop = use.start + (use.rows - 1) * use.pitch + use.width
             if task.status == DROPPED:  # What reads its outputs is not to blame.
                 if use.write:
                     self.mark_written(use.start, stop)
@@ -232,31 +264,41 @@ cdef class Shadow(Observer):
             if stop > cell.owner_stop or task.id <= cell.born:
                 stop = min(stop, <uint64_t>self.on_stray(task, use.operand, use.start, stop))
                 cell = self._at(use.start)
-            access.write, self.unwritten_bytes = use.write, 0
-            for row in range(use.rows):
-                start = use.start + row * use.pitch
-                if start >= stop:
-                    break
-                self._access(self._at(start) if row else cell, start, min(start + use.width, stop), access, task.seen,
-                             task.id)
+            access.write = use.write
+            self.unwritten_bytes = 0
+            is_narrowed = touched is not None and use.operand in touched
+            if not is_narrowed:
+                for row in range(use.rows):
+                    start = use.start + row * use.pitch
+                    if start >= stop:
+                        break
+                    if row:
+                        cell = self._at(start)
+                    self._access(cell, start, min(start + use.width, stop), access, task.seen, task.id)
+            elif i == 0 or footprint.uses[i - 1].operand != use.operand:  # The rows stand for all the operand's uses.
+                self._access_rows(touched[use.operand], stop if stop < whole_stop else TOP, access, task)
             if self.unwritten_bytes:
-                unwritten = [*(unwritten or ()), (use.operand, self.unwritten_at, self.unwritten_bytes)]
+                if unwritten is None:
+                    unwritten = []
+                unwritten.append((use.operand, self.unwritten_at, self.unwritten_bytes, is_narrowed))
         if unwritten is not None:
             for found in unwritten:
                 self.on_unwritten(task, *found)
         return self._report(task) if self.races else 0
 
     def touch(self, who, int slot, int64_t tick, Clock seen not None, uint64_t start, uint64_t stop, bint write):
-        """An access by the host."""
+        """Note an access by the host."""
         self._access(self._at(start), start, min(stop, TOP), Access(<PyObject *>who, tick, slot, write), seen, 1 << 62)
         self._report(who)
 
     def own(self, uint64_t start, uint64_t stop, int64_t born, bint written):
-        """An allocation, made when `born` tasks had been submitted. With `born` -1 the range belongs to none."""
+        """Note an allocation, made when `born` tasks had been submitted. With `born` -1 the range belongs to none."""
         cdef Cell *cell = self._from(self._at(start), start, stop)
         while cell != NULL:
-            cell.owner_start, cell.owner_stop = start * (born >= 0), stop * (born >= 0)
-            cell.born, cell.written = max(born, 0), written
+            cell.owner_start = start if born >= 0 else 0
+            cell.owner_stop = stop if born >= 0 else 0
+            cell.born = max(born, 0)
+            cell.written = written
             self._merge_down(cell)
             cell = self._from(above(cell), start, stop)
         self._merge_down(self._at(stop))
@@ -264,8 +306,13 @@ cdef class Shadow(Observer):
     cpdef mark_written(self, uint64_t start, uint64_t stop):
         cdef Cell *cell = self._from(self._at(start), start, stop)
         while cell != NULL:
-            cell.written |= cell.owner_stop != 0
+            if cell.owner_stop:
+                cell.written = True
             cell = self._from(above(cell), start, stop)
+
+    def is_written(self, uint64_t address):
+        """Whether a task that has ended, or the host, has written the byte since it was allocated."""
+        return self._at(address).written
 
     def forget(self, uint64_t start, uint64_t stop):
         """Drop the range's accesses."""
@@ -277,7 +324,7 @@ cdef class Shadow(Observer):
         self._merge_down(self._at(stop))
 
     def unordered(self, uint64_t start, uint64_t stop, Clock seen not None):
-        """The range's accesses that the clock does not cover, each with whether it wrote."""
+        """Return the range's accesses that the clock does not cover, each with whether it wrote."""
         cdef Cell *cell = self._at(start)
         cdef dict found = {}
         cdef int i
@@ -290,7 +337,7 @@ cdef class Shadow(Observer):
         return found
 
     def first_owner(self, uint64_t start, uint64_t stop):
-        """Where the lowest allocation that has a byte in the range starts, or None."""
+        """Return where the lowest allocation that has a byte in the range starts, or None."""
         cdef Cell *cell = self._at(start)
         while cell != NULL and cell.start < stop:
             if cell.owner_stop:

@@ -12,11 +12,10 @@ from npudbg.analysis.values import Values
 from npudbg.analysis.work import work_of
 from npudbg.errors import NpudbgError
 from npudbg.kernels.operator import KernelFault
-from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
+from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec, contiguous
 from npudbg.kernels.tile import builtin, timing
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 from npudbg.kernels.tile.program import PIPES, Instruction, Register, Source, View
-from npudbg.kernels.tile.tracer import contiguous
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame, Task
 from npudbg.trace.run_options import options_of

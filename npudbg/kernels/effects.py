@@ -13,6 +13,7 @@ import xxhash
 
 from npudbg._core.special import absolute_sum
 from npudbg.kernels import registry
+from npudbg.kernels.indexing import Indexing, Pick, TooManyIndices
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
@@ -106,6 +107,30 @@ class Recipe(NamedTuple):
     def is_users(self) -> bool:
         """Whether a user wrote the kernel. It may leave outputs as they were, so they are recorded as data."""
         return self.foreign is not None or (self.tiled is not None and not self.tiled.program.is_built_in)
+
+    @property
+    def indexing(self) -> Indexing | None:
+        """How the kernel indexes, if it touches only a part of an operand."""
+        if self.foreign:
+            return self.foreign.indexing
+        operator = registry.OPERATORS.get(self.op_type or "")
+        return operator.indexing if operator else None
+
+
+def picks_of(recipe: Recipe, inputs: Sequence[Array | None]) -> dict[int, Pick]:
+    """Return the part that a task touches of each of its tables, by position. Nothing is listed if that is unknown."""
+    indexing = recipe.indexing
+    problem = recipe.problem
+    if indexing is None or any(problem.optional(slot) and inputs[slot] is None for slot in indexing.index_slots):
+        return {}
+    table = (*problem.inputs, *problem.outputs)[indexing.tables[0]]
+    assert table is not None
+    try:
+        if recipe.op_type and not recipe.foreign:
+            problem = registry.with_known_parameters(recipe.op_type, problem, inputs)
+        return dict.fromkeys(indexing.tables, indexing.pick(problem, inputs, table.shape))
+    except (KernelFault, TooManyIndices, IndexError, ValueError):  # The last two: indices that do not fit the table.
+        return {}
 
 
 class Result(NamedTuple):

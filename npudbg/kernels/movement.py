@@ -1,9 +1,12 @@
 """Operators that only move elements."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from npudbg.kernels import indexing
+from npudbg.kernels.indexing import Indexing, Pick
 from npudbg.kernels.operator import (
     Operator,
     Problem,
@@ -13,7 +16,7 @@ from npudbg.kernels.operator import (
     bad_input,
     bad_type,
 )
-from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, INTEGERS, Array, Shape, Spec
 
 
 def gather_axes(problem: Problem) -> tuple[int, int]:
@@ -50,6 +53,11 @@ def _gather(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     if not batch:
         return [np.take(x, indices, axis)]
     return [np.array([np.take(x[at], indices[at], axis - batch) for at in np.ndindex(x.shape[:batch])])]
+
+
+def _gathered(problem: Problem, arrays: Sequence[Any], shape: Shape) -> Pick:
+    axis, batch = gather_axes(problem)
+    return indexing.rows(shape, axis, arrays[1], batch)
 
 
 def _slices(problem: Problem) -> tuple[slice, ...]:
@@ -142,7 +150,7 @@ OPERATORS = [
         {"batch_dims": 0, "negative_index_support": False},
         other_attrs=("axis",),
         parameters=lambda _: (2,),
-        picks_from=(0,),
+        indexing=Indexing((0,), (1, 2), _gathered),
     ),
     Operator(
         ("Slice", "SliceD"),
@@ -152,7 +160,7 @@ OPERATORS = [
         lambda problem, arrays: [arrays[0][_slices(problem)]],
         other_attrs=("offsets", "begin", "size"),
         parameters=lambda _: (1, 2),
-        picks_from=(0,),
+        indexing=Indexing((0,), (1, 2), lambda problem, *_: _slices(problem)),
     ),
     Operator(
         ("Transpose", "TransposeD"),

@@ -10,6 +10,7 @@ import numpy as np
 from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.kernels.indexing import Indexing
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Foreign:
 
     run: Callable[[Problem, Sequence[Array | None], Sequence[Array]], Sequence[Array]]
     on_aicpu: bool = False
+    indexing: Indexing | None = None
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,8 @@ class Operator:
     typed_by: int = 0
     any_format: bool = False
     """Whether it also takes the tiled formats, such as FRACTAL_NZ."""
-    picks_from: tuple[int, ...] = ()
-    """The inputs of which it reads only a part."""
+    indexing: Indexing | None = None
+    """Which part of an input it reads, if not all."""
     tiling: Callable[[Chip, Problem], "Tiling"] | None = None
     foreign: Foreign | None = None
 

@@ -151,22 +151,28 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     return Kernel(name, kernel_cost(chip, work), 0 if on_aicpu else operator.workspace(problem))
 
 
+def with_known_parameters(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> Problem:
+    """Fill in the inputs that decide shapes and that lie in device memory, which are known only as the task runs."""
+    given = [slot for slot in OPERATORS[op_type].parameters(problem) if problem.optional(slot)]
+    late = [slot for slot in given if problem.input(slot).constant is None]
+    if not late:
+        return problem
+    inputs = list(problem.inputs)
+    for slot in late:
+        inputs[slot] = problem.input(slot)._replace(constant=np.asarray(arrays[slot]).tobytes())
+    problem = replace(problem, inputs=inputs)
+    try:
+        _check_outputs(op_type, problem)
+    except NpuError as error:
+        raise KernelFault(error.message.removeprefix(f"{op_type}: "), operand=f"in{late[0]}") from None
+    return problem
+
+
 def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
     """Compute the values of the declared outputs."""
     operator = OPERATORS[op_type]
     assert operator.compute
-    given = [slot for slot in operator.parameters(problem) if problem.optional(slot)]
-    # Inputs that decide shapes and lie in device memory are known only now, so the outputs are checked now.
-    late = [slot for slot in given if problem.input(slot).constant is None]
-    if late:
-        inputs = list(problem.inputs)
-        for slot in late:
-            inputs[slot] = problem.input(slot)._replace(constant=np.asarray(arrays[slot]).tobytes())
-        problem = replace(problem, inputs=inputs)
-        try:
-            _check_outputs(op_type, problem)
-        except NpuError as error:
-            raise KernelFault(error.message.removeprefix(f"{op_type}: "), operand=f"in{late[0]}") from None
+    problem = with_known_parameters(op_type, problem, arrays)
     return [
         np.asarray(value).astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
         for spec, value in zip(problem.outputs, operator.compute(problem, arrays), strict=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npudbg.kernels.indexing import Indexing, Pick
 from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, broadcast
 from npudbg.kernels.tensors import EVERY_TYPE, Array, Shape, Spec
 
@@ -56,6 +57,10 @@ def _strided(shape: Shape, *limits: Shape) -> list[Shape]:
     return [tuple(len(range(size)[part]) for size, part in zip(shape, _slices(*limits), strict=True))]
 
 
+def _strided_pick(problem: Problem, *_: object) -> Pick:
+    return _slices(problem.attrs["begin"], problem.attrs["end"], problem.attrs["strides"])
+
+
 def _parts(shape: Shape, sizes: Shape, axis: int) -> list[Shape]:
     axis = axis_of(axis, len(shape))
     if not shape or sum(sizes) != shape[axis]:
@@ -84,7 +89,13 @@ OPERATORS = [
     _operator("Reshape", _reshaped, lambda x, _: [x], "shape"),
     _operator("BroadcastTo", _broadcast, lambda x, shape: [np.broadcast_to(x, shape)], "shape"),
     _operator(
-        "StridedSlice", _strided, lambda x, *limits: [x[_slices(*limits)]], "begin", "end", "strides", picks_from=(0,)
+        "StridedSlice",
+        _strided,
+        lambda x, *limits: [x[_slices(*limits)]],
+        "begin",
+        "end",
+        "strides",
+        indexing=Indexing((0,), (), _strided_pick),
     ),
     _operator(
         "SplitV", _parts, lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis), "size_splits", "split_dim"

@@ -113,6 +113,11 @@ class Spec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
+def contiguous(shape: Shape) -> Shape:
+    """Return the strides of a dense tensor, in elements."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def widened(array: Array) -> Array:
     """Convert narrow floats to float32, in which cores compute, and leave other types as they are."""
     return array.astype(np.float32) if array.itemsize <= 2 and array.dtype.kind not in "iub" else array

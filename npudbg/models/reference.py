@@ -10,8 +10,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from npudbg.errors import NpudbgError
+from npudbg.kernels import indexing
+from npudbg.kernels.indexing import Indexing, Pick
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
-from npudbg.kernels.tensors import NUMPY_TYPES, Array, Spec
+from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
 from npudbg.models.corrections import restated
 from npudbg.models.graph import Node
 from npudbg.models.onnx_file import dtype_name, shape_of
@@ -27,13 +29,25 @@ def _cause(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
+def _indexing(node: Node) -> Indexing | None:
+    """Describe the gathers, which read a part of their first input. The scatters copy all of theirs."""
+
+    def pick(_: Problem, inputs: Sequence[Any], shape: Shape) -> Pick:
+        if node.op == "GatherND":
+            return indexing.by_tuples(shape, inputs[1], node.attrs.get("batch_dims", 0))
+        form = indexing.rows if node.op == "Gather" else indexing.elements
+        return form(shape, node.attrs.get("axis", 0), inputs[1])
+
+    return Indexing((0,), (1,), pick) if node.op in ("Gather", "GatherElements", "GatherND") else None
+
+
 class ReferenceNode:
     """One node as the reference runs it."""
 
     def __init__(self, node: Node, opsets: dict[str, int]) -> None:
         self.node = node
         self._opsets = opsets
-        self.foreign = Foreign(self._run, on_aicpu=True)
+        self.foreign = Foreign(self._run, on_aicpu=True, indexing=_indexing(node))
         self._evaluators: dict[tuple[str, ...], ReferenceEvaluator] = {}
         try:
             self._proto = onnx.NodeProto.FromString(node.proto)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from npudbg.frontends.pytorch import Unsupported, blame, lineage, placeholders, randomness, streams
+from npudbg.frontends.pytorch import Unsupported, blame, indexed, lineage, placeholders, randomness, streams
 from npudbg.frontends.pytorch.session import Session, current, entry
 from npudbg.frontends.pytorch.storage import (
     CPU,
@@ -27,7 +27,9 @@ from npudbg.frontends.pytorch.storage import (
     point,
     view_of,
 )
+from npudbg.kernels.indexing import Indexing
 from npudbg.kernels.operator import Foreign, KernelFault
+from npudbg.kernels.tensors import contiguous
 from npudbg.runtime.device.execution import too_large
 from npudbg.runtime.device.plans import work_on
 from npudbg.runtime.ops import launches
@@ -43,7 +45,6 @@ _WRITE_ONLY = re.compile(
 _TAKES_HOST_TENSORS = re.compile(r"::(_?(unsafe_)?index|_?(unsafe_)?index_put.*|_ctc_loss.*|_foreach_.*|_fused_.*)$")
 _UNMODELLED = re.compile(r"linalg_(?!vector_norm|cross)|_fft_|cholesky|dist_|triangular_solve|ctc_loss|geqrf|ormqr")
 _ATTRIBUTE = re.compile(r"(Optional\[)?(List\[)?(int|bool|str)\]*")
-_AS_COMPUTED = Foreign(lambda problem, inputs, outputs: outputs)
 
 
 class Operator:
@@ -75,6 +76,7 @@ class Operator:
         """The argument that each result is, if it is one."""
         self.waits = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
         """Whether its result's shape depends on values, so that the host waits for it."""
+        self.index_form = indexed.form_of(name)
         self.is_unmodelled = bool(_UNMODELLED.search(name))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_strict = not torch._C._should_allow_numbers_as_tensors(name.partition("::")[2])
@@ -85,6 +87,8 @@ class Operator:
         return self.run(arguments, keywords)
 
     def run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if self.index_form == "axes":
+            arguments = indexed.with_indices_on_device(arguments)
         use = _Use(current(), self, arguments, keywords)
         use.compute()
         handle = streams.current_handle(use.session, use.device)
@@ -262,7 +266,7 @@ def _layout(shape: Shape, strides: Shape) -> tuple[Shape, int]:
     """Return the strides for a result, which are the CPU's unless those leave gaps, and its number of elements."""
     count = math.prod(shape)
     if extent(shape, strides) != count:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = contiguous(shape)
     return strides, count
 
 
@@ -272,6 +276,20 @@ def _retyped(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
 
 def _raise(fault: KernelFault, *_: object) -> Any:
     raise fault
+
+
+@lru_cache(4096)
+def _computed_kernel(indexing: Indexing | None) -> Foreign:
+    """Return the kernel of a task whose outputs the CPU has already written. Equal uses share one, and so a plan."""
+    return Foreign(lambda problem, inputs, outputs: outputs, indexing=indexing)
+
+
+def _kernel_of(use: _Use) -> Foreign:
+    form = use.operator.index_form
+    indexing = indexed.indexing_of(form, use.lowered, use.inputs, bool(use.operator.written)) if form else None
+    if use.fault:
+        return Foreign(partial(_raise, use.fault), indexing=indexing)
+    return _computed_kernel(indexing)
 
 
 def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:
@@ -293,10 +311,11 @@ def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:
     stream = runtime_streams.find(me, handle)
     inputs = tuple([view.operand for view in use.inputs if view.operand])
     outputs = tuple([view.operand for view in use.outputs if view.operand])
-    foreign = Foreign(partial(_raise, use.fault)) if use.fault else _AS_COMPUTED
     specs = tuple([one.spec for one in inputs]), tuple([one.spec for one in outputs])
     plan = launches.plan(
-        session.cluster, launches.Request(operator.name, *specs, tuple(use.attributes), foreign), stream.saturates
+        session.cluster,
+        launches.Request(operator.name, *specs, tuple(use.attributes), _kernel_of(use)),
+        stream.saturates,
     )
     work = work_on(stream.context.share, plan, inputs, outputs, path, forward_stack_id)
     note_operation(me, launches.LAUNCH, (handle, work.id))

@@ -11,9 +11,9 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input
-from npudbg.kernels.tensors import EVERY_TYPE, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, Spec, contiguous
 from npudbg.kernels.tile.program import MOST_INSTRUCTIONS, ON_CHIP, Buffer, Program, View
-from npudbg.kernels.tile.tracer import ACTIVE, Tensor, TooLong, Tracer, contiguous
+from npudbg.kernels.tile.tracer import ACTIVE, Tensor, TooLong, Tracer
 
 F = TypeVar("F", bound=Callable[..., None])
 _MOST_BLOCKS = 65535

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.kernels.tensors import contiguous
 from npudbg.kernels.tile.program import (
     ALIGNMENT_BYTES,
     CUBE,
@@ -55,11 +56,6 @@ def refuse(message: str) -> NoReturn:
     tracer = current()
     file, line, _ = tracer.program.sites[tracer.site()]
     raise NpuError(Code.INVALID_PARAM, f"{file.rpartition('/')[2]}:{line}: {message}")
-
-
-def contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the strides of a dense tensor, in elements."""
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Tracer:

@@ -3,7 +3,6 @@
 from weakref import WeakKeyDictionary
 
 from npudbg._core.engine import Task
-from npudbg.kernels.registry import OPERATORS
 from npudbg.runtime.checks.accesses import (
     HostAccess,
     allocation_site,
@@ -232,8 +231,11 @@ def check_host_range(memory: WatchedMemory, me: HostThread, place: Place, size_b
     return False
 
 
-def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int, count: int) -> None:
-    """Judge a task's read of `count` bytes, the first at `address`, that nothing has written."""
+def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int, count: int, is_picked: bool) -> None:
+    """Judge a task's read of `count` bytes, the first at `address`, that nothing has written.
+
+    With `is_picked`, those are whole rows that the task's indices name.
+    """
     work = work_of(task)
     owner = memory.owner(address, task.id)
     operand = work.inputs[position]
@@ -243,7 +245,8 @@ def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int,
     if work.share.has_framework and memory.cluster.options.timing_only:
         return  # What a framework writes may depend on values that read as 0 here.
     is_whole = count >= operand.spec.size_bytes
-    if not is_whole and op_type and (work.plan.recipe.is_users or position in OPERATORS[op_type].picks_from):
+    indexing = work.plan.recipe.indexing
+    if not (is_whole or is_picked) and (work.plan.recipe.is_users or (indexing and position in indexing.tables)):
         return  # Such a kernel may read only the part that was written.
     if len(memory.unwritten_reads) >= _READS_REMEMBERED:
         memory.unwritten_reads.clear()

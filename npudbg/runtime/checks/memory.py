@@ -8,6 +8,7 @@ from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
 from npudbg._core.shadow import Shadow
 from npudbg.runtime.checks.accesses import Access, HostAccess
+from npudbg.runtime.checks.footprints import TouchedRows
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.findings import Finding
 from npudbg.runtime.state.objects import Allocation, Stream
@@ -52,6 +53,8 @@ class WatchedMemory:
         self.cluster = cluster
         self.findings = cluster.findings
         self.shadow = Shadow()
+        self.rows = TouchedRows(cluster)
+        self.shadow.touched_by = self.rows.at_end
         self.awaiting_reuse: list[tuple[Allocation, Finding]] = []
         """Freed allocations with a finding that will name the next owner of their address."""
         self.unwritten_reads: dict[int, int] = {}

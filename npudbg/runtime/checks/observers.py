@@ -168,6 +168,9 @@ class AllChecks(CallChecks):
     def work_created(self, work: Work) -> None:
         work.footprint = footprint_of(work)
 
+    def computing_early(self, task: Task) -> None:
+        self.memory.rows.note_early(task)
+
     def host_operands_submitted(self, task: Task) -> None:
         self._pinned.submitted(task)
 

@@ -72,7 +72,8 @@ def on_race(
 
     on_host = in_host_memory and any(synchronous)
     kind = "host-race" if on_host else "stream-race"
-    if finding := memory.findings.first(kind, frozenset((first.stack_id, second.stack_id))):
+    is_certain = not memory.rows.may_be_apart(first, second, start)
+    if finding := memory.findings.first(kind, frozenset((first.stack_id, second.stack_id)), is_certain):
         lines = memory.findings.parting_lines(first.stack_id, second.stack_id)
         here, there = (frame.site for frame in lines) if lines else (at(first.stack_id), at(second.stack_id))
         outcome = "They happened to come in that order" if first is earlier else "The second overtook the first"
@@ -80,5 +81,7 @@ def on_race(
             f"{name_of(first)} ({here}) {verb(first_writes)} {_describe_bytes(owner, start, stop)}, and "
             f"{name_of(second)} ({there}) {verb(second_writes)} it, with nothing to order them. {outcome} in this run."
         )
+        if not is_certain:
+            summary += " npudbg cannot tell which rows the indices name here, so the two may touch different ones."
         sites = [site_of(first, first_writes), site_of(second, second_writes)]
-        finding.tell(sentence(summary), _advice(memory, first, second, on_host), sites)
+        finding.tell(sentence(summary), _advice(memory, first, second, on_host), sites, is_error=is_certain)

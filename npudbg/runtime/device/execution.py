@@ -54,6 +54,7 @@ class Executor:
 
     def compute_at_launch(self, task: Task) -> None:
         """Compute the values now. The task's time, its fault and its accesses still come when the device runs it."""
+        self._cluster.observer.computing_early(task)
         self._computed_early[task.id] = self._run(task)
         work_of(task).idle_at = -1
 

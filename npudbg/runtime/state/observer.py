@@ -110,6 +110,9 @@ class Observer:
     def host_operands_reached(self, task: Task) -> None:
         """Such a task is about to take effect."""
 
+    def computing_early(self, task: Task) -> None:
+        """A framework's task is about to be computed at its launch."""
+
     def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
         """A tiled kernel has run. Without values there are no `offsets` for addresses that depend on them."""
 

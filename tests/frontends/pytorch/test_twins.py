@@ -1,0 +1,25 @@
+"""Buggy programs and their clean twins. After its last colon, a case's name has the findings that it must give."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def run_cases(file):
+    done = subprocess.run([sys.executable, HERE / "twins.py", HERE / file], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def with_other_findings_than_named(found):
+    kinds = {name: ", ".join(f"{one['severity']} {one['kind']}" for one in found[name]) for name in found}
+    return {name: [one["message"] for one in found[name]] for name in found if not name.endswith(f": {kinds[name]}")}
+
+
+def test_operators_that_index_touch_only_their_rows():
+    found = run_cases("cases_of_rows.py")
+    assert len(found) > 40
+    assert with_other_findings_than_named(found) == {}
