@@ -57,6 +57,10 @@ class Features(Section, frozen=True):
     huge_1g_pages: bool
     default_stream_failure_mode: bool
     counter_suffix: Literal["", "_exe"]
+    # Traces of format 1 lack the rest. The defaults are how they ran.
+    capture: bool = True
+    device_to_device_2d: bool = False
+    free_timing_events: bool = False
 
 
 class Limits(Section, frozen=True):
@@ -65,6 +69,7 @@ class Limits(Section, frozen=True):
     events: Count
     notifies: Count
     kernel_timeout_s: Count
+    longest_kernel_timeout_s: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
 
 
 class Costs(Section, frozen=True):

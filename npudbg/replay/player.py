@@ -8,6 +8,7 @@ from typing import Any
 
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
+from npudbg.replay import older_rules
 from npudbg.replay.operations import RecordedOperations
 from npudbg.replay.order import RecordedOrder
 from npudbg.replay.script import Script, is_place
@@ -47,8 +48,10 @@ class Player:
         self._order = RecordedOrder(script.calls)
         self._operations = RecordedOperations(trace, script, cluster, recost)
         self._name_and_cost = cache(self._describe)
+        self._has_older_rules = older_rules.has_older_rules(trace)
         self._failure: BaseException | None = None
         self.first_call_difference: dict[str, Any] | None = None
+        process.set_visible(trace.meta.get("visible_devices"))
         cluster.recording.reads_sources = False
         for file in queries.source_files(trace):
             cluster.recording.source(file, trace.source(file) or "")
@@ -135,9 +138,9 @@ class Player:
             result = self._repeat(me, call)
             new.repeats = call.repeats
         except NpuError as error:
-            result = error.code
-            gate.on_error(me, error)
-            self._compare(call, result)
+            result = self._judge(call, error.code)
+            if result:
+                gate.on_error(me, error)
         finally:
             self._order.note_end(me, call)
             gate.end(me, new, result)
@@ -147,6 +150,8 @@ class Player:
         name, arguments = self._script.operation(call)
         if call.result in _POINTER_CODES and any(is_place(one) and one[0] == "pageable" for one in arguments):
             name = ""  # The program's own pointer was bad, and the replay does not have it.
+        if self._has_older_rules and older_rules.was_refused(name, call.result):
+            name = ""
         if not name:
             if call.end_ns is not None:
                 spent_ns = me.clock_ns - me.call.start_ns
@@ -156,12 +161,20 @@ class Player:
             me.process.handles.skip()
         else:
             self._operations.run(me, call, name, arguments)
-        self._compare(call, 0)
-        return 0
+        return self._judge(call, 0)
 
-    def _compare(self, call: Call, result: int) -> None:
-        if call.result in (None, result) or self.first_call_difference:
-            return
+    def _judge(self, call: Call, result: int) -> int:
+        """Compare the call's result with the recorded one, and return the one that the replay records."""
+        if call.result is None or call.result == result:
+            return result
+        name, _ = self._script.operation(call)
+        if self._has_older_rules and older_rules.keeps_recorded_result(name, call.result, result):
+            return call.result
+        if self.first_call_difference is None:
+            self._note_difference(call, result)
+        return result
+
+    def _note_difference(self, call: Call, result: int) -> None:
         trace = self._trace
         task = next(iter(self._operations.tasks_of(call)), None)
         frame = next(iter(trace.stack(call.stack_id)), None)

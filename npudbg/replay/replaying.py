@@ -68,6 +68,7 @@ def play(
     """Make the script's calls under these options, and record them into `output`."""
     meta: dict[str, object] = {key: trace.meta[key] for key in _CARRIED_META if key in trace.meta}
     meta["replay_of"] = origin or trace.path.name
+    meta["rules"] = trace.meta.get("rules", "1")
     if script.holds:
         meta["holds"] = json.dumps(script.holds)
     with in_this_process(options, output, replace, meta, is_replay=True) as process:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npudbg.analysis.work import frozen
+from npudbg.replay import older_rules
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call
@@ -24,6 +25,9 @@ class Script:
     @classmethod
     def of(cls, trace: Trace) -> "Script":
         operations = {row_id: (name, frozen(trace.parse(text))) for row_id, name, text in queries.operations(trace)}
+        if older_rules.has_older_rules(trace):
+            for row_id, (name, arguments) in operations.items():
+                operations[row_id] = name, older_rules.with_older_meaning(name, arguments)
         return cls(queries.calls(trace), operations, trace.parse(trace.meta.get("holds", "[]")))
 
     def operation(self, call: Call) -> Operation:

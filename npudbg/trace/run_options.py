@@ -8,11 +8,14 @@ from npudbg.errors import NpudbgError
 from npudbg.settings.options import Options, topology_of
 from npudbg.trace.reader import Trace
 
+RULES = "2"
+"""The version of the runtime's rules under which a run is recorded. Traces of format 1 have none."""
+
 
 def run_meta(options: Options) -> dict[str, object]:
     """Return what a trace says about a run before the run starts."""
     options = structs.replace(options, server=topology_of(options).server)
-    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode()}
+    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode(), "rules": RULES}
 
 
 def options_of(trace: Trace) -> Options:

@@ -183,7 +183,7 @@ def _execute(me: HostThread, model_id: int, given: int, wanted: int, stream: int
 
 def _op_desc(me: HostThread, device: int, stream: int, task_id: int, room: int) -> tuple[Any, ...]:
     """Return the name and the operands of a task that failed, by the ids that the exception callback got."""
-    task = me.process.part(FaultLog).failed_tasks.get((device, stream, task_id))
+    task = me.process.part(FaultLog).failed_tasks.get((me.process.share(device).device.number, stream, task_id))
     if task is None:
         raise NpuError(Code.GE_PARAM_INVALID, f"no task {task_id} has failed on stream {stream} of device {device}")
     work = work_of(task)

@@ -43,7 +43,7 @@ def _create_config(me: HostThread, device_list: tuple[int, ...], *__: int) -> in
     if not device_list:
         raise NpuError(Code.INVALID_PARAM, "the list of devices is empty")
     for number in device_list:
-        me.cluster.device(number)
+        me.process.share(number)
     return state(me).handles.add(Config())
 
 

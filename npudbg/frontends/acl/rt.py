@@ -12,8 +12,9 @@ from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, lookup, state
 from npudbg.runtime.host.entries import Entry, Style
 from npudbg.runtime.ops import callbacks, copies, devices, events, memory, streams
-from npudbg.runtime.state.objects import Notify, Stream
+from npudbg.runtime.state.objects import Event, Notify, Stream
 from npudbg.runtime.state.process import HostThread, Report
+from npudbg.settings.visible_devices import VARIABLE
 
 _NO_VALUE = 0xFFFFFFFF
 _STREAM_ATTRIBUTES = {
@@ -44,8 +45,14 @@ def _status(body: Body, when_done: int, otherwise: int) -> Body:
     return lambda me, handle: when_done if body(me, handle) else otherwise
 
 
+def _device_count(me: HostThread) -> int:
+    if not me.process.visible:
+        raise NpuError(Code.NO_DEVICE, f"{VARIABLE} leaves no device")
+    return len(me.process.visible)
+
+
 def _device_info(me: HostThread, number: int, attribute: int) -> int:
-    me.cluster.device(number)
+    me.process.share(number)
     chip = me.cluster.chip
     values = {1: chip.cores.aicpu, 101: chip.cores.cube, 102: chip.cores.cube, 201: chip.cores.vector}
     values |= {204: chip.buffers.ub_bytes, 301: chip.memory.size_bytes, 302: chip.memory.l2_bytes}
@@ -55,14 +62,13 @@ def _device_info(me: HostThread, number: int, attribute: int) -> int:
 
 
 def _utilization(me: HostThread, number: int) -> dict[str, int]:
-    """Return the percentage of each kind of core that is busy now; -1 where the chip has none."""
-    device = me.cluster.device(number)
+    """Return the percentage of each kind of core that is busy now; -1 where the chip has none, and for memory."""
+    device = me.process.share(number).device
     rates = {}
     for name in ("cube", "vector", "aicpu"):
         cores = device.resources.get(name)
         rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
-    used = 100 * device.allocated_bytes // me.cluster.chip.memory.size_bytes
-    return rates | {"memory_utilization": used, "utilization_extend": 0}
+    return rates | {"memory_utilization": -1, "utilization_extend": 0}
 
 
 def _set_saturation(me: HostThread, mode: int) -> None:
@@ -87,6 +93,40 @@ def _set_attribute(me: HostThread, stream: int, attribute: int, values: object) 
 def _get_attribute(me: HostThread, stream: int, attribute: int) -> dict[str, int]:
     key, setting = _stream_attribute(attribute)
     return {key: streams.setting_of(me, stream, setting)}
+
+
+def _abort(me: HostThread, handle: int) -> None:
+    streams.find(me, handle)  # Only a stream of the current context can be aborted.
+    streams.abort(me, handle)
+
+
+def _create_event(flavour: str) -> Body:
+    def create(me: HostThread, flags: int) -> int:
+        events.check_flag_combination(flavour, flags)
+        return events.create(me, flavour, flags)
+
+    return create
+
+
+def _older_event(me: HostThread, handle: int) -> Event:
+    """Return the event for one of the two older queries, which do not know Ex events."""
+    event = me.process.handles.get(handle, Event)
+    if event.flavour == "ex":
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{event.name} is an Ex event. Ask with query_event_status")
+    return event
+
+
+def _query_event(me: HostThread, handle: int) -> bool:
+    """Return whether the event is complete. Unlike for query_event_status, one that was never recorded is."""
+    event = _older_event(me, handle)
+    if event.last_record is None and not event.context.stopped_by:
+        return True
+    return events.is_complete(me, handle)
+
+
+def _query_waits(me: HostThread, handle: int) -> bool:
+    _older_event(me, handle)
+    return events.waits_are_over(me, handle)
 
 
 def _memory_info(me: HostThread, attribute: int) -> tuple[int, int]:
@@ -165,7 +205,7 @@ def _set_exception_callback(me: HostThread, function: object = None) -> None:
         stream = cast(Stream, task.stream)
         thread = cast(HostThread, task.thread)
         number = _NO_VALUE if stream.number is None else stream.number
-        info = ExceptionInfo(task.hardware_id, number, thread.os_ids[1] or 0, stream.context.device.number, task.code)
+        info = ExceptionInfo(task.hardware_id, number, thread.os_ids[1] or 0, stream.context.share.number, task.code)
         _call_and_print_errors(partial(cast(Body, function), state(me).handles.add(info)))
 
     me.process.exception_callback = None if function is None else tell
@@ -184,12 +224,12 @@ RT = Table("acl.rt")
 RT.code("set_device", "i", devices.set_device, "create")
 RT.code("reset_device", "i", _with(devices.reset_device, False), "create")
 RT.code("reset_device_force", "i", _with(devices.reset_device, True), "create")
-RT.values("get_device", "", lambda me: devices.current_context(me).device.number)
-RT.values("get_device_count", "", lambda me: len(me.cluster.devices), "local")
+RT.values("get_device", "", lambda me: devices.current_context(me).share.number)
+RT.values("get_device_count", "", _device_count, "local")
 RT.values("get_run_mode", "", lambda me: int(me.cluster.options.run_mode == "host"), "local")
 RT.code("synchronize_device", "", _with(devices.synchronize, -1))
 RT.code("synchronize_device_with_timeout", "i", devices.synchronize)
-RT.values("query_device_status", "i", lambda me, number: int(me.cluster.device(number).broken_by is not None))
+RT.values("query_device_status", "i", lambda me, number: int(me.process.share(number).device.broken_by is not None))
 RT.values("get_device_info", "Ki", _device_info)
 RT.values("get_device_utilization_rate", "i", _utilization, fallback={})
 RT.values("device_get_stream_priority_range", "", lambda *_: (streams.LOWEST_PRIORITY, 0), "local")
@@ -204,7 +244,7 @@ RT.values("create_stream", "", _with(streams.create, 0, 0), "create")
 RT.values("create_stream_with_config", "qK", streams.create, "create")
 RT.code("destroy_stream", "K", _with(streams.destroy, False), "create")
 RT.code("destroy_stream_force", "K", _with(streams.destroy, True), "create")
-RT.code("stream_abort", "K", streams.abort)
+RT.code("stream_abort", "K", _abort)
 RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
 RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
 RT.values("stream_query", "K", _status(streams.is_idle, 0, 1))
@@ -224,17 +264,17 @@ RT.code("get_overflow_status", "KKK", _located(copies.read_overflow_status, 0), 
 RT.code("reset_overflow_status", "K", copies.reset_overflow_status, "launch")
 
 RT.values("create_event", "", _with(events.create, "plain", events.SYNC | events.TIME_LINE), "create")
-RT.values("create_event_with_flag", "I", lambda me, flags: events.create(me, "flagged", flags), "create")
-RT.values("create_event_ex_with_flag", "I", lambda me, flags: events.create(me, "ex", flags), "create")
+RT.values("create_event_with_flag", "I", _create_event("flagged"), "create")
+RT.values("create_event_ex_with_flag", "I", _create_event("ex"), "create")
 RT.code("destroy_event", "K", events.destroy)
 RT.code("record_event", "KK", events.record, "launch")
 RT.code("reset_event", "KK", events.reset, "launch")
 RT.code("stream_wait_event", "KK", events.wait, "launch")
 RT.code("synchronize_event", "K", _with(events.synchronize, -1))
 RT.code("synchronize_event_with_timeout", "Ki", events.synchronize)
-RT.values("query_event", "K", _status(events.is_complete, 0, 1))
+RT.values("query_event", "K", _status(_query_event, 0, 1))
 RT.values("query_event_status", "K", _status(events.is_complete, 1, 0))
-RT.values("query_event_wait_status", "K", _status(events.waits_are_over, 0, 1))
+RT.values("query_event_wait_status", "K", _status(_query_waits, 0, 1))
 RT.values("event_elapsed_time", "KK", events.elapsed_ms, fallback=0.0)
 RT.values("event_get_timestamp", "K", lambda me, event: events.timestamp_ns(me, event) // 1000)
 RT.values("create_notify", "K", lambda me, _: events.create_notify(me), "create")
@@ -257,7 +297,7 @@ RT.code("memset_async", "KKqKK", _located(copies.memset, 0), "launch")
 RT.code("mem_flush mem_invalidate", "KK", _located(memory.maintain_cache, 0))
 RT.values("get_mem_info", "i", _memory_info, fallback=(0, 0))
 RT.values(
-    "device_can_access_peer", "ii", lambda me, one, other: int(me.cluster.device(one) is not me.cluster.device(other))
+    "device_can_access_peer", "ii", lambda me, one, other: int(me.process.share(one) is not me.process.share(other))
 )
 RT.code("device_enable_peer_access", "iK", _enable_peer)
 RT.code("device_disable_peer_access", "i", _with(devices.set_peer_access, False))

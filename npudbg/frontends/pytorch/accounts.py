@@ -112,7 +112,7 @@ class Account:
             if allocator.allowed <= total_bytes:
                 allowed = f"{_size(allocator.allowed)} allowed; "
         return (
-            f"NPU out of memory. Tried to allocate {_size(size_bytes)} (NPU {self.device.number}; "
+            f"NPU out of memory. Tried to allocate {_size(size_bytes)} (NPU {self.share.number}; "
             f"{_size(total_bytes)} total capacity; {_size(self.device.allocated_bytes)} already allocated; "
             f"{_size(allocator.allocated_bytes)} current active; {_size(self.free_bytes)} free; {allowed}"
             f"{_size(self.reserved_bytes)} reserved in total by PyTorch). `npudbg memory` gives the cause."
@@ -184,7 +184,7 @@ class Account:
         live = [allocation for allocation in inside if allocation.free_ns is None]
         is_small = inside[0].actual_bytes <= _SMALL_BYTES if inside else size_bytes <= 2 * _SMALL_BYTES
         return {
-            "device": self.device.number,
+            "device": self.share.number,
             "address": segment.start,
             "total_size": size_bytes,
             "allocated_size": sum(allocation.actual_bytes for allocation in live),

@@ -54,7 +54,7 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return len(current().cluster.devices)
+    return len(current().process.visible)
 
 
 def current_device() -> int:

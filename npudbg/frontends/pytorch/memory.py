@@ -112,7 +112,7 @@ def memory_snapshot() -> list[dict[str, Any]]:
 def _snapshot(device: Any = None) -> dict[str, Any]:
     session = current()
     segments = memory_snapshot()
-    accounts = map(session.accounts.get, range(len(session.cluster.devices)))
+    accounts = map(session.accounts.get, range(len(session.process.visible)))
     traces = [account.trace() if account else [] for account in accounts]
     return {"segments": segments, "device_traces": traces, "source": "simulated"}
 

@@ -49,7 +49,7 @@ def manual_seed_all(seed: int) -> None:
     if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # torch.manual_seed, which seeds the CPU next.
         _states.clear()
     else:
-        _seed(range(len(current().cluster.devices)), seed)
+        _seed(range(len(current().process.visible)), seed)
 
 
 def initial_seed() -> int:

@@ -92,9 +92,9 @@ class Session:
                 raise ValueError(f"Expected an npu device, but got: {device}")
             device = device.index
         number: int = self.thread.device if device is None or device < 0 else device
-        if number >= len(self.cluster.devices):
+        if number >= len(self.process.visible):
             raise RuntimeError(
-                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.cluster.devices)}. "
+                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.process.visible)}. "
                 "Pass --devices for more (error code is 107001)"
             )
         return number

@@ -40,7 +40,7 @@ class Placed(Closing):
     @property
     def devices(self) -> list[int]:
         """The devices that hold the tensor. The first one made it."""
-        return [die.number for die in self._tensor.copies]
+        return [die.context.share.number for die in self._tensor.copies]
 
     def _own(self, placer: Placer) -> PlacedTensor:
         if self._closed or placer is not self._placer:

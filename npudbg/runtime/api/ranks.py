@@ -41,7 +41,7 @@ class _SubCommunicators(dict[object, int]):
 
 @compound
 def _join(me: HostThread, group: int, size: int, rank: int, device: int | None) -> Comm:
-    device = devices.current_context(me).device.number if device is None else device
+    device = devices.current_context(me).share.number if device is None else device
     if group not in me.cluster.part(Communicators).by_id:
         raise NpuError(Code.INVALID_PARAM, f"{group!r} is nothing that get_root_info has returned in this process")
     collectives.join(me, group, size, rank, device)
@@ -51,7 +51,7 @@ def _join(me: HostThread, group: int, size: int, rank: int, device: int | None) 
 @compound
 def _init_all(me: HostThread, numbers: Sequence[int] | None, algorithm: Algorithm | None) -> list[Comm]:
     if numbers is None:
-        numbers = range(len(me.cluster.devices))
+        numbers = range(len(me.process.visible))
     group = collectives.create(me, algorithm)
     return [_join(me, group, len(numbers), rank, int(device)) for rank, device in enumerate(numbers)]
 

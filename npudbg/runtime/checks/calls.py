@@ -48,7 +48,7 @@ def no_context(me: HostThread) -> None:
         made = _made_site(context)
         sites.append(made)
         summary += f" The thread {context.made_by!r} made one at {at(made.stack_id)}, but a new thread inherits none."
-        other_way = f", or acl.rt.set_device({context.device.number})" if context.is_default else ""
+        other_way = f", or acl.rt.set_device({context.share.number})" if context.is_default else ""
         advice = f"Call acl.rt.set_context with it{other_way} on this thread before {here}."
     in_finaliser = any(frame.function == "__del__" for frame in me.cluster.recording.frames(me.call.stack_id))
     finding.tell(summary, advice, sites, is_error=not (in_finaliser and gone))

@@ -75,7 +75,7 @@ def on_fault(cluster: Cluster, task: Task) -> None:
 
     if task.code in FATAL:
         _stop_device(cluster, stream.context.device, task)
-    elif reporter.stop_on_failure:
+    elif reporter.stop_on_failure or (reporter.context.stops_on_failure and reporter.number is not None):
         _stop_context(cluster, reporter.context, task)
     if process.exception_callback:
         process.deferred.append(partial(process.exception_callback, task))
@@ -114,8 +114,15 @@ def report(me: HostThread, stream: Stream, up_to: Task | None = None) -> None:
     if task is not None:
         me.collected.append(task)
         raise NpuError(task.code, _report_text(me, task))
-    if stream.aborted_at == stream.submitted:
+    if me.call.id in stream.aborted_calls:
         raise NpuError(Code.STREAM_ABORT, f"{stream} was aborted")
+
+
+def refuse_if_stopped(me: HostThread, context: Context) -> None:
+    """Raise the fault that has stopped the context, if one has."""
+    if context.stopped_by:
+        me.collected.append(context.stopped_by)
+        raise NpuError(context.stopped_by.code, _report_text(me, context.stopped_by))
 
 
 def _report_text(me: HostThread, task: Task) -> str:

@@ -37,10 +37,11 @@ def devices_for(me: HostThread, numa_nodes: Sequence[int]) -> list[int]:
     The nearest pairs are matched first, so that a rank with no near device left does not take another's.
     """
     topology = me.cluster.topology
-    if len(numa_nodes) > topology.devices or not all(0 <= node < topology.numa_nodes for node in numa_nodes):
-        has = f"{topology.devices} devices and {topology.numa_nodes} NUMA nodes"
+    visible = [share.device.number for share in me.process.visible]
+    if len(numa_nodes) > len(visible) or not all(0 <= node < topology.numa_nodes for node in numa_nodes):
+        has = f"{len(visible)} devices and {topology.numa_nodes} NUMA nodes"
         raise NpuError(Code.INVALID_PARAM, f"ranks on the nodes {list(numa_nodes)} do not fit a run with {has}")
-    distances = [[topology.numa_distance(node, device) for device in range(topology.devices)] for node in numa_nodes]
+    distances = [[topology.numa_distance(node, device) for device in visible] for node in numa_nodes]
     pairs = [(far, rank, device) for rank, row in enumerate(distances) for device, far in enumerate(row)]
     chosen: dict[int, int] = {}
     for _, rank, device in sorted(pairs):

@@ -81,6 +81,8 @@ def attach(task: Task, function: Callable[[], object]) -> None:
 
 def collect(me: HostThread, timeout_ms: int) -> list[Report]:
     """Wait for callbacks that are due on this thread. The caller runs each, and then `finish` if it blocks."""
+    if timeout_ms == 0 or timeout_ms < -1:
+        raise NpuError(Code.INVALID_PARAM, f"the timeout is {timeout_ms} ms. It must be positive, or -1 for ever")
     gate = me.cluster.gate
     deadline_ns = me.deadline(timeout_ms)
     if not me.reports and not _served_by(me.process, me.id):
@@ -90,8 +92,6 @@ def collect(me: HostThread, timeout_ms: int) -> list[Report]:
     while not me.reports:
         if not _served_by(me.process, me.id) or not gate.wait(me, WAITS_FOR_REPORT, deadline_ns, idle=True):
             me.call.idle = True
-            if timeout_ms == 0:
-                gate.miss(me)
             raise NpuError(Code.REPORT_TIMEOUT, "no callback came")
     return take(me, tuple(task.stream.id for task, _ in me.reports))
 

@@ -38,7 +38,7 @@ def create(me: HostThread, algorithm: Algorithm | None) -> int:
 @operation("communicators.join")
 def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> None:
     group = me.cluster.part(Communicators).by_id[group_id]
-    me.cluster.device(device)
+    device = me.process.share(device).device.number
     if not 0 <= rank < size or group.size not in (0, size):
         raise NpuError(Code.INVALID_PARAM, f"rank {rank} of {size} does not fit into a group of {group.size or size}")
     if rank in group.devices or device in group.devices.values():

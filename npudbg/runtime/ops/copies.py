@@ -82,8 +82,7 @@ def _run(me: HostThread, stream: Stream, work: Work, places: list[Place]) -> Non
         graphs.refuse_blocking_copy(me, stream)
     if blocks and not is_synchronous:
         streams.wait_for(me, stream, stream.tail())
-        if stream.aborted_at != stream.submitted:
-            faults.report(me, stream)
+        faults.report(me, stream)
     pools.bring_to_device(me, stream, work.operands)
     on_host = {position: place for position, place in enumerate(places) if place.space != "device"}
     if not blocks:
@@ -200,10 +199,16 @@ def copy_2d(
         return
     if width > min(dst_pitch, src_pitch):
         raise NpuError(Code.INVALID_PARAM, f"the width of {width:,} bytes is more than a pitch")
+    if kind in (HOST_TO_HOST, HOST_TO_DEVICE_BUFFER):
+        raise NpuError(Code.INVALID_PARAM, f"{kind} is no kind of a 2-D copy")
     from_device, to_device = _sides(src, dst)
-    if kind not in (HOST_TO_DEVICE, DEVICE_TO_HOST, ANY_KIND) or (kind == ANY_KIND and from_device == to_device):
-        raise NpuError(Code.FEATURE_NOT_SUPPORT, "a 2-D copy goes from host to device or from device to host")
-    _check_kind(kind, src, dst)
+    may_stay_on_device = stream_handle is not None and me.cluster.chip.features.device_to_device_2d
+    stays_on_device = kind == DEVICE_TO_DEVICE or (kind == ANY_KIND and from_device and to_device)
+    if (stays_on_device and not may_stay_on_device) or (kind == ANY_KIND and not (from_device or to_device)):
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, "this 2-D copy must go from host to device or from device to host")
+    is_corrected = kind != DEVICE_TO_DEVICE and {src.space, dst.space} == {"pinned", "device"}
+    if not is_corrected:  # The runtime knows pinned memory, so there it goes by the addresses.
+        _check_kind(kind, src, dst)
     _transfer(me, stream_handle, dst, src, (height, width), dst_pitch, src_pitch)
 
 

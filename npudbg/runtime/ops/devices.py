@@ -19,6 +19,7 @@ class _Initialisation:
 
     references: int = 0
     config: str | None = None
+    has_finalized: bool = False
 
 
 def is_initialized(me: HostThread) -> bool:
@@ -45,8 +46,9 @@ def initialize(me: HostThread, config: str, default_device: int | None) -> None:
 def finalize(me: HostThread, one_reference: bool) -> int:
     """Undo one init, or all. Return how many references are left."""
     state = me.process.part(_Initialisation)
-    if state.references == 0:
+    if state.references == 0 and (state.has_finalized or one_reference):
         raise NpuError(Code.REPEAT_FINALIZE, "finalize has been called before, or init has not")
+    state.has_finalized = True
     state.references = state.references - 1 if one_reference else 0
     if state.references == 0:
         me.process.give_context = None
@@ -123,7 +125,7 @@ def reset_device(me: HostThread, number: int, force: bool) -> None:
     context = share.default_context
     if context is None:
         # Programs that only ever create contexts also end with one reset.
-        if force or share.used_without_reference:
+        if share.used_without_reference:
             share.used_without_reference = False
             return
         raise NpuError(Code.CONTEXT_RELEASE_ERROR, f"device {number} is reset more often than it was set")

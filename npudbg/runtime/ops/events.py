@@ -23,6 +23,7 @@ S = TypeVar("S", Event, Notify)
 # The flags with which an event is created.
 SYNC = 0x1
 _PROGRESS = 0x2
+_CROSS_STREAM = 0x4
 TIME_LINE = 0x8
 _DEVICE_ONLY = 0x10
 _EXTERNAL = 0x20
@@ -115,16 +116,26 @@ def _take_event_id(me: HostThread, device: Device, may_block: bool) -> int:
     return free
 
 
+def check_flag_combination(flavour: str, flags: int) -> None:
+    """Refuse the flags that must stand alone. Traces of format 1 hold such events, so `create` accepts them."""
+    if flags & (_DEVICE_ONLY | _EXTERNAL) and (flavour == "ex" or flags not in (_DEVICE_ONLY, _EXTERNAL)):
+        why = f"the event flags {_DEVICE_ONLY:#x} and {_EXTERNAL:#x} go with no other flag, and with no Ex event"
+        raise NpuError(Code.PARAM_INVALID, why)
+
+
 @operation("events.create")
 def create(me: HostThread, flavour: str, flags: int) -> int:
-    if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _DEVICE_ONLY | _EXTERNAL | _IPC):
+    if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _CROSS_STREAM | _DEVICE_ONLY | _EXTERNAL | _IPC):
         raise NpuError(Code.PARAM_INVALID, f"{flags:#x} is no combination of event flags")
     if flags & _IPC:
         raise NpuError(Code.FEATURE_NOT_SUPPORT, "npudbg does not support events with ACL_EVENT_IPC")
     device = me.require_context().device
-    hardware_id = _take_event_id(me, device, may_block=False) if flavour == "flagged" else None
+    can_wait = bool(flags & ~(TIME_LINE | _PROGRESS))
+    takes_id = can_wait or not me.cluster.chip.features.free_timing_events
+    hardware_id = _take_event_id(me, device, may_block=False) if takes_id and flavour == "flagged" else None
     event = _open(me, Event, flavour, hardware_id)
-    event.can_wait = bool(flags & ~(TIME_LINE | _PROGRESS))
+    event.can_wait = can_wait
+    event.takes_hardware_id = takes_id
     event.has_time = bool(flags & TIME_LINE)
     return event.handle
 
@@ -156,6 +167,10 @@ def record(me: HostThread, handle: int, stream_handle: int) -> None:
         return
     device = stream.context.device
     flag = Flag()
+    if not event.takes_hardware_id:
+        event.last_record = _submit(me, stream, event, Action.SET, flag)
+        event.flag = flag
+        return
     hardware_id = _take_event_id(me, device, may_block=True)
     try:
         event.last_record = _submit(me, stream, event, Action.SET, flag)
@@ -237,6 +252,7 @@ def _answer_poll(me: HostThread, is_done: bool, *tasks: Task) -> bool:
 @operation("events.is_complete")
 def is_complete(me: HostThread, handle: int) -> bool:
     event = _uncaptured(me, handle)
+    faults.refuse_if_stopped(me, event.context)
     last = event.last_record
     if last is None:
         return _answer_poll(me, event.flavour == "ex")
@@ -248,7 +264,9 @@ def is_complete(me: HostThread, handle: int) -> bool:
 
 @operation("events.waits_are_over")
 def waits_are_over(me: HostThread, handle: int) -> bool:
-    waits = me.process.handles.get(handle, Event).waits.values()
+    event = me.process.handles.get(handle, Event)
+    faults.refuse_if_stopped(me, event.context)
+    waits = event.waits.values()
     return _answer_poll(me, all(task.status != Status.PENDING for task in waits), *waits)
 
 

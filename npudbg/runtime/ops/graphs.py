@@ -22,6 +22,8 @@ def _check_mode(mode: int) -> None:
 
 @operation("graphs.begin")
 def begin(me: HostThread, stream_handle: int, mode: int) -> None:
+    if not me.cluster.chip.features.capture:
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{me.cluster.chip.name} cannot capture graphs")
     _check_mode(mode)
     stream = streams.find(me, stream_handle)
     if stream_handle == 0:

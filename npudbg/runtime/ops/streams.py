@@ -15,7 +15,9 @@ from npudbg.trace import rows
 
 LOWEST_PRIORITY = 7
 _PERSISTENT = 0x4
-_SETTINGS = ("stop_on_failure", "overflow_switch", "tag")
+STOP_ON_OWN_FAILURE = "stop_on_own_failure"
+"""What `stop_on_failure` meant in traces of format 1: the faults of other streams do not count."""
+_SETTINGS = ("stop_on_failure", STOP_ON_OWN_FAILURE, "overflow_switch", "tag")
 
 
 class _HeldStreams(set[tuple[int, int]]):
@@ -226,8 +228,10 @@ def reach_task(me: HostThread, task: Task) -> None:
 
 @operation("streams.abort")
 def abort(me: HostThread, handle: int) -> None:
+    """Drop the stream's tasks. Syncs that wait for it now fail, and later ones succeed."""
     stream = find(me, handle, any_context=True)
-    stream.aborted_at = stream.submitted
+    waiting = [one for one in me.cluster.threads if isinstance(one.waits_for, Task) and one.waits_for.stream is stream]
+    stream.aborted_calls = frozenset(thread.call.id for thread in waiting)
     me.cluster.engine.drop(stream)
     me.learn(stream.stamp())
 
@@ -245,6 +249,7 @@ def synchronize(me: HostThread, handle: int, timeout_ms: int) -> None:
 def is_idle(me: HostThread, handle: int) -> bool:
     stream = find(me, handle, any_context=True)
     refuse_if_captured(stream)
+    faults.refuse_if_stopped(me, stream.context)
     if stream.head():
         me.cluster.gate.miss(me)
         return False
@@ -262,13 +267,16 @@ def configure(me: HostThread, handle: int, setting: str, value: int) -> None:
     stream = find(me, handle)
     chip = me.cluster.chip
     if setting not in _SETTINGS or (setting != "tag" and value not in (0, 1)):
-        raise NpuError(Code.PARAM_INVALID, f"{value} is no value for a stream's {setting}")
+        code = Code.INVALID_PARAM if setting == "overflow_switch" else Code.PARAM_INVALID
+        raise NpuError(code, f"{value} is no value for a stream's {setting}")
     if setting == "stop_on_failure":
         if handle == 0 and not chip.features.default_stream_failure_mode:
             raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{chip.name} has no failure mode on the default stream")
         if stream.stop_on_failure and not value:
             raise NpuError(Code.FEATURE_NOT_SUPPORT, "a stream cannot go back from stop to continue on failure")
-    setattr(stream, setting, value)
+        if value:
+            stream.context.stops_on_failure = True
+    setattr(stream, "stop_on_failure" if setting == STOP_ON_OWN_FAILURE else setting, value)
 
 
 def setting_of(me: HostThread, handle: int, setting: str) -> int:
@@ -282,5 +290,7 @@ def set_wait_timeout(me: HostThread, seconds: int) -> None:
 
 @operation("streams.set_kernel_timeout")
 def set_kernel_timeout(me: HostThread, seconds: int) -> None:
-    longest = me.cluster.chip.limits.kernel_timeout_s
+    """Set how long a kernel may run. Zero, or more than the chip allows, gives the longest that it allows."""
+    limits = me.cluster.chip.limits
+    longest = limits.longest_kernel_timeout_s or limits.kernel_timeout_s
     me.process.kernel_limit_ns = min(seconds or longest, longest) * 10**9

@@ -113,13 +113,14 @@ class Placer:
         self._launches = 0
         self._prefetching = Prefetching(cluster, settings.prefetch_distance, settings.chunk_bytes)
         server_of = cluster.topology.server_of
-        near = [one.number for one in cluster.devices if server_of(one.number) == server_of(self._home.device.number)]
-        numbers = [cluster.device(number).number for number in dict.fromkeys(settings.devices or near)]
+        home_server = server_of(self._home.device.number)
+        near = [share.number for share in me.process.visible if server_of(share.device.number) == home_server]
+        numbers = [me.process.share(number).number for number in dict.fromkeys(settings.devices or near)]
         self._dies = [self._open(me, number, numbers) for number in numbers]
         devices.set_context(me, self._home.handle)
 
     def _open(self, me: HostThread, number: int, peers: Sequence[int]) -> Die:
-        is_home = number == self._home.device.number
+        is_home = number == self._home.share.number
         devices.set_context(me, self._home.handle if is_home else devices.create_context(me, number))
         for peer in set(peers) - {number}:
             devices.set_peer_access(me, peer, True)
@@ -127,13 +128,14 @@ class Placer:
             affinity.prefer_dependents(me)
         compute = me.process.handles.get(streams.create(me, 0, 0), Stream)
         copy = me.process.handles.get(streams.create(me, 0, 0), Stream)
-        return Die(number, me.require_context(), compute, copy)
+        context = me.require_context()
+        return Die(context.device.number, context, compute, copy)
 
     def die(self, number: int) -> Die:
         for die in self._dies:
-            if die.number == number:
+            if die.context.share.number == number:
                 return die
-        numbers = [die.number for die in self._dies]
+        numbers = [die.context.share.number for die in self._dies]
         raise NpuError(Code.INVALID_DEVICEID, f"this context places work on {numbers}, not on {number}")
 
     def _nearest_holder(self, tensor: PlacedTensor, die: Die) -> Die:

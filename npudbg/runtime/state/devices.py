@@ -103,6 +103,11 @@ class DeviceShare:
         self.has_framework = False
         """A framework needs each result's shape at once, so its tasks are computed at their launch."""
 
+    @property
+    def number(self) -> int:
+        """The number by which the process knows the device."""
+        return self.process.visible.index(self)
+
     def use_allocator(self, text: str) -> None:
         policy = parse_policy(text)
         self.main = Pool(self, policy.name, policy.build(self.device.budget), policy.caches)

@@ -37,6 +37,8 @@ class Context:
         self.signals: dict[int, Event | Notify] = {}
         self.allocations: dict[int, Allocation] = {}
         self.stopped_by: Task | None = share.device.broken_by
+        self.stops_on_failure = False
+        """Whether any of its streams was set to stop on failure, which then holds for all of them."""
         self.prefers_dependents = False
         self.kernels: Counter[str] = Counter()
         """How many references it has to each operator of a library."""
@@ -58,8 +60,8 @@ class Stream(engine.Stream):
     overflow_switch = False
     overflowed = False
     tag = 0
-    aborted_at = -1
-    """How many tasks had been submitted at the last abort."""
+    aborted_calls: frozenset[int] = frozenset()
+    """The ids of the calls that were waiting for it at its last abort."""
     report_thread: int | None = None
     workspace: Allocation | None = None
     after: Mapping[int, int] = MappingProxyType({})
@@ -101,6 +103,7 @@ class Event(Signal):
     """An event. Its flavour is `plain`, `flagged` or `ex`, after the three calls that create one."""
 
     can_wait: bool = True
+    takes_hardware_id: bool = True
     has_time: bool = True
     last_reset: Task | None = None
     after: Mapping[int, int] = field(default_factory=dict)

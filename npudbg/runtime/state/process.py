@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.handles import Handles
 from npudbg.runtime.state.host_memory import HostMemory, Place
 from npudbg.runtime.state.owner import Owner
+from npudbg.settings.visible_devices import VARIABLE, visible_devices
+from npudbg.text import counted
 from npudbg.trace import records, rows
 
 if TYPE_CHECKING:
@@ -43,6 +46,8 @@ class Process(host.Process, Owner):
         self.host_memory = HostMemory(cluster.pinned)
         self.threads: dict[int, HostThread] = {}
         self.shares = [DeviceShare(self, device) for device in cluster.devices]
+        """Its share of every device, by the device's number in the cluster."""
+        self._visible: list[DeviceShare] | None = None
         self.kernel_limit_ns = cluster.chip.limits.kernel_timeout_s * 10**9
         self.wait_limit_ns = 0
         """How long a stream may wait for an event. Zero means for ever."""
@@ -56,9 +61,35 @@ class Process(host.Process, Owner):
         self.on_end: list[Callable[[], object]] = []
         """Functions that run once the simulation is over."""
 
+    @property
+    def visible(self) -> list[DeviceShare]:
+        """Its shares of the devices that it can use. As on a card, the first use of one fixes the list."""
+        if self._visible is None:
+            self.set_visible(os.environ.get(VARIABLE))
+        assert self._visible is not None
+        return self._visible
+
+    def set_visible(self, listed: str | None) -> None:
+        """Hide the devices that are not listed, as ASCEND_RT_VISIBLE_DEVICES does. None hides none."""
+        if listed is None:
+            self._visible = self.shares
+            return
+        self.cluster.recording.meta("visible_devices", listed)
+        self._visible = [self.shares[number] for number in visible_devices(listed, len(self.shares))]
+        if len(self._visible) < len(listed.split(",")):
+            self.cluster.tell(
+                f"{VARIABLE}={listed} leaves {counted(len(self._visible), 'device')}. It must list, in rising order, "
+                f"devices that exist, and this run has {len(self.shares)}. Pass --devices for more."
+            )
+
     def share(self, number: int) -> DeviceShare:
-        """Return what the process has on the device with this number."""
-        return self.shares[self.cluster.device(number).number]
+        """Return what the process has on the device that it knows by this number."""
+        if self.visible is self.shares:
+            return self.shares[self.cluster.device(number).number]
+        if not 0 <= number < len(self.visible):
+            why = f"there is no device {number}: {VARIABLE} leaves {len(self.visible)}, which are numbered from 0"
+            raise NpuError(Code.INVALID_DEVICEID, why)
+        return self.visible[number]
 
     def share_at(self, place: Place) -> DeviceShare | None:
         """Return what the process has on the device where the place lies. A place on the host gives None."""

@@ -220,7 +220,8 @@ def test_timeouts_and_abort(boot):
     assert [rt.synchronize_stream_with_timeout(stream, 5), rt.synchronize_device_with_timeout(5)] == [507046] * 2
     assert rt.synchronize_stream(stream) == 507014
     ok(card.execute("MatMul", [operand] * 2, [operand], stream))
-    assert (rt.stream_abort(stream), rt.synchronize_stream(stream)) == (0, 107023)
+    assert rt.stream_abort(stream) == 0
+    assert rt.synchronize_stream(stream) == 0
     assert sql(card.finish(), "SELECT status, dur_ns FROM tasks") == [("failed", 10**9), ("dropped", None)]
 
 

@@ -18,10 +18,10 @@ def create(rt, flavour, flags=SYNC):
 def test_the_three_flavours_before_any_record(card, flavour, status, wait, idle, reset):
     rt, stream = card.rt, card.stream()
     event = create(rt, flavour)
-    assert (rt.query_event_status(event), rt.query_event(event)) == ((status, 0), (1 - status, 0))
+    assert rt.query_event_status(event) == (status, 0)
     assert (rt.synchronize_event(event), rt.stream_wait_event(stream, event)) == (0, wait)
     assert rt.synchronize_stream_with_timeout(stream, 1) == idle
-    assert rt.query_event_wait_status(event) == (int(bool(idle)), 0)
+    assert rt.query_event_wait_status(event) == ((0, 207000) if flavour == "_ex" else (int(bool(idle)), 0))
     assert (rt.record_event(event, 0), rt.synchronize_stream(stream), rt.reset_event(event, 0)) == (0, 0, reset)
 
 

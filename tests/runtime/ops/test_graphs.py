@@ -69,7 +69,7 @@ def test_each_misuse_of_a_capture_has_its_code(card):
     ok(rt.stream_wait_event(side, event))
     assert status == 1 and {mdl.ri_execute_async(graph, other), mdl.ri_destroy(graph)} == {107026}
     assert {rt.synchronize_stream(side), rt.stream_query(main)[1], rt.destroy_stream(main)} == {107027}
-    assert {rt.synchronize_event(event), rt.query_event(event)[1], rt.destroy_event(event)} == {107028}
+    assert {rt.synchronize_event(event), rt.query_event_status(event)[1], rt.destroy_event(event)} == {107028}
     assert (rt.record_event(plain, main), copy(), elsewhere(copy), copy(other)) == (207000, 107030, 107030, 107041)
     assert (mdl.ri_capture_end(side)[1], elsewhere(lambda: mdl.ri_capture_end(main)[1])) == (107036, 107038)
     ok(rt.memset_async(pointer, 8, 0, 8, side))
