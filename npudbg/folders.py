@@ -3,6 +3,8 @@
 platformdirs is imported only when a folder is asked for, since most commands need none and must start quickly.
 """
 
+import tempfile
+from functools import cache
 from pathlib import Path
 
 from npudbg.errors import NpudbgError
@@ -20,6 +22,16 @@ def cache_folder(purpose: str) -> Path:
             f"Cannot make the cache folder {folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
         ) from None
     return folder
+
+
+@cache
+def _temporary_directory() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="npudbg-")
+
+
+def scratch_folder() -> Path:
+    """Return a folder that lasts until this process ends. It serves users whose home cannot be written."""
+    return Path(_temporary_directory().name)
 
 
 def state_folder() -> Path:

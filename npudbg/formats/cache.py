@@ -13,7 +13,7 @@ import xxhash
 
 from npudbg import __version__
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.folders import cache_folder
+from npudbg.folders import cache_folder, scratch_folder
 from npudbg.formats.files import PIECE_BYTES, Progress, Source
 from npudbg.formats.inputs import sources_in_folder
 from npudbg.formats.workspace import workspace
@@ -25,6 +25,15 @@ from npudbg.trace.reader import Trace
 IMPORTER_VERSION = 2
 """Raise it whenever an import's result changes, so that cached ones are made anew."""
 _LARGEST_CACHE_BYTES = 20 << 30
+
+
+def _folder() -> Path:
+    """Return where entries are kept. Without a cache that can be written, they last only for this command."""
+    with suppress(NpudbgError):
+        folder = cache_folder("imports")
+        if os.access(folder, os.W_OK):
+            return folder
+    return scratch_folder()
 
 
 def _key(sources: list[Source], title: str, progress: Progress) -> str:
@@ -115,7 +124,7 @@ def _keep_trace(source: Source, staged: Path, entry: Path) -> Path:
 
 def cached_trace(sources: list[Source], title: str, progress: Progress) -> Path:
     """Return the path of the trace for these sources, and make it first if the cache has no sound one."""
-    folder = cache_folder("imports")
+    folder = _folder()
     key = _key(sources, title, progress)
     as_import = folder / f"{key}.db"
     as_unpacked = folder / key

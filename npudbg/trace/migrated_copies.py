@@ -6,18 +6,16 @@ and from the current schema. So a copy is never out of date, and a new one repla
 
 import os
 import sqlite3
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import cache
 from pathlib import Path
 
 import xxhash
 
 from npudbg import __version__
 from npudbg.errors import NpudbgError
-from npudbg.folders import cache_folder
+from npudbg.folders import cache_folder, scratch_folder
 from npudbg.text import size
 from npudbg.trace import checksum, definitions, side_files
 from npudbg.trace.format import FORMAT_VERSION
@@ -47,12 +45,6 @@ def _state_of(original: Path) -> list[object]:
     return state
 
 
-@cache
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Return a folder that lasts until this process ends."""
-    return tempfile.TemporaryDirectory(prefix="npudbg-")
-
-
 def places_for(original: Path) -> Iterator[Path]:
     """Yield where the copy of a trace belongs: in the cache, and then, should that fail, in a temporary folder."""
     state = [__version__, definitions.fingerprints_of(FORMAT_VERSION), *_state_of(original)]
@@ -61,7 +53,7 @@ def places_for(original: Path) -> Iterator[Path]:
     with suppress(NpudbgError):
         yield cache_folder("migrations") / name
     with suppress(OSError):
-        yield Path(_scratch_folder().name, name)
+        yield scratch_folder() / name
 
 
 def is_large_and_untouched(copy: Path) -> bool:

@@ -142,6 +142,13 @@ def test_a_cached_import_shows_the_name_that_was_asked_for():
             assert trace.name_shown == name
 
 
+def test_an_import_opens_where_there_can_be_no_cache(monkeypatch):
+    folder = folder_with({"op_summary.csv": samples.SUMMARY})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder.absolute() / "op_summary.csv"))
+    with open_trace(folder) as trace:
+        assert trace.extent[0] == 3
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[data.index(b"MatMulV2")] ^= 1
