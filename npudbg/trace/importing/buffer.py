@@ -9,6 +9,11 @@ from npudbg.trace.writer import replace_rows
 
 _ROWS_HELD = 20_000
 _NO_DATA_LIMIT = 1 << 62
+_TABLES_WITHOUT_TEXT = ("_memory_event", "_sample")
+
+
+def _storable_row(row: tuple[object, ...]) -> list[object]:
+    return [storable(value) if type(value) is str else value for value in row]
 
 
 class RowBuffer(Recording):
@@ -39,6 +44,7 @@ class RowBuffer(Recording):
 
     def flush(self) -> None:
         for table, rows in self._held.items():
-            storable_rows = ([storable(value) if type(value) is str else value for value in row] for row in rows)
-            replace_rows(self._db, table, storable_rows)
+            if table == "_allocation":  # Most are freed within the batch, and only their last row counts.
+                rows = list({row[0]: row for row in rows}.values())
+            replace_rows(self._db, table, rows if table in _TABLES_WITHOUT_TEXT else map(_storable_row, rows))
         self._held.clear()
