@@ -9,11 +9,19 @@ from npudbg.demos import DEMOS
 
 RACE = DEMOS["race"].path
 ERRORS = {
-    "stale-read": "host-race", "bad-index": "out-of-bounds", "fragmentation": "out-of-memory", "leak": "out-of-memory",
-    "race": "stream-race", "refill": "host-race", "early-free": "use-after-free", "hang": "deadlock",
-    "missing-flag": "pipe-hazard", "poisoned-request": "out-of-bounds", "mismatch": "collective-mismatch deadlock",
+    "stale-read": "host-race",
+    "bad-index": "out-of-bounds",
+    "fragmentation": "out-of-memory",
+    "leak": "out-of-memory",
+    "race": "stream-race",
+    "refill": "host-race",
+    "early-free": "use-after-free",
+    "hang": "deadlock",
+    "missing-flag": "pipe-hazard",
+    "poisoned-request": "out-of-bounds",
+    "mismatch": "collective-mismatch deadlock",
     "record-stream": "use-after-free",
-}  # fmt: skip
+}
 
 
 def checked(*arguments, status=1):
@@ -30,7 +38,8 @@ def test_json_sarif_and_text_tell_the_same_race(tmp_path):
     done = npudbg("check", "--json", "--sarif", "out.sarif", RACE, status=1)
     (found,) = json.loads(done.stdout)["findings"]
     lines = [line_of(RACE, f'launch("{name}"') for name in ("Add", "Gather")]
-    assert "ids: [0, 2" in done.stderr and [site["stack"][-1]["line"] for site in found["sites"]] == lines
+    assert "ids: [0, 2" in done.stderr
+    assert [site["stack"][-1]["line"] for site in found["sites"]] == lines
     assert "stream 1 after line {}, and wait for it on stream 2 before line {}".format(*lines) in found["message"]
     (result,) = json.loads((tmp_path / "out.sarif").read_text())["runs"][0]["results"]
     places = [
@@ -41,7 +50,8 @@ def test_json_sarif_and_text_tell_the_same_race(tmp_path):
 
 
 def test_a_trace_is_checked_with_options_on_either_side_and_suppressions(demo):
-    trace, line = demo("race"), line_of(RACE, 'launch("Add"')
+    trace = demo("race")
+    line = line_of(RACE, 'launch("Add"')
     assert len(json.loads(npudbg("check", trace, "--json", status=1).stdout)["findings"]) == 1
     assert checked("--suppress", f"stream-race:race.py:{line}", trace, status=0)["suppressed"] == 1
     assert checked("--suppress", "stream-race:race.py:1", "--suppress", "leak", trace)["suppressed"] == 0
@@ -53,7 +63,8 @@ def test_a_trace_is_checked_with_options_on_either_side_and_suppressions(demo):
 def test_warnings_fail_only_when_strict_and_a_comment_suppresses(tmp_path):
     trace, _ = record(tmp_path, "acl.rt.malloc(64, 0)  # npudbg: ignore[leak]")
     result = checked(trace, status=0)
-    assert result["suppressed"] == 1 and {found["kind"] for found in result["findings"]} == {"leak"}
+    assert result["suppressed"] == 1
+    assert {found["kind"] for found in result["findings"]} == {"leak"}
     npudbg("check", "--strict", trace, status=1)
     assert checked(write_program(tmp_path, "sys.exit(3)"))["exit_code"] == 3
 
@@ -61,8 +72,10 @@ def test_warnings_fail_only_when_strict_and_a_comment_suppresses(tmp_path):
 def test_exploring_finds_a_seed_that_faults_and_its_command_does(demo):
     result = checked("--hbm", "1GiB", "--explore", "2", RACE)
     first = result["exploration"]["changed"][0]
-    assert "fault" in first["changes"] and result["findings"][-1]["seed"] in result["exploration"]["seeds"]
-    assert "--hbm 1GiB" in first["command"] and "returned 507035" in npudbg(*first["command"].split()[1:]).stdout
+    assert "fault" in first["changes"]
+    assert result["findings"][-1]["seed"] in result["exploration"]["seeds"]
+    assert "--hbm 1GiB" in first["command"]
+    assert "returned 507035" in npudbg(*first["command"].split()[1:]).stdout
     assert checked("--explore", "2", demo("race"))["exploration"]["changed"][0]["command"].startswith("npudbg replay")
     assert checked("--explore", "8", demo("race-fixed"), status=0)["exploration"]["changed"] == []
 
@@ -78,7 +91,8 @@ def test_threads_that_hold_each_others_locks_end_the_run(tmp_path):
         take(a, b)
     """
     message = checked(write_program(tmp_path, source))["findings"][0]["message"]
-    assert "a lock that the thread 'other' holds" in message and "wait for each other" in message
+    assert "a lock that the thread 'other' holds" in message
+    assert "wait for each other" in message
 
 
 def test_a_real_crash_still_kills_a_program_whose_memory_is_guarded(tmp_path):
@@ -122,7 +136,8 @@ def test_the_pytest_plugin_fails_a_racy_test_and_keeps_its_trace(tmp_path):
     """
     write_program(tmp_path, source, "test_it.py", prelude="")
     done = subprocess.run([sys.executable, "-m", "pytest", "--npudbg", "-q"], capture_output=True, text=True)
-    assert "2 failed, 2 passed" in done.stdout and "error: stream-race" in done.stdout, done.stdout + done.stderr
+    assert "2 failed, 2 passed" in done.stdout, done.stdout + done.stderr
+    assert "error: stream-race" in done.stdout
     kept = sorted(path.name for path in (tmp_path / "npudbg-traces").iterdir())
     assert kept == ["test_it-test_hangs.db", "test_it-test_racy.db"]
     assert (

@@ -22,7 +22,8 @@ def test_commands_take_the_files_directly_and_convert_them_once(tmp_path):
     assert as_json("query", "odd.name", "SELECT count(*) AS n FROM tasks") == [{"n": 3}]
     (cached,) = (tmp_path.parent / f"{tmp_path.name}-cache").glob("npudbg/imports/*")
     inode = cached.stat().st_ino
-    assert batch("odd.name", "step")[0]["task_id"] == 1 and cached.stat().st_ino == inode
+    assert batch("odd.name", "step")[0]["task_id"] == 1
+    assert cached.stat().st_ino == inode
     assert "needs a recorded run" in refused("replay", "odd.name")
     assert [path.name for path in tmp_path.iterdir()] == ["odd.name"]
     npudbg("import", "odd.name", "-o", "out.db")
@@ -59,7 +60,8 @@ def test_a_dump_joins_its_log_and_opens_in_the_inspector():
     async def script(ui):
         assert "Gather/a-b failed" in ui.text
         await ui.press("x")
-        assert "float16" in ui.text and "0.5" in ui.text
+        assert "float16" in ui.text
+        assert "0.5" in ui.text
 
     drive(app_for(trace.path), script)
 
@@ -67,7 +69,8 @@ def test_a_dump_joins_its_log_and_opens_in_the_inspector():
 def test_a_snapshot_that_starts_mid_run_gets_its_verdict_and_its_screen():
     Path("snapshot").write_bytes(samples.snapshot())
     trace = imported("snapshot")
-    (oom,), (pool,) = report(trace)["ooms"], report(trace)["pools"]
+    (oom,) = report(trace)["ooms"]
+    (pool,) = report(trace)["pools"]
     assert (oom["verdict"], oom["device"], oom["largest_free_bytes"]) == ("fragmentation", 1, 9 << 20)
     assert (pool["reserved_bytes"], pool["allocated_bytes"], pool["free_bytes"]) == (20 << 20, 0, 18 << 20)
     assert "fragmentation" in dumps.dumps(trace, 1)[0]["message"]
@@ -75,7 +78,8 @@ def test_a_snapshot_that_starts_mid_run_gets_its_verdict_and_its_screen():
     async def script(ui):
         assert "Pools at event 5" in ui.text
         await ui.press("P")
-        assert "Pools at event 1" in ui.text and "11 MiB" in ui.text
+        assert "Pools at event 1" in ui.text
+        assert "11 MiB" in ui.text
 
     drive(app_for(trace.path), script)
 
@@ -83,18 +87,21 @@ def test_a_snapshot_that_starts_mid_run_gets_its_verdict_and_its_screen():
 @pytest.mark.parametrize("kind", ["chrome", "op-summary"])
 @pytest.mark.parametrize("source", ["simulated", "summary", "timeline"])
 def test_exports_come_back_the_same(demo, kind, source):
-    Path("summary").write_text(samples.SUMMARY), Path("timeline").write_bytes(samples.timeline())
+    Path("summary").write_text(samples.SUMMARY)
+    Path("timeline").write_bytes(samples.timeline())
     original = imported(source).path if source != "simulated" else demo("serve")
     npudbg("export", original, "--format", kind, "-o", "out")
     kinds = "" if kind == "chrome" else "WHERE kind IN ('kernel', 'collective')"
+    line = ", line" if kind == "chrome" else ""
     statements = [
         f"""SELECT t.name, kind, op_type, stream, hardware_id, start_ns - min(start_ns) OVER (), dur_ns
-            {", line" * (kind == "chrome")} FROM tasks t {kinds} ORDER BY start_ns, t.name""",
+            {line} FROM tasks t {kinds} ORDER BY start_ns, t.name""",
         "SELECT t.name, o.name, dtype, shape FROM operands o JOIN tasks t ON id = task_id WHERE op_type NOT NULL",
         "SELECT name, metric, value FROM pmc_samples JOIN tasks ON id = task_id",
-        *["SELECT name, series, value FROM counters WHERE series != 'allocated'"] * (kind == "chrome"),
         "SELECT value FROM meta WHERE key = 'source'",
     ]
+    if kind == "chrome":
+        statements.append("SELECT name, series, value FROM counters WHERE series != 'allocated'")
     with imported("out") as again, Trace(original) as first:
         for sql in statements:
             assert sorted(rows(again, sql), key=str) == sorted(rows(first, sql), key=str), sql

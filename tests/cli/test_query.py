@@ -40,7 +40,8 @@ def test_the_ready_queries_run(demo):
 
 
 def test_the_three_outputs(demo):
-    trace, statement = demo("bad-index"), "SELECT code, kernel, NULL AS 空, x'ff' AS code FROM errors"
+    trace = demo("bad-index")
+    statement = "SELECT code, kernel, NULL AS 空, x'ff' AS code FROM errors"
     assert json.loads(npudbg("query", trace, statement, "--json").stdout) == [
         {"code": 507035, "kernel": "Gather_float32", "空": None, "code_2": "ff"}
     ]
@@ -106,7 +107,8 @@ def test_files_that_are_no_trace(demo, tmp_path, command):
         cases | {"folder": "holds no profile", "cut.db": "damaged", "newer.db": "format 99; this npudbg reads up to 2"}
     ).items():
         message = refused(*(part.format(name) for part in command))
-        assert complaint in message and name in message
+        assert complaint in message
+        assert name in message
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["query", "{}", "SELECT 1"]])
@@ -116,7 +118,8 @@ def test_quick_commands_import_nothing_heavy(demo, arguments):
         row.rpartition("|")[2].strip()
         for row in subprocess.run(command, capture_output=True, text=True).stderr.split("\n")
     }
-    assert "click" in imported and not imported & {"numpy", "textual", "torch"}
+    assert "click" in imported
+    assert not imported & {"numpy", "textual", "torch"}
 
 
 def test_without_a_terminal(demo):
@@ -141,7 +144,9 @@ def test_without_a_terminal(demo):
 )
 def test_each_demo_shows_its_bug_and_its_twin_does_not(demo, name, symptom, twin):
     buggy, fixed = (demo(which).with_suffix(".txt").read_text() for which in (name, twin))
-    assert symptom in buggy and symptom not in fixed and "simulated" in fixed
+    assert symptom in buggy
+    assert symptom not in fixed
+    assert "simulated" in fixed
 
 
 def test_the_version_and_completion():

@@ -48,8 +48,10 @@ def timeline(count=3):
 
 
 def snapshot():
-    """20 MiB are reserved, 2 of them held in the middle and waiting for a stream, when 16 are asked for."""
-    mib, base, frames = 1 << 20, 1 << 40, [{"filename": "train.py", "line": 3, "name": "step"}]
+    """Return a snapshot in which 16 MiB are asked for, while 2 MiB in the middle of the 20 reserved are held."""
+    mib = 1 << 20
+    base = 1 << 40
+    frames = [{"filename": "train.py", "line": 3, "name": "step"}]
 
     def event(action, offset, size):
         return {"action": action, "addr": base + offset, "size": size, "stream": 77, "frames": frames}
@@ -57,11 +59,12 @@ def snapshot():
     sizes = [(9 * mib, "inactive"), (2 * mib, "active_pending_free"), (9 * mib, "inactive")]
     blocks = [{"size": size, "requested_size": size - 32, "state": state, "frames": frames} for size, state in sizes]
     history = [
-        event("alloc", 9 * mib, 2 * mib - 32), event("free_requested", 0, 9 * mib - 32),
+        event("alloc", 9 * mib, 2 * mib - 32),
+        event("free_requested", 0, 9 * mib - 32),
         event("free_completed", 0, 9 * mib - 32),
         {"action": "oom", "device_free": mib, "size": 16 * mib, "stream": 77, "frames": frames},
         event("free_requested", 9 * mib, 2 * mib - 32),
-    ]  # fmt: skip
+    ]
     segment = {"device": 1, "address": base, "total_size": 20 * mib, "stream": 77, "segment_pool_id": (0, 0)}
     return pickle.dumps({"segments": [segment | {"blocks": blocks}], "device_traces": [[], history]})
 
@@ -77,7 +80,8 @@ def _field(number, value):
 
 
 def dump():
-    ids, out = np.array([[1, 200], [3, 4]], np.int64), np.array([0.5, np.inf], np.float16)
+    ids = np.array([[1, 200], [3, 4]], np.int64)
+    out = np.array([0.5, np.inf], np.float16)
     shapes = [_field(3, _field(1, b"".join(map(_varint, array.shape)))) for array in (ids, out)]
     header = _field(1, b"2.0") + _field(2, START_NS // 1000) + _field(3, _field(1, 2) + shapes[1] + _field(6, 4))
     header += _field(4, _field(1, 8) + _field(2, 2) + shapes[0] + _field(5, 32))

@@ -15,6 +15,7 @@ from npudbg.formats.run_info import read_info
 from npudbg.formats.runs import Run
 from npudbg.formats.tables import Table
 from npudbg.text import parse_size
+from npudbg.trace.rows import MemoryAction
 
 
 def top(trace, column, where):
@@ -37,13 +38,15 @@ def peaks(trace):
 
 @of_kind("op_summary", "kernel_details", "task_time", "msprof_json", "trace_view", "profiler_db", "kineto")
 def test_profiles(path, expected):
-    trace, expected = imported(path), dict(expected)
+    trace = imported(path)
+    expected = dict(expected)
     where = "kind = 'kernel'" if "task_table_rows" in expected or "slices_by_category" in expected else "1"
     sql = f"""SELECT count(*), count(DISTINCT stream), sum(dur_ns), min(start_ns), max(end_ns) - min(start_ns)
               FROM tasks WHERE {where}"""
     got = dict(zip(("tasks", "streams", "total_ns", "first_start_ns", "span_ns"), rows(trace, sql)[0], strict=True))
     got |= {"top_name": top(trace, "name", where), "top_type": top(trace, "op_type", where)}
-    got["streams"], got["events"] = got["streams"] or None, notes(trace, "read").get("events")
+    got["streams"] = got["streams"] or None
+    got["events"] = notes(trace, "read").get("events")
     launches = [trace.launch(number) for number in trace.all(int, "SELECT DISTINCT launch_id FROM _task")]
     inputs = {
         (one.plan.op_type, *((o.dtype, o.shape) for o in one.operands if not o.is_output))
@@ -76,26 +79,37 @@ def test_profiles(path, expected):
         if "kernel" in slices:
             assert got["task_table_rows"] == sum(slices.get(name, 0) for name in ("kernel", "gpu_memcpy", "gpu_memset"))
     if expected.get("top_name", 0) is None:  # A task with no name goes by its type.
-        assert got.pop("top_name")[0].startswith(("PLACE_HOLDER", "PROFILING")) and not expected.pop("top_name")
-    assert {key: got[key] for key in expected} == expected and trace.meta["source"] == "measured"
+        assert got.pop("top_name")[0].startswith(("PLACE_HOLDER", "PROFILING"))
+        assert not expected.pop("top_name")
+    assert {key: got[key] for key in expected} == expected
+    assert trace.meta["source"] == "measured"
 
 
 @of_kind("op_statistic", "step_trace_time", "communication", "memory_record", "operator_memory")
 def test_tables(path, expected):
-    trace, got = imported(path), {}
+    trace = imported(path)
+    got = {}
     queries = {
-        "op_statistic": {"rows calls total_ns": "SELECT count(*), sum(runs), sum(total_ns) FROM op_statistics",
-                         "top_type": "SELECT op_type, sum(total_ns) FROM op_statistics GROUP BY 1 ORDER BY 2 DESC"},
-        "step_trace_time": {"rows computing_ns comm_not_overlapped_ns free_ns stage_ns": """SELECT count(*),
-                            sum(compute_ns), sum(exposed_communication_ns), sum(free_ns), sum(stage_ns) FROM steps"""},
-        "communication": {"total_ns tasks": "SELECT sum(dur_ns), count(*) FROM tasks WHERE kind = 'collective'",
-                          "top_name": "SELECT name || '@' || group_id, dur_ns FROM collectives ORDER BY 2 DESC",
-                          "steps": "SELECT DISTINCT step FROM collectives"},
-        "operator_memory": {"rows no_release_time no_allocation_time": """SELECT count(*), count(*) - count(free_ns),
+        "op_statistic": {
+            "rows calls total_ns": "SELECT count(*), sum(runs), sum(total_ns) FROM op_statistics",
+            "top_type": "SELECT op_type, sum(total_ns) FROM op_statistics GROUP BY 1 ORDER BY 2 DESC",
+        },
+        "step_trace_time": {
+            "rows computing_ns comm_not_overlapped_ns free_ns stage_ns": """SELECT count(*),
+                            sum(compute_ns), sum(exposed_communication_ns), sum(free_ns), sum(stage_ns) FROM steps"""
+        },
+        "communication": {
+            "total_ns tasks": "SELECT sum(dur_ns), count(*) FROM tasks WHERE kind = 'collective'",
+            "top_name": "SELECT name || '@' || group_id, dur_ns FROM collectives ORDER BY 2 DESC",
+            "steps": "SELECT DISTINCT step FROM collectives",
+        },
+        "operator_memory": {
+            "rows no_release_time no_allocation_time": """SELECT count(*), count(*) - count(free_ns),
                             count(*) - count(alloc_ns) FROM allocations""",
-                            "largest": "SELECT name, size_bytes FROM allocations ORDER BY 2 DESC, id"},
+            "largest": "SELECT name, size_bytes FROM allocations ORDER BY 2 DESC, id",
+        },
         "memory_record": {},
-    }  # fmt: skip
+    }
     for keys, sql in queries[path.parent.parent.name].items():
         first = rows(trace, sql)[0]
         got |= dict(zip(keys.split(), first, strict=True)) if " " in keys else {keys: list(first)}
@@ -116,18 +130,27 @@ def test_run_info(path, expected):
 @of_kind("memory_snapshot")
 def test_snapshots(path, expected):
     trace = imported(path)
-    (pool,), history = report(trace)["pools"], history_of(trace)
-    layout, first = history.layout(history.pools[0], len(history.events)), history.pools_at(history.count_at(0))[0]
-    action, sizes = history.events["action"], history.size
+    (pool,) = report(trace)["pools"]
+    history = history_of(trace)
+    layout = history.layout(history.pools[0], len(history.events))
+    first = history.pools_at(history.count_at(0))[0]
+    action = history.events["action"]
+    changes = np.select([action == MemoryAction.ALLOC, action == MemoryAction.FREE], [history.size, -history.size])
     actions = {text.split()[0]: count for text, count in notes(trace, "read").items() if text.endswith(" events")}
     assert expected["device0"] == {
-        "segments": len(layout.reserved[0]), "blocks": len(layout.blocks) + len(layout.holes[0]),
-        "reserved": pool["reserved_bytes"], "allocated": pool["allocated_bytes"], "requested": pool["requested_bytes"],
-        "largest_free": pool["largest_free_bytes"], "events": sum(actions.values()), "actions": actions,
-        "peak_requested": np.cumsum(sizes * (action == 0) - sizes * (action == 1)).max(),
-        "peak_reserved": pool["peak_reserved_bytes"], "initial_requested": first["requested_bytes"],
+        "segments": len(layout.reserved[0]),
+        "blocks": len(layout.blocks) + len(layout.holes[0]),
+        "reserved": pool["reserved_bytes"],
+        "allocated": pool["allocated_bytes"],
+        "requested": pool["requested_bytes"],
+        "largest_free": pool["largest_free_bytes"],
+        "events": sum(actions.values()),
+        "actions": actions,
+        "peak_requested": np.cumsum(changes).max(),
+        "peak_reserved": pool["peak_reserved_bytes"],
+        "initial_requested": first["requested_bytes"],
         "initial_reserved": first["reserved_bytes"],
-    }  # fmt: skip
+    }
     assert (trace.value("SELECT count(time_ns) FROM memory_events") > 0) == ("forward" in path.name)
 
 
@@ -145,7 +168,7 @@ def test_what_if_on_real_snapshots_comes_near_the_other_allocators_peak():
 @of_kind("logs")
 def test_logs(path, expected):
     found = dumps.dumps(imported(path), 50)
-    assert len(found) == int("no-fault" not in str(path))
+    assert len(found) == (0 if "no-fault" in str(path) else 1)
     first = found[0] if found else {"codes": [], "e_codes": [], "kernel": None, "out_of_memory": None, "devices": []}
     got = first | {"acl_codes": first["codes"], "distinct_faults": int(bool(first["kernel"]))}
     got |= {"torch_device": next(iter(first["devices"]), None), "e_codes": first["e_codes"]}
@@ -188,12 +211,14 @@ def test_a_folder_counts_nothing_twice_and_joins_shapes_counters_and_stacks():
         "SELECT DISTINCT s.name, c.name FROM tasks t JOIN spans s ON s.id = span_id JOIN api_calls c ON c.id = call_id"
     )
     assert sorted(rows(trace, sql)) == [("aclnnAddmm", "Node@launch"), ("aclnnGelu", "Node@launch")]
-    assert trace.value("SELECT count(line) FROM tasks") == 35 and trace.value("SELECT count(*) FROM op_statistics") == 2
+    assert trace.value("SELECT count(line) FROM tasks") == 35
+    assert trace.value("SELECT count(*) FROM op_statistics") == 2
 
 
 @needs_corpus
 def test_a_folder_of_ranks_is_one_trace_of_two_devices():
-    profile_folder("job/b_ascend_pt", "cnn-level1"), profile_folder("job/a_ascend_pt", "cnn-level1-rank1")
+    profile_folder("job/b_ascend_pt", "cnn-level1")
+    profile_folder("job/a_ascend_pt", "cnn-level1-rank1")
     trace = imported("job")
     sql = "SELECT device, count(*), sum(kind = 'kernel'), count(op_type), sum(dur_ns) FROM tasks GROUP BY 1"
     assert rows(trace, sql) == [(0, 535, 187, 187, 241788248), (1, 535, 187, 187, 220354634)]
@@ -201,6 +226,7 @@ def test_a_folder_of_ranks_is_one_trace_of_two_devices():
         (0, 4, 105991876),
         (1, 4, 100375284),
     ]
+    assert rows(trace, "SELECT process, rank, count(*) FROM tasks GROUP BY 1") == [(1, 0, 535), (2, 1, 535)]
     assert trace.import_notes() == []
 
 

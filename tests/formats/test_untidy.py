@@ -242,7 +242,8 @@ def test_damaged_files_give_a_trace_or_a_message(kind):
     for _ in range(150):
         data = bytearray(sample.encode() if kind.isupper() else sample())
         for _ in range(rng.choice((1, 2, 8))):
-            at, other = rng.randrange(len(data)), rng.randrange(len(data))
+            at = rng.randrange(len(data))
+            other = rng.randrange(len(data))
             data[at : at + rng.choice((0, 1, 1, 9))] = rng.choice([rng.randbytes(1), b"9" * 25, b"-", data[other:][:9]])
         try:
             with read(bytes(data)) as trace:
