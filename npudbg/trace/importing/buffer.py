@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections import defaultdict
+from itertools import chain
 
 from npudbg.text import storable
 from npudbg.trace.recording import Recording
-from npudbg.trace.writer import replace_rows
+from npudbg.trace.writer import insert_flat, replace_rows
 
 _ROWS_HELD = 20_000
 _NO_DATA_LIMIT = 1 << 62
@@ -46,5 +47,9 @@ class RowBuffer(Recording):
         for table, rows in self._held.items():
             if table == "_allocation":  # Most are freed within the batch, and only their last row counts.
                 rows = list({row[0]: row for row in rows}.values())
-            replace_rows(self._db, table, rows if table in _TABLES_WITHOUT_TEXT else map(_storable_row, rows))
+            if table in _TABLES_WITHOUT_TEXT:  # These have by far the most rows, so they go in many at a time.
+                columns = tuple(column[1] for column in self._db.execute(f"PRAGMA table_info({table})"))
+                insert_flat(self._db, table, columns[: len(rows[0])], list(chain.from_iterable(rows)))
+            else:
+                replace_rows(self._db, table, map(_storable_row, rows))
         self._held.clear()
