@@ -101,7 +101,7 @@ class Table:
                 row = Row(self.lines_above + 1 + reader.line_num, cells)
                 is_unfinished = not self._last_line.endswith(("\n", "\r"))
                 is_cut = is_unfinished and (len(cells) < titled_width or self.source.is_cut)
-                if _TOTAL.fullmatch(first_text):
+                if _TOTAL.fullmatch(first_text) or _TOTAL.fullmatch("".join(cells[1:2])):  # It may follow an index.
                     self.total_rows += 1
                 elif is_cut or "".join(cells[width:]).strip():
                     self.skip(row)

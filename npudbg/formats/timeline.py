@@ -85,6 +85,10 @@ class Timeline:
         for rows in staging.stored():
             self._classify(rows)
             self._sort_into_batches(rows[rows[:, TYPE] != Type.SKIPPED])
+        # A rounded time can be hours off, so it counts only where its row becomes a task.
+        for (run, _), details in self._rounded_details.items():
+            if run not in self._runs_with_timeline:
+                self.earliest_ns = _least(self.earliest_ns, min(int(row[TIME]) for row in details))
 
     def _classify(self, rows: Array) -> None:
         """Give each slice its type: by its hardware id if it has one, else by its category, else by its track."""
@@ -128,10 +132,12 @@ class Timeline:
         is_detail = rows[:, TYPE] == Type.DETAIL
         for track_id in np.unique(rows[is_task, TRACK]).tolist():
             self._runs_with_timeline.add(self._staging.tracks[track_id].run)
-        for row in rows[is_detail & (self._roles == "rounded")[rows[:, TRACK]]]:
+        is_rounded = is_detail & (self._roles == "rounded")[rows[:, TRACK]]
+        for row in rows[is_rounded]:
             self._rounded_details[self._run_and_name(row)].append(row)
         starts = rows[:, TIME]
-        self.earliest_ns = _least(self.earliest_ns, int(starts.min()))
+        if not is_rounded.all():
+            self.earliest_ns = _least(self.earliest_ns, int(starts[~is_rounded].min()))
         self._batches.add(rows, np.where(is_task | is_detail, starts + rows[:, DURATION], starts))
 
     def _join_details(self, rows: Array) -> None:

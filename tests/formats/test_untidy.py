@@ -152,6 +152,15 @@ def test_starts_that_lost_their_digits_are_refused_where_nothing_can_replace_the
         read(with_starts(lambda cell: f"{float(cell):.5E}"))
 
 
+def test_a_timeline_gives_the_times_that_its_table_lost():
+    name = samples.events()[3]["name"].replace('"', '""')
+    Path("table").write_text("Name,Type,Start Time(us),Duration(us)\n" + f'"{name}",MatMul,1.7E+15,1\n' * 3)
+    clean = read(samples.timeline(), "timeline")
+    joined = imported("timeline", "table")
+    assert rows(joined, "SELECT start_ns, op_type FROM tasks") == rows(clean, "SELECT start_ns, 'MatMul' FROM tasks")
+    assert joined.origin_ns == clean.origin_ns
+
+
 def test_round_times_that_a_profiler_wrote_are_believed():
     trace = read("Name,Start Time(us),Duration(us)\nA,1770000000000000.000\t,1\nB,1770000000002000.000\t,1\n")
     assert trace.value("SELECT max(start_ns) - min(start_ns) FROM tasks") == 2_000_000
