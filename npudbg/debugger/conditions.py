@@ -3,16 +3,20 @@
 import re
 from typing import NamedTuple
 
+from npudbg.analysis.structure import is_in_module, structure_of
 from npudbg.errors import NpudbgError
 from npudbg.settings.fault_specs import operator_names
 from npudbg.text import size
 from npudbg.trace.queries import task_conditions as tasks
+from npudbg.trace.queries.structure import launching_spans
 from npudbg.trace.queries.task_conditions import ALWAYS, NEVER, Condition, all_of
 from npudbg.trace.queries.values import writes_range
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
 
-BREAK_USAGE = "break op TYPE | stream N | FILE:LINE | error | nonfinite | oom [if SQL_EXPRESSION]"
+BREAK_USAGE = (
+    "break op TYPE | stream N | module NAME | node NAME | FILE:LINE | error | nonfinite | oom [if SQL_EXPRESSION]"
+)
 _TASK_KINDS = ("kernel", "copy", "memset", "record", "wait", "callback", "control", "collective")
 _SINGLE_WORDS = {"error": tasks.FAILED, "nonfinite": tasks.MAKES_NONFINITE, "oom": NEVER}
 _FILE_AND_LINE = re.compile(r"(.+):(\d{1,9})")
@@ -39,7 +43,7 @@ class SourceLine(NamedTuple):
 class Breakpoint(NamedTuple):
     number: int
     kind: str
-    """op, stream, line, error, nonfinite, oom or watch."""
+    """op, stream, module, node, line, error, nonfinite, oom or watch."""
     text: str
     place: Condition
     """Where it stops. Apart from failures and NaNs, that depends only on a task's launch, stack and stream."""
@@ -55,6 +59,11 @@ class Breakpoint(NamedTuple):
     @property
     def condition(self) -> Condition:
         return self.place if self.if_condition == ALWAYS else all_of(self.place, self.if_condition)
+
+    @property
+    def name(self) -> str:
+        """The operator, stream, module or node that the user named."""
+        return split_condition(self.text)[0].partition(" ")[2].strip()
 
     @property
     def title(self) -> str:
@@ -98,7 +107,16 @@ def check_expression(trace: Trace, point: Breakpoint) -> None:
         tasks.check_expression(trace, point.expression, "memory_events" if point.kind == "oom" else "tasks")
 
 
-def parse_breakpoint(number: int, text: str) -> Breakpoint:
+def _in_module(trace: Trace, name: str) -> Condition:
+    if not trace.is_imported:
+        return tasks.in_module(name)
+    structure = structure_of(trace)
+    wanted = {scope for scope in structure.span_scopes if is_in_module(scope.path, name)}
+    spans = launching_spans(trace) if wanted else []
+    return tasks.launched_by_spans([span_id for span_id, *place in spans if structure.scope_at(*place) in wanted])
+
+
+def parse_breakpoint(trace: Trace, number: int, text: str) -> Breakpoint:
     place, expression = split_condition(text)
     kind, _, name = place.partition(" ")
     name = name.strip()
@@ -107,6 +125,10 @@ def parse_breakpoint(number: int, text: str) -> Breakpoint:
         where = tasks.of_operator(operator_names(name), name.lower())
     elif kind == "stream" and re.fullmatch(r"\d{1,9}", name):
         where = tasks.on_stream_number(int(name))
+    elif kind == "module" and name:
+        where = _in_module(trace, name)
+    elif kind == "node" and name:
+        where = tasks.of_node(name)
     elif place in _SINGLE_WORDS:
         where = _SINGLE_WORDS[place]
     elif found := _FILE_AND_LINE.fullmatch(place):

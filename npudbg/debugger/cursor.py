@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from npudbg.analysis import findings
 from npudbg.debugger.conditions import Breakpoint
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.runner.orders import Resume
@@ -15,11 +16,14 @@ from npudbg.trace.queries import stops
 from npudbg.trace.queries import task_conditions as tasks
 from npudbg.trace.queries.task_conditions import ALWAYS, NEVER, Condition, all_of, any_of, matching
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import END, LAST_ID, START, Moment, Task
+from npudbg.trace.rows import END, LAST_ID, START, Finding, Moment, Task
 
 if TYPE_CHECKING:
     from npudbg.analysis.kernel import Inside
     from npudbg.runner.live import LiveRun
+
+
+_MOST_FINDINGS_WEIGHED = 100
 
 
 class Position(NamedTuple):
@@ -33,9 +37,10 @@ class Stop(NamedTuple):
     """Why a move ended."""
 
     reason: str
-    """step, breakpoint, fault, oom, start, end, pause or stall."""
+    """step, breakpoint, fault, oom, finding, start, end, pause or stall."""
     breakpoint: Breakpoint | None = None
     allocation: stops.FailedAllocation | None = None
+    finding: Finding | None = None
 
 
 class Candidate(NamedTuple):
@@ -46,10 +51,10 @@ class Candidate(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, trace: Trace, live: LiveRun | None, stops_at_first_fault: bool) -> None:
+    def __init__(self, trace: Trace, live: LiveRun | None, interactive: bool) -> None:
         self.trace = trace
         self.live = live
-        self.stops_at_first_fault = stops_at_first_fault
+        self.interactive = interactive
         self.position = Position()
         self.inside: Inside | None = None
         """The place within the kernel of the task in view, until the cursor moves from that task."""
@@ -84,6 +89,8 @@ class Cursor:
 
     def frontier(self) -> Position:
         """Return the latest position of a run that stands still, which is late enough to show its stuck tasks."""
+        if self.live is None and not self.trace.extent[0] and self.trace.is_imported:
+            return self.at_time(self.trace.extent[1])
         last = self.present()
         stuck_ns = stops.latest_pending_ns(self.trace)
         if stuck_ns is None or stuck_ns <= last.moment.time_ns:
@@ -105,15 +112,42 @@ class Cursor:
                     raise cause from None
             raise
 
-    def _stops_between_tasks(self, forward: bool) -> list[Candidate]:
-        """Return the next failed allocation for each `oom` breakpoint."""
+    def _stops_at_problems(self, forward: bool) -> bool:
+        """Say whether `continue` stops at the run's first fault and failed allocation with no breakpoint on them.
+
+        A script that has set breakpoints on a recording counts on stopping at those alone.
+        """
+        return self.interactive or self.live is not None or (forward and not self.breakpoints)
+
+    def _first_finding(self) -> Candidate | None:
+        """Return the place at which the earliest error that the checks found had happened in full."""
         found = []
+        for finding in findings.shown(self.trace)[:_MOST_FINDINGS_WEIGHED]:
+            sites = self.trace.sites(finding)
+            if finding.severity != "error" or any(site.role in ("fault", "request") for site in sites):
+                continue  # A fault or a failed allocation is a stop of its own.
+            involved = [task for site in sites if (task := self.trace.task(site.task_id))]
+            if involved and all(task.end_ns is not None for task in involved):
+                last = max(involved, key=lambda task: task.moment)
+                found.append(Candidate(Position(last.moment, last), Stop("finding", finding=finding)))
+            elif not involved or self.live is None:
+                found.append(Candidate(self.at_time(finding.time_ns), Stop("finding", finding=finding)))
+        return min(found, key=lambda candidate: candidate.position.moment, default=None)
+
+    def _other_stops(self, forward: bool) -> list[Candidate]:
+        """Return the stops ahead that no condition on tasks describes: failed allocations, and the first finding."""
+        now = self.position.moment
+        found: list[Candidate] = []
         for point in self.breakpoints:
             if point.kind != "oom":
                 continue
-            if failed := stops.next_failed_allocation(self.trace, self.position.moment, forward, point.expression):
+            if failed := stops.next_failed_allocation(self.trace, now, forward, point.expression):
                 found.append(Candidate(self.at_time(failed.time_ns), Stop("oom", point, failed)))
-        return found
+        if self._stops_at_problems(forward) and (failed := stops.next_failed_allocation(self.trace, START, True)):
+            found.append(Candidate(self.at_time(failed.time_ns), Stop("oom", None, failed)))
+        if self.interactive and (finding := self._first_finding()):
+            found.append(finding)
+        return [one for one in found if (one.position.moment > now if forward else one.position.moment < now)]
 
     def _resume(self, live: LiveRun, watched: Condition, is_first: bool) -> None:
         """Let the program run to its next pause. It need not pause again after a task that nothing watches."""
@@ -144,7 +178,7 @@ class Cursor:
         start = task.moment_before if not forward and task and task.moment == moment else moment
         has_resumed = False
         while True:
-            candidates = self._stops_between_tasks(forward) if is_continuing else []
+            candidates = self._other_stops(forward) if is_continuing else []
             if found := self._find_task(start, forward, where, stream_id):
                 candidates.insert(0, Candidate(Position(found.moment, found), Stop("step")))
             if candidates:
@@ -164,16 +198,28 @@ class Cursor:
 
     def step(self, forward: bool, stream_id: int | None = None) -> Stop:
         """Move to the next task that passes the filter, on any stream or on one."""
+        if self.live is None and not self.trace.extent[0]:
+            return self.step_in_memory(forward)
         on_stream = ALWAYS if stream_id is None else tasks.on_stream(stream_id)
         stop = self._seek(forward, self.filter, all_of(self.filter, on_stream), stream_id)
         if stop is None and not forward and stream_id is None:
             self.position = Position()
         return stop or Stop("end" if forward else "start")
 
+    def step_in_memory(self, forward: bool) -> Stop:
+        """Move to the next time at which memory changed."""
+        time_ns = stops.next_memory_event_ns(self.trace, self.position.moment.time_ns, forward)
+        if time_ns is not None:
+            self.position = self.at_time(time_ns)
+            return Stop("step")
+        if not forward:
+            self.position = Position()
+        return Stop("end" if forward else "start")
+
     def run(self, forward: bool) -> Stop:
-        """Move to the next breakpoint, or else to the end or the start."""
+        """Move to the next breakpoint or to what went wrong first, or else to the end or the start."""
         may_fault = self.live is not None or self.trace.error_count() > 0  # Looking for one walks every task.
-        fault = tasks.FIRST_FAULT if self.stops_at_first_fault and may_fault else NEVER
+        fault = tasks.FIRST_FAULT if self._stops_at_problems(forward) and may_fault else NEVER
         where = any_of(fault, *(point.condition for point in self.breakpoints))
         watched = any_of(*(point.place for point in self.breakpoints if point.kind not in ("error", "nonfinite")))
         stop = self._seek(forward, where, watched, is_continuing=True)

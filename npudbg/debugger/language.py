@@ -42,7 +42,7 @@ class Debugger:
     """
 
     def __init__(self, trace: Trace, live: LiveRun | None = None, interactive: bool = False) -> None:
-        self.cursor = Cursor(trace, live, stops_at_first_fault=interactive or live is not None)
+        self.cursor = Cursor(trace, live, interactive)
         self.interactive = interactive
         self.filter_text = ""
         self.followed: origin.Hop | None = None

@@ -1,28 +1,25 @@
 """Commands that set and remove breakpoints."""
 
-from npudbg.debugger import conditions, expressions
+from npudbg.debugger import conditions, expressions, reach
 from npudbg.debugger.conditions import Breakpoint
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
-from npudbg.trace.queries import task_conditions
 
 
 def _add(debugger: Debugger, point: Breakpoint) -> Reply:
     conditions.check_expression(debugger.trace, point)
     debugger.cursor.breakpoints.append(point)
     debugger.breakpoints_made += 1
-    text = point.title
-    is_checkable = debugger.cursor.live is None and point.kind in ("op", "line") and not debugger.cursor.inside
-    if is_checkable and not task_conditions.can_be_met(debugger.trace, point.place):
-        text += " Nothing in this trace fits it."
-    return Reply({"breakpoint": point.number, "kind": point.kind, "text": point.text}, text)
+    warning = reach.obstacle(debugger, point)
+    data = {"breakpoint": point.number, "kind": point.kind, "text": point.text, "warning": warning}
+    return Reply(data, f"{point.title} {warning}" if warning else point.title)
 
 
 def _break(debugger: Debugger, rest: str) -> Reply:
     if not rest:
         raise Usage
-    return _add(debugger, conditions.parse_breakpoint(debugger.breakpoints_made + 1, rest))
+    return _add(debugger, conditions.parse_breakpoint(debugger.trace, debugger.breakpoints_made + 1, rest))
 
 
 def _operand_range(debugger: Debugger, text: str) -> tuple[int, int, str]:

@@ -2,15 +2,17 @@
 
 from functools import partial
 
+from npudbg.analysis.structure import structure_of
 from npudbg.debugger import conditions, expressions
-from npudbg.debugger.commands import inside
-from npudbg.debugger.cursor import Position, Stop
+from npudbg.debugger.commands import inside, striding
+from npudbg.debugger.cursor import Cursor, Position, Stop
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.runner.live import LiveRun
-from npudbg.text import duration, size
+from npudbg.text import duration, size, suggestion
+from npudbg.trace.queries import names
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import START, Task
 
 
 def describe_task(trace: Trace, task: Task) -> str:
@@ -37,8 +39,13 @@ def _why_stopped(debugger: Debugger, stop: Stop) -> str:
     live = debugger.cursor.live
     if failed := stop.allocation:
         return f"Out of memory: {size(failed.size_bytes)} requested at {debugger.trace.site(failed.stack_id)}."
+    if stop.finding:
+        summary = stop.finding.summary.partition("\n")[0]
+        return f"Stopped at a {stop.finding.kind}, which tab 4 explains. {summary}"
     if stop.breakpoint:
         return stop.breakpoint.title
+    if stop.reason in ("start", "end") and live is None and not debugger.trace.extent[0]:
+        return f"This is the {stop.reason} of the trace."
     if stop.reason == "pause" and live and not live.paused and live.exit_code is None:
         return "The program is busy in Python. It will pause after its next task."
     if stop.reason == "end" and live and live.exit_code is not None:
@@ -57,7 +64,13 @@ def _moved(debugger: Debugger, stop: Stop) -> Reply:
     }
     if debugger.interactive:  # The panes say the rest.
         return Reply(data, why)
-    return Reply(data, f"{why}\n{describe_task(debugger.trace, task) if task else 'At the start.'}".strip())
+    if task:
+        place = describe_task(debugger.trace, task)
+    elif debugger.moment.time_ns < 0:
+        place = "At the start."
+    else:
+        place = f"At {debugger.trace.when(debugger.moment.time_ns)}."
+    return Reply(data, f"{why}\n{place}".strip())
 
 
 def step(debugger: Debugger, forward: bool, stream_id: int | None, count: int = 1) -> Reply:
@@ -71,7 +84,17 @@ def step(debugger: Debugger, forward: bool, stream_id: int | None, count: int = 
     return _moved(debugger, stop)
 
 
+_STRIDES = {
+    "module": striding.to_module,
+    "iteration": striding.to_step,
+    "step": striding.to_step,
+    "memory": Cursor.step_in_memory,
+}
+
+
 def _step(forward: bool, this_stream: bool, debugger: Debugger, rest: str) -> Reply:
+    if rest in _STRIDES:
+        return _moved(debugger, _STRIDES[rest](debugger.cursor, forward))
     task = debugger.cursor.position.task
     stream_id = task.stream_id if task and this_stream else None
     return step(debugger, forward, stream_id, expressions.integer(rest or "1", "count"))
@@ -104,6 +127,10 @@ def _goto(debugger: Debugger, rest: str) -> Reply:
     if rest.startswith("time "):
         debugger.cursor.position = debugger.cursor.at_time(_trace_time(debugger.trace, rest.removeprefix("time ")))
         return _moved(debugger, Stop("step"))
+    if rest.startswith("step "):
+        number = expressions.integer(rest.removeprefix("step "), "step")
+        wanted = structure_of(debugger.trace).step_numbered(number)
+        return _moved(debugger, striding.go_to_step(debugger.cursor, wanted))
     if not rest:
         raise Usage
     return _moved(debugger, debugger.cursor.go_to_id(expressions.integer(rest, "task id")))
@@ -113,6 +140,24 @@ def _filter(debugger: Debugger, rest: str) -> Reply:
     debugger.cursor.filter = conditions.parse_filter(rest)
     debugger.filter_text = rest
     return Reply({"filter": rest}, f"Steps now visit only: {rest}" if rest else "Steps visit every task.")
+
+
+def _find(debugger: Debugger, rest: str) -> Reply:
+    """Set the filter, and move to its next match. Past the last match the search goes on from the start."""
+    if not rest:
+        return _filter(debugger, rest)
+    cursor = debugger.cursor
+    wanted = conditions.parse_filter(rest)
+    match = debugger.trace.first_from(debugger.moment, True, *wanted) or debugger.trace.first_from(START, True, *wanted)
+    if match is None and cursor.live is None:
+        raise NpudbgError(f"No task matches {rest}.{suggestion(rest, names.operator_types(debugger.trace))}")
+    filtered = _filter(debugger, rest)
+    if match is None:
+        return Reply(filtered.data, f"No task matches {rest} so far. A step runs the program until one does.")
+    cursor.go_to(match)
+    moved = _moved(debugger, Stop("step"))
+    text = "n and N go from match to match, and esc ends the search." if debugger.interactive else moved.text
+    return Reply(moved.data | filtered.data, text)
 
 
 def _live(debugger: Debugger) -> LiveRun:
@@ -128,8 +173,8 @@ def _hold(held: bool, debugger: Debugger, rest: str) -> Reply:
     streams = [expressions.stream_number(rest)] if rest else sorted(live.held)
     for device, number in streams:
         live.hold(device, number, held)
-    names = ", ".join(f"{device}:{number}" if device else str(number) for device, number in sorted(live.held))
-    text = f"Held from the present on: stream {names}." if names else "No stream is held."
+    listed = ", ".join(f"{device}:{number}" if device else str(number) for device, number in sorted(live.held))
+    text = f"Held from the present on: stream {listed}." if listed else "No stream is held."
     return Reply({"held": [{"device": device, "stream": number} for device, number in sorted(live.held)]}, text)
 
 
@@ -147,23 +192,41 @@ def _restart(debugger: Debugger, _: str) -> Reply:
 
 
 COMMANDS = {
-    "step": Command(partial(_step, True, False), "step [COUNT]", "Go to the next task to end, on any stream.", "s"),
+    "step": Command(
+        partial(_step, True, False),
+        "step [COUNT | module | iteration | memory]",
+        "Go to the next task to end, on any stream. Or go to the next module, training step or change of memory.",
+        "s",
+    ),
     "reverse-step": Command(
-        partial(_step, False, False), "reverse-step [COUNT]", "Go one task back, on any stream.", "rs"
+        partial(_step, False, False),
+        "reverse-step [COUNT | module | iteration | memory]",
+        "Do the same backwards.",
+        "rs",
     ),
     "next": Command(partial(_step, True, True), "next [COUNT]", "Go to the next task of this stream.", "n"),
     "reverse-next": Command(
         partial(_step, False, True), "reverse-next [COUNT]", "Go one task back on this stream.", "rn"
     ),
-    "continue": Command(partial(_continue, True), "continue", "Run to the next breakpoint, or to the end.", "c"),
+    "continue": Command(
+        partial(_continue, True),
+        "continue",
+        "Run to the next breakpoint, to what went wrong first, or to the end.",
+        "c",
+    ),
     "reverse-continue": Command(
         partial(_continue, False), "reverse-continue", "Run back to a breakpoint, or to the start.", "rc"
     ),
-    "goto": Command(_goto, "goto TASK_ID | start | end | time NS", "Go to just after that task, or to that time."),
+    "goto": Command(
+        _goto,
+        "goto TASK_ID | start | end | time NS | step N",
+        "Go to just after that task, to that time, or to the first task of that training step.",
+    ),
+    "find": Command(_find, "find [WORD...]", "Set the filter, and go to the next task that passes it."),
     "filter": Command(
         _filter,
         "filter [WORD...]",
-        "Step only through tasks that fit every word: a name, kind, status, `stream N` or FILE:LINE.",
+        "Step only through tasks that fit every word: a name, module, kind, status, `stream N` or FILE:LINE.",
     ),
     "hold": Command(partial(_hold, True), "hold STREAM", "In a live run, keep a stream from starting tasks."),
     "release": Command(partial(_hold, False), "release [STREAM]", "Let a held stream, or all, go on."),

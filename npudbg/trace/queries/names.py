@@ -15,9 +15,20 @@ def source_files(trace: Trace) -> list[str]:
     return trace.all(str, "SELECT file FROM _source")
 
 
+def has_stacks(trace: Trace) -> bool:
+    return bool(trace.value("SELECT 1 FROM _frame LIMIT 1"))
+
+
 def kernel_lines(trace: Trace, plan_id: int) -> list[Frame]:
     """Return the source lines of a tiled kernel's instructions."""
     return trace.all(Frame, "SELECT file, line, '' FROM _program_line WHERE plan_id = ?", plan_id)
+
+
+def launching_lines(trace: Trace) -> list[Frame]:
+    """Return the lines that are on the stack of any task, or in a tiled kernel. This reads every task."""
+    sql = """SELECT file, line, '' FROM _frame WHERE stack_id IN (SELECT stack_id FROM _task)
+             UNION SELECT file, line, '' FROM _program_line"""
+    return trace.all(Frame, sql)
 
 
 def allocation_purposes(trace: Trace, allocation_ids: list[int]) -> dict[int, str]:

@@ -33,6 +33,18 @@ def next_failed_allocation(
     return trace.one(FailedAllocation, sql, *moment, LAST_ID)
 
 
+def next_memory_event_ns(trace: Trace, time_ns: int, forward: bool) -> int | None:
+    """Return the time of the nearest memory event, or sample of a total, after or before this time."""
+    nearest, sign = ("min", ">") if forward else ("max", "<")
+    sql = f"""SELECT {nearest}(found) FROM (
+                SELECT (SELECT {nearest}(time_ns) FROM _memory_event WHERE device IS p.device AND time_ns {sign} ?1)
+                  AS found FROM _pool p
+                UNION ALL SELECT (SELECT {nearest}(time_ns) FROM _sample WHERE series_id = s.id AND time_ns {sign} ?1)
+                  FROM _series s WHERE s.series IN ('allocated_bytes', 'reserved_bytes'))"""
+    found: int | None = trace.value(sql, time_ns)
+    return found
+
+
 def findings_version(trace: Trace) -> str:
     """Return a text that changes whenever a growing trace gains a finding, or a repeat of one."""
     return str(trace.value("SELECT count(*) || ' ' || total(count) FROM _finding"))

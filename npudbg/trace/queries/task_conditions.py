@@ -1,5 +1,6 @@
 """SQL conditions on a task, from which filters and breakpoints are built. Each calls the task's row `t`."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ FAILED = Condition("t.status = 1")
 NOT_DROPPED = Condition("t.status != 2")
 MAKES_NONFINITE = Condition(f"t.magnitude = {FIRST_NONFINITE}")
 FIRST_FAULT = Condition("t.id = (SELECT task_id FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1)")
+IN_ANY_NODE = Condition("EXISTS (SELECT 1 FROM _node WHERE launch_id = t.launch_id AND name NOT NULL)")
+_OWN_PLAN = "FROM _launch l JOIN _plan p ON p.id = l.plan_id WHERE l.id = t.launch_id"
+IS_WORK = Condition(f"(SELECT p.kind {_OWN_PLAN}) IN ('kernel', 'copy', 'memset', 'collective')")
+NOT_A_DOWNLOAD = Condition(f"(SELECT p.resource {_OWN_PLAN}) IS NOT 'to_host'")
 WITH_STATUS = {
     "ok": Condition("t.status = 0"),
     "failed": FAILED,
@@ -56,8 +61,9 @@ def matching(trace: Trace, condition: Condition, task_ids: list[int]) -> set[int
 
 
 def can_be_met(trace: Trace, condition: Condition) -> bool:
-    """Say whether any launch or stack fits a condition that asks about nothing else. No task is read."""
-    candidates = "SELECT id AS launch_id, NULL AS stack_id FROM _launch UNION ALL SELECT NULL, id FROM _stack"
+    """Say whether any launch, stack or span fits a condition that asks about nothing else. No task is read."""
+    candidates = """SELECT id AS launch_id, NULL AS stack_id, NULL AS span_id FROM _launch
+                    UNION ALL SELECT NULL, id, NULL FROM _stack UNION ALL SELECT NULL, NULL, id FROM _span"""
     return bool(trace.value(f"SELECT 1 FROM ({candidates}) t WHERE {condition.sql} LIMIT 1", *condition.parameters))
 
 
@@ -76,8 +82,26 @@ def of_kind(kind: str) -> Condition:
 
 
 def with_name_part(part: str) -> Condition:
-    """Match the tasks whose name contains the lower-case text."""
-    return _of_plan("instr(lower(p.name), ?)", part)
+    """Match the tasks with the lower-case text in their name, their operator, or the name of their node or module."""
+    in_node = "l.id IN (SELECT launch_id FROM _node WHERE instr(lower(name), ?))"
+    return _of_plan(f"instr(lower(p.name), ?) OR instr(lower(p.op_type), ?) OR {in_node}", part, part, part)
+
+
+def of_node(name: str) -> Condition:
+    """Match the tasks of the node with this name. ONNX exporters put a slash before names, which may be left out."""
+    launches = "SELECT launch_id FROM _node WHERE lower(ltrim(name, '/')) = lower(ltrim(?, '/'))"
+    return Condition(f"+t.launch_id IN ({launches})", (name,))
+
+
+def in_module(name: str) -> Condition:
+    """Match the recorded tasks whose module's path has the name as a run of whole parts."""
+    dotted = "'.' || trim(lower(replace({}, '/', '.')), '.') || '.'"
+    launches = f"SELECT launch_id FROM _node WHERE instr({dotted.format('name')}, {dotted.format('?')})"
+    return Condition(f"+t.launch_id IN ({launches})", (name,))
+
+
+def launched_by_spans(span_ids: list[int]) -> Condition:
+    return Condition("+t.span_id IN (SELECT value FROM json_each(?))", (json.dumps(span_ids),))
 
 
 def of_operator(op_types: Sequence[str], name: str) -> Condition:

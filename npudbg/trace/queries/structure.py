@@ -1,0 +1,50 @@
+"""The spans, nodes and executions from which a run's steps and modules are worked out."""
+
+from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Span
+
+
+def row_counts(trace: Trace) -> tuple[int, int]:
+    """Return the number of spans, and a number that is at least that of the executions. Neither is a scan."""
+    spans = trace.value("SELECT coalesce(max(id), 0) FROM _span")
+    executions = trace.value("SELECT coalesce(max(call_id), 0) FROM _execution")
+    return spans, executions
+
+
+def telling_spans(trace: Trace) -> list[Span]:
+    """Return the spans that name a step, phase, module or operator. Each thread's come together, outer ones first."""
+    sql = """SELECT id, kind, name, thread_id, depth, start_ns, end_ns, stack_id FROM _span
+             WHERE kind IN ('step', 'range', 'user_annotation') OR name GLOB 'aten::*' OR name GLOB 'nn.Module: *'
+                OR name GLOB 'autograd::engine::*' OR name GLOB 'Optimizer.*' OR name GLOB 'ProfilerStep#*'
+             ORDER BY thread_id, start_ns, end_ns IS NOT NULL, end_ns DESC, id"""
+    return trace.all(Span, sql)
+
+
+def execution_starts(trace: Trace) -> list[int]:
+    """Return the time of each call that ran a model or a captured graph."""
+    return trace.all(int, "SELECT c.start_ns FROM _execution x JOIN _call c ON c.id = x.call_id ORDER BY 1")
+
+
+def stated_steps(trace: Trace) -> list[str]:
+    """Return the steps that an imported step_trace_time table lists."""
+    return trace.all(str, "SELECT DISTINCT step FROM _step WHERE step NOT NULL")
+
+
+def has_nodes(trace: Trace) -> bool:
+    return bool(trace.value("SELECT 1 FROM _node WHERE name NOT NULL LIMIT 1"))
+
+
+def node_names(trace: Trace) -> list[str]:
+    """Return the names of a model's nodes, and the paths of PyTorch's modules, in the order of their first use."""
+    return trace.all(str, "SELECT name FROM _node WHERE name NOT NULL GROUP BY name ORDER BY min(launch_id)")
+
+
+def forward_stacks(trace: Trace) -> set[int]:
+    """Return the stacks of the operators that have a backward one."""
+    return set(trace.all(int, "SELECT DISTINCT forward_stack_id FROM _node WHERE forward_stack_id NOT NULL"))
+
+
+def launching_spans(trace: Trace) -> list[tuple[int, int, int]]:
+    """Return the id, thread and start of each span that launched a task of an import."""
+    sql = "SELECT id, thread_id, start_ns FROM _span WHERE id IN (SELECT span_id FROM _task)"
+    return list(trace.rows(sql))
