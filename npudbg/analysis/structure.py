@@ -7,6 +7,7 @@ later the device ran it.
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, LAST_ID, START, Launch, Moment, Span, Task
 
 _STEP_NAME = re.compile(r"(?:ProfilerStep#|step )(\d{1,18})")
+_NEARLY_ALL = 0.75
 _MODULE_PREFIX = "nn.Module: "
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 _NO_STEPS = (
@@ -171,22 +173,35 @@ def _steps_of(trace: Trace, spans: list[Span]) -> list[Step]:
     return []
 
 
+def _telling_levels(paths: list[tuple[str, ...]]) -> range:
+    """Return the levels at which modules differ. The outer ones that nearly all share say nothing."""
+    depth = max(map(len, paths), default=0)
+    for level in range(depth - 1):
+        commonest = Counter(path[level] for path in paths if len(path) > level).most_common(1)[0][1]
+        if commonest < _NEARLY_ALL * len(paths):
+            return range(level, depth)
+    return range(max(depth - 1, 0), depth)
+
+
 class Structure:
     """A run's steps and scopes. It does not change, so any thread may use it. Without a trace it is empty."""
 
     def __init__(self, trace: Trace | None = None) -> None:
         self.steps: list[Step] = []
         self.threads: dict[int, ThreadScopes] = {}
-        self.has_modules = False
+        self.module_paths: list[tuple[str, ...]] = []
+        """The levels of each module that has launched something."""
         self._forward_stacks: set[int] = set()
         if trace:
             spans = queries.telling_spans(trace)
             self.steps = _steps_of(trace, spans)
             for thread_id, own in groupby(spans, lambda span: span.thread_id):
                 self.threads[thread_id] = _thread_scopes(list(own), trace.is_imported)
-            self.has_modules = queries.has_nodes(trace) or any(scope.modules for scope in self.span_scopes)
+            paths = [scope.modules for scope in self.span_scopes] + list(map(path_parts, queries.node_names(trace)))
+            self.module_paths = list(dict.fromkeys(filter(None, paths)))
             self._forward_stacks = queries.forward_stacks(trace)
         self.has_phases = bool(self._forward_stacks) or any(scope.phase for scope in self.span_scopes)
+        self.telling_levels = _telling_levels(self.module_paths)
 
     @property
     def span_scopes(self) -> list[Scope]:
@@ -256,7 +271,6 @@ def structure_of(trace: Trace) -> Structure:
 
 def module_names(trace: Trace) -> list[str]:
     """Return the path of every module that has launched something, and of every module around one."""
-    scopes = [scope.modules for scope in structure_of(trace).span_scopes]
-    scopes += [path_parts(node) for node in queries.node_names(trace)]
-    paths = (".".join(modules[:depth]) for modules in scopes for depth in range(1, len(modules) + 1))
+    known = structure_of(trace).module_paths
+    paths = (".".join(modules[:depth]) for modules in known for depth in range(1, len(modules) + 1))
     return list(dict.fromkeys(paths))

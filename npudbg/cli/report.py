@@ -51,10 +51,14 @@ def _print_operators(groups: list[dict[str, Any]]) -> None:
 
 def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
     from npudbg.analysis.profile.split import CAUSES
+    from npudbg.analysis.profile.steps import describe_steps
 
     chip = f" on {result['chip']}" if result["chip"] else ""
     span = f", {duration(profile.span_ns)}" if profile.span_ns else ""
-    say(f"{title}: {result['source']}{chip}{span}.")
+    step = "" if profile.step is None else f", step {profile.step}"
+    say(f"{title}{step}: {result['source']}{chip}{span}.")
+    if len(profile.steps) > 1:
+        say(describe_steps(profile.steps) + (" --step N narrows to one." if profile.step is None else ""))
     if profile.served:
         say(str(profile.served))
     if profile.devices:
@@ -81,13 +85,14 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
 @click.option("--by", type=click.Choice(["type", "shape", "line"]), default="type", help="How to group operators.")
 @click.option("--sort", type=click.Choice(["total", "runs", "mean", "name"]), default="total", help="Their order.")
 @click.option("--top", type=click.IntRange(1), default=15, show_default=True, help="How many operators and gaps.")
+@click.option("--step", type=int, metavar="N", help="Only this training step or inference.")
 @json_option
-def command(paths: tuple[Path, ...], by: str, sort: str, top: int, as_json: bool) -> None:
+def command(paths: tuple[Path, ...], by: str, sort: str, top: int, step: int | None, as_json: bool) -> None:
     """Show where the time of a run or a profile went, with advice."""
     from npudbg.analysis.profile import report
 
     with open_trace(*paths) as trace:
-        profile = report.profile_of(trace)
+        profile = report.profile_of(trace, step)
         result = report.as_json(trace, profile, sorted(profile.groups[by], key=report.ORDERS[sort]), top)
         if as_json:
             say_json(result)

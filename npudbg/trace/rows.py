@@ -247,7 +247,7 @@ class Finding(NamedTuple):
     repeats: int
 
 
-def _is_installed(frame: Frame) -> bool:
+def is_installed(frame: Frame) -> bool:
     return bool(re.search(r"-packages/(?!npudbg/)|/lib/python3[.\d]*/(?!site-)|^(torch\w*/|<)", frame.file))
 
 
@@ -256,7 +256,7 @@ def telling_depth(frames: Sequence[Frame], is_helper: Callable[[Frame], bool]) -
 
     What a helper calls in its own file is a helper too, unless that file is the program.
     """
-    own = [depth for depth, frame in enumerate(frames) if not _is_installed(frame)]
+    own = [depth for depth, frame in enumerate(frames) if not is_installed(frame)]
     if not own or own[0]:
         return own[0] if own else 0
     in_kit = len(list(takewhile(lambda frame: frame.file == frames[0].file != frames[own[-1]].file, frames)))
@@ -268,7 +268,7 @@ def site_text(frames: Sequence[Frame], depth: int, with_caller: bool) -> str:
     """`kit.py:12 from main.py:40` at depth 0, if the caller is in another file or is asked for."""
     if not frames:
         return "an unknown line"
-    outer = [frame for frame in frames[1:] if not _is_installed(frame) and frame[:2] != frames[0][:2]]
+    outer = [frame for frame in frames[1:] if not is_installed(frame) and frame[:2] != frames[0][:2]]
     caller = next(
         (frame for frame in outer if frame.file != frames[0].file), outer[0] if outer and with_caller else None
     )

@@ -161,7 +161,9 @@ def _why_late(schedule: Schedule, late_device: int) -> str:
 def slow_rank(facts: Facts) -> Iterator[Advice]:
     """Name the device that causes at least two thirds of the waiting in collectives."""
     schedule = facts.schedule
-    collectives = [collective for collective in collectives_of(schedule.trace) if len(collective.parts) > 1]
+    first_ns, last_ns = schedule.collective_range
+    shared = [collective for collective in collectives_of(schedule.trace) if len(collective.parts) > 1]
+    collectives = [collective for collective in shared if first_ns <= collective.start_ns <= last_ns]
     waits_caused = Counter[int]()
     for collective in collectives:
         if collective.straggler is not None:
@@ -200,7 +202,8 @@ def far_numa(facts: Facts) -> Iterator[Advice]:
 
 
 def remote_die(facts: Facts) -> Iterator[Advice]:
-    ids, lost_ns, size_bytes = remote_kernels(facts.schedule.trace)
+    kernels = remote_kernels(facts.schedule.trace)
+    ids, lost_ns, size_bytes = kernels[:, np.isin(kernels[0], facts.schedule.id)]
     if len(ids):
         evidence = f"{counted(len(ids), 'kernel')} reach {size(int(size_bytes.sum()))} in the memory of other dies."
         remedy = "Run each where its data is, or copy the data there ahead of time: an AffinityContext does both."

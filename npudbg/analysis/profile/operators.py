@@ -15,7 +15,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import WORK_KINDS, Launch
 
 GROUPINGS = ("type", "shape", "line")
-_PIECES_OF_COLLECTIVES = ("SDMA", "RDMA")
+PIECES_OF_COLLECTIVES = ("SDMA", "RDMA")
 _BOUND_NAMES = {"mac": "cube", "vec": "vector", "scalar": "scalar", "mte1": "L1 to L0"}
 _MOST_STACKS = 1 << 30
 _BUSY_SHARE = 0.4
@@ -172,14 +172,21 @@ def _group_name(trace: Trace, use: Use, grouping: str) -> str:
     return title
 
 
-def grouped(trace: Trace, uses: Sequence[Use], grouping: str) -> list[Group]:
+def whole_collectives(schedule: Schedule) -> list[Group]:
+    """Return a group for each kind of collective, if the tasks are only their pieces, which then do not count."""
+    found = queries.whole_collective_times(schedule.trace, *schedule.collective_range)
+    return [_stated_group(stated, "link") for stated in found]
+
+
+def grouped(schedule: Schedule, uses: Sequence[Use], grouping: str) -> list[Group]:
     """Return the groups, longest total first. With no tasks, they are the rows of an imported op_statistic table."""
+    trace = schedule.trace
     if not uses:
         return [_stated_group(stated, None) for stated in queries.stated_operator_times(trace)]
-    collectives = [_stated_group(stated, "link") for stated in queries.whole_collective_times(trace)]
+    collectives = whole_collectives(schedule)
     members = defaultdict(list)
     for use in uses:
-        if not (collectives and use.launch.plan.name in _PIECES_OF_COLLECTIVES):
+        if not (collectives and use.launch.plan.name in PIECES_OF_COLLECTIVES):
             members[_group_name(trace, use, grouping)].append(use)
     groups = [_group(name, own_uses) for name, own_uses in members.items()] + collectives
     return sorted(groups, key=lambda group: (-group.total_ns, group.name))

@@ -12,6 +12,7 @@ from npudbg.analysis.profile.path import critical_path
 from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
+from npudbg.analysis.profile.steps import Steps, StepTime
 from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
 from npudbg.text import duration
@@ -53,6 +54,10 @@ class Profile(NamedTuple):
     """The critical path's time, by kind of task."""
     advice: list[Advice]
     served: Served | None
+    steps: list[StepTime]
+    """All steps of the run, even where the rest is about one."""
+    step: int | None
+    """The number of the one step that the rest is about, if it is not about the whole run."""
 
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
@@ -99,8 +104,14 @@ def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
     return {name: time_ns for name, time_ns in by_kind.items() if time_ns}
 
 
-def profile_of(trace: Trace) -> Profile:
-    schedule = Schedule(trace)
+def profile_of(trace: Trace, step: int | None = None) -> Profile:
+    """Return the profile of a whole run, or of one step."""
+    return profile_from(Steps(Schedule(trace)), step)
+
+
+def profile_from(steps: Steps, step: int | None) -> Profile:
+    schedule = steps.whole if step is None else steps.schedule_of(step)
+    trace = schedule.trace
     uses = operators.uses_of(schedule)
     named_chip = chip_of(trace)
     chip = named_chip or likely_chip(trace)
@@ -108,24 +119,27 @@ def profile_of(trace: Trace) -> Profile:
     if len(schedule.id):
         span_ns = int(schedule.end.max() - schedule.start.min())
     else:
-        devices = split.stated_splits(trace) or devices
+        devices = split.stated_by_device(trace, step) or devices
         span_ns = max(map(sum, devices.values()), default=0)
-    time = Split(*map(sum, zip(*devices.values(), strict=True)))
+    time = split.summed(devices.values())
     gaps = split.gaps_of(schedule)
     path = critical_path(schedule)
+    has_operators = bool(uses) or step is None  # A table of totals by operator is about all steps together.
     return Profile(
         chip=chip,
         is_inferred=named_chip is None,
         span_ns=span_ns,
         time=time,
         devices=devices,
-        groups={grouping: operators.grouped(trace, uses, grouping) for grouping in operators.GROUPINGS},
+        groups={by: operators.grouped(schedule, uses, by) if has_operators else [] for by in operators.GROUPINGS},
         idle_by_cause=_idle_by_cause(gaps),
         gaps=_longest_gaps(schedule, gaps),
         path=schedule.id[path],
         path_ns=_path_time(schedule, path),
         advice=advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
-        served=served(trace),
+        served=served(trace) if step is None else None,
+        steps=steps.times,
+        step=step,
     )
 
 
@@ -152,12 +166,18 @@ def _advice_json(trace: Trace, one: Advice) -> dict[str, Any]:
     }
 
 
+def _step_json(step: StepTime) -> dict[str, Any]:
+    facts = {"step": step.number, "dur_ns": step.duration_ns, "is_outlier": step.is_outlier}
+    return facts | step.time._asdict()
+
+
 def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> dict[str, Any]:
     """Return what `report --json` prints, with the first `most` of the groups and of the gaps."""
     total_ns = max(sum(group.total_ns for group in groups), 1)
     return {
         "source": trace.meta.get("source"),
         "chip": profile.chip.name if profile.chip and not profile.is_inferred else None,
+        "step": profile.step,
         "span_ns": profile.span_ns or None,
         "time": profile.time._asdict() if profile.devices else None,
         "devices": [{"device": device} | time._asdict() for device, time in profile.devices.items()],
@@ -165,6 +185,7 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
         "idle_by_cause": profile.idle_by_cause,
         "gaps": [gap._replace(start_ns=gap.start_ns + trace.origin_ns)._asdict() for gap in profile.gaps[:most]],
         "critical_path": {"task_ids": profile.path.tolist(), "time_ns": profile.path_ns},
+        "steps": [_step_json(step) for step in profile.steps],
         "serving": profile.served._asdict() if profile.served else None,
         "advice": [_advice_json(trace, one) for one in profile.advice],
     }

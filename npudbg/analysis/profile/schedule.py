@@ -1,5 +1,7 @@
 """The tasks that ran, as arrays."""
 
+from collections.abc import Iterable
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -9,12 +11,14 @@ from npudbg.analysis.profile.intervals import Intervals
 from npudbg.trace.columns import NULL, Numbers
 from npudbg.trace.queries import profile as queries
 from npudbg.trace.reader import Trace
+from npudbg.trace.rows import LAST_ID
 
 Mask = NDArray[np.bool_]
 UNKNOWN = NULL
 KINDS = ("kernel", "collective", "copy", "memset", "wait", "record", "callback", "control")
 """The kinds of tasks by their number. Those up to MEMSET are work, and the rest only order the work."""
 KERNEL, COLLECTIVE, COPY, MEMSET, WAIT, RECORD = range(6)
+_ARRAYS = ("id", "stream", "launch", "stack", "submit", "start", "end", "cause", "status", "kind", "device")
 _COLUMNS = ("id", "stream_id", "launch_id", "stack_id", "submit_ns", "start_ns", "end_ns", "cause_id", "status")
 
 
@@ -58,9 +62,27 @@ class Schedule:
         self.device = _look_up(trace, self.stream, stream_ids, stream_devices)
         self.collectives = queries.collective_intervals(trace)
         """The devices, starts and ends of whole collectives. An import's tasks may hold only their pieces."""
-        working = [device for device in np.unique(stream_devices) if (self.kind[self.device == device] <= MEMSET).any()]
+        self.collective_range = 0, LAST_ID
+        """The first and last time at which a collective of this schedule can start."""
+        self.lasts_until: dict[int, int] = {}
+        """For a step: the time at which the next one begins on each device."""
+        self._find_devices(np.unique(stream_devices))
+
+    def _find_devices(self, candidates: Iterable[int]) -> None:
+        working = [device for device in candidates if (self.kind[self.device == device] <= MEMSET).any()]
         self.devices: list[int] = sorted({*map(int, working), *np.unique(self.collectives[0]).tolist()})
         self._of_kind: dict[tuple[int, tuple[int, ...]], Intervals] = {}
+
+    def part(self, indices: Numbers, collective_range: tuple[int, int]) -> "Schedule":
+        """Return a schedule of only these tasks, and of the collectives that start in this range."""
+        part = copy(self)
+        for name in _ARRAYS:
+            setattr(part, name, getattr(self, name)[indices])
+        vars(part).pop("previous", None)
+        first_ns, last_ns = part.collective_range = collective_range
+        part.collectives = self.collectives[:, (self.collectives[1] >= first_ns) & (self.collectives[1] <= last_ns)]
+        part._find_devices(self.devices)
+        return part
 
     def covered(self, mask: Mask) -> Intervals:
         """Return the time in which any of these tasks ran."""

@@ -1,5 +1,6 @@
 """A device's time split into compute, exposed communication, copies and idle, and the cause of each idle gap."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,13 +36,13 @@ def window(schedule: Schedule, device: int) -> tuple[int, int]:
     """Return the time from a device's first work to its last.
 
     Where the trace has steps or communication, copies at the two ends do not count, as in the profiler's own
-    step_trace_time table.
+    step_trace_time table. As there, a step lasts until the next one begins.
     """
     work = schedule.of_kind(device, KERNEL, COLLECTIVE)
     follows_profiler = schedule.collectives.size or queries.has_stated_steps(schedule.trace)
     if not (follows_profiler and len(work.starts)):
         work = schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
-    return int(work.starts[0]), int(work.ends[-1])
+    return int(work.starts[0]), max(int(work.ends[-1]), schedule.lasts_until.get(device, 0))
 
 
 def split_of(schedule: Schedule, device: int) -> Split:
@@ -53,12 +54,23 @@ def split_of(schedule: Schedule, device: int) -> Split:
     return Split(compute_ns, busy_ns - compute_ns, copy_ns, end_ns - start_ns - busy_ns - copy_ns)
 
 
-def stated_splits(trace: Trace) -> dict[int, Split]:
-    """Return the splits that an imported step_trace_time table gives. That table counts copies as idle."""
-    return {
-        device: Split(int(compute_ns), int(communication_ns), 0, int(free_ns))
-        for device, compute_ns, communication_ns, free_ns in queries.stated_step_times(trace)
-    }
+def summed(splits: Iterable[Split]) -> Split:
+    return Split(*map(sum, zip(*splits, strict=True)))
+
+
+def stated_splits(trace: Trace) -> dict[str | None, dict[int, Split]]:
+    """Return the splits of an imported step_trace_time table, by step and device. It counts copies as idle."""
+    by_step: dict[str | None, dict[int, Split]] = {}
+    for step, device, compute_ns, communication_ns, free_ns in queries.stated_step_times(trace):
+        by_step.setdefault(step, {})[device] = Split(int(compute_ns), int(communication_ns), 0, int(free_ns))
+    return by_step
+
+
+def stated_by_device(trace: Trace, step_number: int | None) -> dict[int, Split]:
+    """Return each device's stated split, for one step or summed over all."""
+    steps = [one for step, one in stated_splits(trace).items() if step_number is None or step == str(step_number)]
+    devices = sorted({device for step in steps for device in step})
+    return {device: summed(step[device] for step in steps if device in step) for device in devices}
 
 
 class Gaps(NamedTuple):

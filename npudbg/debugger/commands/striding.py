@@ -22,7 +22,7 @@ def to_module(cursor: Cursor, forward: bool) -> Stop:
     """Move to the first task of the next run of a module, or backwards to the last task of the run before."""
     trace = cursor.trace
     structure = structure_of(trace)
-    if cursor.live is None and not structure.has_modules:
+    if cursor.live is None and not structure.module_paths:
         raise NpudbgError(
             "This trace names no modules. PyTorch programs and models have them, and so do profiles that were "
             "taken with with_stack=True."

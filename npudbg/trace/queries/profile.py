@@ -66,11 +66,11 @@ def ratios_by_launch(trace: Trace) -> Iterator[tuple[int, Any, Any]]:
     return trace.rows(sql)
 
 
-def whole_collective_times(trace: Trace) -> list[StatedTime]:
-    """Return the time of collectives by operator, if the tasks hold only their pieces."""
+def whole_collective_times(trace: Trace, first_ns: int, last_ns: int) -> list[StatedTime]:
+    """Return the time by operator of the collectives that start in a range, if the tasks hold only their pieces."""
     sql = """SELECT coalesce(op_type, name), count(*), sum(dur_ns), max(dur_ns) FROM _collective
-             WHERE NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective') GROUP BY 1"""
-    return trace.all(StatedTime, sql)
+             WHERE start_ns BETWEEN ? AND ? AND NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective') GROUP BY 1"""
+    return trace.all(StatedTime, sql, first_ns, last_ns)
 
 
 def stated_operator_times(trace: Trace) -> list[StatedTime]:
@@ -85,11 +85,16 @@ def has_stated_steps(trace: Trace) -> bool:
     return bool(trace.value("SELECT 1 FROM _step LIMIT 1"))
 
 
-def stated_step_times(trace: Trace) -> Iterator[tuple[int, float, float, float]]:
-    """Yield each device of an imported step_trace_time table with its compute, exposed communication and free time."""
-    sql = """SELECT coalesce(device, 0), total(compute_ns), total(exposed_communication_ns), total(free_ns)
-             FROM _step GROUP BY 1"""
+def stated_step_times(trace: Trace) -> Iterator[tuple[str | None, int, float, float, float]]:
+    """Yield each step and device of a step_trace_time table with its compute, exposed communication and free time."""
+    sql = """SELECT step, coalesce(device, 0), total(compute_ns), total(exposed_communication_ns), total(free_ns)
+             FROM _step GROUP BY 1, 2"""
     return trace.rows(sql)
+
+
+def launchers(trace: Trace) -> Numbers:
+    """Return the ids, threads and starts of what launches tasks: the spans of an import, or else the calls."""
+    return whole(trace, "_span" if trace.is_imported else "_call", ("id", "thread_id", "start_ns"))
 
 
 def request_counts(trace: Trace) -> tuple[int, int]:

@@ -4,11 +4,12 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Span
 
 
-def row_counts(trace: Trace) -> tuple[int, int]:
-    """Return the number of spans, and a number that is at least that of the executions. Neither is a scan."""
+def row_counts(trace: Trace) -> tuple[int, int, int]:
+    """Return upper bounds for the numbers of spans, executions and nodes, without a scan."""
     spans = trace.value("SELECT coalesce(max(id), 0) FROM _span")
     executions = trace.value("SELECT coalesce(max(call_id), 0) FROM _execution")
-    return spans, executions
+    nodes = trace.value("SELECT coalesce(max(launch_id), 0) FROM _node")
+    return spans, executions, nodes
 
 
 def telling_spans(trace: Trace) -> list[Span]:
