@@ -91,6 +91,11 @@ def _sampled_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
     return StreamLane(sampled, load)
 
 
+def stream_load(trace: Trace, stream_id: int, window: Window) -> list[float]:
+    """Return the share of each cell in which the stream worked."""
+    return _sampled_lane(trace, stream_id, window).load or []
+
+
 def host_lane(trace: Trace, thread_id: int, window: Window) -> list[Call]:
     """Return the last call that began in each cell, and the one that reaches into view from before."""
     return queries.calls_before_edges(trace, thread_id, window.edges(), window.start_ns)

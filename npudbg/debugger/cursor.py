@@ -115,9 +115,9 @@ class Cursor:
     def _stops_at_problems(self, forward: bool) -> bool:
         """Say whether `continue` stops at the run's first fault and failed allocation with no breakpoint on them.
 
-        A script that has set breakpoints on a recording counts on stopping at those alone.
+        A script that has set breakpoints counts on stopping at those alone, and in a live run at the first fault.
         """
-        return self.interactive or self.live is not None or (forward and not self.breakpoints)
+        return self.interactive or (forward and not self.breakpoints)
 
     def _first_finding(self) -> Candidate | None:
         """Return the place at which the earliest error that the checks found had happened in full."""
@@ -218,8 +218,8 @@ class Cursor:
 
     def run(self, forward: bool) -> Stop:
         """Move to the next breakpoint or to what went wrong first, or else to the end or the start."""
-        may_fault = self.live is not None or self.trace.error_count() > 0  # Looking for one walks every task.
-        fault = tasks.FIRST_FAULT if self._stops_at_problems(forward) and may_fault else NEVER
+        has_fault = self.trace.error_count() > 0  # Looking for one that is not there would walk every task.
+        fault = tasks.FIRST_FAULT if self.live or (has_fault and self._stops_at_problems(forward)) else NEVER
         where = any_of(fault, *(point.condition for point in self.breakpoints))
         watched = any_of(*(point.place for point in self.breakpoints if point.kind not in ("error", "nonfinite")))
         stop = self._seek(forward, where, watched, is_continuing=True)

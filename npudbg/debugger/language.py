@@ -12,6 +12,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Moment, Task
 
 if TYPE_CHECKING:
+    from npudbg.analysis.matching import Comparison
     from npudbg.debugger.expressions import Tensor
     from npudbg.runner.live import LiveRun
 
@@ -26,6 +27,8 @@ class Reply(NamedTuple):
     inspects: bool = False
     """Whether the interface should open its inspector: on `tensor`, or else on an operand of its choice."""
     tensor: Tensor | None = None
+    comparison: Comparison | None = None
+    """Two traces that the interface should show side by side."""
 
 
 class Command(NamedTuple):

@@ -1,7 +1,7 @@
 """The command language. The interface, `--batch` and a live run all go through `execute`."""
 
 from npudbg.analysis.structure import module_names
-from npudbg.debugger.commands import asking, breaking, inside, moving, values
+from npudbg.debugger.commands import asking, breaking, comparing, inside, moving, values
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.settings.policies import POLICIES
@@ -18,6 +18,7 @@ def _help(_: Debugger, rest: str) -> Reply:
 
 
 COMMANDS = moving.COMMANDS | inside.COMMANDS | breaking.COMMANDS | asking.COMMANDS | values.COMMANDS
+COMMANDS |= comparing.COMMANDS
 COMMANDS["help"] = Command(_help, "help [COMMAND]", "List the commands.")
 _ALIASES = {command.alias: name for name, command in COMMANDS.items() if command.alias}
 

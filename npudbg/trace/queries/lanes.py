@@ -1,5 +1,8 @@
-"""What decides which lanes a timeline has."""
+"""What decides which lanes a timeline has, and the totals of a stretch of time."""
 
+from typing import NamedTuple
+
+from npudbg.trace.queries.task_conditions import Condition
 from npudbg.trace.reader import Trace
 
 
@@ -11,3 +14,25 @@ def devices_with_whole_collectives(trace: Trace) -> list[int]:
 
 def devices_with_pools(trace: Trace) -> list[int]:
     return trace.all(int, "SELECT DISTINCT device FROM _pool WHERE device NOT NULL")
+
+
+class LaunchTime(NamedTuple):
+    launch_id: int
+    runs: int
+    total_ns: int
+    longest_ns: int
+    task_id: int
+    """The run that was longest."""
+
+
+def launch_times(trace: Trace, stream_id: int, start_ns: int, end_ns: int, wanted: Condition) -> list[LaunchTime]:
+    """Return each launch's time on a stream within a range. A task that reaches beyond it counts with its part."""
+    last_end = """coalesce((SELECT min(end_ns) FROM _task INDEXED BY _task_by_stream
+                            WHERE stream_id = ?1 AND end_ns >= ?3), ?3)"""
+    sql = f"""SELECT launch_id, count(*), sum(inside_ns), max(inside_ns), id FROM (
+                SELECT t.id, t.launch_id, min(t.end_ns, ?3) - max(t.start_ns, ?2) AS inside_ns
+                FROM _task t INDEXED BY _task_by_stream
+                WHERE t.stream_id = ?1 AND t.end_ns > ?2 AND t.end_ns <= {last_end} AND t.start_ns < ?3
+                  AND t.status IN (0, 1) AND ({wanted.sql}))
+              GROUP BY launch_id"""
+    return trace.all(LaunchTime, sql, stream_id, start_ns, end_ns, *wanted.parameters)
