@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import NO_CORPUS, Card, npudbg, ok
+from support import NO_CORPUS, ROOT, Card, npudbg, ok
 
 from npudbg.demos import DEMOS
 from npudbg.frontends.acl import build
@@ -90,3 +90,13 @@ def demo(tmp_path_factory):
         return path
 
     return trace_of
+
+
+@pytest.fixture(scope="session")
+def training(tmp_path_factory):
+    """The trace of six training steps of a two-layer GPT, recorded once and without values."""
+    if not DEMOS["record-stream"].can_run:
+        pytest.skip("PyTorch is not installed")
+    path = tmp_path_factory.mktemp("training") / "train.db"
+    npudbg("run", "--timing-only", "-o", path, ROOT / "tests/programs/train_gpt.py", 256, 2)
+    return path

@@ -50,3 +50,9 @@ def profile_folder(folder, run):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(CORPUS / entry["file"])
     return Path(folder)
+
+
+def imported_run(run):
+    """Import all the files of one run into the test's own folder, and return the trace's path."""
+    with imported(profile_folder(Path(run), run)) as trace:
+        return trace.path.rename(f"{run}.db")

@@ -3,12 +3,16 @@
 import asyncio
 
 from textual.events import Key
+from textual.keys import _character_to_key
 
 from npudbg.debugger.language import Debugger
 from npudbg.runner.live import LiveRun
 from npudbg.settings.options import Options, chip_with
 from npudbg.trace.reader import Trace
 from npudbg.tui.app import NpudbgApp
+
+WIDE = 160, 45
+_CHARACTERS = {"enter": "\r", "tab": "\t"}
 
 
 def app_for(path):
@@ -25,7 +29,7 @@ class Driver:
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        """A worker's answer may start another."""
+        """Wait until no worker is left. A worker's answer may start another."""
         await self.pilot.pause()
         while any(not worker.is_finished for worker in self.app.workers):
             await asyncio.sleep(0.01)
@@ -37,16 +41,33 @@ class Driver:
             await self.press_quickly(key)
 
     async def press_quickly(self, *keys):
-        """Each comes before the one before has had its answer."""
+        """Send the keys in one burst, as a slow link delivers them."""
         for key in keys:
-            self.app.post_message(Key("space", " ") if key == " " else Key(key, key if len(key) == 1 else None))
-            await asyncio.sleep(0.005 * (len(keys) > 1))
+            self.app.post_message(Key(_character_to_key(key), key) if len(key) == 1 else Key(key, _CHARACTERS.get(key)))
         await self.settle()
 
     async def command(self, text):
-        await self.press("colon")
-        self.app.screen.prompt.value = text
-        await self.press("enter")
+        await self.press_quickly(":", *text, "enter")
+
+    def shows(self, *texts):
+        for text in texts:
+            assert text in self.text, f"{text!r} is not on the screen:\n{self.text}"
+
+    def lacks(self, *texts):
+        for text in texts:
+            assert text not in self.text, f"{text!r} is on the screen:\n{self.text}"
+
+    def row_with(self, text):
+        self.shows(text)
+        return next(row for row in self.text.split("\n") if text in row)
+
+    @property
+    def footer(self):
+        return self.text.split("\n")[-1]
+
+    @property
+    def view(self):
+        return self.app.screen.view
 
     async def until(self, text):
         for _ in range(1000):
@@ -65,7 +86,8 @@ class Driver:
         return task and task.id
 
     def find(self, text):
-        """The screen position of the first cell of this text."""
+        """Return the screen position of the first cell of this text."""
+        self.shows(text)
         return next((row.index(text), y) for y, row in enumerate(self.text.split("\n")) if text in row)
 
 

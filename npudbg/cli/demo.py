@@ -8,7 +8,7 @@ import click
 
 from npudbg.cli.output import among, force_option, has_terminal, output_option, say
 from npudbg.cli.tables import print_table
-from npudbg.demos import DEFAULT_DEMO, DEMOS
+from npudbg.demos import DEMOS, TOUR
 from npudbg.text import counted, duration, size
 from npudbg.trace.queries import totals
 from npudbg.trace.reader import Trace
@@ -32,7 +32,7 @@ def _report(trace: Trace) -> None:
 
 
 @click.command("demo")
-@click.argument("name", default=DEFAULT_DEMO, shell_complete=among(lambda: DEMOS))
+@click.argument("name", default=TOUR, shell_complete=among(lambda: DEMOS))
 @click.option("--list", "listing", is_flag=True, help="List the demos.")
 @output_option
 @force_option

@@ -43,10 +43,15 @@ def _twins(name: str, file: str, summary: str, shown: str, needs: str | None = N
     return Demo(name, file, summary, f"Press 4 for {shown}.", needs=needs), fixed
 
 
-DEFAULT_DEMO = "serve"
+TOUR = "tour"
+"""The demo that opens with the guided tour, and that runs when none is named."""
 DEMOS = {
     demo.name: demo
     for demo in (
+        Demo(TOUR, "tour.py", "A guided tour: follow error 507035 back to its cause. Start here.", ""),
+        Demo(
+            "tour-fixed", "tour.py", "Its fixed twin.", "Press c: it runs to the end with no fault.", arguments=_FIXED
+        ),
         Demo(
             "serve",
             "serve.py",

@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from npudbg.demos import DEMOS
+from npudbg.demos import DEMOS, TOUR
 from npudbg.errors import NpudbgError
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options, chip_with
@@ -29,7 +29,7 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
             stdin=subprocess.DEVNULL,
             stdout=printed,
             stderr=printed,
-            meta={"hint": demo.hint},
+            meta={"tour": "1"} if name == TOUR else {"hint": demo.hint},
         )
         run.wait()
         printed.seek(0)

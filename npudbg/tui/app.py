@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
+from textual import events
 from textual.app import App, SystemCommand
 from textual.markup import escape
 from textual.screen import Screen
@@ -16,27 +17,42 @@ from textual.theme import Theme
 
 from npudbg.debugger.language import Debugger
 from npudbg.errors import NpudbgError
-from npudbg.tui.keys import key_names
+from npudbg.tui.keys import KeyQueue, key_names
 from npudbg.tui.screens.trace import TraceScreen
-from npudbg.tui.widgets.pane import INKS
+from npudbg.tui.widgets.lines import INKS
 
-THEMES = (
-    Theme(
-        "npudbg-dark", primary="#6aa7f0", secondary="#4fc1b0", accent="#f2b95c", warning="#d7a0e8", error="#f47a7a",
-        success="#8fce7c", foreground="#d8dee9", background="#14171d", surface="#14171d", panel="#232936",
-    ),
-    Theme(
-        "npudbg-light", primary="#1f62b8", secondary="#0b7a6c", accent="#a85a00", warning="#8a3fa8", error="#c42b2b",
-        success="#35751f", foreground="#20242c", background="#fbfaf7", surface="#fbfaf7", panel="#e6e4dd", dark=False,
-    ),
-)  # fmt: skip
-
-
+DARK = Theme(
+    "npudbg-dark",
+    primary="#6aa7f0",
+    secondary="#4fc1b0",
+    accent="#f2b95c",
+    warning="#d7a0e8",
+    error="#f47a7a",
+    success="#8fce7c",
+    foreground="#d8dee9",
+    background="#14171d",
+    surface="#14171d",
+    panel="#232936",
+)
+LIGHT = Theme(
+    "npudbg-light",
+    primary="#1f62b8",
+    secondary="#0b7a6c",
+    accent="#a85a00",
+    warning="#8a3fa8",
+    error="#c42b2b",
+    success="#35751f",
+    foreground="#20242c",
+    background="#fbfaf7",
+    surface="#fbfaf7",
+    panel="#e6e4dd",
+    dark=False,
+)
 _LOADED_AFTER_S = 1
 
 
 def _keep_collections_short() -> None:
-    """A frame makes thousands of objects. The collector may look at those, but not at all that was loaded."""
+    """Keep the garbage collector off all that was loaded, so that it looks only at the objects that frames make."""
     gc.freeze()
     gc.set_threshold(4000, 10, 100)
 
@@ -44,17 +60,29 @@ def _keep_collections_short() -> None:
 class NpudbgApp(App[None]):
     TITLE = "npudbg"
     CSS_PATH = "npudbg.tcss"
-    # Not each pane's own, since Textual matches them all again at every change of focus.
+    # The inks belong to the application, since Textual would match each pane's own again at every change of focus.
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"ink--{name}" for name in INKS}
 
     def __init__(self, debugger: Debugger | None = None, first_lines: Sequence[str] = ()) -> None:
         super().__init__()
-        self._debugger, self._first_lines = debugger, first_lines
+        self._debugger = debugger
+        self._first_lines = first_lines
         self._failure: NpudbgError | None = None
-        for theme in THEMES:
-            self.register_theme(theme)
+        self._keys = KeyQueue(self, super().on_event, self._wait_for_work)
+        self.register_theme(DARK)
+        self.register_theme(LIGHT)
         wanted = os.environ.get("TEXTUAL_THEME", "")
-        self.theme = wanted if wanted in self.available_themes else THEMES[0].name
+        self.theme = wanted if wanted in self.available_themes else DARK.name
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self._keys.add(event)
+        else:
+            await super().on_event(event)
+
+    async def _wait_for_work(self) -> bool:
+        screen = self.screen_stack[-1] if self.screen_stack else None
+        return isinstance(screen, TraceScreen) and await screen.session.wait_for_quick_jobs()
 
     def on_mount(self) -> None:
         if self._debugger:
@@ -79,7 +107,8 @@ class NpudbgApp(App[None]):
 
     def _handle_exception(self, error: Exception) -> None:
         cause = getattr(error, "error", error)  # A worker wraps what it raised.
-        cause = (self._debugger and self._debugger.trace.blame(cause)) or cause
+        if self._debugger:
+            cause = self._debugger.trace.blame(cause) or cause
         if isinstance(cause, NpudbgError):
             self._failure = cause
             self.exit()
@@ -87,7 +116,7 @@ class NpudbgApp(App[None]):
             super()._handle_exception(error)
 
     def _toggle_theme(self) -> None:
-        self.theme = THEMES[self.current_theme.dark].name
+        self.theme = LIGHT.name if self.current_theme.dark else DARK.name
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         seen = set()

@@ -9,7 +9,7 @@ _MOST = 200
 
 
 class History:
-    """Newest first. A folder that cannot be written only means that nothing is kept."""
+    """A list of entries, newest first. A folder that cannot be written only means that nothing is kept."""
 
     def __init__(self, name: str) -> None:
         self._path = state_folder() / f"{name}-history.json"

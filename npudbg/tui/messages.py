@@ -1,5 +1,6 @@
-"""What panes ask of the screen. They never reach into each other."""
+"""What panes ask of the screen. Panes never reach into each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from textual.message import Message
@@ -9,15 +10,15 @@ from npudbg.trace.rows import Frame
 
 @dataclass
 class Go(Message):
-    """Show this task, or this source line, or both. Task 0 is the start."""
+    """Show a task, a source line, or both, in the Streams tab. Task 0 is the start."""
 
     task_id: int | None
     frame: Frame | None = None
     note: str = ""
     memory_ns: int | None = None
-    """Or else: show the Memory tab at this time."""
+    """If given, show the Memory tab at this time instead."""
     time_ns: int | None = None
-    """With no task: move the cursor to this time."""
+    """The time to move the cursor to, where there is no task."""
 
 
 @dataclass
@@ -29,20 +30,25 @@ class Execute(Message):
 
 @dataclass
 class Ask(Message):
-    """Open the prompt with this debugger command begun."""
+    """Open the prompt, with this text typed already."""
 
-    line: str
+    text: str
+    label: str = ":"
+    on_answer: Callable[[str], object] | None = None
+    """What gets the answer. Without it, the answer is a debugger command."""
 
 
 @dataclass
 class Tell(Message):
+    """Show a note above the footer."""
+
     text: str
     is_error: bool = False
 
 
 @dataclass
 class Light(Message):
-    """Dim all tasks but these on the timeline; or none, if these are lit already."""
+    """Dim all tasks but these on the timeline. If some are lit already, stop dimming instead."""
 
     task_ids: frozenset[int]
     note: str

@@ -24,7 +24,7 @@ IMPORTS = {
     "plog.log": samples.LOG.replace("Gather/a-b", "[/b]核\x1b[2J").encode(),
     "tensor.dump": samples.dump(),
 }
-KEYS = [*"nnnNcCxxomMWzbwasdfFjjkgGvtyPir,.", "tab", "tab", "enter", "enter", "left", "right", "right_square_bracket"]
+KEYS = [*"nnnNcCxxomMWzbwasdfFjjkgGvvtTuUHOyPir,.]", "tab", "tab", "enter", "enter", "left", "right", "shift+right"]
 SIZES = (80, 24), (30, 8), (121, 35), (160, 45), (60, 15), (5, 2)
 
 
@@ -47,11 +47,13 @@ def test_random_keys_on_every_screen_at_any_size_raise_nothing(demo, tmp_path, n
     rng = random.Random(f"{name}{seed}")
 
     async def script(ui):
-        assert name != "odd" or (r"[red]推理\x1b[2J" in ui.text and "[/nope] 中文" in ui.text), ui.text
+        if name == "odd":
+            await ui.press("H")
+            ui.shows(r"[red]推理\x1b[2J", "[/nope] 中文")
         for step, tab in enumerate(rng.sample("1234567", 7)):
             if step in (3, 5):
                 await ui.pilot.resize_terminal(*rng.choice(SIZES))
-            await ui.press_quickly("escape", tab, *rng.choices(KEYS, k=3 if DEPTH == 1 else 12))
+            await ui.press_quickly("escape", "escape", tab, *rng.choices(KEYS, k=3 if DEPTH == 1 else 12))
             assert "\x1b" not in ui.text
 
     drive(app_for(trace_of(name, demo, tmp_path)), script, (160, 45) if name == "odd" else (80, 24))

@@ -9,11 +9,12 @@ from textual.screen import ModalScreen
 
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
-from npudbg.tui.widgets.pane import Line, TextPane
+from npudbg.tui.widgets.lines import Line
+from npudbg.tui.widgets.pane import TextPane
 
 
 class Dialog(ModalScreen[Go | None]):
-    """It closes with the row that the user followed, if any."""
+    """Lines of text over the screen. Its result is the target of the row that the user followed, if any."""
 
     BINDINGS: ClassVar[list[BindingType]] = [key("escape,q,question_mark", "dismiss", "Close the dialog")]
 

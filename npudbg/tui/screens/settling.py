@@ -1,10 +1,11 @@
-"""A new layout settles in several rounds, as panes learn their sizes. Only the last is worth drawing."""
+"""A screen that draws a new layout only once. Panes take several rounds to learn their sizes."""
 
 import asyncio
 
 from textual.screen import Screen
 
-_MOST_ROUNDS, _TURNS_IN_A_ROUND = 4, 12
+_MOST_ROUNDS = 4
+_TURNS_IN_A_ROUND = 12
 
 
 class SettlingScreen(Screen[None]):

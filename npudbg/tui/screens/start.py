@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -25,7 +26,8 @@ from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.screens.help import help_lines
 from npudbg.tui.screens.trace import TraceScreen
 from npudbg.tui.widgets.bars import KeyBar
-from npudbg.tui.widgets.pane import Line, TextPane, line
+from npudbg.tui.widgets.lines import Line, dotted, line
+from npudbg.tui.widgets.pane import TextPane
 
 _MOST_FILES = 200
 _INTRO = """[b $accent]npudbg[/]  Step through Ascend NPU programs, forwards and backwards.
@@ -43,23 +45,25 @@ class Choices(TextPane):
     follows_clicks = True
 
 
+def _trace_line(path: Path, name_width: int) -> Line:
+    with TraceOutline(path) as trace:
+        faults = trace.error_count()
+        facts = dotted(trace.meta.get("chip"), trace.meta.get("source"), counted(trace.extent[0], "task"))
+    name = set_cell_size(path.name, max(name_width, cell_len(path.name)))
+    spans = [(f"{name} ", "strong"), (facts, "muted")]
+    if faults:
+        spans.append((f" · {counted(faults, 'fault')}", "fail"))
+    return Line(spans, [(f" {size(path.stat().st_size)}", "muted")], Open(path))
+
+
 def _trace_lines(folder: Path) -> list[Line]:
+    """Return a line for each trace in the folder, newest first."""
     files = [path for path in folder.glob("*") if path.suffix in (".db", ".sqlite", ".npudbg") and path.is_file()]
-    lines, width = [], min(max((cell_len(path.name) for path in files), default=0), 32)
+    name_width = min(max((cell_len(path.name) for path in files), default=0), 32)
+    lines = []
     for path in sorted(files, key=lambda path: (-path.stat().st_mtime, path.name))[:_MOST_FILES]:
-        try:
-            with TraceOutline(path) as trace:
-                faults = trace.error_count()
-                facts = f"{trace.meta.get('chip')} · {trace.meta.get('source')} · {counted(trace.extent[0], 'task')}"
-        except NpudbgError:
-            continue
-        badge = f" · {counted(faults, 'fault')}" if faults else ""
-        spans = [
-            (set_cell_size(path.name, max(width, cell_len(path.name))) + " ", "strong"),
-            (facts, "muted"),
-            (badge, "fail"),
-        ]
-        lines.append(Line(spans, [(f" {size(path.stat().st_size)}", "muted")], Open(path)))
+        with suppress(NpudbgError):
+            lines.append(_trace_line(path, name_width))
     return lines
 
 
@@ -72,7 +76,8 @@ class StartScreen(Screen[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.traces, self.demos = Choices("Traces in this folder", "traces"), Choices("Demos", "demos")
+        self.traces = Choices("Traces in this folder", "traces")
+        self.demos = Choices("Demos", "demos", wrap=False)
         self.note = Static(id="status")
         self._folder = tempfile.TemporaryDirectory(prefix="npudbg-", ignore_cleanup_errors=True)
         self._opening = False
@@ -88,12 +93,11 @@ class StartScreen(Screen[None]):
         found = _trace_lines(Path())
         self.traces.set_lines(found or [line("None yet. Pick a demo below, or record a program.", "muted")])
         self.traces.styles.max_height = max(len(found), 1) + 2
-        self.demos.set_lines(
-            [
-                Line([(f"{d.name:<21}", "strong"), (d.summary, "muted")], [("", "")], Open(demo=d.name))
-                for d in DEMOS.values()
-            ]
-        )
+        demos = [
+            Line([(f"{demo.name:<24}", "strong"), (demo.summary, "muted")], target=Open(demo=demo.name))
+            for demo in DEMOS.values()
+        ]
+        self.demos.set_lines(demos)
         (self.traces if found else self.demos).focus()
 
     def on_unmount(self) -> None:

@@ -11,6 +11,7 @@ from textual.binding import BindingType
 from textual.widget import Widget
 
 from npudbg.analysis import dump_text, dumps, findings
+from npudbg.analysis.next_step import blamed_line, next_step
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted
 from npudbg.trace.queries.task_conditions import NOT_DROPPED
@@ -20,23 +21,42 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Go, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, PickList, TextPane, line
+from npudbg.tui.widgets.lines import Line, Span, line, wrapped
+from npudbg.tui.widgets.pane import PickList, TextPane
 
 _MOST_LISTED = 500
+_LABEL_WIDTH = 7
 
 
 def _target(task_id: int | None, time_ns: int | None) -> Go | None:
-    return Go(task_id) if task_id else None if time_ns is None else Go(None, memory_ns=time_ns)
+    """Return where a fault leads: to its task, or for a failed allocation to the memory at that time."""
+    if task_id:
+        return Go(task_id)
+    return None if time_ns is None else Go(None, memory_ns=time_ns)
 
 
-def _dump_lines(dump: dumps.Dump) -> list[Line]:
-    lines = [line(f"✖ {dump_text.headline(dump)}", "fail strong", _target(dump["task_id"], dump["time_ns"]))]
+def _entry_line(entry: dump_text.Line, label: Span) -> Line:
+    spans = [label, (entry.text, ""), (f"   {entry.code}" if entry.code else "", "accent")]
+    return Line(spans, target=Go(entry.task_id, entry.frame) if entry.task_id or entry.frame else None)
+
+
+def _dump_lines(trace: Trace, dump: dumps.Dump, width: int) -> list[Line]:
+    """Return the cause, the line and the next step, and below them the whole dump."""
+
+    def label(text: str) -> Span:
+        return text.ljust(_LABEL_WIDTH), "muted strong"
+
+    fault = _target(dump["task_id"], dump["time_ns"])
+    brief = [
+        Line([label("Cause"), (f"✖ {dump_text.headline(dump)}", "fail strong")], target=fault),
+        _entry_line(blamed_line(trace, dump), label("Line")),
+        Line([label("Next"), (next_step(dump), "ok")], target=fault),
+    ]
+    lines = [part for one in brief for part in wrapped(one, width, _LABEL_WIDTH)]
     for title, entries in dump_text.outline(dump):
-        lines += [Line(), line(title, "muted strong")]
-        for entry in entries:
-            target = Go(entry.task_id, entry.frame) if entry.task_id or entry.frame else None
-            spans = [(f"  {entry.text}", ""), (f"   {entry.code}" if entry.code else "", "accent")]
-            lines.append(Line(spans, target=target))
+        if [entry.text for entry in entries] != [next_step(dump)]:
+            lines += [Line(), line(title, "muted strong")]
+            lines += [_entry_line(entry, ("  ", "")) for entry in entries]
     return lines
 
 
@@ -48,9 +68,12 @@ class CrashesView(View):
         key("y", "screen.copy", "Copy the dump as Markdown", "copy"),
     ]
 
+    follows_cursor = False
+
     def __init__(self, session: Session) -> None:
         super().__init__(session, "crashes")
-        self.faults, self.details = PickList("Faults", wrap=False), TextPane("Crash dump", id="dump")
+        self.faults = PickList("Faults", wrap=False)
+        self.details = TextPane("Crash dump", id="dump")
         self.errors: list[Error] = []
         self.dump: dumps.Dump | None = None
         self._causes: dict[int, int] = {}
@@ -65,58 +88,63 @@ class CrashesView(View):
         return self.details
 
     def show(self, scene: Scene) -> None:
-        trace, count = scene.trace, scene.trace.error_count()
+        trace = scene.trace
+        count = trace.error_count()
         facts = trace, count, scene.state and trace.extent
         if facts == self._loaded_for:
             return
-        self._loaded_for, self.errors, self.dump = facts, trace.errors(_MOST_LISTED), None
+        self._loaded_for = facts
+        self.errors = trace.errors(_MOST_LISTED)
+        self.dump = None
         self.faults.display = count > 1
-        self.faults.styles.max_height = min(count, 6) + 2
+        self.faults.styles.max_height = min(count, 6 if self.screen.has_class("-tall") else 3) + 2
         if count:
-            self.faults.set_titles(counted(count, "fault"), f"the first {_MOST_LISTED}" * (count > _MOST_LISTED))
+            self.faults.set_titles(counted(count, "fault"), f"the first {_MOST_LISTED}" if count > _MOST_LISTED else "")
             self.run_worker(self._load(with_causes=True))
             return
-        found = [line(f"The checks found {findings.tally([f.severity for f in scene.findings])}: press 4.")] * bool(
-            scene.findings
-        )
+        lines = [line(dump_text.no_fault(trace), "strong")]
+        if scene.findings:
+            lines.append(line(f"The checks found {findings.tally([one.severity for one in scene.findings])}: press 4."))
         hint = "To see what a crash dump looks like, run `npudbg demo bad-index`, or cause one with --inject."
         self.details.set_titles("Crash dump")
-        self.details.set_lines([line(dump_text.no_fault(trace), "strong"), *found, line(hint, "muted")])
+        self.details.set_lines([*lines, line(hint, "muted")])
 
     def on_pick_list_moved(self) -> None:
         self.run_worker(self._load(with_causes=False))
 
     async def _load(self, with_causes: bool) -> None:
-        errors, known = self.errors, self._causes
-        error = errors[min(self.faults.index, len(errors) - 1)]
+        errors = self.errors
+        error = self._picked()
 
         def build(trace: Trace) -> tuple[dict[int, int], dumps.Dump]:
-            causes = dumps.causes(trace, errors) if with_causes else known
+            causes = dumps.causes(trace, errors) if with_causes else self._causes
             return causes, dumps.dump(trace, error, causes.get(error.id))
 
         self.details.set_titles("Crash dump", "reading…")
         try:
             self._causes, self.dump = await self._background.run(build)
         except Cancelled:
-            return None
+            return
         except NpudbgError as failure:
-            return self.details.set_lines([line(str(failure), "fail")])
-        rows = []
-        for entry in errors:
-            role = dump_text.role_text(entry.id, self._causes.get(entry.id))
-            spans = [
-                (f"{entry.id} ", "muted"),
-                (f"{entry.code} " if entry.code else "", "muted" if entry.id in self._causes else "fail"),
-            ]
-            rows.append(
-                Line([*spans, (entry.message, "")], [(f" {role}", "muted")], _target(entry.task_id, entry.time_ns))
-            )
-        self.faults.set_lines(rows)
-        role = dump_text.role_text(error.id, self.dump["caused_by"])
-        self.details.set_titles(
-            f"{error.code or ''} {self.dump['meaning']} · {role}".strip(), "enter goes to a task or a line"
+            self.details.set_lines([line(str(failure), "fail")])
+            return
+        self.faults.set_lines([self._row(one) for one in errors])
+        title = f"{error.code or ''} {self.dump['meaning']} · {dump_text.role_text(error.id, self.dump['caused_by'])}"
+        has_targets = error.task_id or error.time_ns is not None
+        self.details.set_titles(title.strip(), "enter goes to a task or a line" if has_targets else "")
+        self.on_resize()
+        self.details.highlight(0)
+
+    def on_resize(self) -> None:
+        if self.dump:
+            self.details.set_lines(_dump_lines(self.session.trace, self.dump, self.size.width - 5))
+
+    def _row(self, error: Error) -> Line:
+        code = (f"{error.code} " if error.code else "", "muted" if error.id in self._causes else "fail")
+        role = (f" {dump_text.role_text(error.id, self._causes.get(error.id))}", "muted")
+        return Line(
+            [(f"{error.id} ", "muted"), code, (error.message, "")], [role], _target(error.task_id, error.time_ns)
         )
-        return self.details.set_lines(_dump_lines(self.dump), to_top=True)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self.session.trace.is_imported and (action == "replay" or parameters == ("origin",)):
@@ -134,9 +162,9 @@ class CrashesView(View):
         self.run_worker(self._replay(self._picked().task_id or 0), group="replay", exclusive=True)
 
     async def _replay(self, task_id: int) -> None:
-        """In another process, since a simulation takes over the threads of its own."""
+        """Replay in another process, since a simulation takes over the threads of the process that it runs in."""
         self.post_message(Tell(f"Replaying up to task {task_id}… esc cancels."))
-        command = (
+        command = [
             "-P",
             "-m",
             "npudbg",
@@ -145,8 +173,8 @@ class CrashesView(View):
             "--until",
             str(task_id),
             "--",
-            self.session.trace.path,
-        )
+            str(self.session.trace.path),
+        ]
         pipe = asyncio.subprocess.PIPE
         child = await asyncio.create_subprocess_exec(sys.executable, *command, stdin=pipe, stdout=pipe, stderr=pipe)
         try:
@@ -157,7 +185,8 @@ class CrashesView(View):
         if not printed:
             self.post_message(Tell(complaint.decode(errors="replace").strip().removeprefix("npudbg: "), True))
             return
-        difference, trace = json.loads(printed)["first_difference"], self.session.trace
+        difference = json.loads(printed)["first_difference"]
+        trace = self.session.trace
         failed = trace.task(task_id)
         before = trace.first_from(failed.moment_before, False, *NOT_DROPPED) if failed else None
         note = f"Replayed identically up to just before the fault. Press n to step into task {task_id}."

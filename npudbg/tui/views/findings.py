@@ -17,12 +17,16 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, PickList, Span, line
+from npudbg.tui.widgets.lines import Line, Span, line
+from npudbg.tui.widgets.pane import PickList
 from npudbg.tui.widgets.source import Source
 from npudbg.tui.widgets.timeline import Timeline
 
+_MOST_SUMMARY_LINES = 8
+_FEWEST_OTHER_ROWS = 8
 
-def badge(finding: Finding) -> Span:
+
+def _badge(finding: Finding) -> Span:
     return ("✖ ", "fail") if finding.severity == "error" else ("▲ ", "warn")
 
 
@@ -52,12 +56,14 @@ class FindingsView(View):
         key("y", "screen.copy", "Copy the finding", "copy"),
     ]
     leading_keys = ("sites", "go there", "copy")
+    follows_cursor = False
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "findings")
-        self.list, self.story = PickList("Findings", id="found", wrap=False), PickList(id="story")
-        self.timeline, self.sources = Timeline(), (Source(), Source())
-        self.timeline.can_focus = False
+        self.list = PickList("Findings", id="found", wrap=False)
+        self.story = PickList(id="story")
+        self.timeline = Timeline(is_passive=True)
+        self.sources = Source(), Source()
         self.pair = Container(*self.sources, id="pair")
         self.scene: Scene | None = None
         self.found: list[Finding] = []
@@ -75,7 +81,8 @@ class FindingsView(View):
         return self.found[self.list.index]
 
     def show(self, scene: Scene) -> None:
-        self.scene, trace = scene, scene.trace
+        self.scene = scene
+        trace = scene.trace
         found = list(scene.findings)
         self.story.display = self.pair.display = bool(found)
         self.timeline.set_class(not found, "-empty")
@@ -86,35 +93,50 @@ class FindingsView(View):
             width = max(len(finding.kind) for finding in found) + 2
             self.list.set_titles(sentence(findings.tally([finding.severity for finding in found])))
             self.list.set_lines([self._row(trace, finding, width) for finding in found])
-        changed, self.found = found != self.found, found
+        site = self.site if found == self.found else 0
+        self.found = found
         if found:
-            self._load(self.site if not changed else 0)
+            self._load(site)
 
     def _row(self, trace: Trace, finding: Finding, width: int) -> Line:
-        spans = [badge(finding), (finding.kind.ljust(width), "strong"), (trace.site(finding.stack_id), "")]
+        spans = [_badge(finding), (finding.kind.ljust(width), "strong"), (trace.site(finding.stack_id), "")]
         return Line(spans, [(f" ×{finding.repeats:,}" if finding.repeats > 1 else "", "muted")])
 
+    def _site_line(self, trace: Trace, index: int) -> Line:
+        site = self.sites[index]
+        is_current = index == self.site
+        spans = [
+            (f"{'▶' if is_current else ' '}{index + 1} ", "accent strong"),
+            (site.text, "strong" if is_current else ""),
+        ]
+        if self.finding.kind != "deadlock":  # The links of a chain of waits name their lines themselves.
+            spans.append((f"  {trace.site(site.stack_id)}", "muted"))
+        return Line(spans, target=_target(trace, site))
+
     def _load(self, site: int) -> None:
+        """Show the picked finding: its cause and its fix first, then its sites, and two of them in their source."""
         assert self.scene
-        scene, trace, finding = self.scene, self.scene.trace, self.finding
-        self.sites = trace.sites(finding)
+        scene = self.scene
+        finding = self.finding
+        self.sites = scene.trace.sites(finding)
         self.site = site = max(min(site, len(self.sites) - 1), 0)
-        lines = [line(finding.summary.partition("\n")[0])]
-        for index, one in enumerate(self.sites):
-            mark = (f"{'▶' if index == site else ' '}{index + 1} ", "accent strong")
-            place = f"  {trace.site(one.stack_id)}" * (finding.kind != "deadlock")
-            lines.append(
-                Line([mark, (one.text, "strong" * (index == site)), (place, "muted")], (), _target(trace, one))
-            )
+        cause, *more = finding.summary.split("\n")
+        more = [] if finding.kind == "deadlock" else more[:_MOST_SUMMARY_LINES]  # Its sites tell a deadlock's chain.
+        site_lines = [self._site_line(scene.trace, index) for index in range(len(self.sites))]
         self.story.set_titles(f"{finding.kind} · {finding.severity}")
-        self.story.set_lines([*lines, line(f"Fix: {finding.advice}", "ok")])
-        self.story.highlight_target(lines[site + 1].target if self.sites else None)
-        self.story.styles.max_height = max(min(self.story.count + 2, self.size.height // 2), 3)
+        self.story.set_lines(
+            [*map(line, (cause, *more)), line(f"Fix: {finding.advice}", "ok"), *site_lines], to_top=True
+        )
+        most_rows = self.size.height // 2 if self.screen.has_class("-tall") else self.size.height - _FEWEST_OTHER_ROWS
+        self.story.styles.max_height = max(min(self.story.count + 2, most_rows), 3)
+        self.story.highlight_target(site_lines[site].target if site_lines else None, scroll=site > 0)
         first = max(min(site, len(self.sites) - 2), 0)
         for index, pane in enumerate(self.sources, first):
             pane.display = index < len(self.sites)
             if pane.display:
                 pane.show_stack(scene, self.sites[index].stack_id, f"{index + 1} {self.sites[index].role}")
+        on_threads = {one.thread_id for one in self.sites if not one.task_id and one.role != "allocated"}
+        self.timeline.hosts_are_open = len(on_threads) > 1
         self.timeline.show(replace(scene, marked=tuple(self.sites)), None)
         self.timeline.frame(self.sites)
         self.timeline.styles.max_height = self.timeline.rows_wanted(max(self.size.height // 4, 3)) + 2
@@ -129,13 +151,14 @@ class FindingsView(View):
         if not self.story.has_focus:
             self._load(0)
             return
-        row, targets = self.story.index, [_target(self.scene.trace, site) for site in self.sites]
+        row = self.story.index
+        targets = [_target(self.scene.trace, site) for site in self.sites]
         if isinstance(target := self.story.row(row).target, Go):
             self._load(targets.index(target))
             self.story.highlight(row)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return bool(self.found) or action not in ("site", "follow")
+        return bool(self.found) or action not in ("site", "follow", "frame")
 
     def action_site(self, change: int) -> None:
         self._load(self.site + change)

@@ -15,21 +15,27 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, Span, TextPane, line
+from npudbg.tui.widgets.lines import Line, Span, line
+from npudbg.tui.widgets.pane import TextPane
 from npudbg.tui.widgets.pipes import PipeTimeline
 from npudbg.tui.widgets.source import Source
 
 
 def _short(cycles: int) -> str:
-    return f"{cycles / 1e6:.1f}M" if cycles >= 10**6 else f"{cycles // 1000}k" if cycles >= 10**4 else str(cycles)
+    if cycles >= 10**6:
+        return f"{cycles / 1e6:.1f}M"
+    return f"{cycles // 1000}k" if cycles >= 10**4 else str(cycles)
 
 
 class KernelSource(Source):
-    """Busy cycles stand beside a line, or after ‖ the cycles that it stalls for."""
+    """A kernel's source. Beside a line stand its busy cycles, or after ‖ the cycles that it stalls for."""
 
     def show_inside(self, scene: Scene, inside: Inside) -> None:
-        self.scene, self._pointed, self._label = scene, True, ""
-        self.frames, self.depth, self._opened = (inside.opened.frame(inside.number),), 0, inside.opened
+        self.scene = scene
+        self.frames = (inside.opened.frame(inside.number),)
+        self.depth = 0
+        self._points_at_line = True
+        self._opened = inside.opened
         self._load()
         self.set_titles(self._titles[0], "cycles, summed over the blocks · ‖ stalled")
 
@@ -38,36 +44,43 @@ class KernelSource(Source):
 
     def margin(self, file: str, number: int) -> list[Span]:
         busy, stalled = self._opened.line_cycles.get((file, number), (0, 0))
-        text = f"‖{_short(stalled)}" if stalled > busy else _short(busy) * bool(busy)
-        return [(f"{text:>5} ", "warn" if stalled > busy else "vector")]
+        if stalled > busy:
+            return [(f"‖{_short(stalled)} ".rjust(6), "warn")]
+        return [(f"{_short(busy) if busy else '':>5} ", "vector")]
+
+
+def _tensor_lines(inside: Inside) -> Iterator[Line]:
+    """List the instruction's operands, and then the block's buffers."""
+    for name, view in inside.views().items():
+        buffer = inside.opened.program.buffers[view.buffer]
+        if name == buffer.name:
+            spans = [(f"{name} ", ""), (f"{buffer.dtype}{list(view.shape)}".replace(" ", ""), "")]
+            place = f" {size(buffer.size_bytes)} {buffer.space}"
+        else:
+            spans = [(f"{name} ", "muted"), (inside.opened.source_text(view), "")]
+            place = f" {buffer.space}"
+        yield Line(spans, [(place, "muted")], Execute(f"print {name}"))
 
 
 def _details(scene: Scene, inside: Inside) -> Iterator[Line]:
-    opened, facts, one = inside.opened, inside.describe(), inside.instruction
+    opened = inside.opened
+    facts = inside.describe()
+    partner = inside.instruction.partner
     if inside.number == opened.fault and (error := scene.trace.error_of(opened.task)):
         yield line(f"✖ {error.code} {error.message.partition(' failed: ')[2]}", "fail")
     yield line(facts["text"], "strong")
     if facts["end_cycle"] is None:
         yield line("It never ends.", "fail")
     else:
-        stalled = f", stalled for {facts['stall_cycles']:,}" * bool(facts["stall_cycles"])
-        yield line(
-            f"cycles {facts['start_cycle']:,} to {facts['end_cycle']:,}{stalled}", "warn" if stalled else "muted"
-        )
-    if one.partner >= 0:
-        yield line(f"released by {opened.frame(one.partner).site}", "", Execute(f"into {one.partner}"))
-    for name, view in inside.views().items():
-        buffer = opened.program.buffers[view.buffer]
-        what = f"{buffer.dtype}{list(view.shape)}".replace(" ", "") if name == buffer.name else opened.source_text(view)
-        place = f" {size(buffer.size_bytes)}" * (name == buffer.name) + f" {buffer.space}"
-        yield Line(
-            [(f"{name} ", "muted" if name != buffer.name else ""), (what, "")],
-            [(place, "muted")],
-            Execute(f"print {name}"),
-        )
+        stalled = f", stalled for {facts['stall_cycles']:,}" if facts["stall_cycles"] else ""
+        cycles = f"cycles {facts['start_cycle']:,} to {facts['end_cycle']:,}"
+        yield line(cycles + stalled, "warn" if stalled else "muted")
+    if partner >= 0:
+        yield line(f"released by {opened.frame(partner).site}", "", Execute(f"into {partner}"))
+    yield from _tensor_lines(inside)
     for pipe, (_, stalls) in opened.pipe_use(inside.block).items():
-        for awaited, cycles in stalls.most_common():
-            yield line(f"{PIPES[pipe]} stalls {cycles:,} cycles for {awaited}", "warn")
+        for awaited, count in stalls.most_common():
+            yield line(f"{PIPES[pipe]} stalls {count:,} cycles for {awaited}", "warn")
 
 
 class KernelView(View):
@@ -88,7 +101,9 @@ class KernelView(View):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "kernel")
-        self.pipes, self.source, self.details = PipeTimeline(), KernelSource(), TextPane(id="instruction")
+        self.pipes = PipeTimeline()
+        self.source = KernelSource()
+        self.details = TextPane(id="instruction")
         self.inside: Inside | None = None
 
     def compose(self) -> ComposeResult:
@@ -100,7 +115,8 @@ class KernelView(View):
 
     def show(self, scene: Scene) -> None:
         if inside := scene.inside:
-            moved, self.inside = inside != self.inside, inside
+            moved = inside != self.inside
+            self.inside = inside
             self.on_resize()
             self.pipes.show(inside)
             if moved:

@@ -1,316 +1,228 @@
 """The Memory tab."""
 
 from contextlib import suppress
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import ClassVar
 
-import numpy as np
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container
 from textual.widget import Widget
 
-from npudbg.analysis.memory import failures, picture, report, totals
-from npudbg.analysis.memory.history import History, Pool, history_of, hole_sizes, live_blocks
+from npudbg.analysis.memory import picture, totals
+from npudbg.analysis.memory.holders import GROUPINGS
+from npudbg.analysis.memory.moment import Blocks, MemoryMoment, MemoryReader, PoolKey
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.text import counted, size
-from npudbg.trace.queries.task_conditions import all_of, submitted_between
-from npudbg.trace.queries.values import touches_range
+from npudbg.text import counted
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Moment
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Execute, Go, Tell
 from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets import memory_lines
+from npudbg.tui.widgets.lines import Line, dotted, line
 from npudbg.tui.widgets.memory_charts import AddressChart, UseChart
-from npudbg.tui.widgets.memory_map import COLOURINGS, LINE_INKS, MemoryMap, Snapshot
-from npudbg.tui.widgets.pane import Line, PickList, TextPane, line
+from npudbg.tui.widgets.memory_map import MemoryMap
+from npudbg.tui.widgets.pane import PickList, TextPane
 
-_MOST_LINES, _MOST_USES = 200, 30
-
-
-def _site(trace: Trace, text: str, stack_id: int | None, ink: str = "") -> Line:
-    frames = trace.stack(stack_id)
-    return line(
-        f"{text} {trace.site(stack_id)}", ink, Go(None, frames[trace.telling_depth(stack_id)]) if frames else None
-    )
-
-
-def _life(trace: Trace, allocation_id: int) -> list[Line]:
-    found = trace.allocation(allocation_id)
-    facts = (
-        f"{size(found.size_bytes)} requested, {size(found.actual_bytes)} taken at {found.address:#x} in {found.pool}"
-    )
-    owner = f"{found.name or 'unnamed'} {found.purpose}, context {found.context_id}, stream {found.stream}"
-    lines = [line(facts, "strong"), line(owner.replace(", stream None", "").replace(", context None", ""), "muted")]
-    lines.append(_site(trace, f"Allocated at {trace.when(found.alloc_ns)}, by", found.alloc_stack_id))
-    freed = found.free_ns is not None
-    ending = _site(trace, f"Freed at {trace.when(found.free_ns or 0)}, by", found.free_stack_id)
-    lines.append(ending if freed else line("Never freed.", "warn"))
-    overlaps = touches_range(found.address, found.address + found.size_bytes)
-    where, parameters = all_of(overlaps, submitted_between(found.alloc_ns, found.free_ns or 1 << 62))
-    uses = list(trace.tasks_from(Moment(found.alloc_ns, 0), True, where, parameters, limit=_MOST_USES + 1))
-    for task in uses[:_MOST_USES]:
-        lines.append(
-            line(f"  used by task {task.id} {trace.plan_of(task).title}, {trace.site(task.stack_id)}", "", Go(task.id))
-        )
-    lines += [line("  and by later tasks" if uses else "  used by no task", "muted")] * (
-        not 0 < len(uses) <= _MOST_USES
-    )
-    return lines
-
-
-def _hole(trace: Trace, now: Snapshot, address: int) -> list[Line]:
-    for layout in now.layouts:
-        at = int(np.searchsorted(layout.holes[1], address, "right"))
-        if at < len(layout.holes[0]) and layout.holes[0][at] <= address:
-            start, stop = (edge[at : at + 1] for edge in layout.holes)
-            lines = [line(f"{size(stop[0] - start[0])} free at {start[0]:#x} in {layout.pool.name}", "strong")]
-            for block in failures.pins(now.history, layout, start, stop):
-                side = "below" if now.history.address[block] < start[0] else "above"
-                lines.append(
-                    _site(
-                        trace,
-                        f"Pinned {side} by {size(now.history.size[block])} from",
-                        int(now.history.events["stack"][block]),
-                    )
-                )
-            return lines if len(lines) > 1 else [*lines, line("No block pins it: all of it can go back to the device.")]
-    return [line("No pool has reserved these addresses.")]
-
-
-def _free_sizes(holes: np.ndarray[Any, Any], width: int) -> list[Line]:
-    """Free bytes by the size of the hole that they are in, in steps of four."""
-    classes = (np.log2(np.maximum(holes, 1)) // 2).astype(int)
-    counts, totals, lines = np.bincount(classes), np.bincount(classes, holes), []
-    for at in np.flatnonzero(counts)[::-1]:
-        bar = "█" * max(int(totals[at] / totals.max() * max(width - 30, 1)), 1)
-        lines.append(
-            Line(
-                [(f"≥{size(4 ** int(at)):>8} ", "muted"), (bar, "vector")],
-                [(f" {counts[at]:,}× {size(totals[at]):>9}", "")],
-            )
-        )
-    return lines or [line("No pool has a hole.", "muted")]
+_NOTHING = "No allocation is on record. Open a memory snapshot, or try `npudbg demo fragmentation`."
+_MOST_HEADLINE_ROWS = 6
 
 
 class MemoryView(View):
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("full_stop", "event(True)", "Go to the next memory event", "event", ",/."),
-        key("comma", "event(False)", "Go to the previous memory event"),
+        key("full_stop", "screen.execute('step memory')", "Go to the next memory event", "event", ",/."),
+        key("comma", "screen.execute('reverse-step memory')", "Go to the previous memory event"),
+        replace(key("right", "shift(1)", "Move the cursor one column of the chart later", "time", "←→"), priority=True),
+        replace(key("left", "shift(-1)", "Move the cursor one column of the chart earlier"), priority=True),
         key("P", "peak", "Go to the peak of use", "peak"),
+        key("b", "group", "Group the holders by source line, module or operator", "group"),
         key("v", "turn", "Show the next chart, where not all fit", "chart"),
-        key("w", "zoom(True)", "Zoom the map in", "zoom", "w/s"),
-        key("s", "zoom(False)", "Zoom the map out, up to the whole device"),
-        key("a", "pan(-1)", "Pan the map to lower addresses"),
-        key("d", "pan(1)", "Pan the map to higher addresses"),
-        key("f", "fit", "Fit all that was ever reserved into the map"),
-        key("t", "colour", "Colour the map by state, age, purpose or line", "colour"),
-        key("g", "mark", "Mark this moment to see growth by line since it, or drop the mark", "growth"),
+        key("g", "mark", "Mark this moment to see the growth since it, or drop the mark", "growth"),
         key("i", "what_if", "Compare allocators on the recorded requests", "what-if"),
         key("I", "ask", "Try one allocator, with options"),
     ]
-    leading_keys = ("event", "peak", "block", "chart", "what-if")
+    leading_keys = ("time", "peak", "group", "chart", "block", "zoom", "colour", "event", "growth", "what-if")
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "memory")
-        self.pools, self.map = PickList("Pools", wrap=False), MemoryMap()
-        self.use, self.addresses = UseChart("Use"), AddressChart("Address against time")
-        self.lines, self.sizes = TextPane("Live bytes by line", wrap=False), TextPane("Free sizes", wrap=False)
-        self.charts: list[Widget] = [self.use, self.addresses, self.lines, self.sizes]
-        self.why_not = TextPane(id="why-not")
+        self.headline = TextPane("Memory", "headline")
+        self.headline.can_focus = False
+        self.holders = TextPane("Held by", "holders", wrap=False)
+        self.use = UseChart("Use over time", "use")
+        self.map = MemoryMap()
+        self.pools = PickList("Pools", "pools", wrap=False)
+        self.addresses = AddressChart("Addresses over time", "addresses")
+        self.sizes = TextPane("Free sizes", "sizes", wrap=False)
         self.scene: Scene | None = None
-        self.history: History | None = None
+        self.now = MemoryMoment()
+        self._reader: MemoryReader | None = None
+        self._picked: PoolKey | None = None
+        self._grouping: str | None = None
         self._marked_ns: int | None = None
-        self._axes: dict[object, picture.Axis] = {}
+        self._has_opened = False
         self._overview_for: object = None
-        self._loader, self._sampler, self._opener = (session.background() for _ in range(3))
+        self._loader = session.background()
+        self._sampler = session.background()
+        self._opener = session.background()
 
     def compose(self) -> ComposeResult:
-        yield self.pools
-        yield self.why_not
-        yield self.map
+        yield self.headline
         self.use.add_class("-current")
-        yield Container(*self.charts, id="charts")
+        yield Container(self.holders, self.use, self.pools, self.map, self.sizes, self.addresses, id="charts")
 
     def first_focus(self) -> Widget:
-        return self.map
+        return self.holders
 
     def show(self, scene: Scene) -> None:
         self.scene = scene
-        self.run_worker(self._show(scene))
+        self.run_worker(self._load(scene))
 
-    def on_pick_list_moved(self) -> None:
+    def _reload(self) -> None:
         if self.scene:
             self.show(self.scene)
 
-    def _snapshot(self, history: History, pool: Pool, time_ns: int) -> Snapshot:
-        shown = [pool] if pool.is_nested else [p for p in history.pools if p.device == pool.device and not p.is_nested]
-        key = id(history), len(history.events), *shown
-        if key not in self._axes:
-            self._axes = {key: picture.Axis(history, [p.id for p in shown])}
-        layouts = [history.layout(one, history.count_at(time_ns)) for one in shown]
-        return Snapshot(
-            history, self._axes[key], layouts, history.count_at(time_ns), history.by_stack(live_blocks(layouts))
-        )
+    def _reader_of(self, trace: Trace) -> MemoryReader:
+        """Return the reader, which only the loader's thread uses."""
+        if self._reader is None or not self._reader.is_current(trace):
+            self._reader = MemoryReader(trace)
+        return self._reader
 
-    async def _show(self, scene: Scene) -> None:
-        row, time_ns, marked = max(self.pools.index - 1, 0), scene.moment.time_ns, self._marked_ns
+    async def _load(self, scene: Scene) -> None:
+        time_ns = scene.moment.time_ns
+        marked_ns = self._marked_ns
 
-        def load(trace: Trace) -> tuple[Snapshot, Snapshot | None, list[dict[str, Any]]] | None:
-            history = history_of(trace)
-            if not any(pool.has_addresses for pool in history.pools):
-                return None
-            pool = history.pools[min(row, len(history.pools) - 1)]
-            now = self._snapshot(history, pool, time_ns)
-            known = {layout.pool: layout for layout in now.layouts}
-            rows = [history.describe(known.get(p) or history.layout(p, now.count)) for p in history.pools]
-            return now, None if marked is None else self._snapshot(history, pool, marked), rows
+        def read(trace: Trace) -> tuple[MemoryMoment, MemoryMoment | None, int | None]:
+            reader = self._reader_of(trace)
+            now = reader.at(time_ns, self._picked, self._grouping)
+            before = None if marked_ns is None else reader.at(marked_ns, now.picked, self._grouping)
+            # The tab opens on its answer, unless the user has brought the cursor to a moment with something to see.
+            has_answer = self._has_opened or (time_ns >= 0 and (now.allocated_bytes or now.failure))
+            return now, before, None if has_answer else reader.opening_ns()
 
-        try:
-            loaded = await self._loader.run(load)
-        except Cancelled:
-            return
-        if loaded is None:
-            await self._show_totals(scene, row)
-            return
-        now, before, rows = loaded
-        self.history = now.history
-        self.set_class(False, "-totals")
-        self._show_pools(
-            scene,
-            rows,
-            f"{now.count:,} of {len(now.history.events):,} events" if now.count else "nothing yet: P goes to the peak",
-        )
-        self.map.show(scene.trace, now)
-        self._show_lines(scene.trace, now, before)
-        self.sizes.set_lines(_free_sizes(hole_sizes(now.layouts), self.sizes.size.width or 60))
-        for chart in (self.use, self.addresses):
-            chart.show(chart.overview if self._overview_for is now.axis else None, time_ns)
-        if self._overview_for is not now.axis:
-            self._overview_for = now.axis
-            self.run_worker(self._sample(now))
-
-    async def _show_totals(self, scene: Scene, row: int) -> None:
-        def load(trace: Trace) -> tuple[list[dict[str, Any]], picture.Overview | None]:
-            pools = totals.pools_at(trace, scene.moment.time_ns)
-            return pools, totals.overview(trace, pools[min(row, len(pools) - 1)]) if pools else None
-
+        if self.now.usage is None:
+            self.headline.set_lines([line("Reading the memory events…", "muted")])
         with suppress(Cancelled):
-            pools, overview = await self._loader.run(load)
-            self.set_class(True, "-totals")
-            self._show_pools(scene, pools, "P goes to the peak" * bool(pools))
-            self.use.show(overview, scene.moment.time_ns)
-            self.use.set_class(not pools, "-empty")
-            nothing = "No allocation is on record. Open a memory snapshot, or try `npudbg demo fragmentation`."
-            self.why_not.set_lines([line(totals.NO_ADDRESSES if pools else nothing, "muted")])
-            if self.map.has_focus:
-                self.pools.focus()
+            now, before, opening_ns = await self._loader.run(read)
+            self._has_opened = self._has_opened or now.usage is not None
+            if opening_ns is not None and opening_ns != time_ns and self.display:
+                self.post_message(Execute(f"goto time {opening_ns}"))
+            else:
+                self._draw(scene, now, before)
 
-    async def _sample(self, now: Snapshot) -> None:
-        try:
-            pools = [layout.pool for layout in now.layouts]
-            overview = await self._sampler.run(lambda _: picture.overview(now.history, pools, now.axis))
-        except Cancelled:
-            return
-        for chart in (self.use, self.addresses):
-            chart.show(overview, chart.now_ns)
+    def _draw(self, scene: Scene, now: MemoryMoment, before: MemoryMoment | None) -> None:
+        trace = scene.trace
+        time_ns = scene.moment.time_ns
+        self.now = now
+        self._picked = now.picked
+        self.set_class(now.usage is None, "-nothing")
+        self.set_class(now.blocks is None, "-totals")
+        self._show_headline(trace, time_ns)
+        since = f"Growth since {trace.when(max(self._marked_ns or 0, 0))}" if before else "Held"
+        self.holders.set_titles(f"{since} by {now.grouping}", counted(sum(one.blocks for one in now.holders), "block"))
+        self.holders.set_lines(memory_lines.holder_lines(trace, now, before))
+        self.use.counts_events = self.addresses.counts_events = "memory_clock" in trace.meta
+        self.use.show(now.usage, time_ns)
+        if now.blocks and now.usage:
+            self.map.show(trace, now.blocks, list(now.usage.layers))
+            is_known = self._overview_for is now.blocks.axis
+            self.addresses.show(self.addresses.overview if is_known else None, now.blocks.axis.length, time_ns)
+            if not is_known:
+                self._overview_for = now.blocks.axis
+                self.run_worker(self._sample(now.blocks))
+        self.on_resize()
+        self.refresh_bindings()
 
-    def _show_pools(self, scene: Scene, rows: list[dict[str, Any]], hint: str) -> None:
-        minor = () if self.size.width >= 110 else ("requested", "peak")
-        columns = {title: key for title, key in report.POOL_COLUMNS.items() if title not in minor}
+    def _show_headline(self, trace: Trace, time_ns: int) -> None:
+        now = self.now
+        lines: list[Line] = memory_lines.headline(trace, now, time_ns) if now.usage else [line(_NOTHING, "muted")]
+        if now.usage and now.blocks is None and self.is_roomy:
+            lines.append(line(totals.NO_ADDRESSES, "muted"))
+        self.headline.set_lines(lines)
+        place = None
+        if now.picked:
+            place = "pinned host memory" if now.picked[0] is None else f"device {now.picked[0]}"
+        self.headline.set_titles(dotted(f"Memory at {trace.when(max(time_ns, 0))}" if now.usage else "Memory", place))
 
-        def cells(texts: list[str], ink: str) -> list[tuple[str, str]]:
-            return [
-                (f"  {text:>{max(len(title), 5 if title == 'frag' else 9)}}", ink)
-                for text, title in zip(texts, columns, strict=True)
-            ]
+    def on_resize(self) -> None:
+        self.headline.styles.height = min(max(self.headline.count, 1), _MOST_HEADLINE_ROWS) + 2
+        pane_width = self.size.width // 2 - 3 if self.is_roomy else self.size.width - 3
+        header, rows = memory_lines.pool_table(self.now.pools, pane_width)
+        self.pools.set_header(header)
+        self.pools.set_lines(rows)
+        keys = [(pool["device"], pool["name"]) for pool in self.now.pools]
+        if self.now.picked in keys:
+            self.pools.highlight(keys.index(self.now.picked))
+        if self.now.blocks:
+            self.sizes.set_lines(memory_lines.free_size_lines(self.now.blocks, pane_width))
 
-        lines = [Line([("pool", "muted")], cells(list(columns), "muted"))]
-        for pool in rows:
-            texts = [report.pool_cell(pool, key) for key in columns.values()]
-            lines.append(Line([(report.pool_name(pool), "")], cells(texts, "" if pool["reserved_bytes"] else "muted")))
-        self.pools.set_lines(lines)
-        self.pools.highlight(max(self.pools.index, 1))
-        self.pools.styles.max_height = min(len(lines), max(self.size.height // 4, 3)) + 2
-        self.pools.set_titles(f"Pools at {scene.trace.when(max(scene.moment.time_ns, 0))}", hint)
+    async def _sample(self, blocks: Blocks) -> None:
+        pools = [layout.pool for layout in blocks.layouts]
+        with suppress(Cancelled):
+            overview = await self._sampler.run(lambda _: picture.overview(blocks.history, pools, blocks.axis))
+            self.addresses.show(overview, blocks.axis.length, self.addresses.now_ns)
 
-    def _show_lines(self, trace: Trace, now: Snapshot, before: Snapshot | None) -> None:
-        old = {stack: (count, total) for stack, count, total in before.stacks} if before else {}
-        new = {stack: (count, total) for stack, count, total in now.stacks}
-        inks = dict(zip(new, LINE_INKS, strict=False))
-        changes = [
-            (s, *(a - b for a, b in zip(new.get(s, (0, 0)), old.get(s, (0, 0)), strict=True))) for s in new | old
-        ]
-        lines = []
-        for stack, count, total in sorted((c for c in changes if c[1] or c[2]), key=lambda c: -abs(c[2]))[:_MOST_LINES]:
-            sign = ("+" if total >= 0 else "−") * bool(before)
-            right = [(f" {sign}{abs(count):,}× ", "muted"), (f"{sign + size(abs(total)):>10}", "")]
-            site = _site(trace, "█", stack)
-            lines.append(site._replace(spans=[("█ ", inks.get(stack, "host")), (trace.site(stack), "")], right=right))
-        self.lines.set_titles(
-            f"Growth since {trace.when(max(self._marked_ns or 0, 0))}" if before else "Live bytes by line",
-            counted(len(changes), "line"),
-        )
-        self.lines.set_lines(
-            lines or [line("No change. Move the cursor." if before else "Nothing is allocated.", "muted")]
-        )
+    def on_pick_list_moved(self) -> None:
+        if self.now.pools:
+            pool = self.now.pools[self.pools.index]
+            self._picked = pool["device"], pool["name"]
+            self._reload()
 
     async def on_memory_map_opened(self, message: MemoryMap.Opened) -> None:
-        now = self.map.snapshot
-        assert now
-        life = int(now.history.events["life"][message.block]) if message.block >= 0 else None
+        blocks = self.map.blocks
+        assert blocks
+        allocation_id = int(blocks.history.events["life"][message.block]) if message.block >= 0 else None
+
+        def describe(trace: Trace) -> list[Line]:
+            if allocation_id:
+                return memory_lines.life_lines(trace, allocation_id)
+            return memory_lines.hole_lines(trace, blocks, message.address)
+
         try:
-            lines = await self._opener.run(lambda t: _life(t, life) if life else _hole(t, now, message.address))
+            lines = await self._opener.run(describe)
         except NpudbgError as error:
             self.post_message(Tell(str(error), True))
         else:
-            self.app.push_screen(Dialog(f"Allocation {life}" if life else "Hole", lines), self._follow)
+            self.app.push_screen(
+                Dialog(f"Allocation {allocation_id}" if allocation_id else "Hole", lines), self._follow
+            )
 
     def _follow(self, target: Go | None) -> None:
         if target:
             self.post_message(target)
 
-    def action_event(self, forward: bool) -> None:
-        if self.history and self.scene:
-            times, now = self.history.time, self.scene.moment.time_ns
-            at = self.history.count_at(now) if forward else int(np.searchsorted(times, now)) - 1
-            if at < len(times):
-                self.post_message(Execute(f"goto time {times[at]}" if at >= 0 else "goto start"))
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "shift" and self.map.has_focus:
+            return False
+        if action == "turn":
+            return self.now.usage is not None and not self.is_roomy
+        if action in ("what_if", "ask"):
+            return self.now.blocks is not None
+        if action in ("group", "mark"):
+            return bool(self.now.holders or self.now.blocks)
+        return self.now.usage is not None or action not in ("shift", "peak")
+
+    def action_shift(self, cells: int) -> None:
+        self.use.shift(cells)
 
     def action_peak(self) -> None:
-        if self.use.overview:
-            self.post_message(Execute(f"goto time {self.use.overview.peak_ns}"))
+        if self.now.usage:
+            self.post_message(Execute(f"goto time {self.now.usage.peak_ns}"))
 
-    def _feature(self, chart: Widget) -> None:
-        for other in self.charts:
-            other.set_class(other is chart, "-current")
-        if self.screen.focused in self.charts:
-            chart.focus()
+    def action_group(self) -> None:
+        self._grouping = GROUPINGS[(GROUPINGS.index(self.now.grouping) + 1) % len(GROUPINGS)]
+        self.holders.highlight(0)
+        self._reload()
 
     def action_turn(self) -> None:
-        at = next(at for at, chart in enumerate(self.charts) if chart.has_class("-current"))
-        self._feature(self.charts[(at + 1) % len(self.charts)])
-
-    def action_zoom(self, inwards: bool) -> None:
-        self.map.zoom(inwards)
-
-    def action_pan(self, rows: int) -> None:
-        self.map.pan(rows)
-
-    def action_fit(self) -> None:
-        self.map.view = None
-        self.map.redraw()
-
-    def action_colour(self) -> None:
-        self.map.colouring = (self.map.colouring + 1) % len(COLOURINGS)
-        self.map.redraw()
+        with_addresses = [self.use, self.map, self.pools, self.addresses, self.sizes]
+        self.feature(with_addresses if self.now.blocks else [self.use, self.pools])
 
     def action_mark(self) -> None:
         if self.scene:
             self._marked_ns = self.scene.moment.time_ns if self._marked_ns is None else None
-            self._feature(self.lines)
-            self.show(self.scene)
+            self._reload()
 
     def action_what_if(self) -> None:
         self.post_message(Execute("what-if all"))
@@ -319,4 +231,6 @@ class MemoryView(View):
         self.post_message(Ask("what-if "))
 
     def copy_text(self) -> tuple[str, str] | None:
-        return self.pools.text, "the pools"
+        if self.pools.has_focus:
+            return self.pools.text, "the pools"
+        return f"{self.headline.text}\n{self.holders.text}", "the holders"

@@ -1,219 +1,285 @@
-"""The Profile tab: where the time went, the top operators, advice and idle gaps."""
+"""The Profile tab: where the time went, by step, module, line and operator, with advice."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container
-from textual.strip import Strip
 from textual.widget import Widget
 
 from npudbg.analysis.profile import report
+from npudbg.analysis.profile.flame import Flames, Node
 from npudbg.analysis.profile.operators import GROUPINGS, Group
 from npudbg.analysis.profile.report import Profile
-from npudbg.analysis.profile.split import CAUSES
+from npudbg.analysis.profile.schedule import Schedule
+from npudbg.analysis.profile.steps import Steps, describe_steps
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted, duration, size
+from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key
-from npudbg.tui.messages import Go, Light
+from npudbg.tui.messages import Light, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, PickList, Span, TextPane, line, meter, resource_ink
+from npudbg.tui.widgets import profile_lines
+from npudbg.tui.widgets.flame import Flame
+from npudbg.tui.widgets.lines import dotted, line
+from npudbg.tui.widgets.pane import PickList, TextPane
 from npudbg.tui.widgets.roofline import Roofline
+from npudbg.tui.widgets.steps import StepChart
 
-_PARTS = (("█", "cube"), ("▓", "warn"), ("▒", "copy"), ("░", "muted"))
-_PAGES = ("advice", "pipes", "gaps", "roofline")
 _ASK_ABOVE_TASKS = 1_000_000
-_BYTES_PER_TASK = 200
+_BYTES_PER_TASK = 250
+_ONLY_TOTALS = "These files hold totals per operator, but no times of tasks."
 
 
-def _split_lines(profile: Profile, width: int) -> list[Line]:
-    whole, bar, legend, done = max(sum(profile.time), 1), [], [], 0
-    for name, ns, (glyph, ink) in zip(report.SPLIT_NAMES, profile.time, _PARTS, strict=True):
-        bar.append((glyph * (round((done + ns) / whole * width) - round(done / whole * width)), ink))
-        done += ns
-        text = f" {name} {duration(ns)} " if width > 100 else f" {name} "
-        legend += [(glyph, ink), (text, ""), (f"{ns / whole:.0%}   ", "strong")] * bool(ns)
-    return [Line(bar), Line(legend)]
-
-
-def _advice_lines(profile: Profile) -> Iterator[Line]:
-    if profile.served:
-        yield line(str(profile.served), "accent")
-    for one in profile.advice:
-        target = Go(one.task_id, note=one.evidence) if one.task_id else None
-        yield Line([("▲ ", "warn"), (one.kind, "strong")], [(report.saving(one), "warn")], target)
-        yield line(one.evidence, target=target)
-        yield line(one.remedy, "ok", target)
-    if not profile.advice:
-        yield line("No rule found 5% of the time to save.", "muted")
-
-
-def _gap_lines(profile: Profile) -> Iterator[Line]:
-    for cause, ns in profile.idle_by_cause.items():
-        yield Line([(f"{duration(ns):>9} ", "strong"), (CAUSES[cause], "")])
-    for gap in profile.gaps:
-        spans = [(f"{duration(gap.dur_ns):>9} ", ""), (f"{gap.cause:<9}", "warn"), (f"before {gap.before}", "")]
-        note = f"The device was idle for {duration(gap.dur_ns)} before this task: {CAUSES[gap.cause]}."
-        yield Line(spans, [(f" at {duration(gap.start_ns)}", "muted")], Go(gap.task_id, note=note))
-    if not profile.gaps:
-        yield line("No idle gap is on record.", "muted")
-
-
-def _pipe_lines(group: Group) -> Iterator[Line]:
-    for pipe, share in group.pipes.items():
-        yield Line([(f"{pipe:<8}", "muted"), *meter(share, resource_ink(group.resource), 24), (f" {share:>4.0%}", "")])
-    if not group.pipes:
-        yield line(
-            "It has no pipe counters. A card records them for cube and vector kernels, with PipeUtilization.", "muted"
-        )
-    if group.flops and group.total_ns:
-        rates = f"{group.flops / group.total_ns / 1000:,.2f} TFLOP/s and {group.moved_bytes / group.total_ns:,.0f} GB/s"
-        yield line(f"{rates}, going by its shapes", "muted")
-
-
-class Operators(PickList):
-    header_rows = 1
-
-    def render_line(self, y: int) -> Strip:
-        columns = f"{'runs':>8}{'mean':>10}{'total':>10}{'':>13}{'bound by':<8}"
-        return super().render_line(y) if y else self.draw(Line([("operator", "muted")], [(columns, "muted")]))
+def _next(choices: list[str], current: str) -> str:
+    return choices[(choices.index(current) + 1) % len(choices)]
 
 
 class ProfileView(View):
     BINDINGS: ClassVar[list[BindingType]] = [
+        key("t", "narrow(1)", "Narrow the profile to the next step", "one step", "t/T"),
+        key("T", "narrow(-1)", "Narrow the profile to the previous step"),
+        key("O", "outlier", "Narrow the profile to the slowest step that stands out", "outlier"),
         key("b", "group", "Group the operators by type, shape or source line", "group"),
-        key("s", "sort", "Sort them by total, runs, mean or name", "sort"),
-        key("v", "turn", "Show the advice, the pipes, the idle gaps or the roofline", "view"),
-        key("l", "light", "Light the critical path on the timeline, or stop that", "critical path"),
-        key("r", "read", "Read the tasks of a very large trace, or start again after a stop"),
+        key("s", "sort", "Sort the operators by total, runs, mean or name", "sort"),
+        key(
+            "v", "turn", "Show the next of operators, advice, roofline, pipes and idle gaps, where not all fit", "view"
+        ),
+        key("L,l", "light", "Light the critical path on the timeline, or stop that", "critical path", "L"),
+        key("r", "read", "Read the tasks of a very large trace, or start again after a stop", "read"),
     ]
-    leading_keys = ("view", "group", "sort", "critical path")
+    leading_keys = ("read", "view", "one step", "outlier", "zoom", "by", "bottom-up", "group", "sort", "go to task")
+    follows_cursor = False
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "profile")
-        self.split, self.operators = TextPane("Time", "split"), Operators("Operators", "operators", wrap=False)
-        self.advice, self.pipes = TextPane("Advice", "advice"), TextPane("Pipes", "pipes")
-        self.roofline, self.gaps = Roofline(), TextPane("Idle gaps", "gaps", wrap=False)
+        self.split = TextPane("Time", "split")
+        self.steps = StepChart()
+        self.flame = Flame()
+        self.operators = PickList("Operators", "operators", wrap=False)
+        self.roofline = Roofline()
+        self.advice = TextPane("Advice", "advice")
+        self.pipes = TextPane("Pipes", "pipes")
+        self.gaps = TextPane("Idle gaps", "gaps", wrap=False)
         self.split.can_focus = self.pipes.can_focus = False
-        self.advice.add_class("-current")
         self.profile: Profile | None = None
         self.groups: list[Group] = []
-        self._grouping = self._order = self._page = 0
+        self.step: int | None = None
+        self._grouping = GROUPINGS[0]
+        self._order = "total"
+        self._flame_grouping = "module"
+        self._is_bottom_up = False
+        self._read: tuple[object, Steps, Flames] | None = None
+        """What the background thread has read of the trace, after the facts that it was read for."""
         self._background = session.background()
         self._loaded_for: object = None
-        self._loading = self._agreed = False
+        self._jobs = 0
+        self._may_read_large = False
 
     def compose(self) -> ComposeResult:
-        yield self.split
-        yield self.operators
-        yield Container(*(getattr(self, name) for name in _PAGES), id="details")
+        self.operators.set_header(profile_lines.OPERATOR_HEADER)
+        self.operators.add_class("-current")
+        yield Container(self.split, self.steps, id="summary")
+        yield self.flame
+        yield Container(self.operators, self.roofline, self.advice, self.pipes, self.gaps, id="details")
 
     def first_focus(self) -> Widget:
-        return self.operators
+        return self.operators if self.has_class("-no-flame") else self.flame
 
     def show(self, scene: Scene) -> None:
-        wanted, tasks = (scene.trace, scene.trace.extent), scene.trace.extent[0]
-        if tasks > _ASK_ABOVE_TASKS and not self._agreed:
-            need = f"Profiling {counted(tasks, 'task')} takes about {size(tasks * _BYTES_PER_TASK)} of memory."
+        task_count = scene.trace.extent[0]
+        if task_count > _ASK_ABOVE_TASKS and not self._may_read_large:
+            need = (
+                f"Profiling {counted(task_count, 'task')} takes about {size(task_count * _BYTES_PER_TASK)} of memory."
+            )
             self.split.set_lines([line(need), line("Press r to start.", "accent")])
-        elif wanted != self._loaded_for and not self._loading:
-            self._loaded_for, self._loading = wanted, True
+        elif (scene.trace, scene.trace.extent) != self._loaded_for and not self._jobs:
+            self._loaded_for = scene.trace, scene.trace.extent
             if self.profile is None:
                 self.split.set_lines([line("Reading every task. Escape stops.", "muted")])
-            self.run_worker(self._load())
+            self.run_worker(self._load(with_profile=True))
 
     def action_read(self) -> None:
-        self._agreed = True
+        self._may_read_large = True
         self.show(self.session.scene())
 
-    async def _load(self) -> None:
+    def _steps_and_flames(self, trace: Trace) -> tuple[Steps, Flames]:
+        facts = trace, trace.extent
+        if self._read is None or self._read[0] != facts:
+            steps = Steps(Schedule(trace))
+            self._read = facts, steps, Flames(steps)
+        return self._read[1:]
+
+    async def _load(self, with_profile: bool) -> None:
+        def read(trace: Trace) -> tuple[Profile, Node]:
+            steps, flames = self._steps_and_flames(trace)
+            profile = self.profile
+            if with_profile or profile is None or profile.step != self.step:
+                profile = report.profile_from(steps, self.step)
+            root = flames.tree(self._flame_grouping, self._is_bottom_up, self.step)
+            root.children  # noqa: B018 - the first level reads every entry, which the interface's thread should not.
+            return profile, root
+
+        self._jobs += 1
         try:
-            self.profile = profile = await self._background.run(report.profile_of)
+            profile, root = await self._background.run(read)
         except NpudbgError as error:
+            self._show_failure(error)
+        else:
+            self._draw(profile, root)
+        finally:
+            self._jobs -= 1
+
+    def _show_failure(self, error: NpudbgError) -> None:
+        if self._jobs > 1:  # A later job has replaced this one.
+            return
+        if self.profile:
+            self.step = self.profile.step
+            self.post_message(Tell(str(error), not isinstance(error, Cancelled)))
+        else:
             self._loaded_for = None
             self.split.set_lines(
                 [line("Stopped. Press r to start again." if isinstance(error, Cancelled) else str(error))]
             )
-            return
-        finally:
-            self._loading = False
-        self.advice.set_lines(list(_advice_lines(profile)))
-        self.gaps.set_lines(list(_gap_lines(profile)))
-        self.on_resize()
-        self._list()
 
-    def cancel(self) -> bool:
-        self._background.cancel()
-        return self._loading
+    def _draw(self, profile: Profile, root: Node) -> None:
+        is_new = profile is not self.profile
+        self.profile = profile
+        direction = "bottom-up" if self._is_bottom_up else "top-down"
+        self.flame.show(root, dotted(f"Device time by {self._flame_grouping}", direction))
+        if not root.total_ns and self.screen.focused is self.flame:
+            self.screen.set_focus(self.operators)
+        self.set_class(not root.total_ns, "-no-flame")
+        self.set_class(len(profile.steps) > 1, "-steps")
+        if is_new:
+            self.advice.set_lines(list(profile_lines.advice_lines(profile)), to_top=True)
+            self.gaps.set_lines(list(profile_lines.gap_lines(profile)), to_top=True)
+            self.steps.show(profile.steps, profile.step)
+            self._list_operators()
+        self.on_resize()
+        self.refresh_bindings()
 
     def on_resize(self) -> None:
-        if profile := self.profile:
-            nothing = (
-                report.nothing_to_profile(profile) or "These files hold totals per operator, but no times of tasks."
-            )
-            self.split.set_lines(
-                _split_lines(profile, self.size.width - 3) if profile.devices else [line(nothing, "muted")]
-            )
-            devices = f" · summed over {len(profile.devices)} devices" * (len(profile.devices) > 1)
-            path = f"critical path: {counted(len(profile.path), 'task')}" * bool(len(profile.path))
-            self.split.set_titles(f"Time · {duration(sum(profile.time))}{devices}" if profile.devices else "Time", path)
-
-    def _list(self) -> None:
-        if self.profile is None:
+        profile = self.profile
+        if profile is None:
             return
-        grouping, order = GROUPINGS[self._grouping], list(report.ORDERS)[self._order]
-        self.groups = sorted(self.profile.groups[grouping], key=report.ORDERS[order])
-        whole = max(sum(group.total_ns for group in self.groups), 1)
-        self.operators.set_titles(f"Operators by {grouping}", f"sorted by {order}")
-        self.operators.set_lines([self._row(group, group.total_ns / whole) for group in self.groups], True)
-        self.on_pick_list_moved()
+        has_steps = len(profile.steps) > 1
+        width = (self.size.width * 2 // 5 if has_steps else self.size.width) - 3
+        if profile.devices:
+            self.split.set_lines(profile_lines.split_lines(profile, width, as_table=has_steps))
+        else:
+            self.split.set_lines([line(report.nothing_to_profile(profile) or _ONLY_TOTALS, "muted")])
+        title = dotted(
+            "Time" if profile.step is None else f"Step {profile.step}",
+            duration(sum(profile.time)) if profile.devices else None,
+            f"summed over {len(profile.devices)} devices" if len(profile.devices) > 1 else None,
+        )
+        path = f"critical path: {counted(len(profile.path), 'task')}" if len(profile.path) else ""
+        self.split.set_titles(title, path if profile.step is None else "esc shows all steps")
+        if has_steps:
+            usual, _, outlier = describe_steps(profile.steps).partition(". ")
+            self.steps.set_titles(usual.rstrip("."), f"▲ {outlier.rstrip('.')}" if outlier else "none stands out")
+        depth = len(self.flame.rows_of_bars()) if self.flame.width > 0 else 6
+        self.flame.styles.max_height = (
+            1000 if self.flame.is_maximized else min(max(depth, 2), self.size.height // 4) + 2
+        )
 
-    def _row(self, group: Group, share: float) -> Line:
-        times = f"{group.runs:>8,}{duration(group.total_ns / max(group.runs, 1)):>10}{duration(group.total_ns):>10} "
-        right: list[Span] = [(times, ""), *meter(share, resource_ink(group.resource), 6)]
-        right += [(f"{share:>5.0%} ", ""), (f"{group.bound or '':<8}", "muted")]
-        return Line([(group.name, "")], right, Go(group.task_id) if group.task_id else None)
+    def _list_operators(self) -> None:
+        if self.profile:
+            self.groups = sorted(self.profile.groups[self._grouping], key=report.ORDERS[self._order])
+            whole_ns = max(sum(group.total_ns for group in self.groups), 1)
+            self.operators.set_titles(f"Operators by {self._grouping}", f"sorted by {self._order}")
+            lines = [profile_lines.operator_line(group, group.total_ns / whole_ns) for group in self.groups]
+            self.operators.set_lines(lines, to_top=True)
+            self.on_pick_list_moved()
 
     def on_pick_list_moved(self) -> None:
+        if self.profile is None:
+            return
+        group = self.groups[self.operators.index] if self.groups else None
+        bound = f"bound by {group.bound}" if group and group.bound else ""
+        self.pipes.set_titles(dotted("Pipes", group.name if group else None), bound)
+        self.pipes.set_lines(list(profile_lines.pipe_lines(group)) if group else [])
+        chip = self.profile.chip
+        roofs = f"float16 roofs of {chip.name}" if chip else "no roofs: the chip is unknown"
+        if chip and self.profile.is_inferred:
+            roofs += ", going by the counters"
+        self.roofline.show(self.profile.groups["shape"], group, chip)
+        self.roofline.set_titles("Roofline · FLOP/s", roofs)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        profile = self.profile
+        if action == "read":
+            return profile is None and not self._jobs
+        if action == "narrow":
+            return profile is not None and len(profile.steps) > 1
+        if action == "outlier":
+            return profile is not None and any(step.is_outlier for step in profile.steps)
+        if action == "light":
+            return profile is not None and len(profile.path) > 0
+        return profile is not None or action not in ("group", "sort", "turn")
+
+    def _narrow_to(self, step: int | None) -> None:
+        self.step = step
+        self.run_worker(self._load(with_profile=False))
+
+    def action_narrow(self, change: int) -> None:
         if self.profile:
-            group = self.groups[self.operators.index] if self.groups else None
-            self.pipes.set_titles(
-                f"Pipes · {group.name}" if group else "Pipes",
-                f"bound by {group.bound}" if group and group.bound else "",
-            )
-            self.pipes.set_lines(list(_pipe_lines(group)) if group else [])
-            self.roofline.show(self.profile.groups["shape"], group, self.profile.chip)
-            chip = self.profile.chip
-            roofs = (
-                f"roofs of {chip.name}" + ", going by the counters" * self.profile.is_inferred
-                if chip
-                else "no roofs: the chip is unknown"
-            )
-            self.roofline.set_titles("Roofline · FLOP/s by FLOP per byte", roofs)
+            choices = [None, *(step.number for step in self.profile.steps)]
+            index = choices.index(self.step) if self.step in choices else 0
+            self._narrow_to(choices[(index + change) % len(choices)])
+
+    def action_outlier(self) -> None:
+        if self.profile:
+            self._narrow_to(max(self.profile.steps, key=lambda step: step.duration_ns).number)
+
+    def on_step_chart_picked(self, message: StepChart.Picked) -> None:
+        self._narrow_to(None if message.number == self.step else message.number)
+
+    def on_flame_wanted(self, message: Flame.Wanted) -> None:
+        if self._read is None:
+            return
+        if message.next_grouping:
+            self._flame_grouping = _next(self._read[2].groupings, self._flame_grouping)
+        else:
+            self._is_bottom_up = not self._is_bottom_up
+        self.run_worker(self._load(with_profile=False))
+
+    def cancel(self) -> bool:
+        if self._jobs:
+            self._background.cancel()
+        elif len(self.flame.zoomed) > 1:
+            self.flame.action_zoom_out()
+        elif self.step is not None:
+            self._narrow_to(None)
+        else:
+            return False
+        return True
 
     def action_group(self) -> None:
-        self._grouping = (self._grouping + 1) % len(GROUPINGS)
-        self._list()
+        self._grouping = _next(list(GROUPINGS), self._grouping)
+        self._list_operators()
 
     def action_sort(self) -> None:
-        self._order = (self._order + 1) % len(report.ORDERS)
-        self._list()
+        self._order = _next(list(report.ORDERS), self._order)
+        self._list_operators()
 
     def action_turn(self) -> None:
-        self._page = (self._page + 1) % len(_PAGES)
-        for number, name in enumerate(_PAGES):
-            getattr(self, name).set_class(number == self._page, "-current")
-        self.operators.focus()
+        panes = [self.operators, self.advice, self.roofline, self.pipes, self.gaps]
+        if self.is_roomy:  # Only the pipes and the gaps share a place.
+            had_focus = self.gaps.has_focus
+            self.feature(panes, self.operators if self.gaps.has_class("-current") else self.gaps)
+            self.screen.set_focus(self.operators if had_focus else self.gaps)
+        else:
+            self.feature(panes)
+        self.set_class(self.gaps.has_class("-current"), "-gaps")
 
     def action_light(self) -> None:
-        if self.profile and len(self.profile.path):
-            parts = ", ".join(f"{name} {duration(ns)}" for name, ns in self.profile.path_ns.items())
+        if self.profile:
+            parts = ", ".join(f"{name} {duration(time_ns)}" for name, time_ns in self.profile.path_ns.items())
             self.post_message(Light(frozenset(self.profile.path.tolist()), f"The critical path is lit: {parts}."))
 
     def copy_text(self) -> tuple[str, str] | None:
-        return (self.focused_text(), "the pane") if self.profile else None
-
-    def focused_text(self) -> str:
-        return next((pane.text for pane in (self.advice, self.gaps) if pane.has_focus), self.operators.text)
+        pane = next((pane for pane in (self.advice, self.gaps) if pane.has_focus), self.operators)
+        return (pane.text, "the pane") if self.profile else None

@@ -1,182 +1,140 @@
 """The SQL tab."""
 
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import ClassVar
 
-from textual import events
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container
-from textual.content import Content
-from textual.message import Message
 from textual.widget import Widget
-from textual.widgets import TextArea
 
+from npudbg.analysis import result_files
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.trace import query
 from npudbg.trace.reader import Trace
 from npudbg.trace.recipes import RECIPES
 from npudbg.tui.history import History
 from npudbg.tui.keys import key
+from npudbg.tui.messages import Ask, Tell
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.pane import Line, TextPane, line
-from npudbg.tui.widgets.results import Results, Spool
+from npudbg.tui.widgets.result_chart import ResultChart, number_columns
+from npudbg.tui.widgets.results import PAGE_ROWS, Results, Spool
+from npudbg.tui.widgets.sql_panes import Editor, Insert, Library, Run
 
-_SHELVES = ("Ready", "Schema", "History")
 _PAGES_PER_ROUND = 64
+_MOST_TASKS_SCANNED_UNASKED = 300_000
+_MOST_ROWS_CHARTED = 50_000
+_FIRST_TASKS = "SELECT id AS task_id, name, stream, start_ns, dur_ns, line\nFROM tasks LIMIT 1000"
+_LARGEST_ALLOCATIONS = (
+    "SELECT size_bytes, pool, name, line, file, alloc_ns, free_ns\nFROM allocations ORDER BY size_bytes DESC LIMIT 100"
+)
 
 
-@dataclass
-class Run(Message):
-    sql: str
+def _opening_queries(trace: Trace) -> list[str]:
+    """Return queries that suit a trace, best first. On a large trace they read only a few rows."""
+    if trace.extent[0] > _MOST_TASKS_SCANNED_UNASKED:
+        return [_FIRST_TASKS]
+    stated = "SELECT op_type, runs, total_ns, max_ns FROM op_statistics ORDER BY total_ns DESC"
+    others = [stated, _LARGEST_ALLOCATIONS, RECIPES["Faults"], "SELECT * FROM steps", _FIRST_TASKS]
+    return [RECIPES["Time by operator"], *others, "SELECT * FROM meta"]
 
 
-@dataclass
-class Insert(Message):
-    text: str
-
-
-@dataclass
-class Unfold(Message):
-    view: str
-
-
-class Editor(TextArea):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("enter", "run", "Run the query", "run"),
-        key("ctrl+j,shift+enter", "new_line", "Begin a new line", "new line", "^j"),
-    ]
-
-    async def _on_key(self, event: events.Key) -> None:
-        if event.key == "enter":
-            event.prevent_default().stop()
-            self.action_run()
-
-    def action_run(self) -> None:
-        self.post_message(Run(self.text))
-
-    def action_new_line(self) -> None:
-        self.insert("\n")
-
-
-class Library(TextPane):
-    """Ready queries, the schema and the history, one at a time."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("enter", "follow", "Run the query, unfold the view, or insert the column", "use"),
-        key(
-            "right",
-            "turn(1)",
-            "Show the next of ready queries, schema and history",
-            "ready, schema, history",
-            "←→",
-        ),
-        key("left", "turn(-1)", "Show the previous of them"),
-    ]
-
-    def __init__(self, history: History) -> None:
-        super().__init__()
-        self._history, self.shelf = history, 0
-        self._unfolded: set[str] = set()
-
-    def on_mount(self) -> None:
-        self.fill()
-
-    def action_turn(self, change: int) -> None:
-        self.shelf = (self.shelf + change) % len(_SHELVES)
-        self.fill(to_top=True)
-
-    def on_click(self, event: events.Click) -> None:
-        if event.y == 0:
-            self.action_turn(min(max((event.x - 3) // 7, 0), 2) - self.shelf)
-
-    def on_unfold(self, message: Unfold) -> None:
-        self._unfolded ^= {message.view}
-        self.fill()
-
-    def _schema(self) -> list[Line]:
-        lines = []
-        for view in query.views():
-            is_open = view.name in self._unfolded
-            lines.append(line(f"{'▾' if is_open else '▸'} {view.name}", "strong", Unfold(view.name)))
-            if is_open:
-                lines.append(line(f"  {view.meaning}", "muted", Run(f"SELECT * FROM {view.name}")))
-                for name, meaning in view.columns.items():
-                    lines.append(
-                        Line(
-                            [(f"  {name} ", "accent"), (meaning.replace("`", ""), "muted")],
-                            target=Insert(name),
-                        )
-                    )
-        return lines
-
-    def fill(self, to_top: bool = False) -> None:
-        names = [(name, "bold underline" if at == self.shelf else "not bold") for at, name in enumerate(_SHELVES)]
-        self.border_title = Content(" ").join(Content.styled(*name) for name in names)
-        if self.shelf == 1:
-            lines = self._schema()
-        elif self.shelf == 0:
-            lines = [Line([(title, "")], [("", "")], Run(sql)) for title, sql in RECIPES.items()]
-        else:
-            lines = [Line([(" ".join(sql.split()), "")], [("", "")], Run(sql)) for sql in self._history.entries]
-        self.set_lines(lines or [line("Queries that you run show up here.", "muted")], to_top)
+def _first_with_rows(trace: Trace) -> Spool:
+    for sql in _opening_queries(trace):
+        spool = Spool(trace.db, sql).fetch(2)
+        if spool.count:
+            break
+    return spool
 
 
 def _fetch_more(spool: Spool, pages: int, _: Trace) -> None:
     spool.fetch(pages)
 
 
+def _export(sql: str, path: Path, trace: Trace) -> None:
+    names, cursor = query.execute(trace.db, sql)
+    with query.explained():
+        result_files.export(path, names, cursor)
+
+
 class SqlView(View):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("i", "edit", "Type in the editor", "edit"),
+        key("a", "new", "Clear the editor, and type a new query", "new"),
+        key("v", "chart", "Show the result as a chart, or as a table again", "chart"),
+        key("e", "export", "Export the whole result to a .csv or .json file", "export"),
     ]
+    leading_keys = ("run", "complete", "edit", "new", "chart", "export", "column")
+    follows_cursor = False
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "sql")
         self.history = History("sql")
-        self.library, self.results = Library(self.history), Results()
-        self.editor = Editor(language="sql", placeholder="SELECT * FROM tasks", highlight_cursor_line=False)
-        self.editor.border_title = "Query"
+        self.library = Library(self.history)
+        self.editor = Editor()
+        self.results = Results()
+        self.chart = ResultChart()
         self._background = session.background()
-        self._jobs, self._to_the_end = 0, False
+        self._exporter = session.background()
+        self._jobs = 0
+        self._exports = 0
+        self._fetches_all = False
 
     def compose(self) -> ComposeResult:
         yield self.library
         with Container(id="query"):
             yield self.editor
             yield self.results
+            yield self.chart
 
     def on_mount(self) -> None:
-        self.results.say("Type a query and press enter, or press tab for ready queries and the schema.", "muted")
+        self.library.fill()
+        self.run_worker(self._start(None))
 
     def first_focus(self) -> Widget:
-        return self.editor
+        return self.results
 
     def action_edit(self) -> None:
-        self.editor.focus()
+        self.screen.set_focus(self.editor)
+
+    def action_new(self) -> None:
+        self.editor.clear()
+        self.action_edit()
 
     def on_insert(self, message: Insert) -> None:
         self.editor.insert(message.text)
-        self.editor.focus()
+        self.action_edit()
 
-    def on_run(self, message: Run) -> None:
-        sql = message.sql.strip() or "SELECT * FROM tasks"
+    def on_library_described(self, message: Library.Described) -> None:
+        self.post_message(Tell(message.text))
+
+    def on_text_area_changed(self) -> None:
+        self.library.follow_query(self.editor.text)
+
+    def _put_in_editor(self, sql: str) -> None:
         if self.editor.text != sql:
             self.editor.text = sql
             self.editor.move_cursor(self.editor.document.end)
+        self.library.follow_query(sql)
+
+    def on_run(self, message: Run) -> None:
+        sql = message.sql.strip() or "SELECT * FROM tasks"
         self.history.add(sql)
-        self.library.fill()
+        self._put_in_editor(sql)
+        self.post_message(Tell(""))
         self.run_worker(self._start(sql))
 
-    async def _start(self, sql: str) -> None:
+    async def _start(self, sql: str | None) -> None:
+        """Run a query, or without one the first that suits the trace."""
         self.results.say("Running… esc cancels.", "muted")
         began = monotonic()
         self._jobs += 1
         try:
-            spool = await self._background.run(lambda trace: Spool(trace.db, sql).fetch(2))
+            job = _first_with_rows if sql is None else lambda trace: Spool(trace.db, sql).fetch(2)
+            spool = await self._background.run(job)
         except Cancelled:
             if self._jobs == 1:
                 self.results.say("Cancelled.", "warn")
@@ -185,13 +143,42 @@ class SqlView(View):
         else:
             took = monotonic() - began
             self.results.show(spool, f"{took:.1f} s" if took >= 1 else "")
-            if spool.count and self.display:
-                self.results.focus()
+            if sql is None and not self.editor.text and not self.editor.has_focus:
+                self._put_in_editor(spool.sql)
         finally:
             self._jobs -= 1
+        self._show_chart(self.has_class("-chart"))
+        if sql and self.results.count and self.results.spool and self.display:
+            self._focus_result()
+
+    def _focus_result(self) -> None:
+        self.screen.set_focus(self.chart if self.has_class("-chart") else self.results)
+
+    def _show_chart(self, is_wanted: bool) -> None:
+        spool = self.results.spool
+        if spool:
+            rows = [
+                spool.row(index) for index in range(min(spool.count, _MOST_ROWS_CHARTED if is_wanted else PAGE_ROWS))
+            ]
+            self.chart.show(spool.names, list(rows), spool.finished and len(rows) == spool.count)
+        self.set_class(is_wanted and self._can_chart, "-chart")
+        self.set_class(not self._can_chart, "-no-numbers")
+        self.refresh_bindings()
+        if spool and self.has_class("-chart") and not spool.finished and spool.count < _MOST_ROWS_CHARTED:
+            self.on_results_wants_more(Results.WantsMore(everything=False))
+
+    @property
+    def _can_chart(self) -> bool:
+        spool = self.results.spool
+        first_rows = [spool.row(index) for index in range(min(spool.count, PAGE_ROWS))] if spool else []
+        return spool is not None and bool(number_columns(spool.names, list(first_rows)))
+
+    def action_chart(self) -> None:
+        self._show_chart(not self.has_class("-chart"))
+        self._focus_result()
 
     def on_results_wants_more(self, message: Results.WantsMore) -> None:
-        self._to_the_end = message.everything or (self._jobs > 0 and self._to_the_end)
+        self._fetches_all = message.everything or (self._jobs > 0 and self._fetches_all)
         if self.results.spool and not self._jobs:
             self._jobs += 1
             self.run_worker(self._fetch(self.results.spool))
@@ -200,24 +187,51 @@ class SqlView(View):
         status = ""
         try:
             while not spool.finished:
-                pages = _PAGES_PER_ROUND if self._to_the_end else 2
+                pages = _PAGES_PER_ROUND if self._fetches_all or self.has_class("-chart") else 2
                 await self._background.run(partial(_fetch_more, spool, pages), replace=False)
                 self.results.show(spool, "fetching… esc cancels")
-                if not self._to_the_end:
+                if not self._fetches_all:
                     break
                 self.results.highlight(spool.count - 1)
         except NpudbgError as error:
-            spool.finished, status = True, "cancelled; more rows exist" if isinstance(error, Cancelled) else str(error)
+            spool.finished = True
+            status = "cancelled; more rows exist" if isinstance(error, Cancelled) else str(error)
         finally:
             self._jobs -= 1
         if self.results.spool is spool:
             self.results.show(spool, status)
+            self._show_chart(self.has_class("-chart"))
+
+    def action_export(self) -> None:
+        if spool := self.results.spool:
+            label = "Export to a .csv or .json file: "
+            self.post_message(Ask("result.csv", label, lambda name: self.run_worker(self._export(spool.sql, name))))
+
+    async def _export(self, sql: str, name: str) -> None:
+        path = Path(name).expanduser()
+        self.post_message(Tell(f"Writing {path}… esc cancels."))
+        self._exports += 1
+        try:
+            await self._exporter.run(partial(_export, sql, path), replace=False)
+        except NpudbgError as error:
+            self.post_message(Tell(str(error), not isinstance(error, Cancelled)))
+        else:
+            self.post_message(Tell(f"Wrote the whole result to {path}."))
+        finally:
+            self._exports -= 1
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "chart":
+            return self.results.spool is not None and not self.has_class("-no-numbers")
+        return action != "export" or self.results.spool is not None
 
     def cancel(self) -> bool:
-        if self._jobs:
+        if self._exports:
+            self._exporter.cancel()
+        elif self._jobs:
             self._background.cancel()
         elif self.editor.has_focus:  # So that the screen's own keys work again.
-            (self.results if self.results.spool else self.library).focus()
+            self._focus_result()
         else:
             return False
         return True

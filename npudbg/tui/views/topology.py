@@ -11,8 +11,9 @@ from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.lines import line
 from npudbg.tui.widgets.links import Collectives, Devices, matrix_lines, rank_lines
-from npudbg.tui.widgets.pane import TextPane, line
+from npudbg.tui.widgets.pane import TextPane
 
 
 def _read(trace: Trace) -> tuple[Traffic, list[Aligned]]:
@@ -22,8 +23,10 @@ def _read(trace: Trace) -> tuple[Traffic, list[Aligned]]:
 class TopologyView(View):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "topology")
-        self.devices, self.matrix = Devices(), TextPane("Traffic", "matrix", wrap=False)
-        self.collectives, self.ranks = Collectives("Collectives", "collectives"), TextPane("Ranks", "ranks", wrap=False)
+        self.devices = Devices()
+        self.matrix = TextPane("Traffic", "matrix", wrap=False)
+        self.collectives = Collectives("Collectives", "collectives")
+        self.ranks = TextPane("Ranks", "ranks", wrap=False)
         self.scene: Scene | None = None
         self.traffic: Traffic | None = None
         self._background = session.background()
@@ -37,9 +40,11 @@ class TopologyView(View):
         return self.collectives
 
     def show(self, scene: Scene) -> None:
-        self.scene, wanted = scene, (scene.trace, scene.trace.extent)
+        self.scene = scene
+        wanted = scene.trace, scene.trace.extent
         if wanted != self._loaded_for and not self._loading:
-            self._loaded_for, self._loading = wanted, True
+            self._loaded_for = wanted
+            self._loading = True
             if self.traffic is None:
                 self.matrix.set_lines([line("Reading the transfers. Escape stops.", "muted")])
             self.run_worker(self._load())
@@ -92,7 +97,8 @@ class TopologyView(View):
         self.call_after_refresh(self._draw)
 
     def on_pick_list_moved(self) -> None:
-        for one in self.collectives.found[self.collectives.index :][:1]:
+        if self.collectives.found:
+            one = self.collectives.found[self.collectives.index]
             is_split = one.parts[0].transfer_ns is not None
             legend = "█ transfer  · other" if is_split else "▒ the rest; communication.json would split it"
             self.ranks.set_titles(f"Ranks · {one.name}", f"░ wait for the last  {legend}")

@@ -10,17 +10,25 @@ from npudbg.analysis.links import Aligned, Traffic
 from npudbg.chips.topology import Link, Topology
 from npudbg.text import duration, size
 from npudbg.trace.columns import Numbers
+from npudbg.trace.rows import Task
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.pane import STATE_MARKS, Line, ListPane, PickList, Span, line, meter, plan_ink
+from npudbg.tui.widgets.lines import STATE_MARKS, Line, Span, line, meter, plan_ink
+from npudbg.tui.widgets.pane import ListPane, PickList
 
 _SHADES = "·░▒▓█"
+_WIDTH_FOR_WIRING = 65
+_WIDTH_FOR_TOTALS = 71
+_WIDTH_FOR_SIZES = 10
 
 
 def _wiring(topology: Topology, device: int) -> str:
-    firsts = {topology.route(device, other).links[0] for other in range(topology.devices) if other != device}
-    kinds = Counter((link.kind, link.gbps) for link in sorted(firsts, key=lambda link: -link.gbps))
-    return ", ".join(f"{f'{count}×' * (count > 1)}{kind} {gbps:g}" for (kind, gbps), count in kinds.items())
+    """Describe the links that leave a device, fastest first."""
+    links = {topology.route(device, other).links[0] for other in range(topology.devices) if other != device}
+    kinds = Counter((link.kind, link.gbps) for link in sorted(links, key=lambda link: -link.gbps))
+    return ", ".join(
+        f"{count}×{kind} {gbps:g}" if count > 1 else f"{kind} {gbps:g}" for (kind, gbps), count in kinds.items()
+    )
 
 
 class Devices(ListPane):
@@ -31,29 +39,41 @@ class Devices(ListPane):
         self._rows: list[int | tuple[Link, float]] = []
 
     def show(self, scene: Scene, traffic: Traffic) -> None:
-        self.scene, self.topology, self._rows = scene, traffic.topology, []
+        self.scene = scene
+        self.topology = traffic.topology
+        self._rows = []
         if self.topology is None:
             return
         window_ns = max(scene.trace.extent[1] // 100, 1000)
         loads = traffic.loads(scene.moment.time_ns - window_ns, scene.moment.time_ns)
         for device in range(self.topology.devices):
             self._rows += [device, *(item for item in sorted(loads.items()) if item[0].source == f"d{device}")]
-        servers = f" × {self.topology.servers}" * (self.topology.servers > 1)
+        servers = f" × {self.topology.servers}" if self.topology.servers > 1 else ""
         self.set_titles(f"{self.topology.server.name}{servers}", f"load over the last {duration(window_ns)}")
         self.set_count(len(self._rows))
 
+    def _doing(self, device: int) -> tuple[str, Task] | None:
+        """Return the state and the task that say most about a device: running before blocked, work before a wait."""
+        trace = self.scene.trace
+        moment = self.scene.moment
+        streams = [stream for stream in trace.streams.values() if stream.device == device]
+        heads = [head for stream in streams for head in trace.following(stream.id, moment, 1)]
+        active = [
+            (now, head) for head in heads if (now := state.task_state(trace, head, moment)) in ("running", "blocked")
+        ]
+        return min(active, key=lambda one: (one[0] != "running", trace.plan_of(one[1]).kind == "wait"), default=None)
+
     def _device(self, topology: Topology, device: int) -> Line:
-        trace, doing = self.scene.trace, []
-        for stream in (stream for stream in trace.streams.values() if stream.device == device):
-            for head in trace.following(stream.id, self.scene.moment, 1):
-                now, plan = state.task_state(trace, head, self.scene.moment), trace.plan_of(head)
-                doing += [(now != "running", now, plan, head)] * (now in ("running", "blocked"))
         spans: list[Span] = [(f"d{device:<3}", "strong"), (f"numa {topology.numa_of(device):<2} ", "muted")]
-        right = [(f" {_wiring(topology, device)} GB/s", "muted")] * (self.width > 64 and topology.devices > 1)
-        if not doing:
+        right = []
+        if self.width >= _WIDTH_FOR_WIRING and topology.devices > 1:
+            right.append((f" {_wiring(topology, device)} GB/s", "muted"))
+        doing = self._doing(device)
+        if doing is None:
             return Line([*spans, STATE_MARKS["idle"], (" idle", "muted")], right)
-        _, now, plan, head = min(doing, key=lambda one: (one[0], one[2].kind == "wait"))
-        return Line([*spans, STATE_MARKS[now], (f" {plan.title}", plan_ink(plan))], right, Go(head.id))
+        now, task = doing
+        plan = self.scene.trace.plan_of(task)
+        return Line([*spans, STATE_MARKS[now], (f" {plan.title}", plan_ink(plan))], right, Go(task.id))
 
     def row(self, index: int) -> Line:
         item = self._rows[index]
@@ -70,25 +90,34 @@ class Devices(ListPane):
         )
 
 
+def _matrix_cell(sent: int, largest: int, width: int) -> Span:
+    if not sent:
+        return _SHADES[0].rjust(width), "muted"
+    text = size(sent) if width == _WIDTH_FOR_SIZES else _SHADES[-(-4 * sent // largest)] * min(width, 2)
+    return text.rjust(width), "copy"
+
+
 def matrix_lines(matrix: Numbers, width: int) -> Iterator[Line]:
-    """Senders are rows. Sizes give way to shades as the room shrinks."""
-    count, largest = len(matrix), max(int(matrix.max()), 1)
-    cell = next((cell for cell in (10, 3, 2) if 4 + cell * count <= width), 1)
-    every = 1 if cell > 2 else 4 if cell == 2 else 8
-    header = "".join(f"{f'd{n}':>{cell}}" if cell > 2 else f"{n:<{cell * every}}" for n in range(0, count, every))
+    """Draw the bytes that each device, by row, has sent to each other. Sizes give way to shades as room shrinks."""
+    count = len(matrix)
+    largest = max(int(matrix.max()), 1)
+    cell = next((cell for cell in (_WIDTH_FOR_SIZES, 3, 2) if 4 + cell * count <= width), 1)
+    if cell > 2:
+        header = "".join(f"d{device}".rjust(cell) for device in range(count))
+    else:
+        header = "".join(str(device).ljust(8) for device in range(0, count, 8 // cell))
     yield line(f"to  {header}", "muted")
     for source, row in enumerate(matrix.tolist()):
-        shades = [_SHADES[-(-4 * sent // largest)] for sent in row]
-        texts = [size(n) if n and cell > 3 else s * min(cell, 2) if n else s for n, s in zip(row, shades, strict=True)]
-        cells = [(f"{text:>{cell}}", "copy" if sent else "muted") for text, sent in zip(texts, row, strict=True)]
-        yield Line([(f"d{source:<3}", "muted"), *cells])
+        yield Line([(f"d{source:<3}", "muted"), *(_matrix_cell(sent, largest, cell) for sent in row)])
 
 
 class Collectives(PickList):
-    """Its rows are made as they show."""
+    """The list of collectives. There may be very many, so a row is made only when it shows."""
 
     header_rows = 1
+    header = Line([("collective", "muted")], [(f"{'time':>10}{'wait':>10}{'bus GB/s':>9}{'last':>5}", "muted")])
     found: tuple[Aligned, ...] = ()
+    why_none = ""
 
     def _lay_out(self) -> None:
         self.set_count(len(self.found))
@@ -97,36 +126,38 @@ class Collectives(PickList):
         self.found = tuple(found)
         self._lay_out()
 
-    why_none = ""
-
     def render_line(self, y: int) -> Strip:
-        if y == 1 and not self.found:
-            return self.draw(line(self.why_none, "muted"))
-        columns = f"{'time':>10}{'wait':>10}{'bus GB/s':>9}{'last':>5}"
-        return super().render_line(y) if y else self.draw(Line([("collective", "muted")], [(columns, "muted")]))
+        return self.draw(line(self.why_none, "muted")) if y == 1 and not self.found else super().render_line(y)
 
     def row(self, index: int) -> Line:
         one = self.found[index]
-        longest, last = max(part.dur_ns for part in one.parts), "" if one.straggler is None else f"d{one.straggler}"
+        longest_ns = max(part.dur_ns for part in one.parts)
+        wait = duration(one.wait_ns) if len(one.parts) > 1 else ""
+        bandwidth = "" if one.bus_gbps is None else f"{one.bus_gbps:.1f}"
+        last = "" if one.straggler is None else f"d{one.straggler}"
         right = [
-            (f"{duration(longest):>10}", ""),
-            (f"{duration(one.wait_ns) if one.parts[1:] else '':>10}", "warn" if 10 * one.wait_ns > longest else ""),
-            (f"{'' if one.bus_gbps is None else format(one.bus_gbps, '.1f'):>9}{last:>5}", ""),
+            (f"{duration(longest_ns):>10}", ""),
+            (f"{wait:>10}", "warn" if 10 * one.wait_ns > longest_ns else ""),
+            (f"{bandwidth:>9}{last:>5}", ""),
         ]
         return Line([(one.name, "")], right, Go(None, time_ns=one.end_ns))
 
 
 def rank_lines(one: Aligned, width: int) -> Iterator[Line]:
-    """Aligned at their common end."""
-    cells, longest = max(width - 17 - 18 * (width > 70), 4), max(*(part.dur_ns for part in one.parts), 1)
+    """Draw each rank's part of a collective as a bar. The bars are aligned at their common end."""
+    has_totals = width >= _WIDTH_FOR_TOTALS
+    cells = max(width - (35 if has_totals else 17), 4)
+    cell_ns = max(*(part.dur_ns for part in one.parts), 1) / cells
     for part in one.parts:
-        total, wait = (round(ns / longest * cells) for ns in (part.dur_ns, part.wait_ns))
-        known = part.dur_ns - part.wait_ns if part.transfer_ns is None else part.transfer_ns
-        moving = min(max(round(known / longest * cells), 1), max(total - wait, 1))
+        total = round(part.dur_ns / cell_ns)
+        wait = round(part.wait_ns / cell_ns)
+        moving_ns = part.dur_ns - part.wait_ns if part.transfer_ns is None else part.transfer_ns
+        moving = min(max(round(moving_ns / cell_ns), 1), max(total - wait, 1))
         rest = max(total - wait - moving, 0)
         bar = [(" " * max(cells - wait - rest - moving, 0), ""), ("░" * wait, "warn"), ("·" * rest, "muted")]
         bar.append(("▒" * moving, "muted") if part.transfer_ns is None else ("█" * moving, "copy"))
         is_last = part.device == one.straggler
         right = [(f"{'last' if is_last else duration(part.wait_ns):>10}", "accent strong" if is_last else "warn")]
-        right += [(f"  all {duration(part.dur_ns):>10}", "muted")] * (width > 70)
-        yield Line([(f"d{part.device:<4}", "strong" * is_last), *bar], right, Go(None, time_ns=part.start_ns))
+        if has_totals:
+            right.append((f"  all {duration(part.dur_ns):>10}", "muted"))
+        yield Line([(f"d{part.device:<4}", "strong" if is_last else ""), *bar], right, Go(None, time_ns=part.start_ns))

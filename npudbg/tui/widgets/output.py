@@ -7,19 +7,23 @@ import re
 from collections import deque
 from typing import TYPE_CHECKING
 
-from npudbg.tui.widgets.pane import TextPane, line
+from npudbg.tui.widgets.lines import line
+from npudbg.tui.widgets.pane import TextPane
 
 if TYPE_CHECKING:
     from npudbg.runner.live import LiveRun
 
-_MOST_LINES, _LONGEST_LINE = 2000, 2000
+_MOST_LINES = 2000
+_LONGEST_LINE = 2000
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 class Output(TextPane):
     def __init__(self, live: LiveRun) -> None:
         super().__init__("Output")
-        self._live, self._offset, self._dropped = live, 0, 0
+        self._live = live
+        self._offset = 0
+        self._dropped = 0
         self._follows = True
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._printed: deque[str] = deque([""], _MOST_LINES)

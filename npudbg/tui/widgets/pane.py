@@ -1,10 +1,10 @@
-"""The base of every pane: lines of inked text, drawn with the Line API."""
+"""The base classes of panes. They draw with Textual's Line API, so only visible rows cost anything."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from functools import reduce
+from typing import ClassVar
 
-from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
@@ -17,80 +17,15 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from npudbg.text import plain
-from npudbg.trace.rows import Plan
 from npudbg.tui.keys import key
+from npudbg.tui.widgets.lines import Line, Span, wrapped
 
-Span = tuple[str, str]
-"""Text and its inks: names of `ink--` classes in npudbg.tcss, separated by spaces."""
-
-INKS = (
-    *("muted", "strong", "accent", "ok", "warn", "fail", "cube", "vector", "aicpu", "copy", "host", "bar"),
-    *("selected", "selected-blurred", "here", "keyword", "string", "number", "comment", "function"),
-)
-_COLOURS = "color", "background"
-STATE_MARKS: dict[str, Span] = {
-    "ok": ("✓", "ok"),
-    "failed": ("✖", "fail"),
-    "dropped": ("⊘", "warn"),
-    "running": ("▶", "accent"),
-    "blocked": ("‖", "warn"),
-    "queued": ("·", ""),
-    "pending": ("·", ""),
-    "future": (" ", "muted"),
-    "idle": ("○", "muted"),
-}
-
-
-class Line(NamedTuple):
-    spans: Sequence[Span] = ()
-    right: Sequence[Span] = ()
-    """Set against the right edge."""
-    target: Message | None = None
-    """Posted on Enter."""
-    ink: str = ""
-
-
-def line(text: str, ink: str = "", target: Message | None = None) -> Line:
-    return Line([(text, ink)], target=target)
-
-
-def resource_ink(resource: str | None) -> str:
-    return "muted" if resource is None else resource if resource in ("cube", "vector", "aicpu") else "copy"
-
-
-def plan_ink(plan: Plan) -> str:
-    return "warn" if plan.kind == "collective" and plan.resource is None else resource_ink(plan.resource)
-
-
-def meter(share: float, ink: str, cells: int) -> list[Span]:
-    filled = round(min(max(share, 0), 1) * cells)
-    return [("━" * filled, ink), ("─" * (cells - filled), "muted second")]
-
-
-def cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…" if width > 0 else ""
-
-
-def wrapped(source: Line, width: int) -> list[Line]:
-    """The line broken at spaces, with later parts indented like the first and a little more."""
-    text = "".join(part for part, _ in source.spans)
-    if source.right or cell_len(plain(text)) <= width or width < 12:
-        return [source]
-    indent = min(len(text) - len(text.lstrip()) + 2 * text.startswith(" "), width // 2)
-    rows: list[list[Span]] = [[]]
-    used = 0
-    for part, ink in source.spans:
-        for word in plain(part).replace(" ", " \0").split("\0"):
-            for piece in chop_cells(word, width - indent) if cell_len(word) > width - indent else [word]:
-                if used + cell_len(piece.rstrip()) > width:
-                    rows.append([(" " * indent, "")])
-                    used = indent
-                rows[-1].append((set_cell_size(piece, min(cell_len(piece), width - used)), ink))
-                used += cell_len(piece)
-    return [source._replace(spans=row) for row in rows]
+_MOST_CACHED_INKS = 20_000
 
 
 class Pane(ScrollView, can_focus=True):
+    """A bordered box that draws lines of inked text."""
+
     ALLOW_SELECT = False
 
     def __init__(self, title: str = "", id: str | None = None) -> None:
@@ -109,26 +44,25 @@ class Pane(ScrollView, can_focus=True):
         super().notify_style_update()
         self._inks.clear()
 
+    def _with_ink(self, style: Style, name: str) -> Style:
+        if "#" in name:
+            return style + Style.parse(name.replace("on#", "on #"))
+        if name == "second":
+            ground = Color.from_rich_color(self.rich_style.bgcolor)
+            return style + Style.from_color(Color.from_rich_color(style.color).blend(ground, 0.25).rich_color)
+        rules = self.app.get_component_styles(f"ink--{name}")
+        ground = self.background_colors[1]
+        colour = (ground + rules.color).rich_color if rules.has_rule("color") else None
+        background = (ground + rules.background).rich_color if rules.has_rule("background") else None
+        return style + Style.from_color(colour, background) + rules.text_style
+
     def ink(self, names: str) -> Style:
-        """Later names win. A name that starts with # is a colour, and `on#` a background."""
+        """Return the style of some inks. Later names win. `#rrggbb` is a colour, and `on#rrggbb` a background."""
         style = self._inks.get(names)
         if style is None:
-            style = self.rich_style
-            for name in names.split():
-                if "#" in name:
-                    style += Style.parse(name.replace("on#", "on #"))
-                    continue
-                if name == "second":  # A darker shade, which sets a bar apart from its neighbour.
-                    ground, colour = (Color.from_rich_color(c) for c in (self.rich_style.bgcolor, style.color))
-                    style += Style.from_color(colour.blend(ground, 0.25).rich_color)
-                    continue
-                rules, ground = self.app.get_component_styles(f"ink--{name}"), self.background_colors[1]
-                colours = {
-                    rule: (ground + getattr(rules, rule)).rich_color for rule in _COLOURS if rules.has_rule(rule)
-                }
-                style += Style.from_color(*map(colours.get, _COLOURS))
-                style += rules.text_style
-            self._inks[names] = style
+            if len(self._inks) > _MOST_CACHED_INKS:  # Each pixel of a picture can have a style of its own.
+                self._inks.clear()
+            style = self._inks[names] = reduce(self._with_ink, names.split(), self.rich_style)
         return style
 
     @property
@@ -139,9 +73,11 @@ class Pane(ScrollView, can_focus=True):
         return [Segment(plain(text), self.ink(f"{own} {ink}" if ink else own)) for text, own in spans]
 
     def draw(self, shown: Line, ink: str = "", skip: int = 0) -> Strip:
-        """One line, cut with an ellipsis to the pane's width, after `skip` cells of sideways scrolling."""
+        """Render a line, cut with an ellipsis to the pane's width, after `skip` cells of sideways scrolling."""
         ink = f"{shown.ink} {ink}".strip()
-        right, left, width = self.segments(shown.right, ink), self.segments(shown.spans, ink), self.width
+        width = self.width
+        left = self.segments(shown.spans, ink)
+        right = self.segments(shown.right, ink)
         if skip:
             left = list(Strip(left).crop(skip))
         room = max(width - Segment.get_line_length(right), 0)
@@ -149,6 +85,27 @@ class Pane(ScrollView, can_focus=True):
             left = Segment.adjust_line_length(left, room - 1) + self.segments([("…", "muted")], ink)
         whole = Segment.adjust_line_length(left, room, self.ink(ink)) + right if room else right
         return Strip([part for part in Segment.adjust_line_length(whole, width) if part.text], width)
+
+
+class Picture(Pane):
+    """A pane that paints all its rows at once, and keeps them until `repaint` is called or its size changes."""
+
+    _rows: Sequence[Line] | None = None
+
+    def paint(self) -> Sequence[Line]:
+        raise NotImplementedError
+
+    def repaint(self) -> None:
+        self._rows = None
+        self.refresh()
+
+    def on_resize(self) -> None:
+        self.repaint()
+
+    def render_line(self, y: int) -> Strip:
+        if self._rows is None:
+            self._rows = self.paint()
+        return self.draw(self._rows[y] if y < len(self._rows) else Line())
 
 
 class ListPane(Pane):
@@ -166,8 +123,12 @@ class ListPane(Pane):
     index = 0
     count = 0
     header_rows = 0
+    header = Line()
+    """What stands above the rows, if `header_rows` is 1. It does not scroll."""
     keeps_highlight = False
     """Whether the highlight shows without focus."""
+    follows_clicks = False
+    """Whether one click acts like Enter. Otherwise that takes a second click."""
 
     def row(self, index: int) -> Line:
         raise NotImplementedError
@@ -177,15 +138,17 @@ class ListPane(Pane):
         return max(self.scrollable_content_region.height - self.header_rows, 1)
 
     def set_count(self, count: int, width: int = 0) -> None:
-        self.count, self.index = count, max(min(self.index, count - 1), 0)
+        self.count = count
+        self.index = max(min(self.index, count - 1), 0)
         if self.virtual_size != (width, count + self.header_rows):
             self.virtual_size = Size(width, count + self.header_rows)
         self.refresh()
 
     def highlight(self, index: int, centre: bool = False) -> None:
         self.index = max(min(index, self.count - 1), 0)
-        top, rows = round(self.scroll_y), self.page_rows
-        top = self.index - (rows - 1) // 2 if centre else min(max(top, self.index - rows + 1), self.index)
+        rows = self.page_rows
+        nearest_top = min(max(round(self.scroll_y), self.index - rows + 1), self.index)
+        top = self.index - (rows - 1) // 2 if centre else nearest_top
         self._wanted_top = top = max(min(top, self.count - rows), 0)
         self.scroll_to(y=top, animate=False, immediate=True, force=True)
         if round(self.scroll_y) != top:  # The new size has not been laid out yet.
@@ -193,7 +156,7 @@ class ListPane(Pane):
         self.refresh()
 
     def moved(self) -> None:
-        """The user has moved the highlight."""
+        """React to the user having moved the highlight."""
 
     def action_move(self, rows: int) -> None:
         self.highlight(self.index + rows)
@@ -212,14 +175,14 @@ class ListPane(Pane):
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        index = -1 if offset is None else offset.y - self.header_rows + round(self.scroll_y)
-        if offset is not None and offset.y >= self.header_rows and index < self.count:
-            again = index == self.index
+        if offset is None or offset.y < self.header_rows:
+            return
+        index = offset.y - self.header_rows + round(self.scroll_y)
+        if index < self.count:
+            was_highlighted = index == self.index
             self.action_move(index - self.index)
-            if again or event.chain > 1 or self.follows_clicks:
+            if was_highlighted or event.chain > 1 or self.follows_clicks:
                 self.action_follow()
-
-    follows_clicks = False
 
     def on_focus(self) -> None:
         self.refresh()
@@ -228,11 +191,17 @@ class ListPane(Pane):
         self.refresh()
 
     def render_line(self, y: int) -> Strip:
+        if y < self.header_rows:
+            return self.draw(self.header)
         index = y - self.header_rows + round(self.scroll_y)
         if index >= self.count:
             return Strip.blank(self.width, self.ink(""))
-        mark = "selected" if self.has_focus else "selected-blurred" if self.keeps_highlight else ""
-        return self.draw(self.row(index), mark if index == self.index else "", round(self.scroll_x))
+        mark = ""
+        if index == self.index and self.has_focus:
+            mark = "selected"
+        elif index == self.index and self.keeps_highlight:
+            mark = "selected-blurred"
+        return self.draw(self.row(index), mark, round(self.scroll_x))
 
 
 class TextPane(ListPane):
@@ -250,6 +219,10 @@ class TextPane(ListPane):
         if to_top:
             self.highlight(0)
 
+    def set_header(self, header: Line | None) -> None:
+        self.header = header or Line()
+        self.header_rows = 0 if header is None else 1
+
     def _lay_out(self) -> None:
         width = self.size.width - 1  # The scrollbar may be about to appear.
         self._rows = [part for one in self._lines for part in (wrapped(one, width) if self._wraps else [one])]
@@ -261,11 +234,10 @@ class TextPane(ListPane):
     def row(self, index: int) -> Line:
         return self._rows[index]
 
-    def highlight_first_target(self) -> None:
-        self.highlight(next((index for index, row in enumerate(self._rows) if row.target), 0))
-
-    def highlight_target(self, target: Message | None) -> None:
-        self.highlight(next((index for index, row in enumerate(self._rows) if row.target is target), 0))
+    def highlight_target(self, target: Message | None, scroll: bool) -> None:
+        self.index = next((index for index, row in enumerate(self._rows) if row.target is target), 0)
+        if scroll:
+            self.highlight(self.index)
 
     @property
     def text(self) -> str:
@@ -278,7 +250,9 @@ class PickList(TextPane):
     keeps_highlight = True
 
     class Moved(Message):
-        pass
+        def __init__(self, pane: "PickList") -> None:
+            super().__init__()
+            self.pane = pane
 
     def moved(self) -> None:
-        self.post_message(self.Moved())
+        self.post_message(self.Moved(self))

@@ -1,38 +1,39 @@
 """The pipe timeline of a kernel's cores: work, stalls and what each stall waits for."""
 
 from textual import events
-from textual.strip import Strip
 
 from npudbg.analysis.kernel import Inside
 from npudbg.analysis.timeline import Window
 from npudbg.kernels.tile.program import PIPES
 from npudbg.tui.messages import Execute
-from npudbg.tui.widgets.lanes import Cells
-from npudbg.tui.widgets.pane import Line, Pane, Span
+from npudbg.tui.widgets.cells import Cells
+from npudbg.tui.widgets.lines import Line, Span, alternating
+from npudbg.tui.widgets.pane import Picture
+from npudbg.tui.widgets.time_view import PAN, ZOOM
 
 _INKS = {"cube": "cube", "vector": "vector", "scalar": "host"}
 _LABEL_WIDTH = 13
-_ZOOM, _PAN = 1.6, 0.2
 
 
-class PipeTimeline(Pane, can_focus=False):
-    """It shows the cursor's block, and below it as many of the next blocks as fit."""
+class PipeTimeline(Picture, can_focus=False):
+    """The pipes of the cursor's block, and below them those of as many later blocks as fit. Its unit is the cycle."""
 
     def __init__(self) -> None:
         super().__init__("Pipes")
         self.inside: Inside | None = None
         self._view: tuple[int, int] | None = None
-        self._frame: list[Line] | None = None
+        """The first cycle in view and the number of cycles, or None to fit the whole block."""
         self._owners: dict[tuple[int, int], int] = {}
         """The instruction under each row and cell."""
 
     def show(self, inside: Inside) -> None:
         if self.inside is None or self.inside.opened is not inside.opened:
             self._view = None
-        self.inside, now = inside, int(inside.opened.timing.end[inside.number])
+        self.inside = inside
+        now = int(inside.opened.timing.end[inside.number])
         if self._view and not 0 <= now - self._view[0] < self._view[1]:
             self._view = max(now - self._view[1] // 2, 0), self._view[1]
-        self.on_resize()
+        self.repaint()
 
     @property
     def window(self) -> Window:
@@ -43,20 +44,21 @@ class PipeTimeline(Pane, can_focus=False):
 
     def zoom(self, inwards: bool) -> None:
         if self.inside:
-            window, now = self.window, max(int(self.inside.opened.timing.end[self.inside.number]), 0)
-            span = max(int(window.span_ns / _ZOOM if inwards else window.span_ns * _ZOOM), window.cells)
+            window = self.window
+            now = max(int(self.inside.opened.timing.end[self.inside.number]), 0)
+            span = max(int(window.span_ns / ZOOM if inwards else window.span_ns * ZOOM), window.cells)
             fits = span >= max(self.inside.opened.timing.block_cycles)
             self._view = None if fits else (max(now - (now - window.start_ns) * span // window.span_ns, 0), span)
-            self.on_resize()
+            self.repaint()
 
     def pan(self, direction: int) -> None:
         if self._view:
-            self._view = max(self._view[0] + int(direction * _PAN * self._view[1]), 0), self._view[1]
-            self.on_resize()
+            self._view = max(self._view[0] + int(direction * PAN * self._view[1]), 0), self._view[1]
+            self.repaint()
 
     def fit(self) -> None:
         self._view = None
-        self.on_resize()
+        self.repaint()
 
     def on_mouse_scroll_up(self) -> None:
         self.zoom(True)
@@ -64,84 +66,79 @@ class PipeTimeline(Pane, can_focus=False):
     def on_mouse_scroll_down(self) -> None:
         self.zoom(False)
 
-    def on_resize(self) -> None:
-        self._frame = None
+    def repaint(self) -> None:
+        super().repaint()
         if inside := self.inside:
-            program, window = inside.opened.program, self.window
+            program = inside.opened.program
+            window = self.window
             where = f"block {inside.block} of {len(program.block_starts)}, on core {inside.block % program.cores}"
             view = f"cycles {window.start_ns:,} to {window.end_ns:,}"
             self.set_titles(f"Task {inside.opened.task.id} · {inside.opened.title} · {where}", view)
-        self.refresh()
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset_capture(self)
         if (number := self._owners.get((offset.y, offset.x - _LABEL_WIDTH))) is not None:
             self.post_message(Execute(f"into {number}"))
 
-    def _paint(self, inside: Inside, cells: Cells, row: int, number: int, is_second: bool) -> None:
-        opened, one = inside.opened, inside.opened.program.instructions[number]
-        start, is_here = int(opened.timing.start[number]), number == inside.number
+    def _paint_instruction(self, inside: Inside, cells: Cells, row: int, number: int, place: int = 0) -> None:
+        """Paint an instruction's work or stall. `place` counts the working instructions before it in its pipe."""
+        opened = inside.opened
+        instruction = opened.program.instructions[number]
+        start = int(opened.timing.start[number])
+        is_current = number == inside.number
         never_ends = opened.timing.end[number] < 0
-        end = self.window.end_ns if never_ends else start + max(one.cycles, opened.stall(number))
-        covered = self.window.cover(start, end) if start >= 0 and (end > start or is_here) else range(0)
-        if one.cycles:
-            ink = (
-                "accent bar strong" if is_here else f"{_INKS.get(PIPES[one.pipe], 'copy')} bar" + " second" * is_second
-            )
-            cells.fill(covered, " " if len(covered) > 2 else "▏", ink)
-            cells.label(covered, one.op, ink)
+        end = self.window.end_ns if never_ends else start + max(instruction.cycles, opened.stall(number))
+        covered = self.window.cover(start, end) if start >= 0 and (end > start or is_current) else range(0)
+        if instruction.cycles:
+            ink = alternating(_INKS.get(PIPES[instruction.pipe], "copy"), place)
+            cells.bar(covered, "accent strong" if is_current else ink, [instruction.op])
         else:
-            ink = "accent strong" if is_here else "fail" if never_ends else "warn"
+            ink, awaited = ("fail", "ever") if never_ends else ("warn", "all")
+            ink = "accent strong" if is_current else ink
+            if instruction.partner >= 0:
+                awaited = PIPES[opened.program.instructions[instruction.partner].pipe]
             cells.fill(covered, "·" if end > start else "◆", ink)
-            awaited = (
-                PIPES[opened.program.instructions[one.partner].pipe]
-                if one.partner >= 0
-                else "ever"
-                if never_ends
-                else "all"
-            )
-            label = f" for {awaited} " if len(covered) > len(awaited) + 7 else awaited
-            cells.label(covered, label * (len(covered) > len(label) + 1), ink)
+            cells.label(covered[1:-1], [f" for {awaited} ", awaited], ink, centred=True)
         if number == opened.fault and covered:
             cells.put(covered[-1], "✖", "fail bar strong")
         self._owners |= {(row, cell): number for cell in covered}
 
+    def _pipe_cells(self, inside: Inside, block: int, pipe: int, row: int) -> Cells:
+        """Paint the stalls of a pipe, its work over them, and the cursor's instruction on top."""
+        instructions = inside.opened.program.instructions
+        cells = Cells(self.window.cells)
+        numbers = [number for number in inside.opened.program.block(block) if instructions[number].pipe == pipe]
+        for number in numbers:
+            if not instructions[number].cycles:
+                self._paint_instruction(inside, cells, row, number)
+        for place, number in enumerate(number for number in numbers if instructions[number].cycles):
+            self._paint_instruction(inside, cells, row, number, place)
+        if inside.number in numbers:
+            self._paint_instruction(inside, cells, row, inside.number)
+        cursor = self.window.cell_before(int(inside.opened.timing.end[inside.number]))
+        if block == inside.block and cells.is_blank(range(cursor, cursor + 1)):
+            cells.put(cursor, "│", "accent")
+        return cells
+
     def _block_lines(self, inside: Inside, block: int, top: int) -> list[Line]:
-        program, timing = inside.opened.program, inside.opened.timing
-        use, lines = inside.opened.pipe_use(block), list[Line]()
-        for row, (pipe, (busy, _)) in enumerate(use.items(), top):
-            cells, numbers = (
-                Cells(self.window.cells),
-                [n for n in program.block(block) if program.instructions[n].pipe == pipe],
-            )
-            work = [n for n in numbers if program.instructions[n].cycles]
-            for number in numbers:
-                if not program.instructions[number].cycles:
-                    self._paint(inside, cells, row, number, False)
-            for at, number in enumerate(work):
-                self._paint(inside, cells, row, number, bool(at % 2))
-            if inside.number in numbers:
-                self._paint(inside, cells, row, inside.number, False)
-            cursor = self.window.cell_before(int(timing.end[inside.number]))
-            if block == inside.block and 0 <= cursor < len(cells.glyphs) and not cells.inks[cursor]:
-                cells.put(cursor, "│", "accent")
+        lines = []
+        for row, (pipe, (busy, _)) in enumerate(inside.opened.pipe_use(block).items(), top):
             is_picked = block == inside.block and pipe == inside.instruction.pipe
             label: list[Span] = [(f"{PIPES[pipe]:<8}", "accent strong" if is_picked else "")]
-            lines.append(Line([*label, (f"{busy / timing.block_cycles[block]:>4.0%} ", "muted"), *cells.spans()]))
+            label.append((f"{busy / inside.opened.timing.block_cycles[block]:>4.0%} ", "muted"))
+            lines.append(Line([*label, *self._pipe_cells(inside, block, pipe, row).spans()]))
         return lines
 
-    def _picture(self, inside: Inside) -> list[Line]:
-        self._owners, program = {}, inside.opened.program
+    def paint(self) -> list[Line]:
+        inside = self.inside
+        if inside is None:
+            return []
+        self._owners = {}
         lines = self._block_lines(inside, inside.block, 0)
-        rows = len(lines) + 1
+        rows_per_block = len(lines) + 1
         for block in range(inside.block + 1, inside.opened.kernel.block_of(inside.opened.last) + 1):
-            if len(lines) + rows > self.size.height:
+            if len(lines) + rows_per_block > self.size.height:
                 break
-            lines.append(Line([(f"core {block % program.cores}, block {block}", "muted")]))
+            lines.append(Line([(f"core {block % inside.opened.program.cores}, block {block}", "muted")]))
             lines += self._block_lines(inside, block, len(lines))
         return lines
-
-    def render_line(self, y: int) -> Strip:
-        if self._frame is None and self.inside:
-            self._frame = self._picture(self.inside)
-        return self.draw(self._frame[y] if self._frame and y < len(self._frame) else Line())

@@ -12,23 +12,28 @@ from textual.binding import BindingType
 from textual.message import Message
 from textual.strip import Strip
 
-from npudbg.text import plain
+from npudbg.text import counted, plain
 from npudbg.trace import query
 from npudbg.tui.keys import key
-from npudbg.tui.messages import Go, Tell
-from npudbg.tui.widgets.pane import Line, ListPane, Span, cut, line, wrapped
+from npudbg.tui.messages import Go
+from npudbg.tui.widgets.lines import Line, Span, cut, line, wrapped
+from npudbg.tui.widgets.pane import ListPane
 
 PAGE_ROWS = 256
 _WIDEST_COLUMN = 72
+_LARGEST_GROUPED = 10**15
+"""Larger numbers are readings of a card's clock, which commas would only make longer."""
 
 
 class Spool:
-    """One thread fetches while another reads."""
+    """A query's rows, kept in a temporary file. One thread may fetch more while another reads."""
 
     def __init__(self, db: sqlite3.Connection, sql: str) -> None:
+        self.sql = sql
         self.names, self._cursor = query.execute(db, sql)
         self.task_column = query.task_column(self.names, sql)
-        self.count, self.finished = 0, False
+        self.count = 0
+        self.finished = False
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
         self._ends = [0]
         self._page = lru_cache(8)(self._read)
@@ -40,7 +45,8 @@ class Spool:
                     rows = self._cursor.fetchmany(PAGE_ROWS)
                 data = marshal.dumps(rows)
                 self._ends.append(self._ends[-1] + os.pwrite(self._file.fileno(), data, self._ends[-1]))
-                self.count, self.finished = self.count + len(rows), len(rows) < PAGE_ROWS
+                self.count += len(rows)
+                self.finished = len(rows) < PAGE_ROWS
         return self
 
     def _read(self, number: int) -> Any:
@@ -55,6 +61,8 @@ class Spool:
 def _text(value: object, name: str) -> str:
     if isinstance(value, int) and name == "address":
         return f"{value:#x}"
+    if isinstance(value, int) and name.endswith(("_ns", "_bytes")) and abs(value) < _LARGEST_GROUPED:
+        return f"{value:,}"
     return plain(query.cell_text(value[:200] if isinstance(value, str | bytes) else value))
 
 
@@ -80,19 +88,25 @@ class Results(ListPane):
         self._first_column = 0
 
     def say(self, text: str, ink: str) -> None:
-        self.spool, self.header_rows, self.keeps_highlight = None, 0, False
+        self.spool = None
+        self.header_rows = 0
+        self.keeps_highlight = False
         self._notice = wrapped(line(text, ink), max(self.size.width - 1, 40))
         self.set_titles("Results")
         self.set_count(len(self._notice))
 
     def show(self, spool: Spool, status: str = "") -> None:
         if spool is not self.spool:
-            self.spool, self.header_rows, self.keeps_highlight, self._first_column = spool, 1, True, 0
+            self.spool = spool
+            self.header_rows = 1
+            self.keeps_highlight = True
+            self._first_column = 0
             self._widths = [min(cell_len(plain(name)), _WIDEST_COLUMN) for name in spool.names]
-            self._numeric, self.index = [False] * len(spool.names), 0
+            self._numeric = [False] * len(spool.names)
+            self.index = 0
             self._measure(0, min(spool.count, PAGE_ROWS))
             self.scroll_to(y=0, animate=False, immediate=True)
-        rows = f"{spool.count:,}{'' if spool.finished else '+'} row{'s' * (spool.count != 1)}"
+        rows = counted(spool.count, "row") if spool.finished else f"{spool.count:,}+ rows"
         self.set_titles(f"Results · {rows if spool.count else 'no rows match'}", status)
         self.set_count(spool.count)
 
@@ -121,28 +135,29 @@ class Results(ListPane):
         self._first_column = min(max(self._first_column + columns, 0), max(len(self._widths) - 1, 0))
         self.refresh()
 
-    def action_follow(self) -> None:
-        if self.spool and self.count and self.row(self.index).target is None:
-            self.post_message(Tell("This row names no task. Select a column called task_id to go to one."))
-        super().action_follow()
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "follow" or (self.spool is not None and self.spool.task_column is not None)
 
     def _cells(self, cells: list[Span]) -> list[Span]:
         spans = []
-        for (text, ink), width, numeric in list(zip(cells, self._widths, self._numeric, strict=True))[
-            self._first_column :
-        ]:
+        for column in range(self._first_column, len(cells)):
+            text, ink = cells[column]
+            width = self._widths[column]
             text = cut(text, width)
-            padded = " " * (width - cell_len(text)) + text if numeric else set_cell_size(text, width)
+            padded = " " * (width - cell_len(text)) + text if self._numeric[column] else set_cell_size(text, width)
             spans.append((f" {padded} ", ink))
         return spans
 
     def row(self, index: int) -> Line:
         if self.spool is None:
             return self._notice[index]
-        values, names, linked = self.spool.row(index), self.spool.names, self.spool.task_column
-        inks = ["muted" if value is None else "accent" if at == linked else "" for at, value in enumerate(values)]
-        task_id = None if linked is None else values[linked]
-        cells = [(_text(value, name), ink) for value, name, ink in zip(values, names, inks, strict=True)]
+        values = self.spool.row(index)
+        task_column = self.spool.task_column
+        cells = []
+        for column, (name, value) in enumerate(zip(self.spool.names, values, strict=True)):
+            ink = "accent" if column == task_column else ""
+            cells.append((_text(value, name), "muted" if value is None else ink))
+        task_id = None if task_column is None else values[task_column]
         return Line(self._cells(cells), target=Go(task_id) if isinstance(task_id, int) else None)
 
     def render_line(self, y: int) -> Strip:

@@ -17,7 +17,8 @@ from npudbg.trace.rows import Frame
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Tell
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.pane import Line, ListPane, Span, line
+from npudbg.tui.widgets.lines import Line, Span, dotted, line
+from npudbg.tui.widgets.pane import ListPane
 
 _INKS = {
     Token.Comment: "comment",
@@ -35,6 +36,7 @@ _LONGEST_HIGHLIGHTED = 200_000
 
 @lru_cache(16)
 def highlighted(text: str, in_colour: bool) -> list[list[Span]]:
+    """Return the spans of each line of Python source."""
     text = text.expandtabs(4).removesuffix("\n")
     if len(text) > _LONGEST_HIGHLIGHTED or not in_colour:
         return [[(row, "")] for row in text.split("\n")]
@@ -64,6 +66,8 @@ class Source(ListPane):
         self._skip = 0
         self._label = ""
         self._in_colour = False
+        self._points_at_line = False
+        """False while the pane only shows the program, with no line that the cursor stands on."""
 
     def on_show(self) -> None:
         """The lexer takes longer to load than the first frame to draw, so colour comes with the next."""
@@ -71,7 +75,8 @@ class Source(ListPane):
             self.run_worker(self._colour())
 
     async def _colour(self) -> None:
-        await asyncio.sleep(_COLOUR_AFTER_S * ("pygments.lexers.python" not in sys.modules))
+        if "pygments.lexers.python" not in sys.modules:
+            await asyncio.sleep(_COLOUR_AFTER_S)
         self._in_colour = True
         if text := self.frame and self.text_of(self.frame.file):
             self._rows = highlighted(text, True)
@@ -81,49 +86,70 @@ class Source(ListPane):
     def frame(self) -> Frame | None:
         return self.frames[self.depth] if self.frames else None
 
+    @property
+    def has_stack(self) -> bool:
+        return bool(self.frames)
+
     def show(self, scene: Scene, wanted: Frame | None = None) -> None:
-        old, self.scene, trace = self.scene, scene, scene.trace
-        if old and (old.task, old.moment) == (scene.task, scene.moment) and wanted is None and self.frames:
+        """Show the line at the cursor, or the wanted one."""
+        old = self.scene
+        self.scene = scene
+        trace = scene.trace
+        has_moved = old is None or (old.task, old.moment) != (scene.task, scene.moment)
+        if not has_moved and wanted is None and self.frames:
             self.refresh()
-            return None
-        here, first = trace.stack_at(scene.moment, scene.task), trace.task(1) or trace.call(1)
-        stack_id = here or (first.stack_id if first else None)
-        self.frames, self.depth = trace.stack(stack_id), trace.telling_depth(stack_id)
-        if here is None:  # Before the first task, the program's own file says most.
+            return
+        stack_id = trace.stack_at(scene.moment, scene.task)
+        self._points_at_line = stack_id is not None or wanted is not None
+        if stack_id is not None:
+            self.frames = trace.stack(stack_id)
+            self.depth = trace.telling_depth(stack_id)
+        else:
+            self.frames = () if scene.task else self._program(scene)
             self.depth = max(len(self.frames) - 1, 0)
-        if scene.task is None and not self.frames and (program := trace.meta.get("program_file")):
-            self.frames = (Frame(program, 1, "<module>"),)
         if wanted:
             self.frames = self.frames if wanted in self.frames else (wanted,)
             self.depth = self.frames.index(wanted)
-        self._pointed = here is not None or wanted is not None
-        return self._load()
+        self._load()
+
+    def _program(self, scene: Scene) -> tuple[Frame, ...]:
+        """Return a stack that leads to the program's own file, which says most before the first task."""
+        first = scene.trace.task(1) or scene.trace.call(1)
+        if first and (frames := scene.trace.stack(first.stack_id)):
+            return frames
+        program = scene.trace.meta.get("program_file")
+        return (Frame(program, 1, "<module>"),) if program else ()
 
     def show_stack(self, scene: Scene, stack_id: int | None, label: str) -> None:
-        """A stack in place of the cursor's, with a label before its line."""
-        self.scene, self._pointed, self._label = scene, True, f"{label} · "
-        self.frames, self.depth = scene.trace.stack(stack_id), scene.trace.telling_depth(stack_id)
+        """Show a stack in place of the cursor's, with a label before its line."""
+        self.scene = scene
+        self._points_at_line = True
+        self._label = label
+        self.frames = scene.trace.stack(stack_id)
+        self.depth = scene.trace.telling_depth(stack_id)
         self._load()
 
     def text_of(self, file: str) -> str | None:
         return self.scene.trace.source(file) if self.scene else None
 
     def margin(self, file: str, number: int) -> list[Span]:
-        """What stands between a line's number and its code."""
+        """Return what stands between a line's number and its code."""
         return []
 
     def _load(self) -> None:
-        assert self.scene
-        frame, self._skip = self.frame, 0
+        frame = self.frame
+        self._skip = 0
         text = frame and self.text_of(frame.file)
         self._rows = highlighted(text, self._in_colour) if text else []
         self.set_count(max(len(self._rows) or len(self.frames), 1))
         if frame is None:
-            return self.set_titles("Source")
-        levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if len(self.frames) > 1 else ""
-        name = f"{frame.site} in {frame.function}" if self._pointed else frame.site.partition(":")[0]
-        self.set_titles(self._label + name, levels if self._pointed and not self._label else "")
-        return self.highlight(frame.line - 1 if self._rows else self.depth, centre=True)
+            self.set_titles("Source")
+            return
+        name = f"{frame.site} in {frame.function}" if self._points_at_line else frame.site.partition(":")[0]
+        has_levels = self._points_at_line and not self._label and len(self.frames) > 1
+        levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if has_levels else ""
+        self.set_titles(dotted(self._label, name), levels)
+        self.highlight(frame.line - 1 if self._rows else self.depth, centre=True)
 
     def on_resize(self) -> None:
         self.highlight(self.index, centre=True)
@@ -148,7 +174,8 @@ class Source(ListPane):
             self.post_message(Execute(f"delete {' '.join(numbers)}" if numbers else f"break {at.site}"))
 
     def edit(self) -> None:
-        at, editor = self.picked, os.environ.get("VISUAL") or os.environ.get("EDITOR")
+        at = self.picked
+        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
         if at is None or not Path(at.file).is_file():
             self.post_message(Tell("That file is not on this machine. The pane shows the trace's copy.", True))
         elif not editor:
@@ -161,13 +188,14 @@ class Source(ListPane):
                 self.post_message(Tell(f"Cannot start {editor}: {error}. Check $EDITOR.", True))
 
     def _stack_row(self, index: int) -> Line:
-        """With no source in the trace, the stack stands in for it."""
+        """Return a frame of the stack, which stands in for source that the trace lacks."""
         if not self.frames:
             imported = self.scene and self.scene.trace.is_imported
             return line(
                 "No stack here. Profile with with_stack=True." if imported else "No call has been made.", "muted"
             )
-        frame, here = self.frames[index], index == self.depth
+        frame = self.frames[index]
+        here = index == self.depth
         spans = [("▶ " if here else "  ", "accent"), (frame.site, ""), (f" in {frame.function}", "muted")]
         return Line(spans, ink="here" if here else "")
 
@@ -175,11 +203,12 @@ class Source(ListPane):
         frame = self.frame
         if frame is None or not self._rows or self.scene is None:
             return self._stack_row(index)
-        here = self._pointed and index + 1 == frame.line
+        here = self._points_at_line and index + 1 == frame.line
         marked = any(point.is_at(frame._replace(line=index + 1)) for point in self.scene.breakpoints)
         gutter = [("●" if marked else " ", "fail"), ("▶" if here else " ", "accent")]
         gutter.append((f"{index + 1:>{len(str(self.count))}} ", "accent" if here else "muted"))
-        code, skip = [], self._skip
+        code = []
+        skip = self._skip
         for text, ink in self._rows[index]:
             code.append((text[skip:], ink))
             skip = max(skip - len(text), 0)

@@ -1,77 +1,33 @@
-"""A tensor as a grid of numbers, as hex, or as a heat map, and its histogram."""
+"""The inspector's panes: a tensor as numbers, hex, a heat map or a picture, and its histogram."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-import numpy as np
 from textual import events
 from textual.binding import BindingType
 from textual.message import Message
 from textual.strip import Strip
 
 from npudbg.analysis import statistics
-from npudbg.analysis.values import Values
-from npudbg.kernels.tensors import Array, widened
 from npudbg.tui.keys import key
-from npudbg.tui.widgets.pane import Line, ListPane, Span, TextPane, line, wrapped
+from npudbg.tui.widgets import tensor_pictures
+from npudbg.tui.widgets.lines import Line, bar, line, wrapped
+from npudbg.tui.widgets.pane import ListPane, TextPane
+from npudbg.tui.widgets.tensor_data import Loaded
 
-MODES = ("grid", "hex", "heat map")
-_RAMP = ["#2c1a55", "#3b3f88", "#35618d", "#2a7f8e", "#219c89", "#3dbb74", "#8bd646", "#e8e419"]
-_SHADES = ".:-=+*#@"
-_BINS = 64
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A selection from a tensor, with all that is slow to work out. The arrays are flat."""
-
-    shape: tuple[int, ...]
-    raw: Array
-    numbers: Array
-    known: Array | None
-    changed: Array | None
-    coordinates: list[Array]
-    """For each axis of the whole tensor, each element's index along it, in the selection's shape."""
-    statistics: statistics.Statistics
-    histogram: Array
-
-    @classmethod
-    def of(cls, values: Values, changed: Array | None, coordinates: list[Array]) -> "Loaded":
-        raw, found = np.ravel(values.array), statistics.summarize(values)
-        finite = statistics.finite_elements(values)
-        shares = _shares(finite, found) if finite.size else np.zeros(0)
-        counts = np.bincount(np.minimum((shares * _BINS).astype(np.intp), _BINS - 1), minlength=_BINS)
-        known, changed = (None if mask is None else np.ravel(mask) for mask in (values.known, changed))
-        return cls(values.array.shape, raw, widened(raw), known, changed, coordinates, found, counts)
-
-    def index_of(self, element: int) -> list[int]:
-        at = np.unravel_index(element, self.shape)
-        return [int(along[at]) for along in self.coordinates]
-
-    def text(self, element: int) -> Span:
-        if self.known is not None and not self.known[element]:
-            return "?", "muted"
-        text, changed = (
-            statistics.number(self.numbers[element].item()),
-            self.changed is not None and self.changed[element],
-        )
-        return (
-            text,
-            "fail strong" if "N" in text or "Inf" in text else "warn" if changed else "muted" if text == "0" else "",
-        )
+_HEX_LABEL_WIDTH = 16
+_FLOAT_WIDTH = 10
+_MOST_BARS = 32
 
 
-def _shares(numbers: Array, found: statistics.Statistics) -> Array:
-    """Where each number lies between the least and the greatest, from 0 to 1."""
-    low, high = float(found.min or 0) / 2, float(found.max or 0) / 2
-    return np.asarray((numbers.astype(np.float64) / 2 - low) / ((high - low) or 1))
+def _power_of_two_up_to(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)
 
 
 class TensorPane(ListPane):
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("right,l", "sideways(1)", "Move right"),
-        key("left,h", "sideways(-1)", "Move left"),
+        key("right,l", "sideways(1)", "Move right, or to the next picture of a batch"),
+        key("left,h", "sideways(-1)", "Move left, or to the previous picture"),
     ]
 
     class Moved(Message):
@@ -80,67 +36,109 @@ class TensorPane(ListPane):
     def __init__(self) -> None:
         super().__init__("Tensor")
         self.loaded: Loaded | None = None
-        self.mode, self.element, self.address = 0, 0, 0
-        self._columns, self._cell, self._label, self._left = 1, 1, 0, 0
-        self._notice: list[Line] = []
-        self._heat: list[Line] = []
+        self.element = 0
+        self.mode = "grid"
+        """grid, hex, heat map or picture."""
+        self._chosen_mode: str | None = None
+        self._columns = 1
+        self._cell_width = 1
+        self._label_width = 0
+        self._first_column = 0
+        self._fixed_rows: list[Line] = []
+        """The rows of a notice, a heat map or a picture."""
+
+    @property
+    def is_table(self) -> bool:
+        return self.loaded is not None and self.mode in ("grid", "hex")
+
+    @property
+    def _modes(self) -> list[str]:
+        can_be_picture = self.loaded and tensor_pictures.picture_layout(self.loaded.shape)
+        return ["grid", "hex", "heat map", "picture"] if can_be_picture else ["grid", "hex", "heat map"]
 
     def say(self, text: str, ink: str = "muted") -> None:
-        self.loaded, self.header_rows = None, 0
-        self._notice = wrapped(line(text, ink), max(self.size.width - 1, 40))
-        self.set_count(len(self._notice))
+        self.loaded = None
+        self.header_rows = 0
+        self._fixed_rows = wrapped(line(text, ink), max(self.size.width - 1, 40))
+        self.set_count(len(self._fixed_rows))
 
-    def show(self, loaded: Loaded, element: int | None = None) -> None:
+    def show(self, loaded: Loaded, element: int | None, is_photograph: bool) -> None:
+        """Show a tensor in the mode that the user chose, or else in the one that suits it. `element` is to blame."""
         self.loaded = loaded
         self.element = min(self.element if element is None else element, loaded.raw.size - 1)
+        suitable = "picture" if is_photograph and element is None else "grid"
+        self.mode = self._chosen_mode if self._chosen_mode in self._modes else suitable
+        self.lay_out()
+
+    def next_mode(self) -> None:
+        self.mode = self._chosen_mode = self._modes[(self._modes.index(self.mode) + 1) % len(self._modes)]
         self.lay_out()
 
     def on_resize(self) -> None:
         self.lay_out()
 
+    def _lay_out_table(self, loaded: Loaded) -> None:
+        count = loaded.raw.size
+        if self.mode == "hex":
+            self._label_width = _HEX_LABEL_WIDTH
+            self._cell_width = 2 * loaded.raw.itemsize + 2
+        else:
+            self._label_width = len(self._row_name(count - 1)) + 1
+            texts = [
+                statistics.number(loaded.statistics.min),
+                statistics.number(loaded.statistics.max),
+                str(count - 1)[:5],
+            ]
+            self._cell_width = (_FLOAT_WIDTH if loaded.numbers.dtype.kind == "f" else max(map(len, texts))) + 2
+        has_own_rows = len(loaded.shape) > 1 and self.mode == "grid"
+        self._columns = loaded.shape[-1] if has_own_rows else min(_power_of_two_up_to(self._visible_columns), count)
+        self.set_count(-(-count // self._columns))
+
     def lay_out(self) -> None:
-        loaded, width = self.loaded, max(self.size.width - 1, 1)
+        loaded = self.loaded
         if loaded is None:
             return
-        count, item = loaded.raw.size, loaded.raw.itemsize
-        self._label = len(self._row_name(count - 1)) + 1 if self.mode == 0 else 16
-        ends = [statistics.number(value) for value in (loaded.statistics.min, loaded.statistics.max)]
-        digits = 10 if loaded.numbers.dtype.kind == "f" else max(map(len, [*ends, str(count - 1)[:5]]))
-        self._cell = digits + 2 if self.mode == 0 else 2 * item + 2
-        fitting = 1 << max((width - self._label) // self._cell, 1).bit_length() - 1
-        self._columns = loaded.shape[-1] if len(loaded.shape) > 1 and self.mode != 1 else min(fitting, count)
-        self.header_rows = int(self.mode != 2)
-        if self.mode == 2:
-            self._heat = _heat_map(loaded, width + 1, max(self.size.height, 1), self.app.no_color)
-        self.set_count(len(self._heat) if self.mode == 2 else -(-count // self._columns))
+        self.header_rows = 1 if self.is_table else 0
+        room = max(self.size.width, 1), max(self.size.height, 1), self.app.no_color
+        if self.is_table:
+            self._lay_out_table(loaded)
+        else:
+            if self.mode == "picture":
+                self._fixed_rows = tensor_pictures.picture(loaded, self.element // prod(loaded.shape[-3:]), *room)
+            else:
+                self._fixed_rows = tensor_pictures.heat_map(loaded, *room)
+            self.set_count(len(self._fixed_rows))
         self.select(self.element)
 
     def select(self, element: int) -> None:
         assert self.loaded
         self.element = min(max(element, 0), self.loaded.raw.size - 1)
         row, column = divmod(self.element, self._columns)
-        self._left = min(max(self._left, column - self._visible_columns + 1), column)
-        self.highlight(0 if self.mode == 2 else row)
+        self._first_column = min(max(self._first_column, column - self._visible_columns + 1), column)
+        self.highlight(row if self.is_table else 0)
         self.post_message(self.Moved())
 
     @property
     def _visible_columns(self) -> int:
-        return max((self.size.width - 1 - self._label) // self._cell, 1)
+        return max((self.size.width - 1 - self._label_width) // self._cell_width, 1)
 
     def action_move(self, rows: int) -> None:
-        if self.loaded and self.mode != 2:
+        if self.is_table:
             self.select(min(max(self.index + rows, 0), self.count - 1) * self._columns + self.element % self._columns)
 
-    def action_sideways(self, elements: int) -> None:
-        if self.loaded:
-            self.select(self.element + elements)
+    def action_sideways(self, change: int) -> None:
+        if self.loaded and self.mode == "picture":
+            self.select(self.element + change * prod(self.loaded.shape[-3:]))
+            self.lay_out()
+        elif self.loaded:
+            self.select(self.element + change)
 
     def on_click(self, event: events.Click) -> None:
         event.prevent_default()
         offset = event.get_content_offset(self)
-        if self.loaded and offset and offset.y and self.mode != 2:
-            column = min(max(offset.x - self._label, 0) // self._cell + self._left, self._columns - 1)
-            self.select((offset.y - 1 + round(self.scroll_y)) * self._columns + column)
+        if self.is_table and offset and offset.y:
+            column = max(offset.x - self._label_width, 0) // self._cell_width + self._first_column
+            self.select((offset.y - 1 + round(self.scroll_y)) * self._columns + min(column, self._columns - 1))
 
     def _row_name(self, element: int) -> str:
         assert self.loaded
@@ -148,81 +146,55 @@ class TensorPane(ListPane):
         return ",".join(map(str, index[:-1] if len(self.loaded.shape) > 1 and len(index) > 1 else index))
 
     def _visible(self, row: int) -> range:
+        """Return the elements of a row that are in view."""
         assert self.loaded
         start = row * self._columns
-        stop = min(start + min(self._left + self._visible_columns, self._columns), self.loaded.raw.size)
-        return range(start + self._left, stop)
+        stop = start + min(self._first_column + self._visible_columns, self._columns)
+        return range(start + self._first_column, min(stop, self.loaded.raw.size))
 
     def row(self, index: int) -> Line:
         loaded = self.loaded
-        if loaded is None or self.mode == 2:
-            return (self._heat if loaded else self._notice)[index]
+        if loaded is None or not self.is_table:
+            return self._fixed_rows[index]
         first = index * self._columns
-        name = self._row_name(first) if self.mode == 0 else f"+{first * loaded.raw.itemsize:#x}"
-        spans = [(f"{name:>{self._label - 1}} ", "muted")]
+        name = self._row_name(first) if self.mode == "grid" else f"+{first * loaded.raw.itemsize:#x}"
+        spans = [(f"{name:>{self._label_width - 1}} ", "muted")]
         for element in self._visible(index):
             text, ink = loaded.text(element)
-            if self.mode == 1:
-                text = "??" * loaded.raw.itemsize if text == "?" else loaded.raw[element : element + 1].tobytes().hex()
-            mark = "*" if loaded.changed is not None and loaded.changed[element] else " "
-            spans.append((f"{text:>{self._cell - 1}}{mark}", f"{ink} selected" if element == self.element else ink))
+            if self.mode == "hex":
+                data = loaded.raw[element : element + 1].tobytes()
+                text = data.hex() if loaded.is_known(element) else "??" * len(data)
+            mark = "*" if loaded.has_changed(element) else " "
+            spans.append(
+                (f"{text:>{self._cell_width - 1}}{mark}", f"{ink} selected" if element == self.element else ink)
+            )
         return Line(spans)
 
+    def _column_name(self, loaded: Loaded, element: int) -> str:
+        if self.mode == "hex":
+            return f"+{element * loaded.raw.itemsize:x}"
+        return str(loaded.index_of(element)[-1]) if len(loaded.shape) > 1 else f"+{element}"
+
     def render_line(self, y: int) -> Strip:
-        index, loaded = y - self.header_rows + round(self.scroll_y), self.loaded
-        if loaded and y < self.header_rows:
-            along = len(loaded.shape) > 1 and self.mode == 0
-            offsets = [e if self.mode == 0 else e * loaded.raw.itemsize for e in self._visible(0)]
-            names = [str(loaded.index_of(e)[-1]) if along else f"+{e:{'x' if self.mode else 'd'}}" for e in offsets]
-            return self.draw(line(" " * self._label + "".join(f"{n:>{self._cell - 1}} " for n in names), "muted"))
+        if self.loaded and y < self.header_rows:
+            names = [f"{self._column_name(self.loaded, one):>{self._cell_width - 1}} " for one in self._visible(0)]
+            return self.draw(line(" " * self._label_width + "".join(names), "muted"))
+        index = y - self.header_rows + round(self.scroll_y)
         return self.draw(self.row(index) if index < self.count else Line())
 
 
-def _pooled(matrix: Array, rows: int, columns: int, how: np.ufunc) -> tuple[Array, Array]:
-    """The matrix reduced or stretched to that size, and how many elements each cell has."""
-    counts = np.ones((1, 1))
-    for axis, wanted in enumerate((rows, columns)):
-        starts = np.arange(wanted) * matrix.shape[axis] // wanted
-        sizes = np.maximum(np.diff(starts, append=matrix.shape[axis]), 1)
-        matrix, counts = how.reduceat(matrix, starts, axis), counts * np.expand_dims(sizes, 1 - axis)
-    return matrix, counts
-
-
-def _heat_map(loaded: Loaded, width: int, height: int, plain: bool) -> list[Line]:
-    """Each character is two cells, one above the other, with the mean of the elements under it."""
-    shape = (prod(loaded.shape[:-1]), loaded.shape[-1]) if loaded.shape else (1, 1)
-    numbers, room = loaded.numbers.reshape(shape), max(height - 1, 1) * (1 if plain else 2)
-    rows, columns = (
-        size * (most // size) if size <= most else most for size, most in zip(shape, (room, width), strict=True)
-    )
-    rows = min(rows, max(2 * shape[0] * max(columns // shape[1], 1), 4)) if shape[0] <= room else rows
-    bad = ~np.isfinite(numbers)
-    sums, counts = _pooled(
-        np.where(bad, 0, _shares(np.where(bad, 0, numbers), loaded.statistics)), rows, columns, np.add
-    )
-    levels = np.clip(sums / counts * len(_RAMP), 0, len(_RAMP) - 1).astype(int)
-    if loaded.known is not None:
-        levels[_pooled(~loaded.known.reshape(shape), rows, columns, np.logical_or)[0]] = -2
-    levels[_pooled(bad, rows, columns, np.logical_or)[0]] = -1
+def _facts(loaded: Loaded) -> list[Line]:
+    found = loaded.statistics
     lines = []
-    for top in range(0, rows, 1 if plain else 2):
-        spans: list[Span] = []
-        for upper, lower in zip(levels[top], levels[top if plain else min(top + 1, rows - 1)], strict=True):
-            if min(upper, lower) < 0:
-                spans.append(("!", "fail bar strong") if -1 in (upper, lower) else ("?", "muted"))
-            else:
-                spans.append((_SHADES[upper], "") if plain else ("▀", f"{_RAMP[upper]} on{_RAMP[lower]}"))
-        lines.append(Line(spans))
-    scale = [(shade * 2, "") if plain else ("██", colour) for shade, colour in zip(_SHADES, _RAMP, strict=True)]
-    low, high = (statistics.number(value) for value in (loaded.statistics.min, loaded.statistics.max))
-    legend = [
-        (f"{low} ", "muted"),
-        *scale,
-        (f" {high}   ", "muted"),
-        ("!", "fail bar strong"),
-        (" NaN or Inf", "muted"),
-    ]
-    return [*lines, Line(legend)]
+    if found.min is not None:
+        for name, value in (("min", found.min), ("max", found.max), ("mean", found.mean)):
+            lines.append(Line([(name, "muted")], [(statistics.number(value), "")]))
+    counts = [("NaN", found.nan, "fail strong"), ("Inf", found.inf, "fail strong")]
+    if found.not_recorded:
+        counts.append(("not recorded", found.not_recorded, "warn"))
+    if loaded.changed is not None:
+        counts.append(("* changed", int(loaded.changed.sum()), "warn"))
+    return lines + [Line([(name, "muted")], [(f"{count:,}", ink if count else "")]) for name, count, ink in counts]
 
 
 class Histogram(TextPane):
@@ -234,28 +206,22 @@ class Histogram(TextPane):
         self.loaded = loaded
         self.on_resize()
 
+    def _bars(self, loaded: Loaded, rows: int) -> list[Line]:
+        low = loaded.statistics.min
+        high = loaded.statistics.max
+        count = min(_power_of_two_up_to(rows), _MOST_BARS)
+        if low is None or high is None or low == high or count < 2:
+            return []
+        heights = loaded.histogram.reshape(count, -1).sum(1).tolist()
+        count_width = len(f"{max(heights):,}") + 1
+        cells = max(self.size.width - 10 - count_width, 1)
+        lines = [Line([(f"{'from':>9}", "muted")], [("count", "muted")])]
+        for index, height in enumerate(heights):
+            edge = low * (1 - index / count) + high * index / count
+            spans = [(f"{edge:>9.{4 if 1 <= abs(edge) < 10_000 else 3}g} ", "muted"), (bar(height / max(heights), cells), "vector")]
+            lines.append(Line(spans, [(f"{height:,}" if height else "", "muted")]))
+        return lines
+
     def on_resize(self) -> None:
-        loaded = self.loaded
-        if loaded is None:
-            return self.set_lines([])
-        found = loaded.statistics
-        facts = {name: statistics.number(getattr(found, name)) for name in ("min", "max", "mean")}
-        counts = {"NaN": found.nan, "Inf": found.inf, "not recorded": found.not_recorded or None}
-        counts["* changed"] = None if loaded.changed is None else int(loaded.changed.sum())
-        lines = [Line([(name, "muted")], [(text, "")]) for name, text in facts.items() if found.min is not None]
-        for name, count in counts.items():
-            if count is not None:
-                ink = "" if not count else "fail strong" if name in ("NaN", "Inf") else "warn"
-                lines.append(Line([(name, "muted")], [(f"{count:,}", ink)]))
-        bars = min(1 << max(self.size.height - len(lines) - 1, 1).bit_length() - 1, 32)
-        if found.min is not None and found.max is not None and found.min != found.max and bars > 1:
-            merged, room = loaded.histogram.reshape(bars, -1).sum(1), max(self.size.width - 11, 1)
-            lines.append(Line())
-            for at, count in enumerate(merged):
-                edge, eighths = (
-                    found.min * (1 - at / bars) + found.max * at / bars,
-                    -(-count * room * 8 // merged.max()),
-                )
-                bar = "█" * (eighths // 8) + ("", *"▏▎▍▌▋▊▉")[eighths % 8]
-                lines.append(Line([(f"{edge:>9.3g} ", "muted"), (bar, "vector")], [("", "")]))
-        return self.set_lines(lines)
+        facts = _facts(self.loaded) if self.loaded else []
+        self.set_lines(facts + self._bars(self.loaded, self.size.height - len(facts) - 1) if self.loaded else [])
