@@ -33,7 +33,9 @@ def _change(before: int, after: int) -> Span:
 
 def _summary(side: Side, other: Side | None) -> list[Line]:
     """List a trace's totals. With `other`, each also has its change from that trace's."""
-    rows: list[tuple[str, int, int, Callable[[int], str]]] = [("device time", sum(side.time), sum(other.time) if other else 0, duration)]
+    rows: list[tuple[str, int, int, Callable[[int], str]]] = [
+        ("device time", sum(side.time), sum(other.time) if other else 0, duration)
+    ]
     for index, name in enumerate(SPLIT_NAMES):
         rows.append((f"  {name}", side.time[index], other.time[index] if other else 0, duration))
     rows.append(("peak memory", side.peak_bytes, other.peak_bytes if other else 0, size))

@@ -58,7 +58,10 @@ def dotted(*parts: str | None) -> str:
 def legend_names(sites: Sequence[str]) -> list[str]:
     """Shorten sites such as `main.py:4 via kit.py:9` to their first part, or to their last where the first repeats."""
     firsts = [site.partition(" ")[0] for site in sites]
-    return [first if firsts.count(first) == 1 else site.rpartition(" ")[2] for first, site in zip(firsts, sites, strict=True)]
+    return [
+        first if firsts.count(first) == 1 else site.rpartition(" ")[2]
+        for first, site in zip(firsts, sites, strict=True)
+    ]
 
 
 def width_of(spans: Sequence[Span]) -> int:

@@ -218,7 +218,10 @@ class Histogram(TextPane):
         lines = [Line([(f"{'from':>9}", "muted")], [("count", "muted")])]
         for index, height in enumerate(heights):
             edge = low * (1 - index / count) + high * index / count
-            spans = [(f"{edge:>9.{4 if 1 <= abs(edge) < 10_000 else 3}g} ", "muted"), (bar(height / max(heights), cells), "vector")]
+            spans = [
+                (f"{edge:>9.{4 if 1 <= abs(edge) < 10_000 else 3}g} ", "muted"),
+                (bar(height / max(heights), cells), "vector"),
+            ]
             lines.append(Line(spans, [(f"{height:,}" if height else "", "muted")]))
         return lines
 
