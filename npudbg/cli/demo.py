@@ -3,11 +3,12 @@
 import sys
 import tempfile
 from pathlib import Path
+from textwrap import fill
 
 import click
 
 from npudbg.cli.output import among, force_option, has_terminal, output_option, say
-from npudbg.cli.tables import print_table
+from npudbg.cli.tables import print_table, screen_width
 from npudbg.demos import DEMOS, TOUR
 from npudbg.text import counted, duration, size
 from npudbg.trace.queries import totals
@@ -43,7 +44,7 @@ def command(name: str, listing: bool, output: Path | None, force: bool) -> None:
     """
     if listing:
         for demo in DEMOS.values():
-            say(f"{demo.name:<24}{demo.summary}")
+            say(fill(f"{demo.name:<24}{demo.summary}", screen_width(), subsequent_indent=" " * 24))
         return
     from npudbg.runner.demo import record_demo
 
