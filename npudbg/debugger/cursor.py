@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from npudbg.analysis import findings
 from npudbg.debugger.conditions import Breakpoint
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.runner.orders import Resume
+from npudbg.runner.orders import LinePause, Resume
 from npudbg.trace import query
 from npudbg.trace.queries import stops
 from npudbg.trace.queries import task_conditions as tasks
 from npudbg.trace.queries.task_conditions import ALWAYS, NEVER, Condition, all_of, any_of, matching
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import END, LAST_ID, START, Finding, Moment, Task
+from npudbg.trace.rows import END, LAST_ID, START, Finding, Frame, Moment, Task
 
 if TYPE_CHECKING:
     from npudbg.analysis.kernel import Inside
@@ -61,6 +61,7 @@ class Cursor:
         self.breakpoints: list[Breakpoint] = []
         self.filter = ALWAYS
         self.cancel = threading.Event()
+        self._at_line: tuple[LinePause, Position] | None = None
 
     @property
     def position(self) -> Position:
@@ -70,6 +71,26 @@ class Cursor:
     def position(self, position: Position) -> None:
         self._position = position
         self.inside = None
+
+    @property
+    def line(self) -> LinePause | None:
+        """The line of plain Python on which a live program stands, while the cursor is there too."""
+        paused = self.live.paused if self.live else None
+        if self._at_line and paused and paused.line is self._at_line[0] and self.position == self._at_line[1]:
+            return paused.line
+        return None
+
+    def _stop_at_line(self) -> Stop | None:
+        """Move to the line on which a live program has paused, unless the cursor has just come from there."""
+        paused = self.live.paused if self.live else None
+        if paused is None or paused.line is None or self.line:
+            return None
+        point = next((point for point in self.breakpoints if point.is_at(Frame(*paused.line.frames[0]))), None)
+        if point is None:
+            return None
+        self.position = self.frontier()
+        self._at_line = paused.line, self.position
+        return Stop("breakpoint", point)
 
     def interrupt(self) -> None:
         """Stop a long move, from another thread."""
@@ -149,15 +170,18 @@ class Cursor:
             found.append(finding)
         return [one for one in found if (one.position.moment > now if forward else one.position.moment < now)]
 
-    def _resume(self, live: LiveRun, watched: Condition, is_first: bool) -> None:
+    def _resume(self, live: LiveRun, watched: Condition, is_first: bool, is_continuing: bool) -> None:
         """Let the program run to its next pause. It need not pause again after a task that nothing watches."""
+        order = Resume(watches=watched != NEVER, has_new_conditions=is_first)
         paused_after = self.trace.task(live.paused.task_id) if live.paused and live.paused.task_id else None
-        is_unwatched = False
         if not is_first and paused_after and paused_after.status == "ok":
-            is_unwatched = not matching(self.trace, watched, [paused_after.id])
+            order.matches_nothing = not matching(self.trace, watched, [paused_after.id])
+        if is_continuing:  # A condition is about a task, which a plain line does not have.
+            sites = [point.site for point in self.breakpoints if point.site and not point.expression]
+            order.lines = [(site.path_ending, site.line) for site in sites]
         try:
             with suppress(Cancelled):
-                live.resume(Resume(watched != NEVER, is_unwatched, forget=is_first), self.cancel)
+                live.resume(order, self.cancel)
         finally:
             self.trace.refresh()
 
@@ -188,12 +212,14 @@ class Cursor:
             live = self.live
             if not forward or live is None or live.exit_code is not None:
                 return None
+            if is_continuing and (at_line := self._stop_at_line()):
+                return at_line
             is_stalled = has_resumed and live.paused is not None and live.paused.reason == "stall"
             if is_stalled or self.cancel.is_set():
                 self.position = max(self.position, self.frontier(), key=lambda position: position.moment)
                 return Stop("stall" if is_stalled else "pause")
             start = max(start, self.present().moment)
-            self._resume(live, watched, is_first=not has_resumed)
+            self._resume(live, watched, not has_resumed, is_continuing)
             has_resumed = True
 
     def step(self, forward: bool, stream_id: int | None = None) -> Stop:

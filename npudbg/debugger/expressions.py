@@ -29,7 +29,7 @@ _SHORT_TYPES = {
 }
 _SHORT_TYPES |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
 _SHORT_TYPES |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
-_TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
+TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
 
 
 def integer(text: str, what: str) -> int:
@@ -120,7 +120,9 @@ class Tensor(NamedTuple):
         """Return the address and size of the range from the first selected element to the last."""
         spec = self.operand.spec
         strides = [int(np.prod(spec.shape[axis + 1 :])) * spec.item_bytes for axis in range(len(spec.shape))]
-        if self.operand.pitch:
+        if self.operand.strides:
+            strides = list(self.operand.strides)
+        elif self.operand.pitch:
             strides[:1] = [self.operand.pitch]
         offsets = []  # For each axis, what it adds to the offset of each selected element.
         for axis, stride in enumerate(strides):
@@ -145,7 +147,7 @@ def _within(inside: Inside, found: re.Match[str]) -> Tensor:
 
 def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | None = None) -> Tensor:
     """Parse `in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
-    found = _TENSOR.fullmatch(text.strip())
+    found = TENSOR.fullmatch(text.strip())
     is_operand = found and re.fullmatch(r"(in|out)\d+", found[1])
     if found and inside and not is_operand:
         return _within(inside, found)

@@ -9,7 +9,8 @@ from contextlib import suppress
 import msgspec
 
 from npudbg._core.engine import Status, Task
-from npudbg.runner.orders import Hold, Order, Paused, Resume
+from npudbg.runner.line_stops import LineStops
+from npudbg.runner.orders import Hold, LinePause, Order, Paused, Resume
 from npudbg.runtime.host.simulation import Simulation
 from npudbg.runtime.ops import streams
 from npudbg.trace.rows import FIRST_NONFINITE
@@ -18,17 +19,21 @@ from npudbg.trace.rows import FIRST_NONFINITE
 class Control:
     def __init__(self, simulation: Simulation, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._simulation, self._cluster = simulation, simulation.cluster
+        self._simulation = simulation
+        self._cluster = simulation.cluster
         self._socket = socket.socket(fileno=descriptor)
         self._orders = self._socket.makefile("rb")
-        self._watching = True
-        self._dull: set[tuple[int, int, int]] = set()
+        self._is_watched = True
+        self._unmatched: set[tuple[int, int, int]] = set()
+        """The launch, stack and stream of tasks that match no breakpoint."""
+        self._line_stops = LineStops(lambda: self._cluster.engine.task_count, self._pause_at_line)
         self._holds: list[tuple[int, str, int, int, bool]] = []
         self._simulation.is_debugged = True
         self._cluster.engine.on_task = self._after_task
         self._cluster.on_pause_point = self.pause
 
     def detach(self) -> None:
+        self._line_stops.watch([])
         self._simulation.is_debugged = False
         self._cluster.engine.on_task = None
         self._cluster.on_pause_point = lambda reason: None
@@ -41,29 +46,49 @@ class Control:
 
     def _after_task(self, task: Task) -> None:
         key = task.launch.id, task.stack_id, task.stream.id
-        alarming = task.status != Status.OK or task.magnitude == FIRST_NONFINITE
-        if alarming or (self._watching and key not in self._dull) or self._asked_to_pause():  # noqa: SIM102
-            if self.pause("task", task.id).dull:
-                self._dull.add(key)
+        went_wrong = task.status != Status.OK or task.magnitude == FIRST_NONFINITE
+        may_match = self._is_watched and key not in self._unmatched
+        if not (went_wrong or may_match or self._asked_to_pause()):
+            self._line_stops.follow_this_thread()
+        elif self.pause("task", task.id).matches_nothing:
+            self._unmatched.add(key)
 
-    def _send(self, reason: str, task_id: int | None) -> None:
+    def _pause_at_line(self, line: LinePause) -> None:
+        """Pause inside the runtime, where this thread keeps its turn and the device has caught up with it."""
+        gate = self._cluster.gate
+        me = gate.current()
+        gate.enter(me, 0)
+        try:
+            self._cluster.recording.keep_source(line.frames[0][0])
+            self.pause("line", line=line)
+        finally:
+            gate.leave(me)
+
+    def _send(self, paused: Paused) -> None:
         self._simulation.write_unfinished()
-        self._socket.sendall(msgspec.json.encode(Paused(reason, task_id)) + b"\n")
+        self._socket.sendall(msgspec.json.encode(paused) + b"\n")
 
-    def pause(self, reason: str, task_id: int | None = None) -> Resume:
+    def _hold(self, order: Hold, reason: str) -> None:
+        """Hold or release a stream. That changes the schedule, so it is recorded for a replay to do the same."""
+        self._holds.append((self._cluster.engine.progress, reason, order.device, order.number, order.held))
+        self._cluster.recording.meta("holds", json.dumps(self._holds))
+        streams.hold(self._cluster, order.device, order.number, order.held)
+
+    def pause(self, reason: str, task_id: int | None = None, line: LinePause | None = None) -> Resume:
+        """Tell the parent why the program stands, and carry out its orders until one says to go on."""
         with suppress(Exception):
             sys.stdout.flush()
-        self._send(reason, task_id)
-        for line in self._orders:
-            order: Order = msgspec.json.decode(line, type=Order)
+        paused = Paused(reason, task_id, line)
+        self._send(paused)
+        for text in self._orders:
+            order: Order = msgspec.json.decode(text, type=Order)
             if isinstance(order, Resume):
-                self._watching = order.watching
-                if order.forget:
-                    self._dull.clear()
+                self._is_watched = order.watches
+                if order.has_new_conditions:
+                    self._unmatched.clear()
+                self._line_stops.watch(order.lines)
                 return order
-            if isinstance(order, Hold):  # It changes the schedule, so a replay must do the same.
-                self._holds.append((self._cluster.engine.progress, reason, order.device, order.number, order.held))
-                self._cluster.recording.meta("holds", json.dumps(self._holds))
-                streams.hold(self._cluster, order.device, order.number, order.held)
-                self._send(reason, task_id)
+            if isinstance(order, Hold):
+                self._hold(order, reason)
+                self._send(paused)
         os._exit(1)  # The parent has gone.

@@ -28,10 +28,15 @@ class LiveRun:
     """A program that goes on only when it is told to. Its output collects in a file, or else goes to `output_fd`."""
 
     def __init__(
-        self, program: str, arguments: Sequence[str], options: Options, trace: Path | None, replace: bool,
+        self,
+        program: str,
+        arguments: Sequence[str],
+        options: Options,
+        trace: Path | None,
+        replace: bool,
         output_fd: int | None = None,
-    ) -> None:  # fmt: skip
-        self._what = program, arguments, options
+    ) -> None:
+        self._command = program, arguments, options
         self._output_fd = output_fd
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as this object
         self.held: set[tuple[int, int]] = set()
@@ -42,9 +47,16 @@ class LiveRun:
         output = self._output.fileno() if self._output_fd is None else self._output_fd
         with theirs:
             self.run = Run(
-                *self._what, trace, replace, theirs.fileno(), stdin=subprocess.DEVNULL, stdout=output,
-                stderr=output, env=os.environ | {"PYTHONUNBUFFERED": "1"}, process_group=0,
-            )  # fmt: skip
+                *self._command,
+                trace,
+                replace,
+                theirs.fileno(),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                process_group=0,
+            )
         self.path = self.run.path
         self.paused: Paused | None = None
         """None while it runs, and after its end."""
@@ -64,7 +76,9 @@ class LiveRun:
 
     def _wait(self, cancel: threading.Event) -> None:
         """Record until the program pauses or ends."""
-        writer, line, give_up_at = self.run.writer, b"", None
+        writer = self.run.writer
+        line = b""
+        give_up_at = None
         while not line.endswith(b"\n"):
             if select.select([self._socket], [], [], 0 if writer.drain.backlog else _POLL_S)[0]:
                 with suppress(OSError):
@@ -74,7 +88,8 @@ class LiveRun:
                 with suppress(subprocess.TimeoutExpired):
                     self.run.child.wait(_POLL_S)
             if self.run.child.poll() is not None:
-                return self._end()
+                self._end()
+                return
             self.run.pump()
             if cancel.is_set() and give_up_at is None:
                 self._send(Pause())
@@ -87,16 +102,17 @@ class LiveRun:
         if writer.failure:
             self._end()
             raise NpudbgError(writer.failure)
-        return None
 
     def resume(self, order: Resume, cancel: threading.Event) -> None:
-        """Raises Cancelled if it is asked to pause but runs no task to pause after."""
+        """Run the program to its next pause. Raises Cancelled if it is told to pause, but has no task to do so at."""
         if self.paused:
             self.paused = None
             self._send(order)
         self._wait(cancel)
 
     def hold(self, device: int, number: int, held: bool) -> None:
+        if self.paused and self.paused.line:  # A replay could not tell where among the calls the hold belongs.
+            raise NpudbgError("The program stands on a line of plain Python. `step` to a task first.")
         if self.paused is None:
             why = (
                 "The program has ended; `restart` it"
@@ -106,13 +122,17 @@ class LiveRun:
             raise NpudbgError(f"{why} first.")
         self._send(Hold(device, number, held))
         self._wait(threading.Event())
-        (self.held.add if held else self.held.discard)((device, number))
+        if held:
+            self.held.add((device, number))
+        else:
+            self.held.discard((device, number))
 
     def _end(self) -> None:
         if self.exit_code is None:
             with suppress(OSError):  # The whole group, so that nothing it started stays behind.
                 os.killpg(self.run.child.pid, signal.SIGKILL)
-            self.paused, self.exit_code = None, self.run.close()
+            self.paused = None
+            self.exit_code = self.run.close()
             self._socket.close()
 
     def restart(self) -> None:

@@ -16,6 +16,7 @@ from npudbg.analysis.structure import Structure, structure_of
 from npudbg.debugger.conditions import Breakpoint
 from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled
+from npudbg.runner.orders import LinePause
 from npudbg.trace.queries.stops import findings_version
 from npudbg.trace.queries.structure import row_counts
 from npudbg.trace.queries.task_conditions import ALWAYS, Condition, any_of
@@ -54,6 +55,8 @@ class Scene:
     lit: frozenset[int] = frozenset()
     """If there are any, the timeline dims the other tasks."""
     inside: Inside | None = None
+    line: LinePause | None = None
+    """The line of plain Python at which a live program stands."""
 
     @property
     def stops(self) -> Condition:
@@ -176,6 +179,7 @@ class Session:
             marked=self._marked,
             lit=self.lit,
             inside=cursor.inside,
+            line=cursor.line,
         )
 
     @property

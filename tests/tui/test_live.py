@@ -1,7 +1,7 @@
 import os
 
 from screens import WIDE, drive, live_app_for
-from support import is_running, sql, write_program
+from support import is_running, line_of, sql, write_program
 
 
 def test_a_live_run_steps_pauses_restarts_and_ends_with_the_interface(tmp_path):
@@ -38,3 +38,17 @@ def test_a_live_run_steps_pauses_restarts_and_ends_with_the_interface(tmp_path):
     assert not is_running(children[0])
     assert sql("prog.db", "SELECT name FROM tasks WHERE status = 'ok'") == [("H2D",)]
     assert sorted(os.listdir()) == ["prog.db", "prog.py"]
+
+
+def test_a_plain_line_shows_its_variables_and_a_tensor_leads_to_the_inspector(tmp_path):
+    program = write_program(tmp_path, "x = upload(np.float32([1.5, 2.5]))\nanswer = 42\nprint(answer)\n")
+
+    async def script(ui):
+        await ui.command(f"break prog.py:{line_of(program, 'print(')}")
+        await ui.press("c")
+        ui.shows("Variables of <module>", "answer 42", f"●▶{line_of(program, 'print(')} print(answer)")
+        await ui.pilot.click(offset=ui.find("x Tensor float32[2]"))
+        await ui.settle()
+        ui.shows("x · float32[2]", "2.5")
+
+    drive(live_app_for(program), script, WIDE)

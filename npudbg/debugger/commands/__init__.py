@@ -49,7 +49,7 @@ def _arguments(trace: Trace, task: Task | None, name: str, typed: str) -> list[s
         files = [f"{file.rpartition('/')[2]}:" for file in names.source_files(trace)]
         return ["error", "nonfinite", "oom", "op ", "stream ", "module ", "node ", *operators, *files]
     fixed_words = {
-        "info": [*asking.TOPICS, *inside.TOPICS],
+        "info": [*asking.TOPICS, "locals", *inside.TOPICS],
         "help": list(COMMANDS),
         "goto": ["start", "end", "time ", "step "],
         "step": ["module", "iteration", "memory"],

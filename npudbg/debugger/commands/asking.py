@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from npudbg.analysis import dump_text, state
 from npudbg.analysis.memory import report
 from npudbg.chips.chip import MAX_MEMORY_BYTES
-from npudbg.debugger import expressions
+from npudbg.debugger import expressions, variables
 from npudbg.debugger.commands import inside
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
+from npudbg.trace.rows import Frame
 
 Rows = list[dict[str, Any]]
 
@@ -46,6 +47,10 @@ TOPICS = {
 def _info(debugger: Debugger, rest: str) -> Reply:
     if rest in inside.TOPICS:
         return inside.TOPICS[rest](inside.require(debugger))
+    if rest == "locals":
+        line = variables.require(debugger.cursor)
+        text = "\n".join(variables.as_lines(debugger.trace, line))
+        return Reply({"locals": variables.as_rows(line)}, text or "This frame has no variables.")
     name = next((name for name in TOPICS if rest and name.startswith(rest)), None)
     if name is None:
         raise Usage
@@ -55,9 +60,12 @@ def _info(debugger: Debugger, rest: str) -> Reply:
 
 
 def _backtrace(debugger: Debugger, _: str) -> Reply:
-    task = debugger.task()
     trace = debugger.trace
-    frames = trace.stack(trace.stack_at(debugger.moment, task))
+    task = debugger.cursor.position.task
+    if line := debugger.cursor.line:
+        frames = tuple(Frame(*frame) for frame in line.frames)
+    else:
+        frames = trace.stack(trace.stack_at(debugger.moment, task) or debugger.task().stack_id)
     if in_kernel := debugger.cursor.inside:
         frames = (in_kernel.opened.frame(in_kernel.number), *frames)
     lines = []
@@ -65,7 +73,7 @@ def _backtrace(debugger: Debugger, _: str) -> Reply:
         lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
         if code := trace.code(frame):
             lines.append(f"     {code}")
-    data = {"task_id": task.id, "stack": [frame._asdict() for frame in frames]}
+    data = {"task_id": task.id if task else None, "stack": [frame._asdict() for frame in frames]}
     return Reply(data, "\n".join(lines) or "No stack was recorded.")
 
 
@@ -132,8 +140,8 @@ COMMANDS = {
     ),
     "info": Command(
         _info,
-        "info streams | events | pools | breakpoints | pipes | buffers | lines",
-        "List them as they are at the cursor. The last three work inside a kernel.",
+        "info streams | events | pools | breakpoints | locals | pipes | buffers | lines",
+        "List them as they are at the cursor. `locals` works on a line of plain Python, the last three in a kernel.",
         "i",
     ),
     "bt": Command(_backtrace, "bt", "Show the stack that submitted this task."),

@@ -1,18 +1,20 @@
 """Commands that move the cursor or steer a live run."""
 
 from functools import partial
+from typing import Any
 
 from npudbg.analysis.structure import structure_of
-from npudbg.debugger import conditions, expressions
+from npudbg.debugger import conditions, expressions, variables
 from npudbg.debugger.commands import inside, striding
 from npudbg.debugger.cursor import Cursor, Position, Stop
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.runner.live import LiveRun
+from npudbg.runner.orders import LinePause
 from npudbg.text import duration, size, suggestion
 from npudbg.trace.queries import names
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import START, Task
+from npudbg.trace.rows import START, Frame, Task
 
 
 def describe_task(trace: Trace, task: Task) -> str:
@@ -53,6 +55,16 @@ def _why_stopped(debugger: Debugger, stop: Stop) -> str:
     return _STOP_TEXTS.get(stop.reason, "")
 
 
+def _stopped_at_line(debugger: Debugger, line: LinePause, data: dict[str, Any], why: str) -> Reply:
+    frame = Frame(*line.frames[0])
+    data = data | frame._asdict() | {"has_run": line.has_run, "locals": variables.as_rows(line)}
+    why += " The line has run, and launched nothing." if line.has_run else " The line has yet to run."
+    if debugger.interactive:
+        return Reply(data, why)
+    place = f"{frame.site} in {frame.function}:  {debugger.trace.code(frame) or ''}".rstrip()
+    return Reply(data, "\n".join([why, place, *variables.as_lines(debugger.trace, line)]))
+
+
 def _moved(debugger: Debugger, stop: Stop) -> Reply:
     """Return the reply of a command that has moved the cursor."""
     task = debugger.cursor.position.task
@@ -62,6 +74,8 @@ def _moved(debugger: Debugger, stop: Stop) -> Reply:
         "reason": stop.reason,
         "breakpoint": stop.breakpoint.number if stop.breakpoint else None,
     }
+    if stop.breakpoint and (line := debugger.cursor.line):
+        return _stopped_at_line(debugger, line, data, why)
     if debugger.interactive:  # The panes say the rest.
         return Reply(data, why)
     if task:
@@ -106,7 +120,8 @@ def _continue(forward: bool, debugger: Debugger, rest: str) -> Reply:
     if debugger.cursor.inside and (reply := inside.run_to_breakpoint(debugger, forward)):
         return reply
     stop = debugger.cursor.run(forward)
-    if stop.reason == "breakpoint" and (reply := inside.run_to_breakpoint(debugger, forward)):
+    is_at_task = stop.reason == "breakpoint" and debugger.cursor.line is None
+    if is_at_task and (reply := inside.run_to_breakpoint(debugger, forward)):
         return reply
     return _moved(debugger, stop)
 

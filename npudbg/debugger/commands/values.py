@@ -7,7 +7,7 @@ import numpy as np
 
 from npudbg.analysis import dumps, origin, statistics
 from npudbg.analysis.values import Values
-from npudbg.debugger import expressions
+from npudbg.debugger import expressions, variables
 from npudbg.debugger.commands.moving import describe_task
 from npudbg.debugger.expressions import Tensor
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
@@ -44,10 +44,15 @@ def _show(debugger: Debugger, tensor: Tensor) -> Reply:
 
 
 def _named_tensor(debugger: Debugger, text: str) -> Tensor:
+    if variable := variables.named(debugger.cursor, text):
+        return variables.tensor_of(debugger.trace, debugger.moment, variable, text)
     return expressions.parse_tensor(debugger.trace, debugger.cursor.position.task, text, debugger.cursor.inside)
 
 
 def _print(debugger: Debugger, rest: str) -> Reply:
+    variable = variables.named(debugger.cursor, rest)
+    if variable and variable.address is None:
+        return Reply({"name": variable.name, "text": variable.text}, f"{variable.name} = {variable.text}")
     if rest:
         return _show(debugger, _named_tensor(debugger, rest))
     if not debugger.interactive:
@@ -94,6 +99,8 @@ def _within(operand: Operand, offset: int, size_bytes: int, moment: Moment) -> F
 
 def _what_to_follow(debugger: Debugger, rest: str) -> Followed:
     trace = debugger.trace
+    if variables.named(debugger.cursor, rest):
+        return Followed("device", *_named_tensor(debugger, rest).extent(), debugger.moment)
     if rest and not rest.startswith(("in", "out")):
         address, _, count = rest.partition(" ")
         start = expressions.integer(address, "address")
@@ -146,7 +153,7 @@ COMMANDS = {
     "print": Command(
         _print,
         "print OPERAND[SLICE] [as DTYPE]",
-        "Show an input as the task read it, or an output as it left it. In a kernel: dst, src0 or a buffer.",
+        "Show an input as the task read it, or an output as it left it. Or a kernel's buffer, or a variable.",
         "p",
     ),
     "x": Command(

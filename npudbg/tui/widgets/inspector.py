@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from npudbg.analysis import state, summary
 from npudbg.chips.counters import PIPE_RATIO
+from npudbg.debugger import variables
 from npudbg.diagnosis.codes import meaning
+from npudbg.runner.orders import LinePause
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Operand, Plan, Task
@@ -160,15 +162,27 @@ def _details(scene: Scene, task: Task, is_roomy: bool) -> list[Line]:
     return lines
 
 
+def _variable_lines(scene: Scene, pause: LinePause) -> Iterator[Line]:
+    if note := variables.queued_note(scene.trace):
+        yield line(note, "warn")
+    for variable in sorted(pause.variables, key=lambda variable: variable.address is None):
+        target = Execute(f"print {variable.name}")
+        ink = "accent" if variable.address else ""
+        yield Line([(f"{variable.name} ", f"{ink} strong"), (variable.text, ink or "muted")], [("", "")], target)
+
+
 class Inspector(TextPane):
     scene: Scene | None = None
 
     def show(self, scene: Scene) -> None:
-        moved = self.scene is None or self.scene.task != scene.task
+        moved = self.scene is None or (self.scene.task, self.scene.line) != (scene.task, scene.line)
         self.scene = scene
         task = scene.task
         trace = scene.trace
-        if task is None:
+        if scene.line:
+            self.set_titles(f"Variables of {scene.line.frames[0][2]}", "enter inspects device memory")
+            self.set_lines(list(_variable_lines(scene, scene.line)), moved)
+        elif task is None:
             self.set_titles("The profile" if trace.is_imported else "Before the first task")
             self.set_lines(list(_overview(scene)), moved)
         else:

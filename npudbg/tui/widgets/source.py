@@ -95,13 +95,16 @@ class Source(ListPane):
         old = self.scene
         self.scene = scene
         trace = scene.trace
-        has_moved = old is None or (old.task, old.moment) != (scene.task, scene.moment)
+        has_moved = old is None or (old.task, old.moment, old.line) != (scene.task, scene.moment, scene.line)
         if not has_moved and wanted is None and self.frames:
             self.refresh()
             return
         stack_id = trace.stack_at(scene.moment, scene.task)
-        self._points_at_line = stack_id is not None or wanted is not None
-        if stack_id is not None:
+        self._points_at_line = stack_id is not None or wanted is not None or scene.line is not None
+        if scene.line:
+            self.frames = tuple(Frame(*frame) for frame in scene.line.frames)
+            self.depth = 0
+        elif stack_id is not None:
             self.frames = trace.stack(stack_id)
             self.depth = trace.telling_depth(stack_id)
         else:
