@@ -199,7 +199,7 @@ def _memory_dump(trace: Trace, error: Error) -> Dump:
     cause = "a failure was injected, though it is judged as" if common["injected"] else "the cause is"
     request = f"{size(failure['requested_bytes'])} on device {error.device}"
     return common | {
-        "message": f"Out of memory for {request}: {cause} {failure['verdict']}",
+        "message": f"Out of memory for {request}: {cause} {failure['cause']}",
         "out_of_memory": failure,
         "stream": None,
         "task": None,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from npudbg.diagnosis.kinds import KINDS
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, plain, plain_lines, suggestion
+from npudbg.trace.queries.memory import last_failed_request
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import is_standard_library
 from npudbg.trace.rows import Finding, Frame, Site
@@ -100,7 +101,25 @@ def _describe_site(trace: Trace, site: Site) -> dict[str, Any]:
     }
 
 
+def _with_verdict(trace: Trace, finding: Finding) -> tuple[Finding, str | None]:
+    """Add the cause and its advice to an out-of-memory finding, from its latest failure. Return the verdict too."""
+    from npudbg.analysis.memory import failures, report  # These import NumPy, which most findings do without.
+
+    error = last_failed_request(trace, finding.stack_id)
+    if error is None or trace.parse(error.details).get("injected"):
+        return finding, None
+    failure, _ = failures.failure_of(trace, error)
+    summary = f"{finding.summary} The cause is {failure['cause']}: {failure['arithmetic']}."
+    heading, lines = report.blame(failure)
+    if lines:
+        summary += f" {heading}: {lines[0]}."
+    return finding._replace(summary=summary, advice=failure["advice"]), failure["verdict"]
+
+
 def describe(trace: Trace, finding: Finding) -> Found:
+    about_memory = {}
+    if finding.kind == "out-of-memory":
+        finding, about_memory["verdict"] = _with_verdict(trace, finding)
     return {
         "id": finding.id,
         "kind": finding.kind,
@@ -110,6 +129,7 @@ def describe(trace: Trace, finding: Finding) -> Found:
         "advice": finding.advice,
         "count": finding.repeats,
         "sites": [_describe_site(trace, site) for site in trace.sites(finding)],
+        **about_memory,
     }
 
 

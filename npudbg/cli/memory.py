@@ -36,7 +36,7 @@ def _print(result: dict[str, Any]) -> None:
     _print_pools(result)
     for failure in result["ooms"]:
         heading, lines = report.blame(failure)
-        say(f"\nOut of memory at {failure['site']}: {failure['verdict'] or 'no verdict'}\n  {failure['arithmetic']}.")
+        say(f"\nOut of memory at {failure['site']}: {failure['cause'] or 'no verdict'}\n  {failure['arithmetic']}.")
         for text in lines:
             say(f"  {heading}: {text}.")
         say(f"  {failure['advice']}")
@@ -59,7 +59,8 @@ def _print(result: dict[str, Any]) -> None:
 @json_option
 def command(path: Path, policy: str | None, hbm: str | None, as_json: bool) -> None:
     """Show a trace's memory pools, peaks and out-of-memory verdicts."""
-    from npudbg.analysis.memory.report import own_allocator, report
+    from npudbg.analysis.memory.history import own_allocator
+    from npudbg.analysis.memory.report import report
     from npudbg.chips.chip import MAX_MEMORY_BYTES
 
     capacity = None if hbm is None else parse_size(hbm)

@@ -2,13 +2,14 @@
 
 import re
 
+from npudbg.formats import memory_messages
 from npudbg.formats.files import HEAD_BYTES, Refusal, Source, tidied
 from npudbg.formats.headers import find_header
 from npudbg.trace.format import is_trace
 
 LOG_MARKS = re.compile(
     r"^\[[A-Z]+\] ?[A-Z_]+\(\d+,[^)]*\):\d{4}-|\bE[A-Z][0-9]{4}\b[:\[)]|fault kernel_name|The error from device|"
-    r"NPU out of memory|NPUWorkspaceAllocator|PTA call acl api|runtime result ?=|retCode=0x|"
+    rf"{memory_messages.MARK}|PTA call acl api|runtime result ?=|retCode=0x|"
     r"(?:error code|ErrCode|failed)(?: is|:|=) ?[125]0[07]\d{3}\b",
     re.MULTILINE,
 )

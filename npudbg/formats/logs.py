@@ -5,12 +5,15 @@ which takes the facts of that process's lines until one of them cannot belong to
 """
 
 import re
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from npudbg.formats import memory_messages
 from npudbg.formats.files import Source
 from npudbg.formats.logged_faults import CONSEQUENCE_CODES, Fault, extend_with_new, merged
-from npudbg.text import parse_size
+from npudbg.formats.memory_messages import MemoryMessage
 
 _LONGEST_LINE = 20_000
 _MOST_FAULTS = 1000
@@ -43,16 +46,6 @@ _FACTS = {
 _TENSOR = re.compile(
     r"(in|out)put: ?(\d{1,4});shape:\[([-\d, ]*)\];format:(\w+);dtype:(\w+);addr:(0x[0-9a-fA-F]+);size:(\d{1,18})"
 )
-_AMOUNT = r"(\d{1,15}(?:\.\d{1,9})? ?(?:[KMGT]iB|bytes))"
-_AMOUNTS = {
-    "requested": rf"ried to allocate {_AMOUNT}",
-    "capacity": rf"{_AMOUNT} total capacity",
-    "allocated": rf"{_AMOUNT} already allocated",
-    "active": rf"{_AMOUNT} current active",
-    "free": rf"{_AMOUNT} free",
-    "allowed": rf"{_AMOUNT} allowed",
-    "reserved": rf"{_AMOUNT} reserved in total",
-}
 
 
 def _integer(pattern: str, line: str) -> int | None:
@@ -60,13 +53,15 @@ def _integer(pattern: str, line: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _memory_sizes(line: str) -> dict[str, int] | None:
-    """Return the sizes in an out-of-memory message, or None if the line is not one."""
-    if "NPU out of memory" not in line and "NPUWorkspaceAllocator" not in line:
-        return None
-    matches = {name: re.search(pattern, line) for name, pattern in _AMOUNTS.items()}
-    sizes = {name: parse_size(found[1].replace("bytes", "")) for name, found in matches.items() if found}
-    return sizes if "requested" in sizes else None
+def _with_following(lines: Iterable[str]) -> Iterator[tuple[str, Iterable[str]]]:
+    """Yield each line with the few after it, over which a message may go on."""
+    window: deque[str] = deque()
+    for line in lines:
+        window.append(line)
+        if len(window) >= memory_messages.MOST_LINES:
+            yield window.popleft(), window
+    while window:
+        yield window.popleft(), window
 
 
 def _failed_task(line: str) -> tuple[int | None, int | None, int | None, str] | None:
@@ -96,7 +91,7 @@ class _Clues:
 
     task: tuple[int | None, int | None, int | None, str] | None
     core: int | None
-    memory: dict[str, int] | None
+    memory: MemoryMessage | None
     codes: list[int]
 
     def contradict(self, fault: Fault) -> bool:
@@ -106,7 +101,7 @@ class _Clues:
         # A fault's cores are reported before its kernel, so a core after that starts the next fault.
         if self.core is not None and (fault.kernel or fault.memory):
             return True
-        if self.memory and fault.is_located and self.memory != fault.memory:
+        if self.memory and fault.is_located and (self.memory.sizes, self.memory.device) != (fault.memory, fault.device):
             return True
         if not fault.codes:
             return False
@@ -133,13 +128,13 @@ class LogReader:
         """Read one log, and return its number of lines."""
         self._process = source
         number = 0
-        for number, line in enumerate(source.lines(), 1):
+        for number, (line, following) in enumerate(_with_following(source.lines()), 1):
             if _MAY_MATTER.search(line) and len(self.faults) < _MOST_FAULTS:
                 line = _COLOUR.sub("", line[:_LONGEST_LINE]).rstrip()
                 if self.chip is None and (chip := _CHIP.search(line)):
                     self.chip = chip[0]
                 if not _BELOW_WARNING.search(line):
-                    self._read_line(source, number, line)
+                    self._read_line(source, number, line, following)
         return number
 
     def merged(self) -> list[Fault]:
@@ -162,13 +157,13 @@ class LogReader:
         if found:
             self._process_by_id[process_id] = self._process
 
-    def _read_line(self, source: Source, number: int, line: str) -> None:
+    def _read_line(self, source: Source, number: int, line: str, following: Iterable[str]) -> None:
         rank = _integer(r"\[rank(\d{1,6})\]", line)
         self._follow_process(line, rank)
         clues = _Clues(
             task=_failed_task(line),
             core=_integer(r"core id is (\d{1,6}),", line),
-            memory=_memory_sizes(line),
+            memory=memory_messages.read(line, following),
             codes=[int(code) for code in _CODE.findall(line)],
         )
         fault = self._open_faults.get(self._process)
@@ -187,8 +182,11 @@ def _add_facts(fault: Fault, clues: _Clues, line: str) -> None:
     if clues.task:
         fault.device, fault.stream, fault.task, fault.kernel = clues.task
     if clues.memory:
-        fault.memory = clues.memory
-        fault.device = _integer(r"\(NPU (\d{1,6});", line)
+        fault.memory = clues.memory.sizes
+        fault.device = clues.memory.device
+        fault.kernel = clues.memory.kernel or fault.kernel
+        if clues.memory.pool:
+            fault.facts["memory_pool"] = clues.memory.pool
     extend_with_new(fault.cores, [clues.core])
     extend_with_new(fault.codes, clues.codes)
     extend_with_new(fault.e_codes, re.findall(r"\b(E[A-Z]\d{4})\b", line))

@@ -1,4 +1,7 @@
-"""All memory events as arrays, and the layout of each pool after any number of them."""
+"""All memory events as arrays, and the layout of each pool after any number of them.
+
+A moment is a count of events. A block is known by the index of the event that allocated it.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +11,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from npudbg.kernels.tensors import Array
-from npudbg.settings.policies import POLICIES
+from npudbg.settings.policies import POLICIES, Policy, parse_policy
+from npudbg.trace.queries import memory as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import MemoryAction
 from npudbg.trace.run_options import options_of
@@ -17,6 +21,8 @@ ALLOC, FREE, RESERVE, RELEASE, OOM, DEFER = MemoryAction
 EVENT = np.dtype(
     [(name, np.int64) for name in ("time", "pool", "action", "address", "size", "actual", "life", "stack", "stream")]
 )
+"""`size` is what was asked for, `actual` what it took, and `life` the id of the allocation."""
+_HIGHEST_ID = 1 << 28
 _LOADED: "WeakKeyDictionary[Trace, History]" = WeakKeyDictionary()
 
 
@@ -27,16 +33,17 @@ class Pool(NamedTuple):
 
     @property
     def is_main(self) -> bool:
+        """Whether the pool belongs to the device's main allocator, which is the one that a what-if replaces."""
         return self.name.partition(".")[0] in (*POLICIES, "PTA")
 
     @property
     def has_addresses(self) -> bool:
-        """A profile's operator_memory has only sizes."""
+        """False for the pools of a profile's operator_memory table, which has only sizes."""
         return self.name not in ("PTA", "GE")
 
     @property
     def is_nested(self) -> bool:
-        """The program's own pool inside one buffer, whose bytes are counted already."""
+        """Whether this is the program's own pool inside one buffer, so that its bytes are counted already."""
         return self.name.startswith("in ")
 
     @property
@@ -47,122 +54,203 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """One pool at one moment. Ranges are (starts, stops), in address order."""
+    """One pool at one moment. Ranges are given as their starts and their stops, in address order."""
 
     pool: Pool
     reserved: tuple[Array, Array]
     blocks: Array
-    """The indices of the alloc events whose blocks are taken, in address order."""
+    """The blocks that are taken, in address order."""
     live: Array
-    """Which of them the program still holds. The others wait for another stream."""
+    """Which of those the program still holds. The others were freed, and wait for another stream."""
     holes: tuple[Array, Array]
+
+    @property
+    def reserved_bytes(self) -> int:
+        starts, stops = self.reserved
+        return int((stops - starts).sum())
 
 
 class _PoolEvents:
+    """One pool's events, arranged so that its layout at any moment takes no loop over them."""
+
     def __init__(self, events: Array, indices: Array) -> None:
         action = events["action"][indices]
         self.changes = indices[(action == RESERVE) | (action == RELEASE)]
         self.signs = np.where(events["action"][self.changes] == RESERVE, 1, -1)
-        self.sizes, starts = events["size"][self.changes], events["address"][self.changes]
-        self.edges, groups = np.unique(np.concatenate([starts, starts + self.sizes]), return_inverse=True)
-        self.start_edges, self.stop_edges = np.split(groups, 2)
-        born = indices[action == ALLOC]
-        self.born = born[np.argsort(events["address"][born], kind="stable")]
+        self.sizes = events["size"][self.changes]
+        starts = events["address"][self.changes]
+        self.edges, places = np.unique(np.concatenate([starts, starts + self.sizes]), return_inverse=True)
+        self.start_edges, self.stop_edges = np.split(places, 2)
+        allocs = indices[action == ALLOC]
+        self.blocks = allocs[np.argsort(events["address"][allocs], kind="stable")]
+        """Every block that the pool ever had, in address order."""
 
     def reserved(self, count: int, joins: bool) -> tuple[Array, Array]:
-        upto, edges = np.searchsorted(self.changes, count), self.edges
-        starts, signs = self.start_edges[:upto], self.signs[:upto]
-        net = np.bincount(starts, signs, len(edges))
+        """Return the starts and stops of the ranges that are reserved at a moment."""
+        changes_so_far = np.searchsorted(self.changes, count)
+        starts = self.start_edges[:changes_so_far]
+        signs = self.signs[:changes_so_far]
+        opened = np.bincount(starts, signs, len(self.edges))
         if joins:
-            inside = np.cumsum(net - np.bincount(self.stop_edges[:upto], signs, len(edges))) > 0
-            turns = edges[np.diff(inside, prepend=False)]
-            return turns[: len(turns) // 2 * 2 : 2], turns[1::2]
-        sizes = np.zeros(len(edges), np.int64)
-        sizes[starts] = self.sizes[:upto]
-        return edges[net > 0], (edges + sizes)[net > 0]
+            closed = np.bincount(self.stop_edges[:changes_so_far], signs, len(self.edges))
+            is_reserved_above = np.cumsum(opened - closed) > 0
+            turns = self.edges[np.diff(is_reserved_above, prepend=False)]
+            stops = turns[1::2]
+            return turns[::2][: len(stops)], stops
+        latest_sizes = np.zeros(len(self.edges), np.int64)
+        latest_sizes[starts] = self.sizes[:changes_so_far]
+        return self.edges[opened > 0], (self.edges + latest_sizes)[opened > 0]
+
+
+class Limits(NamedTuple):
+    """The bytes that bound what a device's main allocator can get."""
+
+    capacity: int
+    """The size of the device. In a snapshot, the most that the process could have had at a failure, or else 0."""
+    external: int = 0
+    """What other processes hold."""
+    allowed: int | None = None
+    """The process's own cap, if it has one."""
+    side_bytes: int = 0
+    """What the process holds in pools that the history leaves out, as a what-if does."""
+
+
+def cap_of(policy: Policy, available: int) -> int | None:
+    """Return the most that an allocator lets itself reserve of the available bytes, or None if it has no cap."""
+    fraction = policy.options.get("memory_fraction")
+    return None if fraction is None else int(fraction * available)
 
 
 class History:
-    """A moment is a count of events. `teardown` is the count before the last contexts were destroyed."""
+    """A trace's memory events, or those of a what-if."""
 
     def __init__(
-        self, events: Array, pools: list[Pool], capacity: int, external: int, teardown: int, is_measured: bool = False
+        self, events: Array, pools: list[Pool], limits: Limits, teardown: int, ids: Array | None = None
     ) -> None:
-        self.is_measured = is_measured
-        """Then a failure's `actual` is what the process could have had, and `capacity` is 0 if none failed."""
-        self.events, self.pools = events, pools
-        self.capacity, self.external, self.teardown = capacity, external, teardown
-        self.address, self.actual, self.size = (
-            np.ascontiguousarray(events[name]) for name in ("address", "actual", "size")
-        )
-        self.time, action, life = (np.ascontiguousarray(events[name]) for name in ("time", "action", "life"))
+        self.events = events
+        self.pools = pools
+        self.capacity, self.external, self.allowed, self.side_bytes = limits
+        self.teardown = teardown
+        """The moment before the last contexts were destroyed."""
+        self._ids = ids
+        """The events' ids in an import, where they are not in the order of time."""
+        self.is_measured = ids is not None
+        """Whether the events are imported. A failure's `actual` is then all that the process could have had."""
+        self.time = np.ascontiguousarray(events["time"])
+        self.address = np.ascontiguousarray(events["address"])
+        self.size = np.ascontiguousarray(events["size"])
+        self.actual = np.ascontiguousarray(events["actual"])
+        self.reusable_at = self._ending_of_each(FREE)
+        """For a block, the index of the event that gives it back to its pool."""
+        self.freed_at = self._ending_of_each(FREE, DEFER)
+        """For a block, the index of the event at which the program frees it."""
         self._by_pool = {pool.id: _PoolEvents(events, np.flatnonzero(events["pool"] == pool.id)) for pool in pools}
-        ends = np.full((2, int(life.max(initial=0)) + 1), len(events) + 1)
-        for row, ending in ((0, FREE), (1, FREE), (1, DEFER)):
-            at = np.flatnonzero(action == ending)
-            ends[row, life[at]] = at
-        self.reusable_at, self.freed_at = ends[:, life]
-        """For an alloc event, the index of the event that frees its block, and of the program's free."""
-        self._ends = {pool.id: self.reusable_at[self._by_pool[pool.id].born] for pool in pools}
+        self._reusable_by_pool = {pool.id: self.reusable_at[self._by_pool[pool.id].blocks] for pool in pools}
+
+    def _ending_of_each(self, *actions: MemoryAction) -> Array:
+        """Return, for each event, the index of its allocation's event with the last of these actions that it has.
+
+        Where it has none, that is an index beyond every moment.
+        """
+        life = np.ascontiguousarray(self.events["life"])
+        by_life = np.full(int(life.max(initial=0)) + 1, len(self.events) + 1)
+        for action in actions:
+            indices = np.flatnonzero(self.events["action"] == action)
+            by_life[life[indices]] = indices
+        return np.asarray(by_life[life])
+
+    def index_of(self, event_id: int) -> int:
+        """Return the index of the event with this id in the `memory_events` view, or -1."""
+        if self._ids is None:
+            return event_id - 1
+        return int(next(iter(np.flatnonzero(self._ids == event_id)), -1))
 
     def count_at(self, time_ns: int) -> int:
+        """Return the moment that a time stands for."""
         return int(np.searchsorted(self.time, time_ns, "right"))
+
+    def pools_of(self, device: int | None) -> list[Pool]:
+        """Return the pools that together hold a device's memory."""
+        return [pool for pool in self.pools if pool.device == device and not pool.is_nested]
+
+    def available_on(self, device: int) -> int:
+        """Return the capacity, which in a snapshot is the most that the process could have had on this device."""
+        if not self.is_measured:
+            return self.capacity
+        is_own = np.isin(self.events["pool"], [pool.id for pool in self.pools_of(device)])
+        return int(self.actual[is_own & (self.events["action"] == OOM)].max(initial=0))
 
     def layout(self, pool: Pool, count: int) -> Layout:
         own = self._by_pool[pool.id]
-        reserved, blocks = (
-            own.reserved(count, pool.joins),
-            own.born[(own.born < count) & (self._ends[pool.id] >= count)],
-        )
-        taken = self.address[blocks]
-        starts = np.sort(np.concatenate([reserved[0], taken + self.actual[blocks]]), kind="stable")
-        stops = np.sort(np.concatenate([reserved[1], taken]), kind="stable")
-        return Layout(
-            pool, reserved, blocks, self.freed_at[blocks] >= count, (starts[stops > starts], stops[stops > starts])
-        )
+        reserved_starts, reserved_stops = own.reserved(count, pool.joins)
+        blocks = own.blocks[(own.blocks < count) & (self._reusable_by_pool[pool.id] >= count)]
+        block_starts = self.address[blocks]
+        # A hole starts where a reserved range starts or a block stops, and the other way round.
+        starts = np.sort(np.concatenate([reserved_starts, block_starts + self.actual[blocks]]), kind="stable")
+        stops = np.sort(np.concatenate([reserved_stops, block_starts]), kind="stable")
+        is_hole = stops > starts
+        holes = starts[is_hole], stops[is_hole]
+        return Layout(pool, (reserved_starts, reserved_stops), blocks, self.freed_at[blocks] >= count, holes)
 
     def layouts(self, device: int | None, count: int) -> list[Layout]:
-        return [self.layout(pool, count) for pool in self.pools if pool.device == device and not pool.is_nested]
+        return [self.layout(pool, count) for pool in self.pools_of(device)]
 
     def running_totals(self, pools: list[Pool]) -> tuple[Array, Array]:
-        """Allocated and reserved bytes of these pools after each count of events, from 0."""
-        action, mine = self.events["action"], np.isin(self.events["pool"], [pool.id for pool in pools])
-        born, allocated = np.flatnonzero(mine & (action == ALLOC)), np.zeros(len(action) + 3, np.int64)
-        allocated[born + 1] = self.actual[born]
-        allocated[self.freed_at[born] + 1] -= self.actual[born]
-        reserved = np.where(mine, self.size * ((action == RESERVE).astype(np.int8) - (action == RELEASE)), 0)
-        return np.cumsum(allocated[:-2]), np.cumsum(np.concatenate([[0], reserved]))
+        """Return the allocated and the reserved bytes of these pools at each moment, from 0 on."""
+        action = self.events["action"]
+        is_own = np.isin(self.events["pool"], [pool.id for pool in pools])
+        blocks = np.flatnonzero(is_own & (action == ALLOC))
+        moments = len(action) + 1
+        allocated = np.zeros(moments + 2, np.int64)  # With room for the ends of blocks that are never freed.
+        allocated[blocks + 1] = self.actual[blocks]
+        allocated[self.freed_at[blocks] + 1] -= self.actual[blocks]
+        reserved = np.zeros(moments, np.int64)
+        for change, sign in ((RESERVE, 1), (RELEASE, -1)):
+            indices = np.flatnonzero(is_own & (action == change))
+            reserved[indices + 1] = sign * self.size[indices]
+        return np.cumsum(allocated[:moments]), np.cumsum(reserved)
 
     def device_totals(self, device: int | None) -> tuple[Array, Array]:
-        return self.running_totals([pool for pool in self.pools if pool.device == device and not pool.is_nested])
+        return self.running_totals(self.pools_of(device))
 
     @cached_property
-    def _peaks(self) -> dict[int, int]:
-        return {i: int(np.cumsum(own.signs * own.sizes).max(initial=0)) for i, own in self._by_pool.items()}
+    def _peak_reserved(self) -> dict[int, int]:
+        return {pool_id: int(np.cumsum(own.signs * own.sizes).max(initial=0)) for pool_id, own in self._by_pool.items()}
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        live, holes = layout.blocks[layout.live], layout.holes[1] - layout.holes[0]
-        allocated, requested = int(self.actual[live].sum()), int(self.size[live].sum())
+        live = layout.blocks[layout.live]
+        holes = hole_sizes([layout])
+        allocated = int(self.actual[live].sum())
+        requested = int(self.size[live].sum())
         return {
-            "device": layout.pool.device, "name": layout.pool.name, "nested": layout.pool.is_nested,
-            "reserved_bytes": int((layout.reserved[1] - layout.reserved[0]).sum()), "allocated_bytes": allocated,
-            "requested_bytes": requested, "waste_bytes": allocated - requested, "allocations": len(live),
-            "free_bytes": int(holes.sum()), "largest_free_bytes": int(holes.max(initial=0)),
-            "fragmentation": fragmentation(holes), "peak_reserved_bytes": self._peaks[layout.pool.id],
-        }  # fmt: skip
+            "device": layout.pool.device,
+            "name": layout.pool.name,
+            "nested": layout.pool.is_nested,
+            "reserved_bytes": layout.reserved_bytes,
+            "allocated_bytes": allocated,
+            "requested_bytes": requested,
+            "waste_bytes": allocated - requested,
+            "allocations": len(live),
+            "free_bytes": int(holes.sum()),
+            "largest_free_bytes": int(holes.max(initial=0)),
+            "fragmentation": fragmentation(holes),
+            "peak_reserved_bytes": self._peak_reserved[layout.pool.id],
+        }
 
     def pools_at(self, count: int) -> list[dict[str, Any]]:
         return [self.describe(self.layout(pool, count)) for pool in self.pools if pool.has_addresses]
 
     def by_stack(self, blocks: Array) -> list[tuple[int, int, int]]:
-        """(stack id, blocks, bytes) for these alloc events, most bytes first."""
+        """Return the id of each stack that allocated some of these blocks, their number and their bytes, most first."""
         stacks = self.events["stack"][blocks]
-        counts, sizes = np.bincount(stacks), np.bincount(stacks, self.actual[blocks])
+        counts = np.bincount(stacks)
+        sizes = np.bincount(stacks, self.actual[blocks])
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(counts)]
         return [(int(stack), int(counts[stack]), int(sizes[stack])) for stack in order]
 
 
 def fragmentation(hole_sizes: Array) -> float:
+    """Return the share of the free bytes that lie outside the largest hole."""
     return round(1 - int(hole_sizes.max()) / int(hole_sizes.sum()), 4) if len(hole_sizes) else 0.0
 
 
@@ -174,25 +262,37 @@ def hole_sizes(layouts: list[Layout]) -> Array:
     return np.concatenate([np.zeros(0, np.int64), *(layout.holes[1] - layout.holes[0] for layout in layouts)])
 
 
+def own_allocator(trace: Trace) -> str:
+    """Return the main allocator that a trace was recorded with, as `--what-if` would name it."""
+    if not trace.is_imported:
+        return trace.meta.get("framework_allocator") or options_of(trace).allocator
+    return "expandable" if any(name == "expandable" for _, _, name in queries.pools(trace)) else "caching"
+
+
+def _load(trace: Trace, count: int) -> History:
+    events = np.fromiter(queries.events(trace, count), EVENT)
+    if max(events["life"].max(initial=0), events["stack"].max(initial=0)) > _HIGHEST_ID:
+        raise ValueError("an id is out of range")
+    pools = [Pool(*row) for row in queries.pools(trace)]
+    if trace.is_imported:
+        by_time = np.argsort(events["time"], kind="stable")  # Ranks are read one after another.
+        most_available = int(events["actual"][events["action"] == OOM].max(initial=0))
+        return History(events[by_time], pools, Limits(most_available), count, by_time + 1)
+    teardown = int(trace.meta.get("last_event_before_teardown", count))
+    if (events["action"][teardown:] == ALLOC).any():  # The program set the device up again.
+        teardown = count
+    options = options_of(trace)
+    capacity = options.chip.memory.size_bytes
+    allowed = cap_of(parse_policy(own_allocator(trace)), capacity - options.external_bytes)
+    return History(events, pools, Limits(capacity, options.external_bytes, allowed), teardown)
+
+
 def history_of(trace: Trace) -> History:
-    count = trace.value("SELECT coalesce(max(id), 0) FROM _memory_event")
+    """Return a trace's history, which is loaded again only when a live trace has more events."""
+    count = queries.event_count(trace)
     if trace not in _LOADED or len(_LOADED[trace].events) != count:
-        sql = """SELECT time_ns, pool_id, action, ifnull(address, 0), size_bytes, actual_bytes,
-                        ifnull(allocation_id, 0), max(ifnull(stack_id, 0), 0), stream_key
-                 FROM _memory_event WHERE id <= ? ORDER BY id"""
-        pools = trace.all(Pool, "SELECT * FROM _pool ORDER BY device IS NULL, device, name")
-        options = None if trace.is_imported else options_of(trace)
         try:
-            events = np.fromiter(trace.rows(sql, (count,)), EVENT)
-            if trace.is_imported:  # Ranks are read one after another.
-                events = events[np.argsort(events["time"], kind="stable")]
-            teardown = int(trace.meta.get("last_event_before_teardown", count))
-            later = (events["action"][teardown:] == ALLOC).any()
-            if max(events["life"].max(initial=0), events["stack"].max(initial=0)) > 1 << 28:
-                raise ValueError("an id is out of range")
-            had = int(events["actual"][events["action"] == OOM].max(initial=0))
-            sizes = (options.chip.memory.size_bytes, options.external_bytes) if options else (had, 0)
-            _LOADED[trace] = History(events, pools, *sizes, count if later else teardown, options is None)
+            _LOADED[trace] = _load(trace, count)
         except (ValueError, TypeError, IndexError) as error:
             raise trace.damaged(f"its memory events cannot be read: {error}") from None
     return _LOADED[trace]

@@ -11,91 +11,108 @@ from npudbg.settings.policies import parse_policy
 from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID
-from npudbg.trace.run_options import options_of
 
 MOST_FAILURES = 50
 POOL_COLUMNS = {
-    "reserved": "reserved_bytes", "allocated": "allocated_bytes", "requested": "requested_bytes",
-    "waste": "waste_bytes", "largest free": "largest_free_bytes", "frag": "fragmentation",
+    "reserved": "reserved_bytes",
+    "allocated": "allocated_bytes",
+    "requested": "requested_bytes",
+    "waste": "waste_bytes",
+    "largest free": "largest_free_bytes",
+    "frag": "fragmentation",
     "peak": "peak_reserved_bytes",
-}  # fmt: skip
+}
+_NO_POOLS = "These files hold no pools. Open a memory snapshot, or profile with profile_memory=True."
+_BLAME_HEADINGS = {"fragmentation": "The free space is split by", "leak": "Never freed"}
 
 
-def report(trace: Trace, policy: str | None = None, capacity: int | None = None) -> dict[str, Any]:
-    """`policy` is None for what was recorded, `all` for a comparison beside it, or an allocator to replay."""
-    history = history_of(trace)
-    is_known = bool(capacity or history.capacity)
-    capacity, histories, saved_by = capacity or history.capacity or MAX_MEMORY_BYTES, [history], None
-    if policy is not None and trace.is_imported and not history.pools:
-        raise NpudbgError(f"{trace.name_shown} has no allocations to replay. Open a memory snapshot.")
-    summed = (
-        []
-        if policy not in (None, "all") or any(p.has_addresses for p in history.pools)
-        else totals.pools_at(trace, LAST_ID)
-    )
-    result: dict[str, Any] = {"source": trace.meta.get("source"), "what_if": policy}
-    if policy is not None:
-        result |= what_if.compare(history, capacity, what_if.CANDIDATES if policy == "all" else (policy,))
-        result["capacity_bytes"] = capacity if is_known else None
-    if policy not in (None, "all"):
-        histories = [one.replayed(parse_policy(policy or ""), capacity) for one in what_if.requests_of(history)]
-    elif failures.failed(history):
-        saved_by = failures.saviours(history)
-    failed = [(one, index) for one in histories for index in failures.failed(one)]
-    pools = summed or [pool for one in histories for pool in one.pools_at(one.teardown)]
-    peaks = [pool["peak_allocated_bytes"] or 0 for pool in summed] or [_peak(one, 0) for one in histories]
-    nothing = (
-        ""
-        if pools or not trace.is_imported
-        else "These files hold no pools. Open a memory snapshot, or profile with profile_memory=True."
-    )
-    ooms = [failures.failure(trace, one, index, saved_by) for one, index in failed[:MOST_FAILURES]]
-    return result | {
+def _pools_with_addresses(trace: Trace, histories: list[History]) -> dict[str, Any]:
+    """Return the pools as they stood before teardown, and the peaks of the fullest device."""
+    pools = [pool for history in histories for pool in history.pools_at(history.teardown)]
+    curves = [
+        history.device_totals(device)
+        for history in histories
+        for device in {pool.device for pool in history.pools} - {None}
+    ]
+    return {
         "pools": pools,
-        "note": totals.NO_ADDRESSES if summed else nothing or None,
-        "peak_allocated_bytes": max(peaks, default=0),
-        "peak_reserved_bytes": max(
-            [pool["peak_reserved_bytes"] or 0 for pool in summed] or [_peak(one, 1) for one in histories], default=0
-        ),
-        "ooms": ooms + list(logged_failures(trace)),
-        "omitted_ooms": max(len(failed) - MOST_FAILURES, 0),
+        "note": _NO_POOLS if trace.is_imported and not pools else None,
+        "peak_allocated_bytes": max((int(allocated.max()) for allocated, _ in curves), default=0),
+        "peak_reserved_bytes": max((int(reserved.max()) for _, reserved in curves), default=0),
     }
 
 
-def own_allocator(trace: Trace) -> str:
-    if not trace.is_imported:
-        return trace.meta.get("framework_allocator") or options_of(trace).allocator
-    return "expandable" if any(pool.name == "expandable" for pool in history_of(trace).pools) else "caching"
+def _pools_of_a_profile(trace: Trace) -> dict[str, Any] | None:
+    """Return the same from a profile's totals, or None if the trace has none."""
+    pools = totals.pools_at(trace, LAST_ID)
+    if not pools:
+        return None
+    return {
+        "pools": pools,
+        "note": totals.NO_ADDRESSES,
+        "peak_allocated_bytes": max(pool["peak_allocated_bytes"] or 0 for pool in pools),
+        "peak_reserved_bytes": max(pool["peak_reserved_bytes"] or 0 for pool in pools),
+    }
 
 
-def _peak(history: History, curve: int) -> int:
-    devices = {pool.device for pool in history.pools} - {None}
-    return max((int(history.device_totals(device)[curve].max()) for device in devices), default=0)
+def report(trace: Trace, policy: str | None = None, capacity: int | None = None) -> dict[str, Any]:
+    """Return what `memory --json` prints.
+
+    `policy` is None for what was recorded, `all` for that with a comparison of allocators, or an allocator to replay.
+    """
+    recorded = history_of(trace)
+    capacity = capacity or recorded.capacity or None
+    result: dict[str, Any] = {"source": trace.meta.get("source"), "what_if": policy}
+    if policy is not None:
+        if trace.is_imported and not recorded.pools:
+            raise NpudbgError(f"{trace.name_shown} has no allocations to replay. Open a memory snapshot.")
+        compared = what_if.CANDIDATES if policy == "all" else (policy,)
+        result |= what_if.compare(recorded, capacity or MAX_MEMORY_BYTES, compared)
+        result["capacity_bytes"] = capacity
+    histories = [recorded]
+    summed = None
+    is_as_recorded = policy is None or policy == "all"
+    if policy is not None and not is_as_recorded:
+        devices = what_if.requests_of(recorded)
+        histories = [device.replayed(parse_policy(policy), capacity or MAX_MEMORY_BYTES) for device in devices]
+    elif not any(pool.has_addresses for pool in recorded.pools):
+        summed = _pools_of_a_profile(trace)
+    result |= summed or _pools_with_addresses(trace, histories)
+    failed = [(history, index) for history in histories for index in failures.failed(history)]
+    ooms = [failures.failure(trace, history, index, is_as_recorded) for history, index in failed[:MOST_FAILURES]]
+    result["ooms"] = ooms + list(logged_failures(trace))
+    result["omitted_ooms"] = len(failed) - len(ooms)
+    return result
 
 
 def pool_name(pool: dict[str, Any]) -> str:
-    return f"{'host' if pool['device'] is None else 'd' + str(pool['device'])} {pool['name']}"
+    owner = "host" if pool["device"] is None else f"d{pool['device']}"
+    return f"{owner} {pool['name']}"
+
+
+def _size_cell(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else size(size_bytes)
 
 
 def pool_cell(pool: dict[str, Any], key: str) -> str:
-    return "-" if pool[key] is None else f"{pool[key]:.0%}" if key == "fragmentation" else size(pool[key])
+    if key == "fragmentation" and pool[key] is not None:
+        return f"{pool[key]:.0%}"
+    return _size_cell(pool[key])
 
 
 def comparison_rows(result: dict[str, Any]) -> list[list[str]]:
-    """With a header."""
+    """Return the table of a what-if, its header first."""
     capacity = result["capacity_bytes"]
     rows = [["allocator", f"on {size(capacity)}" if capacity else "with no limit", "peak reserved", "smallest device"]]
     for row in result["policies"]:
-        sizes = [
-            "-" if row[key] is None else size(row[key]) for key in ("peak_reserved_bytes", "smallest_device_bytes")
-        ]
+        sizes = _size_cell(row["peak_reserved_bytes"]), _size_cell(row["smallest_device_bytes"])
         rows.append([row["policy"], "fits" if row["fits"] else "fails", *sizes])
     return [*rows, ["lower bound: peak live bytes", "", size(result["lower_bound_bytes"]), ""]]
 
 
 def blame(failure: dict[str, Any]) -> tuple[str, list[str]]:
-    """A heading for the lines responsible, and those lines."""
-    heading = {"fragmentation": "The free space is split by", "leak": "Never freed"}.get(failure["verdict"], "Held by")
-    return heading, [
-        f"{size(at['bytes'])} in {counted(at['blocks'], 'block')} from {at['site']}" for at in failure["lines"]
+    """Return a heading for the lines that are responsible for a failure, and a text for each."""
+    texts = [
+        f"{size(line['bytes'])} in {counted(line['blocks'], 'block')} from {line['site']}" for line in failure["lines"]
     ]
+    return _BLAME_HEADINGS.get(failure["verdict"], "Held by"), texts

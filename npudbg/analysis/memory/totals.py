@@ -1,48 +1,51 @@
-"""Memory of a profile: each component's totals over time, with no addresses."""
+"""The memory of a profile: each component's totals over time, with no addresses."""
 
 from typing import Any
 
 import numpy as np
 
-from npudbg.analysis.memory.picture import BANDS, SAMPLES, Overview
+from npudbg.analysis.memory.picture import BANDS, SAMPLES, Overview, peaks_between
+from npudbg.trace.queries import memory as queries
 from npudbg.trace.reader import Trace
 
 NO_ADDRESSES = (
     "A profile has memory totals but no addresses, so free blocks and fragmentation are unknown. For those, open a "
     "snapshot from torch.npu.memory._dump_snapshot."
 )
+_UNKNOWN_KEYS = ("requested_bytes", "waste_bytes", "largest_free_bytes", "fragmentation")
 
 
-def _series(trace: Trace) -> dict[tuple[int, str], dict[str, int]]:
-    """The framework's own allocator first."""
-    sql = """SELECT device, name, series, id FROM _series WHERE series IN ('allocated_bytes', 'reserved_bytes')
-             ORDER BY device, name != 'PTA', name"""
-    found: dict[tuple[int, str], dict[str, int]] = {}
-    for device, name, series, series_id in trace.rows(sql):
-        found.setdefault((device, name), {})[series] = series_id
-    return found
+def _series_ids(trace: Trace) -> dict[tuple[int, str], dict[str, int]]:
+    """Return the ids of the series of each device and component."""
+    ids: dict[tuple[int, str], dict[str, int]] = {}
+    for device, component, series, series_id in queries.total_series(trace):
+        ids.setdefault((device, component), {})[series] = series_id
+    return ids
 
 
 def pools_at(trace: Trace, time_ns: int) -> list[dict[str, Any]]:
-    """Components overlap, so they are never to be added."""
-    latest = "SELECT value FROM _sample WHERE series_id = ? AND time_ns <= ? ORDER BY time_ns DESC, rowid DESC LIMIT 1"
+    """Describe each component as a pool. Components overlap, so their figures must never be added up."""
     pools = []
-    for (device, name), ids in _series(trace).items():
-        pool = {"device": device, "name": name, "nested": False}
+    for (device, component), ids in _series_ids(trace).items():
+        pool = {"device": device, "name": component, "nested": False}
         for key in ("allocated_bytes", "reserved_bytes"):
-            pool[key] = trace.value(latest, ids.get(key), time_ns)
-            pool[f"peak_{key}"] = trace.value("SELECT max(value) FROM _sample WHERE series_id = ?", ids.get(key))
-        pools.append(pool | dict.fromkeys(("requested_bytes", "waste_bytes", "largest_free_bytes", "fragmentation")))
+            pool[key] = queries.latest_sample(trace, ids.get(key), time_ns)
+            pool[f"peak_{key}"] = queries.peak_sample(trace, ids.get(key))
+        pools.append(pool | dict.fromkeys(_UNKNOWN_KEYS))
     return pools
 
 
 def overview(trace: Trace, pool: dict[str, Any]) -> Overview:
-    ids, end_ns = _series(trace)[pool["device"], pool["name"]], trace.extent[1] + 1
-    curves, peak_ns = [], 0
+    """Return a component's curves over the whole profile. Its peak is that of allocated bytes, if it has those."""
+    ids = _series_ids(trace)[pool["device"], pool["name"]]
+    end_ns = trace.extent[1] + 1
+    curves = {}
+    peak_ns = 0
     for key in ("reserved_bytes", "allocated_bytes"):
-        sql = "SELECT time_ns, value FROM _sample WHERE series_id = ? ORDER BY time_ns, rowid"
-        times, values = np.array([(0, 0), *trace.rows(sql, (ids.get(key),))], np.int64).T
+        times, values = np.array([(0, 0), *queries.samples(trace, ids.get(key))], np.int64).T
         cuts = np.searchsorted(times, np.linspace(0, end_ns, SAMPLES + 1), "right") - 1
-        curves.append(np.maximum(np.maximum.reduceat(values, cuts[:-1]), values[cuts[1:]]))
-        peak_ns = int(times[values.argmax()]) if values.any() else peak_ns
-    return Overview(0, end_ns, curves[1], curves[0], None, np.full((BANDS, SAMPLES), -1.0), peak_ns)
+        curves[key] = peaks_between(values, cuts)
+        if values.any():
+            peak_ns = int(times[values.argmax()])
+    no_addresses = np.full((BANDS, SAMPLES), -1.0)
+    return Overview(0, end_ns, curves["allocated_bytes"], curves["reserved_bytes"], None, no_addresses, peak_ns)

@@ -56,11 +56,15 @@ class FactLookups(TraceFile):
                 f"{what} needs a recorded run, and {self.name_shown} is an import. Record one with `npudbg run`."
             )
 
-    def process_traces(self) -> list[Path]:
-        """Return the traces of the processes that the program started, as far as they still lie beside this one."""
+    def expected_process_traces(self) -> list[Path]:
+        """Return where the traces of the processes that the program started should lie: beside this one."""
         names = self.parse(self.meta.get("process_traces", "[]"))
-        paths = [self.path.parent / Path(str(name)).name for name in names]
-        return [path for path in paths if path.is_file()]
+        folder = self.path.resolve().parent if self.path.is_symlink() else self.path.parent
+        return [folder / Path(str(name)).name for name in names]
+
+    def process_traces(self) -> list[Path]:
+        """Return the traces of the processes that the program started, as far as they are there."""
+        return [path for path in self.expected_process_traces() if path.is_file()]
 
     def import_notes(self) -> list[str]:
         """Return a sentence for each thing that an import skipped, repaired or doubts."""
