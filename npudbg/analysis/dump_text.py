@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
+from npudbg.analysis.caveats import caveats_of
 from npudbg.analysis.dumps import Dump, role_of
 from npudbg.analysis.memory.report import blame
 from npudbg.analysis.state import RESOURCE_NOUNS
 from npudbg.analysis.statistics import Statistics, describe, number
+from npudbg.analysis.workers import workers_of
 from npudbg.diagnosis.codes import meaning
 from npudbg.text import counted, duration, plain, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
 
 _MOST_WAITERS_SHOWN = 8
+_CAVEATS_ON_FAULTS = ("interrupted", "unfinished", "abrupt-exit", "missing-trace", "process-interrupted")
+"""The kinds of caveats under which a fault may have gone unrecorded."""
 
 
 class Line(NamedTuple):
@@ -248,6 +252,15 @@ def no_fault(trace: Trace) -> str:
         return "The log tells of no fault. Those are in the debug plog, not the run plog."
     if trace.is_imported:
         return "These files hold no fault. Open the run's log."
+    with workers_of(trace) as workers:
+        doubts = [
+            f"Process {number} has {counted(count, 'fault')}: open {other.path}."
+            for number, other in workers.opened
+            if (count := other.error_count())
+        ]
+    doubts += [caveat.message for caveat in caveats_of(trace) if caveat.kind in _CAVEATS_ON_FAULTS]
+    if doubts:
+        return " ".join([f"{trace.name_shown} records no device fault.", *doubts])
     return "No device fault happened in this run."
 
 
@@ -271,7 +284,8 @@ def _body(dump: Dump) -> list[str]:
 
 
 def _label(dump: Dump) -> str:
-    label = f"Fault {dump['id']}, {role_text(dump['id'], dump['caused_by'])}"
+    owner = f" of process {dump['process']}" if "process" in dump else ""
+    label = f"Fault {dump['id']}{owner}, {role_text(dump['id'], dump['caused_by'])}"
     if known := [str(part) for part in (dump["code"], dump["chip"]) if part not in (None, "unknown")]:
         label += f": {' on '.join(known)}"
     return plain(f"{label} ({dump['source']})")

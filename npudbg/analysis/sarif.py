@@ -1,5 +1,6 @@
 """Findings as SARIF 2.1.0, which code hosts show beside the source."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -54,11 +55,23 @@ def _result(found: Found, kinds: list[str]) -> dict[str, Any]:
     }
 
 
-def sarif(findings: list[Found]) -> dict[str, Any]:
+def _invocation(caveats: Sequence[dict[str, str]]) -> dict[str, Any]:
+    """Return how the check itself went. One of a run that is not whole did not succeed."""
+    return {
+        "executionSuccessful": all(caveat["severity"] != "error" for caveat in caveats),
+        "toolExecutionNotifications": [
+            {"descriptor": {"id": caveat["kind"]}, "level": caveat["severity"], "message": _message(caveat["message"])}
+            for caveat in caveats
+        ],
+    }
+
+
+def sarif(findings: list[Found], caveats: Sequence[dict[str, str]] = ()) -> dict[str, Any]:
     kinds = sorted({found["kind"] for found in findings})
     rules = [{"id": kind, "shortDescription": {"text": KINDS.get(kind, kind)}} for kind in kinds]
     run = {
         "tool": {"driver": {"name": "npudbg", "version": __version__, "rules": rules}},
+        "invocations": [_invocation(caveats)],
         "results": [_result(found, kinds) for found in findings],
     }
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npudbg.analysis import findings
+from npudbg.analysis import caveats, findings
 from npudbg.analysis.findings import Found, Suppression
+from npudbg.analysis.workers import workers_of
 from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import ProgressLine, json_option, note, say, say_json
 from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_program
@@ -22,7 +23,6 @@ from npudbg.formats.files import Source
 from npudbg.settings.options import Options
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
-from npudbg.trace.run_options import options_of
 
 if TYPE_CHECKING:
     from npudbg.replay.explore import Attempt
@@ -33,7 +33,7 @@ _NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exi
 
 def _is_trace(path: Path) -> bool:
     """Return whether the path is a trace or something to import, and not a program. A program may have no suffix."""
-    if path.suffix == ".py":
+    if path.suffix.lower() in (".py", ".ipynb"):
         return False
     if path.suffix or not path.is_file():
         return True
@@ -111,15 +111,21 @@ def _print(result: dict[str, Any]) -> None:
     if result["exploration"]:
         say("\n".join(_exploration_lines(result["exploration"])))
     suppressed = f"; {result['suppressed']:,} suppressed" if result["suppressed"] else ""
-    say(f"Found {findings.tally([found['severity'] for found in result['findings']])}{suppressed}.")
+    severities = [found["severity"] for found in result["findings"]]
+    if severities or not result["caveats"]:
+        say(f"Found {findings.tally(severities)}{suppressed}.")
+    else:
+        say(f"No finding is on record{suppressed}, but that does not clear the program.")
+    for caveat in result["caveats"]:
+        say(caveat["message"])
 
 
-def _write_sarif(target: str, found: list[Found]) -> None:
+def _write_sarif(target: str, result: dict[str, Any]) -> None:
     from npudbg.analysis.sarif import sarif
 
     try:
         with click.open_file(target, "w", encoding="utf-8") as file:
-            file.write(json.dumps(sarif(found), indent=1) + "\n")
+            file.write(json.dumps(sarif(result["findings"], result["caveats"]), indent=1) + "\n")
     except OSError as error:
         raise NpudbgError(f"Cannot write {target}: {error.strerror}. Give --sarif another name.") from None
 
@@ -136,18 +142,6 @@ def _check_sarif_target(target: str, force: bool) -> None:
         raise NpudbgError(f"--sarif would overwrite {target}. Give it the name of a report, or - for stdout.")
 
 
-def _caveats(trace: Trace) -> Iterator[str]:
-    """Yield the reasons why the trace's findings may be incomplete."""
-    if trace.is_imported:
-        yield "This trace was imported. It has no accesses to check: run the program under `npudbg check`."
-    elif not options_of(trace).checks:
-        yield "The run was made with --no-checks, so only a deadlock could be found."
-    if trace.meta.get("status") != "complete":
-        yield "The run was interrupted, so findings may be missing."
-    if "findings_omitted" in trace.meta:
-        yield "There were too many different findings to keep them all."
-
-
 @click.command("check", context_settings=PROGRAM_SETTINGS)
 @click.option("--explore", type=click.IntRange(1, 100_000), metavar="N", help="Also try N other legal schedules.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
@@ -158,7 +152,8 @@ def _caveats(trace: Trace) -> Iterator[str]:
 def command(program: str, arguments: tuple[str, ...], **given: Any) -> int:
     """Find races, lifetime bugs and hangs in a program, or list those of a trace.
 
-    The exit status is 1 for an error finding, for a seed that changes a result, or if the program fails.
+    The exit status is 1 for an error finding, for a seed that changes a result, or if the run is not whole: the
+    program failed or was killed, or the trace of one of its processes is missing.
     """
     is_trace = _is_trace(Path(program))
     if is_trace and arguments:
@@ -183,8 +178,8 @@ def _findings_of_all_processes(trace: Trace, rules: Sequence[Suppression]) -> tu
     """Return the findings of the run and of the processes that it started, and how many more were suppressed."""
     found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
     total = len(trace.findings())
-    for number, path in enumerate(trace.process_traces(), 1):
-        with Trace(path) as other:
+    with workers_of(trace) as workers:
+        for number, other in workers.opened:
             for finding in findings.shown(other, rules):
                 found.append(findings.describe(other, finding) | {"process": number})
             total += len(other.findings())
@@ -192,9 +187,7 @@ def _findings_of_all_processes(trace: Trace, rules: Sequence[Suppression]) -> tu
 
 
 def _exit_status(result: dict[str, Any], strict: bool) -> int:
-    if result["exit_code"]:
-        return 1
-    if any(strict or found["severity"] == "error" for found in result["findings"]):
+    if any(strict or found["severity"] == "error" for found in result["findings"] + result["caveats"]):
         return 1
     # A schedule that changes only the printed text is reported, but is no failure.
     if result["exploration"] and any(row["changes"] != ["printed"] for row in result["exploration"]["changed"]):
@@ -232,7 +225,6 @@ def _check(
             printed = _record(program, arguments, options, path, force, keeps_stdout, explores=bool(explore))
         trace = stack.enter_context(open_trace(path))
         found, suppressed = _findings_of_all_processes(trace, rules)
-        exit_code = None if is_trace else int(trace.meta.get("exit_code", 0))
         exploration = None
         if explore:
             trace.require_recorded("--explore")
@@ -244,19 +236,20 @@ def _check(
 
             exploration, found_by_exploring = _explore(trace, printed, attempt, explore, rules, command_for)
             found += found_by_exploring
-        for text in _caveats(trace):
-            note(text)
-        if exit_code and not findings.deadlock(trace):
-            note(f"The program failed with status {exit_code}.")
+        doubts = caveats.caveats_of(trace)
         result = {
             "findings": found,
             "suppressed": suppressed,
             "source": trace.meta.get("source"),
-            "exit_code": exit_code,
+            "exit_code": caveats.exit_code(trace),
+            "caveats": [doubt._asdict() for doubt in doubts],
             "exploration": exploration,
         }
+    if as_json or sarif == "-" or not sys.stdout.isatty():  # Whoever watches must see these, wherever the data goes.
+        for doubt in doubts:
+            note(doubt.message)
     if sarif:
-        _write_sarif(sarif, found)
+        _write_sarif(sarif, result)
     if as_json:
         say_json(result)
     elif sarif != "-":

@@ -46,11 +46,19 @@ def _print(result: dict[str, Any], a: Path, b: Path) -> None:
     for word, key in (("Gone", "findings_gone"), ("New", "findings_new")):
         for finding in result[key]:
             site = f"{Path(finding['file'] or '?').name}:{finding['line']}"
+            if "process" in finding:
+                site += f" in process {finding['process']}"
             say(f"{word}: {finding['kind']} at {site}: {finding['message']}")
     if first := result["first_difference"]:
         say(f"First difference: {first['message']}")
-    else:
+    elif not result["unread_traces"]:
         say("No kernel or copy differs in its shapes, outcome or values.")
+    for text in result["unread_traces"]:
+        say(f"Not compared in full. {text}")
+    if result["processes"]:
+        differing = [pair for pair in result["processes"] if not pair["identical"]]
+        others = counted(len(result["processes"]), "worker")
+        say(f"Of {others}, {len(differing) or 'none'} differed. The figures below are the main process's.")
     if skipped := result["outputs_not_compared"]:
         say(f"The outputs of {counted(skipped, 'task')} were not compared, since one trace has no values for them.")
     say("")
@@ -73,10 +81,10 @@ def command(a: Path, b: Path, tolerance: float, as_json: bool) -> int:
 
     The exit status is 1 if they differ.
     """
-    from npudbg.analysis.compare import diff
+    from npudbg.analysis.compare_jobs import diff_jobs
 
     with open_trace(a) as one, open_trace(b) as other:
-        result = diff(one, other, tolerance / 100)
+        result = diff_jobs(one, other, tolerance / 100)
     if as_json:
         say_json(result)
     else:

@@ -19,17 +19,26 @@ from npudbg.text import counted
 def command(paths: tuple[Path, ...], limit: int, markdown: bool, as_json: bool) -> None:
     """Print the crash dumps of a trace, or of a card's logs and dumps, first cause first. - is stdin."""
     from npudbg.analysis import dump_text, dumps, findings
+    from npudbg.analysis.workers import workers_of
 
-    with open_trace(*paths) as trace:
+    with open_trace(*paths) as trace, workers_of(trace) as workers:
         found = dumps.dumps(trace, limit)
-        omitted = trace.error_count() - len(found)
+        total = trace.error_count()
+        for number, other in workers.opened:
+            found += [dump | {"process": number} for dump in dumps.dumps(other, limit - len(found))]
+            total += other.error_count()
+        omitted = total - len(found)
         if as_json:
-            say_json({"dumps": found, "omitted": omitted})
+            say_json({"dumps": found, "omitted": omitted, "unread_traces": list(workers.unread.values())})
         elif found:
             say("\n\n".join(dump_text.all_as_text(found, markdown)))
         else:
             say(dump_text.no_fault(trace))
-            if deadlock := findings.deadlock(trace):
-                say(findings.message(deadlock))
+            for one in (trace, *(worker.trace for worker in workers.opened)):
+                if deadlock := findings.deadlock(one):
+                    say(findings.message(deadlock))
+        if as_json or found:
+            for text in workers.unread.values():
+                note(text)
         if omitted:
             note(f"{counted(omitted, 'later fault')} not shown. --limit raises the number.")

@@ -8,12 +8,29 @@ import click
 from npudbg.chips.catalog import load_chip
 from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import PATH, ProgressLine, force_option, json_option, output_option, say, say_json
+from npudbg.errors import NpudbgError
 from npudbg.text import counted, duration
+
+
+def _listed(codes: list[int]) -> str:
+    return ", ".join(map(str, dict.fromkeys(codes)))
+
+
+def _add_process(result: dict[str, Any], number: int, own: dict[str, Any]) -> None:
+    """Add the replay of a process that the program started to the replay of the program."""
+    keys = ("identical", "first_difference", "codes", "tasks")
+    result["processes"].append({"process": number} | {key: own[key] for key in keys})
+    for key in ("codes", "recorded_codes", "outputs_not_compared"):
+        result[key] += own[key]
+    result["deadlock"] = result["deadlock"] or own["deadlock"]
+    if result["identical"] and (first := own["first_difference"]):
+        result["identical"] = False
+        result["first_difference"] = first | {"process": number, "message": f"Process {number}: {first['message']}"}
 
 
 def _verdict(result: dict[str, Any], output: Path | None) -> str:
     """Return the outcome of a replay, or of --minimize, in words."""
-    codes = ", ".join(map(str, dict.fromkeys(result["codes"])))
+    codes = _listed(result["codes"])
     if "still_fails" in result:
         kept = f"{result['tasks']:,} of {counted(result['recorded_tasks'], 'task')}"
         proof = f"still fails with {codes}" if result["still_fails"] else "does not fail the same way"
@@ -22,6 +39,10 @@ def _verdict(result: dict[str, Any], output: Path | None) -> str:
         f"Replayed {counted(result['tasks'], 'task')} in {duration(result['span_ns'])} "
         f"on a simulated {result['chip']}, seed {result['seed']}."
     ]
+    for process in result["processes"]:
+        failure = f", which fails with {_listed(process['codes'])}" if process["codes"] else ""
+        lines.append(f"Also replayed {counted(process['tasks'], 'task')} of process {process['process']}{failure}.")
+    lines += [f"Not replayed in full. {text}" for text in result["unread_traces"]]
     if result["identical"]:
         lines.append(f"Identical in {', '.join(result['compared'])}.")
     else:
@@ -63,19 +84,28 @@ def command(
     """
     if minimize and (output is None or seed is not None or chip or until):
         raise click.UsageError("--minimize needs -o, and takes no --seed, --chip or --until.")
+    from npudbg.analysis.workers import workers_of
     from npudbg.replay import minimize as minimizing
     from npudbg.replay.replaying import replay
 
-    with open_trace(path) as trace, ProgressLine() as line:
+    with open_trace(path) as trace, workers_of(trace) as workers, ProgressLine() as line:
         trace.require_recorded("A replay")
 
         def progress(done: int, total: int) -> None:
             line.show(f"replaying call {done:,} of {total:,}")
 
         if minimize and output:
+            faulty = [worker.trace.path for worker in workers.opened if worker.trace.first_fault()]
+            if faulty and not trace.first_fault():
+                raise NpudbgError(f"The fault is in a process that the program started. Minimise {faulty[0]}.")
             result = minimizing.minimize(trace, output, force, progress)
         else:
-            result = replay(trace, seed, load_chip(chip) if chip else None, output, force, progress, until)
+            other_chip = load_chip(chip) if chip else None
+            result = replay(trace, seed, other_chip, output, force, progress, until)
+            result |= {"processes": [], "unread_traces": list(workers.unread.values())}
+            if until is None:  # A task's id is of one process.
+                for number, other in workers.opened:
+                    _add_process(result, number, replay(other, seed, other_chip, progress=progress))
     if as_json:
         say_json(result)
     else:

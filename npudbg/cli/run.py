@@ -6,6 +6,8 @@ from shlex import quote
 import click
 
 from npudbg.analysis import findings
+from npudbg.analysis.caveats import caveats_of
+from npudbg.analysis.workers import workers_of
 from npudbg.cli.output import ProgressLine, note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.runner.run import Run
@@ -33,6 +35,12 @@ def _closing_notes(path: Path, options: Options) -> None:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
         if others := trace.process_traces():
             note(f"Each process that it started has a trace of its own: {' '.join(quote(str(one)) for one in others)}")
+        with workers_of(trace) as workers:
+            for number, other in workers.opened:
+                for error in other.errors(1):
+                    note(f"Process {number}: {error.message}. Details: npudbg dump {quote(str(path))}")
+        if not count and any(caveat.kind == "device-unused" for caveat in caveats_of(trace)):
+            note("The program never touched the device.")
         severities = [finding.severity for finding in findings.shown(trace)]
         if severities:
             note(f"The checks found {findings.tally(severities)}. Details: npudbg check {quote(str(path))}")

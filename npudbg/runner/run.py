@@ -2,7 +2,9 @@
 
 import mmap
 import os
+import re
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
+_NOTEBOOK_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(cells|metadata|nbformat)"\s*:')
 _IDLE_S = 0.02
 _INTERRUPT_ECHO_S = 0.3
 
@@ -39,6 +42,11 @@ def check_program(program: str) -> None:
         raise NpudbgError(f"Cannot read the program {program}: {error.strerror}.") from None
     if start.startswith(b"SQLite format 3"):
         raise NpudbgError(f"{program} is a database, not a program. To look at a trace, use `npudbg open`.")
+    if path.suffix.lower() == ".ipynb" or _NOTEBOOK_START.match(start):
+        raise NpudbgError(
+            f"{program} is a notebook, and npudbg runs scripts. Convert it with "
+            f"`jupyter nbconvert --to script {shlex.quote(program)}`, and give npudbg the .py file that this writes."
+        )
     if b"\0" in start:
         raise NpudbgError(f"{program} is not a Python script in UTF-8. Pass the path of one.")
 

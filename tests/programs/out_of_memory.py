@@ -139,12 +139,12 @@ def capacity_beside_a_bounded_history():
 
 def fragmentation_by_small_survivors():
     survivors = []
-    for _ in range(12):
-        blocks = [torch.empty(4 * MIB - 512, dtype=torch.uint8, device="npu") for _ in range(5)]
-        survivors += blocks
-    survivors = survivors[::5]
-    del blocks
-    torch.empty(64 * MIB, dtype=torch.uint8, device="npu")
+    for _ in range(3):
+        torch.empty(78 * MIB, dtype=torch.uint8, device="npu")
+        survivors.append(torch.empty(23 * MIB, dtype=torch.uint8, device="npu"))
+        survivors.append(torch.empty(23 * MIB, dtype=torch.uint8, device="npu"))
+    del survivors[::2]
+    torch.empty(100 * MIB, dtype=torch.uint8, device="npu")
 
 
 PROGRAMS = [

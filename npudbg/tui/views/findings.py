@@ -9,10 +9,10 @@ from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import findings
+from npudbg.analysis.caveats import why_no_all_clear
 from npudbg.text import sentence
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Site
-from npudbg.trace.run_options import options_of
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene, Session
@@ -39,8 +39,8 @@ def _target(trace: Trace, site: Site) -> Go:
 def _nothing_found(trace: Trace, suppressed: int) -> str:
     if trace.is_imported:
         return "A card's files hold no accesses to check. Run the program under `npudbg check`."
-    if not options_of(trace).checks:
-        return "This run was made with --no-checks. Record it again without."
+    if reasons := why_no_all_clear(trace):
+        return f"No finding is on record. {reasons}"
     if suppressed:
         return f"Nothing but {suppressed:,} that comments in the source suppress."
     return "The checks found nothing. To see a finding, run `npudbg demo race`."

@@ -1,0 +1,102 @@
+"""The reasons why a trace's findings may not be all that there is to find.
+
+"Found nothing" may be said only of a run that has none of these: one that was whole, was checked and used the device.
+"""
+
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npudbg.analysis import findings
+from npudbg.analysis.workers import Workers, workers_of
+from npudbg.trace.queries.memory import event_count
+from npudbg.trace.reader import Trace
+from npudbg.trace.run_options import options_of
+from npudbg.trace.side_files import is_being_written
+
+_FIRST_SIGNAL_STATUS = 128
+_LONGEST_EXCEPTION = 200
+
+
+class Caveat(NamedTuple):
+    kind: str
+    severity: str
+    """`error` if the run is not whole, which fails a check, and otherwise `warning`."""
+    message: str
+
+
+def exit_code(trace: Trace) -> int | None:
+    """Return the program's status as a shell gives it, or None if the trace does not say."""
+    text = trace.meta.get("exit_code", "")
+    return int(text) if text.isdecimal() and len(text) <= 3 else None
+
+
+def _signal_name(number: int) -> str:
+    return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
+
+
+def _bad_ending(trace: Trace) -> Caveat | None:
+    status = exit_code(trace)
+    if trace.meta.get("status") != "complete":
+        if status is not None and status > _FIRST_SIGNAL_STATUS:
+            how = f"The program was killed by {_signal_name(status - _FIRST_SIGNAL_STATUS)}"
+        elif is_being_written(trace.path):
+            return Caveat("unfinished", "error", "The run is still being recorded, so findings may be missing.")
+        else:
+            how = "The recording was killed or cut off before the program ended"
+        return Caveat("interrupted", "error", f"{how}. The run was interrupted, so findings may be missing.")
+    if status and findings.deadlock(trace):
+        return Caveat("program-failed", "error", "The program was ended in its deadlock, so the rest of it never ran.")
+    if status:
+        exception = trace.meta.get("exception", "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+        cause = f": it died of {exception}" if exception else ""
+        return Caveat("program-failed", "error", f"The program failed with status {status}{cause}.")
+    if "drained" not in trace.meta:
+        text = "The program ended abruptly, as with os._exit, so its queued tasks and its leaks were not checked."
+        return Caveat("abrupt-exit", "warning", text)
+    return None
+
+
+def _used_the_device(trace: Trace) -> bool:
+    return bool(trace.extent[0]) or event_count(trace) > 0
+
+
+def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
+    if ending := _bad_ending(trace):
+        yield ending
+    for text in workers.unread.values():
+        yield Caveat("missing-trace", "error", text)
+    for number, other in workers.opened:
+        if other.meta.get("status") != "complete":  # This is no error, since a pool ends its idle workers so.
+            text = f"Process {number} was killed or died before its end, so its findings may be missing."
+            yield Caveat("process-interrupted", "warning", text)
+    traces = [trace, *(worker.trace for worker in workers.opened)]
+    if not workers.unread and not any(map(_used_the_device, traces)):
+        text = (
+            "The program never touched the device, so there was nothing to check. "
+            "See that it imports acl or torch_npu, and does not fall back to the CPU."
+        )
+        yield Caveat("device-unused", "warning", text)
+    if not options_of(trace).checks:
+        yield Caveat("no-checks", "warning", "The run was made with --no-checks, so only a deadlock could be found.")
+    if any("findings_omitted" in one.meta for one in traces):
+        yield Caveat("findings-omitted", "warning", "There were too many different findings to keep them all.")
+
+
+def caveats_of(trace: Trace) -> list[Caveat]:
+    """Return the caveats of a trace and of its processes' traces, the gravest first."""
+    if trace.is_imported:
+        text = "This trace was imported. It has no accesses to check: run the program under `npudbg check`."
+        return [Caveat("imported", "warning", text)]
+    with workers_of(trace) as workers:
+        return sorted(_of_a_run(trace, workers), key=lambda caveat: caveat.severity != "error")
+
+
+def why_no_all_clear(trace: Trace) -> str | None:
+    """Return why an empty list of findings does not clear a recorded run, or None if it does."""
+    reasons = [caveat.message for caveat in caveats_of(trace)]
+    with workers_of(trace) as workers:
+        for number, other in workers.opened:
+            if severities := [finding.severity for finding in findings.shown(other)]:
+                reasons.append(f"Process {number} has {findings.tally(severities)}: open {other.path}.")
+    return " ".join(reasons) or None

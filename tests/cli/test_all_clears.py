@@ -1,0 +1,112 @@
+"""No command says that all is well unless the whole job was seen."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import npudbg, record, refused, write_program
+
+WORKERS = """
+import multiprocessing, sys
+import acl
+import numpy as np
+from npudbg.demos.pyacl_kit import Tensor, check, launch, upload
+
+def work(index):
+    check(acl.init()); check(acl.rt.set_device(0))
+    launch("Gather", [upload(np.eye(4, dtype="f")), upload(np.array([index], "i"))], Tensor((1, 4), "f"), 0)
+    acl.rt.synchronize_stream(0)
+
+for index in sys.argv[1:]:
+    process = multiprocessing.get_context("fork").Process(target=work, args=(int(index),))
+    process.start(); process.join()
+"""
+
+
+def as_json(command, *arguments, status):
+    return json.loads(npudbg(command, "--json", *arguments, status=status).stdout)
+
+
+@pytest.mark.parametrize(
+    ("ending", "run_status", "kind", "said"),
+    [
+        ("raise ValueError('no such batch')", 1, "program-failed", "died of ValueError: no such batch"),
+        ("sys.exit(3)", 3, "program-failed", "failed with status 3"),
+        ("import os; os.kill(os.getpid(), 9)", 137, "interrupted", "killed by signal 9 (SIGKILL)"),
+    ],
+)
+def test_the_check_of_a_trace_fails_if_its_program_died(ending, run_status, kind, said):
+    trace, _ = record(".", f"upload(np.ones(4, 'f'))\n{ending}", status=run_status)
+    text = npudbg("check", "--suppress", "leak", "--sarif", "out.sarif", trace, status=1).stdout
+    assert said in text
+    assert "Found nothing" not in text
+    [invocation] = json.loads(Path("out.sarif").read_text())["runs"][0]["invocations"]
+    assert invocation["executionSuccessful"] is False
+    assert said in invocation["toolExecutionNotifications"][0]["message"]["text"]
+    result = as_json("check", trace, status=1)
+    assert [caveat["kind"] for caveat in result["caveats"]] == [kind]
+    assert result["exit_code"] == run_status
+
+
+def test_a_program_that_leaves_abruptly_gets_a_warning():
+    program = write_program(".", "upload(np.ones(4, 'f'))\nimport os; os._exit(0)")
+    assert [caveat["kind"] for caveat in as_json("check", program, status=0)["caveats"]] == ["abrupt-exit"]
+
+
+def test_a_program_that_never_touches_the_device_gets_a_warning(demo):
+    program = write_program(".", "print(2 + 2)", prelude="")
+    text = npudbg("check", "-o", "cpu.db", program).stdout
+    assert "never touched the device" in text
+    assert "Found nothing" not in text
+    assert as_json("check", "--strict", "cpu.db", status=1)["caveats"][0]["kind"] == "device-unused"
+    assert npudbg("check", demo("serve")).stdout == "Found nothing.\n"
+
+
+@pytest.mark.parametrize(("command", "name"), [("run", "n.ipynb"), ("check", "n.ipynb"), ("run", "saved-as.txt")])
+def test_a_notebook_is_refused_with_the_way_forward(command, name):
+    Path(name).write_text(json.dumps({"cells": [], "metadata": {}, "nbformat": 4}, indent=1))
+    assert f"jupyter nbconvert --to script {name}" in refused(command, name)
+    assert os.listdir() == [name]
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """A folder with runs whose workers gather the rows that their names give. Row 9 does not exist."""
+    folder = tmp_path_factory.mktemp("jobs")
+    program = write_program(folder, WORKERS, prelude="")
+    for name in ("12", "21", "19", "1"):
+        done = npudbg("run", "-o", folder / f"{name}.db", program, *name)
+        assert ("Process 2: Gather failed" in done.stderr) == (name == "19")
+    return folder
+
+
+def test_a_workers_fault_shows_in_the_dump_the_check_and_the_replay(jobs):
+    (dump,) = as_json("dump", jobs / "19.db", status=0)["dumps"]
+    assert dump["code"] == 507035
+    assert dump["process"] == 2
+    assert "Fault 1 of process 2" in npudbg("dump", jobs / "19.db").stdout
+    checked = as_json("check", jobs / "19.db", status=1)
+    assert [found["process"] for found in checked["findings"] if found["severity"] == "error"] == [2]
+    assert checked["caveats"] == []
+    assert as_json("replay", jobs / "19.db", status=0)["codes"] == [507035]
+    assert "process 2, which fails with 507035" in npudbg("replay", jobs / "19.db").stdout
+    assert "19-process2.db" in refused("replay", "--minimize", "-o", "small.db", jobs / "19.db")
+
+
+def test_diff_compares_workers_whatever_their_order(jobs):
+    assert as_json("diff", jobs / "12.db", jobs / "21.db", status=0)["identical"]
+    result = as_json("diff", jobs / "12.db", jobs / "19.db", status=1)
+    assert [(found["kind"], found["process"]) for found in result["findings_new"]] == [("device-fault", 2)]
+    assert result["first_difference"]["process"] == 2
+    assert "Process 2: It is only in B" in npudbg("diff", jobs / "1.db", jobs / "12.db", status=1).stdout
+
+
+def test_a_missing_trace_of_a_worker_is_named(jobs):
+    for name in ("19.db", "19-process1.db"):
+        shutil.copy(jobs / name, name)
+    for status, *command in ((0, "dump"), (1, "check"), (0, "replay"), (1, "diff", jobs / "12.db")):
+        text = npudbg(*command, "19.db", status=status).stdout
+        assert "process 2, 19-process2.db, is missing" in text, command
+        assert "No device fault happened" not in text
