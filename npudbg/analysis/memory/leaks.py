@@ -70,8 +70,9 @@ class _Search:
         self.alloc_stacks = earlier["stack"][self.allocs]
         self.frees = np.flatnonzero(is_on_device & (earlier["action"] == FREE))
 
+    @cached_property
     def piles(self) -> list[Pile]:
-        """Return the largest piles that are of a known line."""
+        """The largest piles that are of a known line."""
         stacks = self.history.events["stack"][self.live]
         return [
             Pile(stack_id, self.live[stacks == stack_id])
@@ -131,9 +132,14 @@ class _Search:
         shared = [frames[0] for frames in takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks, strict=False))]
         if any(frame.function == "_call_impl" for stack in stacks for frame in stack):
             return len(stacks) > 1 and any(frame.function == "forward" for frame in shared)
-        # Without PyTorch's own frames, a pass shows only as one line that keeps fewer blocks than there are weights.
+        # Without PyTorch's own frames, a pass shows only as one line that keeps a good part of what it allocates, and
+        # yet fewer blocks than the model has parameters.
         is_one_line = all(len(stack) == len(shared) or calls_a_module(stack[len(shared)]) for stack in stacks)
-        return is_one_line and len(pile.blocks) <= len(self._older_blocks(pile))
+        allocated = np.count_nonzero(self.allocs >= pile.blocks[0])
+        kept = np.count_nonzero(self.live >= pile.blocks[0])
+        older_piles = [other for other in self.piles if other.blocks[-1] < pile.blocks[0]]
+        parameters = sum(len(other.blocks) for other in older_piles if self._has_sizes_of_parameters(other))
+        return is_one_line and 4 * kept >= allocated and len(pile.blocks) <= parameters
 
     def _has_sizes_of_parameters(self, pile: Pile) -> bool:
         """Return whether many of the pile's blocks are tiny beside the others, as biases are beside weights."""
@@ -233,4 +239,4 @@ def _is_mostly_new(counts: Sequence[tuple[object, int]], known: Container[object
 def find(trace: Trace, history: History, device: int | None, live: Array, failure: int) -> list[Pile]:
     """Return the piles among a device's live blocks that are leaks, at the failure with this index."""
     search = _Search(trace, history, device, live, failure)
-    return [pile for pile in search.piles() if search.is_leak(pile)]
+    return [pile for pile in search.piles if search.is_leak(pile)]
