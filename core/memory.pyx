@@ -6,34 +6,91 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
-from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE
-from posix.mman cimport mmap, munmap
+from posix.mman cimport (
+    MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap,
+    munmap,
+)
+from posix.resource cimport RLIM_INFINITY, RLIMIT_AS, getrlimit, rlimit
 from posix.uio cimport iovec, readv, writev
-from posix.unistd cimport close, pipe, read
+from posix.unistd cimport close, ftruncate, pipe, read
 
-import gc
+import os
+from collections import deque
+from weakref import WeakSet
+
+cdef extern from "<sys/mman.h>":
+    """
+    #ifndef MADV_REMOVE
+    #define MADV_REMOVE -1
+    #endif
+    """
+    enum:
+        MADV_REMOVE
 
 cdef enum:
     PAGE_SHIFT = 21
     HOST_PAGE = 4096
     PROBES = 256
+    WINDOW_STEP = 1 << 24
+    RECENT_WINDOWS = 4
 
 PAGE_BYTES = 1 << PAGE_SHIFT
 cdef int SPARSE = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE
 
 
+cdef class Window:
+    """The bytes from offset `start` to `stop` of a SparseMemory, mapped into this process. It is a buffer."""
+
+    cdef uint64_t start, stop
+    cdef char *data
+    cdef object __weakref__
+
+    def __dealloc__(self):
+        if self.data != NULL:
+            munmap(self.data, self.stop - self.start)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.stop - self.start, 0, flags)
+
+
+cdef Window map_window(uint64_t start, uint64_t stop, int flags, int file, uintptr_t wish):
+    """Return a new window, at the pointer `wish` if that is free. Return None if the system has no room for it."""
+    cdef void *data = mmap(<void *>wish, stop - start, PROT_READ | PROT_WRITE, flags, file, start)
+    if data == MAP_FAILED:
+        return None
+    cdef Window window = Window.__new__(Window)
+    window.start = start
+    window.stop = stop
+    window.data = <char *>data
+    return window
+
+
+cdef bint address_space_is_limited() noexcept:
+    cdef rlimit limit
+    return getrlimit(RLIMIT_AS, &limit) == 0 and limit.rlim_cur != <uint64_t>RLIM_INFINITY
+
+
 cdef class SparseMemory:
     """`size` bytes at simulated address `base`. Only the host pages that are touched cost anything.
 
-    The object is a buffer over all of them. Its page table counts the users of each 2 MiB page; a
-    page with none is unmapped, though it keeps its bytes, as memory on a card does.
+    Its page table counts the users of each 2 MiB page. A page with none is unmapped, though it keeps its bytes, as
+    memory on a card does.
+
+    Where address space is free, one window of private memory covers all of it, which is the fastest. Under
+    `ulimit -v`, or on a kernel with short addresses, the bytes live in a sparse memory file, and windows of that
+    are mapped as they are needed. Windows that overlap then show the same bytes.
     """
 
     cdef readonly uint64_t base, size
-    cdef char *data
+    cdef public bint prefers_own_addresses
     cdef uint32_t *users
+    cdef Window whole
+    cdef int file
+    cdef object windows, recent_windows
+    cdef set kept_windows
 
     def __cinit__(self, uint64_t base, uint64_t size):
+        self.file = -1
         if not 0 < size <= 1ULL << 44 or base > 1ULL << 62:
             raise ValueError("device memory has an impossible size or base")
         self.base = base
@@ -44,37 +101,74 @@ cdef class SparseMemory:
 
     def __dealloc__(self):
         free(self.users)
-        if self.data != NULL:
-            munmap(self.data, self.size)
+        if self.file >= 0:
+            close(self.file)
 
-    cdef int _reserve(self, uintptr_t wish=0) except -1:
-        cdef void *data
-        if self.data == NULL:
-            data = mmap(<void *>wish, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
-            if data == MAP_FAILED:  # Earlier simulations may still hold the address space.
-                gc.collect()
-                data = mmap(NULL, self.size, PROT_READ | PROT_WRITE, SPARSE, -1, 0)
-            if data == MAP_FAILED:
-                raise MemoryError(
-                    f"cannot reserve {self.size} bytes of address space for device memory. "
-                    "Lift `ulimit -v`, or pass --timing-only.")
-            self.data = <char *>data
+    cdef int _open(self) except -1:
+        if not address_space_is_limited():
+            self.whole = map_window(0, self.size, SPARSE, -1, self.base if self.prefers_own_addresses else 0)
+            if self.whole is not None:
+                return 0
+        cdef int file = os.memfd_create("npudbg device memory")
+        if ftruncate(file, self.size):
+            close(file)
+            raise MemoryError("`ulimit -v` and `ulimit -f` together leave no room for device memory. Lift one.")
+        self.windows = WeakSet()
+        self.recent_windows = deque(maxlen=RECENT_WINDOWS)
+        self.kept_windows = set()
+        self.file = file
         return 0
 
-    @property
-    def pointer(self):
-        """Where its first byte lies in this process."""
-        self._reserve()
-        return <uintptr_t>self.data
+    cdef Window _window(self, uint64_t address, uint64_t size):
+        """Return a window that holds the range."""
+        cdef Window window
+        self._check(address, size)
+        if self.whole is None and self.file < 0:
+            self._open()
+        if self.whole is not None:
+            return self.whole
+        cdef uint64_t start = address - self.base
+        cdef uint64_t stop = start + size
+        for window in self.windows:
+            if window.start <= start and stop <= window.stop:
+                return window
+        start -= start % WINDOW_STEP
+        stop = min((stop + WINDOW_STEP - 1) // WINDOW_STEP * WINDOW_STEP, self.size)
+        window = map_window(start, stop, MAP_SHARED, self.file, 0)
+        if window is None:
+            self.recent_windows.clear()
+            window = map_window(start, stop, MAP_SHARED, self.file, 0)
+        if window is None:
+            raise MemoryError(f"this process has no address space left for {size:,} bytes. Raise `ulimit -v`.")
+        self.windows.add(window)
+        self.recent_windows.append(window)
+        return window
 
-    def expose(self):
-        """As `pointer`, for one that the program sees. It is `base` itself if nothing lies there yet."""
-        self._reserve(self.base)
-        return <uintptr_t>self.data
+    def view(self, uint64_t address, uint64_t size):
+        """Return a writable view of the range, which stays valid for as long as it lives."""
+        if size == 0:
+            return memoryview(bytearray())
+        cdef Window window = self._window(address, size)
+        cdef uint64_t offset = address - self.base - window.start
+        return memoryview(window)[offset:offset + size]
 
-    def __getbuffer__(self, Py_buffer *view, int flags):
-        self._reserve()
-        PyBuffer_FillInfo(view, self, self.data, self.size, 0, flags)
+    def pointer_to(self, uint64_t address, uint64_t size):
+        """Return where the range lies in this process, for as long as this object lives.
+
+        With `prefers_own_addresses` set before the first use, that is the address itself if nothing else lies there.
+        """
+        cdef Window window = self._window(address, size)
+        if window is not self.whole:
+            self.kept_windows.add(window)
+        return <uintptr_t>window.data + (address - self.base - window.start)
+
+    def address_of(self, uintptr_t pointer):
+        """Return the simulated address of a pointer into this memory, or None for any other pointer."""
+        cdef Window window
+        for window in (self.whole,) if self.whole is not None else self.windows or ():
+            if pointer - <uintptr_t>window.data < window.stop - window.start:
+                return self.base + window.start + (pointer - <uintptr_t>window.data)
+        return None
 
     cdef int _check(self, uint64_t address, uint64_t size) except -1:
         if address < self.base or size == 0 or size > self.size or address - self.base > self.size - size:
@@ -96,11 +190,11 @@ cdef class SparseMemory:
         self._count(address, size, 1)
 
     def unmap(self, uint64_t address, uint64_t size):
-        """Undo a `map`. Returns whether that left a page unmapped."""
+        """Undo a `map`. Return whether that left a page unmapped."""
         return self._count(address, size, -1)
 
     def first_unmapped(self, address, size):
-        """The lowest address of the range that is not mapped, or None."""
+        """Return the lowest address of the range that is not mapped, or None."""
         cdef uint64_t page, offset, last
         if size == 0:
             return None
@@ -115,28 +209,31 @@ cdef class SparseMemory:
 
     def fill(self, uint64_t address, uint64_t size, unsigned char value):
         """Set every byte of the range. Whole pages of zeros go back to the system."""
-        self._check(address, size)
-        self._reserve()
-        cdef uint64_t start = address - self.base, stop = start + size
+        cdef Window window = self._window(address, size)
+        cdef uint64_t start = address - self.base - window.start
+        cdef uint64_t stop = start + size
         cdef uint64_t first = (start + (1 << PAGE_SHIFT) - 1) >> PAGE_SHIFT << PAGE_SHIFT
         cdef uint64_t last = stop >> PAGE_SHIFT << PAGE_SHIFT
-        if value == 0 and first < last:
-            if mmap(self.data + first, last - first, PROT_READ | PROT_WRITE, SPARSE | MAP_FIXED, -1, 0) \
-                    == MAP_FAILED:
-                raise MemoryError
-            memset(self.data + start, 0, first - start)
-            memset(self.data + last, 0, stop - last)
+        if value == 0 and first < last and self._release_pages(window.data + first, last - first):
+            memset(window.data + start, 0, first - start)
+            memset(window.data + last, 0, stop - last)
         else:
-            memset(self.data + start, value, size)
+            memset(window.data + start, value, size)
+
+    cdef bint _release_pages(self, char *pages, uint64_t size) noexcept:
+        """Give pages back to the system, so that they read as zeros. Return whether that worked."""
+        if self.whole is None:
+            return madvise(pages, size, MADV_REMOVE) == 0
+        return mmap(pages, size, PROT_READ | PROT_WRITE, SPARSE | MAP_FIXED, -1, 0) != MAP_FAILED
 
 
 def bytes_address(bytes data not None):
-    """Where the object keeps its bytes."""
+    """Return where the object keeps its bytes."""
     return <uintptr_t>PyBytes_AS_STRING(data)
 
 
 def host_accessible(uint64_t address, uint64_t size, bint write):
-    """Whether this process may read (or write) the range.
+    """Return whether this process may read (or write) the range.
 
     One byte of each page goes through a pipe, and back where it was for a write. The kernel answers
     a bad address with an error where the processor would raise a signal.
@@ -165,5 +262,5 @@ def host_accessible(uint64_t address, uint64_t size, bint write):
 
 
 def host_view(uint64_t address, Py_ssize_t size, bint write):
-    """A view of raw host memory. The caller has made sure that it is there."""
+    """Return a view of raw host memory, which the caller knows to be there."""
     return PyMemoryView_FromMemory(<char *>address, size, PyBUF_WRITE if write else PyBUF_READ)

@@ -5,6 +5,8 @@ import random
 import numpy as np
 from support import D2D, D2H, H2D, ok
 
+from npudbg.settings.addresses import DEVICE_BASE
+
 ELEMENTS = 64
 ARENA = 3 << 16
 
@@ -13,7 +15,7 @@ def random_program(card, seed, steps, on_task=None):
     """Returns the arena's address. `on_task` gets each task's id and a copy of the arena just after it."""
     rng, rt, size = random.Random(seed), card.rt, ELEMENTS * 4
     arena, pinned, like = ok(rt.malloc(ARENA, 0)), ok(rt.malloc_host(ARENA)), np.zeros(ELEMENTS, np.float32)
-    memory = np.frombuffer(card.process.cluster.devices[0].memory, np.uint8, ARENA)
+    memory = np.frombuffer(card.process.cluster.devices[0].memory.view(DEVICE_BASE, ARENA), np.uint8)
     if on_task:
         card.process.cluster.engine.on_task = lambda task: on_task(task.id, memory.copy())
     streams, event = [card.stream() for _ in range(3)], ok(rt.create_event_ex_with_flag(1))

@@ -115,7 +115,7 @@ class _Rebuild:
         memory = self._memory(operand.address or 0, operand.size_bytes)
         if operand.size_bytes == 0:
             return operand.over(b"")
-        return None if memory is None else operand.over(memory, (operand.address or 0) - memory.base)
+        return None if memory is None else operand.over(memory.view(operand.address or 0, operand.size_bytes))
 
     def bring_to(self, moment: Moment, wanted: Ranges) -> None:
         """Make the wanted addresses hold what they held at the moment. This changes `wanted`."""
@@ -147,8 +147,7 @@ class _Rebuild:
         if data is None or memory is None:
             self.unknown.add([(address, address + CHECKPOINT_PAGE_BYTES)])
         else:
-            offset = address - memory.base
-            memoryview(memory)[offset : offset + len(data)] = data
+            memory.view(address, len(data))[:] = data
 
     def _page_from_task(self, address: int, task_id: int | None) -> bytes | None:
         """Return the bytes of a page that one memset or upload covered."""
@@ -225,7 +224,7 @@ class _Rebuild:
                 if work.recipe.kind == "memset":
                     memory.fill(operand.address or 0, output.size, output[0])
                 else:
-                    operand.over(memory, (operand.address or 0) - memory.base)[...] = output
+                    operand.over(memory.view(operand.address or 0, operand.size_bytes))[...] = output
         self.unknown.remove(work.writes)
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
@@ -21,6 +22,18 @@ from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 
 _SCRATCH_BYTES = 1 << 36
+
+
+class _Scratch(Region):
+    """Stands for any pageable buffer of the program. It takes memory only as it is used."""
+
+    def view(self, offset: int, size_bytes: int, write: bool) -> memoryview:
+        return cast(SparseMemory, self.owner).view(offset, size_bytes)
+
+
+def _scratch_place(position: int) -> Place:
+    pointer = position + 1  # Nothing follows it, but it must not be null, nor that of another operand.
+    return Place("pageable", None, pointer, _Scratch(pointer, _SCRATCH_BYTES, SparseMemory(0, _SCRATCH_BYTES)))
 
 
 class Addresses:
@@ -61,9 +74,7 @@ class Addresses:
 
     def _pageable(self, position: int) -> Place:
         if position not in self._scratch:
-            memory = SparseMemory(0, _SCRATCH_BYTES)
-            pointer = memory.pointer
-            self._scratch[position] = Place("pageable", None, pointer, Region(pointer, _SCRATCH_BYTES, memory))
+            self._scratch[position] = _scratch_place(position)
         return self._scratch[position]
 
 

@@ -21,7 +21,7 @@ def test_a_page_stays_mapped_until_its_last_user_goes():
 
 def test_fill_with_zeros_keeps_the_bytes_around_it():
     memory = SparseMemory(0, 4 * PAGE_BYTES)
-    view = np.frombuffer(memory, np.uint8)
+    view = np.frombuffer(memory.view(0, memory.size), np.uint8)
     memory.fill(0, view.size, 7)
     memory.fill(5, 3 * PAGE_BYTES, 0)
     assert view[:5].tolist() == [7] * 5 and not view[5 : 5 + 3 * PAGE_BYTES].any() and view[5 + 3 * PAGE_BYTES] == 7

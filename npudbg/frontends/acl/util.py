@@ -61,10 +61,8 @@ def _simulated(me: HostThread, array: Array) -> int:
     """Return the array's pointer. A view of device memory, in run mode device, gives the device's address."""
     pointer: int = array.ctypes.data
     for device in me.cluster.devices:
-        if device.exposed:
-            offset = pointer - device.memory.pointer
-            if 0 <= offset < device.memory.size:
-                return device.memory.base + offset
+        if device.exposed and (address := device.memory.address_of(pointer)):
+            return address
     return pointer
 
 

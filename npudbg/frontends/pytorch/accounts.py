@@ -44,13 +44,13 @@ def _inactive_block(start: int, stop: int) -> dict[str, Any]:
 
 
 class Account:
-    """The allocator's books for one device. `pointer` is where the device's memory lies in this process."""
+    """The allocator's books for one device."""
 
     def __init__(self, share: DeviceShare) -> None:
         self.share = share
         self.cluster = share.process.cluster
         self.device = share.device
-        self.pointer = share.device.memory.expose()
+        self.device.memory.prefers_own_addresses = True  # So that `data_ptr()` is the address that the trace shows.
         self.reset_peaks()
         self.failures = 0
         self.history: deque[tuple[_Event, int]] | None = None

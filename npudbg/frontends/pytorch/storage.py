@@ -18,7 +18,6 @@ from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.runtime.ops import copies, memory
 from npudbg.runtime.state.host_memory import Place, Region
 from npudbg.runtime.state.process import HostThread
-from npudbg.settings.addresses import DEVICE_WINDOW
 
 Shape = tuple[int, ...]
 CPU = torch.device("cpu")
@@ -120,7 +119,7 @@ def allocate(session: Session, me: HostThread, number: int, stream_handle: int, 
     """Return a new storage. The thread must be inside a recorded call, on that device."""
     account = session.accounts[number]
     place = None
-    pointer = account.pointer
+    device_memory = account.device.memory
     if size_bytes:
         try:
             place = Place("device", memory.allocate_cached(me, size_bytes, stream_handle))
@@ -128,8 +127,9 @@ def allocate(session: Session, me: HostThread, number: int, stream_handle: int, 
             if error.code != Code.MEMORY_ALLOCATION:
                 raise
             raise OutOfMemory(error.message, account.out_of_memory(size_bytes)) from None
-        pointer += (place.address or 0) - account.device.memory.base
-    return _watched(session, _storage_at(pointer, npu(number), size_bytes), place, account.device.memory)
+    address = place.address if place else None
+    pointer = device_memory.pointer_to(address or device_memory.base, size_bytes or 1)
+    return _watched(session, _storage_at(pointer, npu(number), size_bytes), place, device_memory)
 
 
 new_storage = entry("aten::empty", allocate, "local")
@@ -226,13 +226,13 @@ def view_of(session: Session, tensor: torch.Tensor) -> View:
             raise mixed_devices(npu(session.thread.device), tensor.device)
         account = session.accounts.get(number)
         if prod(shape):
-            if account is None or not 0 <= pointer - account.pointer < DEVICE_WINDOW:
+            address = account.device.memory.address_of(pointer) if account else None
+            if address is None:
                 adopt(session, tensor.untyped_storage())
                 return view_of(session, tensor)
             size_bytes = extent(shape, strides) * dtype.itemsize
             if offset * dtype.itemsize + size_bytes > tensor.untyped_storage().nbytes():
                 raise RuntimeError(f"A tensor of shape {list(shape)} reaches past its storage, which was shrunk")
-            address = pointer - account.pointer + account.device.memory.base
             operand = _operand(address, dtype, shape, strides, tensor.is_contiguous())
         if session.timing_only:
             host = _without_data(dtype, shape, strides)

@@ -55,9 +55,10 @@ class Checkpoints:
         """Return the blob of the page's bytes, or None if the budget has no room for it."""
         if self._room_bytes < PAGE_BYTES:
             return None
-        device, offset = divmod(page * PAGE_BYTES - DEVICE_BASE, DEVICE_WINDOW)
+        address = page * PAGE_BYTES
+        memory = self._memories[(address - DEVICE_BASE) // DEVICE_WINDOW]
         left_before = self._recording.data_left
-        blob_id = self._recording.blob(memoryview(self._memories[device])[offset : offset + PAGE_BYTES])
+        blob_id = self._recording.blob(memory.view(address, PAGE_BYTES))
         self._room_bytes -= left_before - self._recording.data_left
         return blob_id
 

@@ -94,7 +94,7 @@ def _view(cluster: Cluster, operand: Operand | None) -> Array | None:
         return operand.over(operand.spec.constant)
     address = operand.address or 0
     memory = cast(Device, cluster.device_at(address)).memory
-    return operand.over(memory, address - memory.base)
+    return operand.over(memory.view(address, operand.size_bytes))
 
 
 def _with_host_views(

@@ -286,8 +286,7 @@ def peek(me: HostThread, place: Place, size_bytes: int, write: bool = False) -> 
     if write:
         device.expose(start, start + size_bytes)
         me.cluster.observer.range_exposed(start, start + size_bytes)
-    offset = start - device.memory.base
-    return memoryview(device.memory)[offset : offset + size_bytes]
+    return device.memory.view(start, size_bytes)
 
 
 def host_access(me: HostThread, place: Place, size_bytes: int, write: bool) -> memoryview:

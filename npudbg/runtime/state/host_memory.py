@@ -54,6 +54,13 @@ class Region:
     def freed(self) -> bool:
         return self.allocation is not None and self.allocation.free_ns is not None
 
+    def view(self, offset: int, size_bytes: int, write: bool) -> memoryview:
+        if self.before_use:
+            self.before_use(self)
+        if isinstance(self.owner, mmap.mmap):
+            return memoryview(self.owner)[offset : offset + size_bytes]
+        return host_view(self.pointer + offset, size_bytes, write)
+
 
 def region_of(value: object) -> Region | None:
     """Return the whole buffer that an array is part of, if Python owns it and so knows its bounds."""
@@ -120,11 +127,7 @@ class Place:
         if offset + size_bytes > region.size_bytes:
             left = region.size_bytes - offset
             raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
-        if region.before_use:
-            region.before_use(region)
-        if isinstance(region.owner, mmap.mmap):
-            return memoryview(region.owner)[offset : offset + size_bytes]
-        return host_view(self.pointer, size_bytes, write)
+        return region.view(offset, size_bytes, write)
 
 
 NOWHERE = Place("pageable", None)
