@@ -160,6 +160,7 @@ cdef class Gate(Host):
         task.seen = me.seen
         task.ordinal = call.submitted
         call.submitted += 1
+        me.has_submitted = True
         if launch.is_kernel:
             self.kernel_count += 1
         return task

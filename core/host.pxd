@@ -30,6 +30,8 @@ cdef class Thread(Waiter):
     cdef public object context, call
     cdef public list signals
     cdef public bint adopted
+    cdef readonly int64_t skipped_ns
+    cdef bint has_submitted
     cdef public Clock seen
     cpdef int learn(self, Clock more) except -1
     cdef Host host
@@ -38,13 +40,14 @@ cdef class Thread(Waiter):
     cdef bint paced, idling, parked
     cdef PyThread_type_lock gate
     cdef int64_t _due(self) noexcept
+    cdef bint _is_idle(self) noexcept
 
 
 cdef class Host:
     cdef readonly Engine engine
     cdef readonly list threads
     cdef readonly Thread holder
-    cdef public object on_adopt, on_away, on_stuck, before_runtime, before_program
+    cdef public object on_adopt, on_away, on_stuck, before_runtime, before_program, lock_orders_threads
     cdef public bint closed
     cdef dict by_ident
     cdef object token  # Stands for it where it must not be kept alive.
@@ -64,6 +67,9 @@ cdef class Host:
     cdef Thread _earliest(self)
     cdef Thread _choose(self)
     cdef bint _may_still_act(self) noexcept
+    cpdef bint has_away_thread(self) noexcept
+    cdef bint _time_stands_still(self) noexcept
+    cdef Thread _first_to_time_out(self)
     cdef void _hand_to(self, Thread thread) noexcept
     cdef int _park(self, Thread me) except -1
     cdef int _watch_holder(self) except -1

@@ -56,7 +56,8 @@ cdef class Process:
 cdef class Thread(Waiter):
     """A host thread. `signals` holds handlers that wait for a safe moment to run.
 
-    `seen` is what the thread knows to be over, or None if nothing checks that.
+    `seen` is what the thread knows to be over, or None if nothing checks that. `skipped_ns` is the time of its
+    timeouts that passed on the wall clock alone.
     """
 
     def __cinit__(self):
@@ -89,6 +90,12 @@ cdef class Thread(Waiter):
             return self.clock_ns
         return self.deadline_ns if self.state == BLOCKED else NEVER
 
+    cdef bint _is_idle(self) noexcept:
+        """Return whether it waits for a timeout, and is not one of the threads that give the devices work."""
+        if self.state != BLOCKED or self.deadline_ns == NEVER:
+            return False
+        return self.idling or (self.paced and not self.has_submitted)
+
     cdef int wake(self, int64_t time_ns) except -1:
         if self.state == BLOCKED:
             self.state = READY
@@ -110,6 +117,7 @@ cdef class Host:
     - `on_stuck()` hears that nothing can act by itself any more.
     - `before_runtime()`, if set, runs when a thread goes from the program's code into the runtime.
     - `before_program(thread)`, if set, runs when it goes back.
+    - `lock_orders_threads()` tells whether the lock that the caller has just taken may guard the program's data.
     """
 
     def __init__(self, Engine engine not None):
@@ -200,6 +208,9 @@ cdef class Host:
         me.deadline_ns = deadline_ns if deadline_ns >= 0 else NEVER
         try:
             self._take_turn(me)
+            if me.state == BLOCKED and me.clock_ns < me.deadline_ns < NEVER:
+                me.skipped_ns += me.deadline_ns - me.clock_ns
+                me.deadline_ns = NEVER  # Its next wait may have the same deadline, and is a new one all the same.
             return me.state == READY
         finally:
             if me.state == BLOCKED:
@@ -320,13 +331,46 @@ cdef class Host:
                 return True
         return self.engine.size > 0
 
+    cpdef bint has_away_thread(self) noexcept:
+        """Return whether a thread runs the program's code without holding the turn."""
+        cdef Thread thread
+        for thread in self.threads:
+            if thread.state == AWAY:
+                return True
+        return False
+
+    cdef bint _time_stands_still(self) noexcept:
+        """Return whether only idle threads want time to pass, while a thread that is away may be back with work."""
+        cdef Thread thread
+        if not self.has_away_thread():
+            return False
+        for thread in self.threads:
+            if thread.state == READY or (thread.state == BLOCKED and not thread._is_idle() and thread._due() != NEVER):
+                return False
+            if thread.state == BLOCKED and not thread.paced and self.engine.next_ns() != NEVER:
+                return False  # It may be waiting for the device, which must run on.
+        return True
+
+    cdef Thread _first_to_time_out(self):
+        """Return the idle thread whose timeout has run out first on the wall clock, or None if none has."""
+        cdef Thread thread, first = None
+        for thread in self.threads:
+            if thread._is_idle() and (first is None or thread.wall_deadline < first.wall_deadline):
+                first = thread
+        if first is None or seconds(CLOCK_MONOTONIC) < first.wall_deadline:
+            return None
+        first.clock_ns = max(first.clock_ns, min(self.engine.now_ns, first.deadline_ns))
+        return first
+
     cdef Thread _choose(self):
         """Run the device up to the earliest thread, and return it. None if all must wait for now."""
-        cdef Thread best, thread
+        cdef Thread best
         cdef int64_t due
         while True:
             best = self._earliest()
             due = best._due()
+            if best._is_idle() and self._time_stands_still():
+                return self._first_to_time_out()
             if self.engine.next_ns() > due or self.engine.size == 0:
                 break
             self.stepping = True
@@ -348,11 +392,8 @@ cdef class Host:
             if due == NEVER:
                 return None
             if seconds(CLOCK_MONOTONIC) < best.wall_deadline:
-                if best.paced:
+                if best.paced or self.has_away_thread():  # That thread may be back, with work, before the time is up.
                     return None
-                for thread in self.threads:
-                    if thread.state == AWAY:  # It may be back, with work, before the time is up.
-                        return None
         self.engine.now_ns = best.clock_ns = max(due, self.engine.now_ns)
         return best
 

@@ -20,12 +20,14 @@ def deadline(Thread me not None, seconds):
 cdef class Lock:
     """A lock that orders host threads. Outside a simulation it is the plain lock that it wraps.
 
-    Whoever takes it learns what those who released it had seen. `owner_id` is the host thread that took it last.
+    Whoever takes it learns what those who released it had seen. That does not hold where it only guards
+    logging or printing. `owner_id` is the host thread that took it last.
     """
 
     cdef readonly int64_t owner_id
     cdef Clock seen
     cdef object seen_in
+    cdef bint only_guards_output
 
     cdef object plain
     cdef list waiters
@@ -57,12 +59,21 @@ cdef class Lock:
         if me is not None:
             me.learn(self.seen)
 
+    def publish(self):
+        """Teach later takers what releasing the lock would."""
+        cdef Thread me = self._caller()
+        if me is not None and me.seen is not None:
+            self.seen = me.seen.joined(self.seen)
+
     def acquire(self, blocking=True, timeout=-1):
         cdef Thread me = self._caller()
         if not self._acquire(blocking, timeout):
             return False
         self.owner_id = -1 if me is None else me.id
-        if me is not None:
+        self.only_guards_output = False
+        if me is not None and me.seen is not None and len(me.host.threads) > 1:
+            self.only_guards_output = not me.host.lock_orders_threads()
+        if me is not None and not self.only_guards_output:
             me.learn(self.seen)
         return True
 
@@ -100,7 +111,7 @@ cdef class Lock:
 
     def release(self):
         cdef Thread me = self._caller()
-        if me is not None and me.seen is not None:
+        if me is not None and me.seen is not None and not self.only_guards_output:
             self.seen = me.seen.joined(self.seen)
         self.plain.release()
         for waiter in self.waiters:

@@ -16,6 +16,7 @@ from npudbg.runtime.checks.accesses import (
     verb,
 )
 from npudbg.runtime.checks.memory import WatchedMemory
+from npudbg.runtime.checks.thread_order import CANNOT_SEE
 from npudbg.runtime.state.capture import CapturedTask
 from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.host_memory import Place
@@ -36,7 +37,7 @@ def _reuse_site(owner: Allocation) -> Site:
 
 def _add_reuse(finding: Finding, owner: Allocation) -> None:
     summary = f"{finding.summary} The address now belongs to {buffer_name(owner)}."
-    finding.tell(summary, finding.advice, [*finding.sites, _reuse_site(owner)])
+    finding.tell(summary, finding.advice, [*finding.sites, _reuse_site(owner)], finding.severity == "error")
 
 
 def on_reuse(memory: WatchedMemory, allocation: Allocation) -> None:
@@ -48,9 +49,15 @@ def on_reuse(memory: WatchedMemory, allocation: Allocation) -> None:
 
 
 def _tell_lifetime(
-    memory: WatchedMemory, finding: Finding, old: Allocation, use: Site, summary: str, advice: str
+    memory: WatchedMemory,
+    finding: Finding,
+    old: Allocation,
+    use: Site,
+    summary: str,
+    advice: str,
+    is_error: bool = True,
 ) -> None:
-    finding.tell(sentence(summary), advice, [use, allocation_site(old), free_site(old)])
+    finding.tell(sentence(summary), advice, [use, allocation_site(old), free_site(old)], is_error)
     owner = memory.live_in(old.address, old.end)
     if owner and owner is not old:
         _add_reuse(finding, owner)
@@ -63,22 +70,30 @@ def check_free(memory: WatchedMemory, me: HostThread, allocation: Allocation) ->
     if me.seen and not allocation.frees_in_stream_order:
         for access, wrote in memory.shadow.unordered(allocation.address, allocation.end, me.seen).items():
             if not isinstance(access, HostAccess):
-                _freed_early(memory, allocation, access, wrote)
+                _freed_early(memory, allocation, access, wrote, me)
 
 
-def _freed_early(memory: WatchedMemory, old: Allocation, task: Task, writes: bool) -> None:
-    """Report a task that was submitted before the free, though nothing makes the free wait for it."""
-    if finding := memory.findings.first("use-after-free", task.stack_id, old.free_stack_id):
-        stream = stream_of(task)
-        free = at(old.free_stack_id)
+def _freed_early(memory: WatchedMemory, old: Allocation, task: Task, writes: bool, me: HostThread | None) -> None:
+    """Report a task that was submitted before the free, though nothing makes the free wait for it.
+
+    `me` is the freeing thread, if the task has ended already.
+    """
+    may_be_ordered = me is not None and memory.thread_order.may_be_unseen(task, me, me.clock_ns)
+    finding = memory.findings.first_or_graver(not may_be_ordered, "use-after-free", task.stack_id, old.free_stack_id)
+    if finding is None:
+        return
+    stream = stream_of(task)
+    free = at(old.free_stack_id)
+    use = f"{name_of(task)} ({at(task.stack_id)}) {verb(writes)}"
+    if may_be_ordered:
+        summary = f"{use} {buffer_name(old)}, which is freed at {free}. {CANNOT_SEE}"
+    else:
         state = "had not run yet" if task.end_ns < 0 else "happened to be over in this run"
-        summary = (
-            f"{buffer_name(old)} is freed at {free}, but {name_of(task)} ({at(task.stack_id)}) {verb(writes)} it "
-            f"and is not ordered before the free. It {state}."
-        )
-        wait = f"Synchronise {stream.full_name}" if stream else "Wait for that thread"
-        advice = memory.advice_on_unshared_sync(task) or f"{wait} before {free}: a free waits for no stream."
-        _tell_lifetime(memory, finding, old, site_of(task, writes, "submitted"), summary, advice)
+        summary = f"{buffer_name(old)} is freed at {free}, but {use} it and is not ordered before the free. It {state}."
+    wait = f"Synchronise {stream.full_name}" if stream else "Wait for that thread"
+    advice = memory.thread_order.advice(task, me, me.clock_ns) if me else None
+    advice = advice or f"{wait} before {free}: a free waits for no stream."
+    _tell_lifetime(memory, finding, old, site_of(task, writes, "submitted"), summary, advice, not may_be_ordered)
 
 
 def reused_early(
@@ -208,7 +223,7 @@ def on_stray(memory: WatchedMemory, task: Task, position: int, start: int, stop:
     elif came_after_free:
         _used_late(memory, owner, use, name_of(task), writes)
     elif freed_too_early:
-        _freed_early(memory, owner, task, writes)
+        _freed_early(memory, owner, task, writes, None)
     else:
         _overran(memory, owner, use, who, start, stop)
         return owner.end

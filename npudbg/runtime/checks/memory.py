@@ -7,8 +7,9 @@ from typing import NamedTuple
 from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
 from npudbg._core.shadow import Shadow
-from npudbg.runtime.checks.accesses import Access, HostAccess
+from npudbg.runtime.checks.accesses import HostAccess
 from npudbg.runtime.checks.footprints import TouchedRows
+from npudbg.runtime.checks.thread_order import ThreadOrder
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.findings import Finding
 from npudbg.runtime.state.objects import Allocation, Stream
@@ -68,7 +69,7 @@ class WatchedMemory:
         self._slots = _Slots()
         self._thread_slots: dict[HostThread, int] = {}
         self._host_ticks = 0
-        self._seen_by_ended_threads = Clock()
+        self.thread_order = ThreadOrder(cluster)
 
     def stream_opened(self, me: HostThread, stream: Stream) -> None:
         stream.seen = me.seen or Clock()
@@ -85,7 +86,7 @@ class WatchedMemory:
         thread.seen = reduce(Clock.joined, [other.seen for other in thread.process.threads.values()], Clock())
 
     def thread_ended(self, me: HostThread) -> None:
-        self._seen_by_ended_threads = self._seen_by_ended_threads.joined(me.seen)
+        self.thread_order.thread_ended(me)
         for stream in me.own_streams.values():
             self.stream_closed(stream)
         if me in self._thread_slots and me.seen:
@@ -93,16 +94,6 @@ class WatchedMemory:
             self._host_ticks += 1
             me.seen = me.seen.advanced(slot, self._host_ticks)
             self._slots.give_back(HostThread, slot, self._host_ticks)
-
-    def advice_on_unshared_sync(self, access: Access) -> str | None:
-        """Return advice if some thread knows the task to be over, though the one that needed to did not."""
-        clocks = [self._seen_by_ended_threads, *(thread.seen for thread in self.cluster.threads if thread.seen)]
-        if isinstance(access, HostAccess) or not any(seen.covers(access.stream.slot, access.id) for seen in clocks):
-            return None
-        return (
-            "Another thread has synchronised it, but nothing passes that on. Hand the buffer over through a lock, a "
-            "queue or a join: a plain variable, list or deque orders nothing."
-        )
 
     def touch(self, me: HostThread, stack_id: int | None, start: int, stop: int, write: bool) -> None:
         """Note that the host reads or writes these pinned or device addresses."""

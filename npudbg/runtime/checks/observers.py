@@ -113,6 +113,15 @@ class AllChecks(CallChecks):
     def thread_ended(self, thread: HostThread) -> None:
         self.memory.thread_ended(thread)
 
+    def thread_slept(self, me: HostThread, since_ns: int, is_polling: bool) -> None:
+        if is_polling:
+            self.memory.thread_order.may_have_polled(me)
+        else:
+            self.memory.thread_order.slept_once(me, since_ns)
+
+    def thread_went_away(self, thread: HostThread) -> None:
+        self.memory.thread_order.may_have_polled(thread)
+
     def stream_opened(self, me: HostThread, stream: Stream) -> None:
         self.memory.stream_opened(me, stream)
 

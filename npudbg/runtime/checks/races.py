@@ -3,6 +3,7 @@
 from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.checks.accesses import Access, HostAccess, buffer_name, name_of, site_of, stream_of, verb
 from npudbg.runtime.checks.memory import WatchedMemory
+from npudbg.runtime.checks.thread_order import CANNOT_SEE, thread_and_time
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.objects import Allocation, Stream
 from npudbg.text import sentence, size
@@ -13,12 +14,14 @@ def _advice(memory: WatchedMemory, first: Access, second: Access, on_host: bool)
     other = stream_of(second)
     lines = memory.findings.parting_lines(first.stack_id, second.stack_id)
     after, before = (f"line {frame.line}" for frame in lines) if lines else (at(first.stack_id), at(second.stack_id))
+    me, time_ns = thread_and_time(second)
+    is_between_threads = other is None or memory.thread_order.may_be_unseen(first, me, time_ns)
+    if is_between_threads and (advice := memory.thread_order.advice(first, me, time_ns)):
+        return advice
     if one is None:
         return f"Order the two threads with a lock, a queue or a join, so that {after} is over before {before}."
     if other is None:
         wait = f"Synchronise {one.full_name}, or an event recorded on it after {after}, before {before}"
-        if unshared := memory.advice_on_unshared_sync(first):
-            return unshared
         if on_host:
             return f"{wait}, or use another buffer meanwhile."
         return f"{wait}. A synchronous copy or memset waits for no stream."
@@ -72,16 +75,19 @@ def on_race(
 
     on_host = in_host_memory and any(synchronous)
     kind = "host-race" if on_host else "stream-race"
-    is_certain = not memory.rows.may_be_apart(first, second, start)
-    if finding := memory.findings.first(kind, frozenset((first.stack_id, second.stack_id)), is_certain):
+    may_be_apart = memory.rows.may_be_apart(first, second, start)
+    may_be_ordered = memory.thread_order.may_be_unseen(first, *thread_and_time(second))
+    is_certain = not (may_be_apart or may_be_ordered)
+    if finding := memory.findings.first_or_graver(is_certain, kind, frozenset((first.stack_id, second.stack_id))):
         lines = memory.findings.parting_lines(first.stack_id, second.stack_id)
         here, there = (frame.site for frame in lines) if lines else (at(first.stack_id), at(second.stack_id))
         outcome = "They happened to come in that order" if first is earlier else "The second overtook the first"
         summary = (
             f"{name_of(first)} ({here}) {verb(first_writes)} {_describe_bytes(owner, start, stop)}, and "
-            f"{name_of(second)} ({there}) {verb(second_writes)} it, with nothing to order them. {outcome} in this run."
+            f"{name_of(second)} ({there}) {verb(second_writes)} it"
         )
-        if not is_certain:
+        summary += f". {CANNOT_SEE}" if may_be_ordered else f", with nothing to order them. {outcome} in this run."
+        if may_be_apart:
             summary += " npudbg cannot tell which rows the indices name here, so the two may touch different ones."
         sites = [site_of(first, first_writes), site_of(second, second_writes)]
         finding.tell(sentence(summary), _advice(memory, first, second, on_host), sites, is_error=is_certain)

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from npudbg._core.calls import active_gate
+from npudbg.runtime.host.replacing import Replacement
 
 _plain_signal = signal.signal
 _plain_getsignal = signal.getsignal
@@ -45,7 +46,7 @@ def _getsignal(signalnum: int) -> Any:
     return _as_given(_plain_getsignal(signalnum))
 
 
-REPLACEMENTS: list[tuple[Any, str, object]] = [(signal, "signal", _signal), (signal, "getsignal", _getsignal)]
+REPLACEMENTS: list[Replacement] = [(signal, "signal", _signal), (signal, "getsignal", _getsignal)]
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from npudbg.runtime.device import faults
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.device.sampling import Sampler
 from npudbg.runtime.host import threads
+from npudbg.runtime.host.program_shape import lock_orders_threads
 from npudbg.runtime.host.standard_library import in_virtual_time
 from npudbg.runtime.ops import spans
 from npudbg.runtime.state.cluster import Cluster
@@ -74,6 +75,7 @@ class Simulation:
         cluster.engine.on_fault = partial(faults.on_fault, cluster)
         cluster.gate.process = self.process
         cluster.gate.on_adopt = self._adopt_thread
+        cluster.gate.lock_orders_threads = lock_orders_threads
         cluster.gate.on_error = faults.on_error
         cluster.gate.on_away = self._on_away
         cluster.gate.on_stuck = self._on_stuck
@@ -92,6 +94,7 @@ class Simulation:
         name = "lost its turn outside the runtime; the order of threads may differ between runs from here"
         spans.end(thread, spans.begin(thread, "away", name))
         self.cluster.recording.meta("thread_order", "depends on the wall clock")
+        self.cluster.observer.thread_went_away(thread)
 
     def _held_streams(self) -> list[Stream]:
         """Return the streams with work that the person debugging holds."""

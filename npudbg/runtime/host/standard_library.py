@@ -1,6 +1,8 @@
 """Makes Python's threads, locks, queues and sleeps take part in virtual time, by replacing them for a while."""
 
+import _thread
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,12 +11,16 @@ from typing import Any
 
 from npudbg._core.host import Closed, State
 from npudbg._core.locks import Lock, deadline
-from npudbg.runtime.host import signals, threads
+from npudbg.runtime.host import handovers, signals, threads
+from npudbg.runtime.host.program_shape import is_in_a_loop
+from npudbg.runtime.host.replacing import Replacement, replace, replace_once_imported
 from npudbg.runtime.host.threads import calling_thread, host_thread_of, inside
 
 _SHORTEST_SLEEP_S = 1e-6
 _plain_is_alive = threading.Thread.is_alive
 _plain_is_set = threading.Event.is_set
+_plain_allocate_lock = _thread.allocate_lock
+_plain_start_new_thread = _thread.start_new_thread
 _plain_sleep = time.sleep
 _plain_get = queue.Queue.get
 _plain_empty = queue.Queue.empty
@@ -27,6 +33,19 @@ def _start(self: threading.Thread) -> None:
         threads.plain_start(self)
     else:
         threads.start(me, self)
+
+
+def _start_new_thread(function: Callable[..., object], args: tuple[object, ...], kwargs: Any = None, /) -> int:
+    if calling_thread() is None or not (callable(function) and isinstance(args, tuple)):
+        return _plain_start_new_thread(function, args, kwargs or {})
+    thread = threading.Thread(target=function, args=args, kwargs=kwargs, daemon=True)
+    thread.start()
+    return thread.ident or 0
+
+
+def _allocate_lock() -> object:
+    is_for_an_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
+    return _plain_allocate_lock() if is_for_an_import else Lock()  # That two threads import a module orders nothing.
 
 
 def _join(self: threading.Thread, timeout: float | None = None) -> None:
@@ -105,15 +124,18 @@ def _sleep(seconds: float, /) -> None:
     if me is None or not seconds >= 0:
         _plain_sleep(seconds)
         return
+    since_ns = me.clock_ns
     with suppress(Closed), inside(me):
         deadline_ns = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
         while me.cluster.gate.wait(me, "its sleep to end", deadline_ns, paced=True):
             pass
+    if len(me.cluster.threads) > 1 or me.cluster.ended_threads:
+        me.cluster.observer.thread_slept(me, since_ns, is_polling=is_in_a_loop())
 
 
 def _monotonic() -> float:
     me = calling_thread()
-    return me.clock_ns / 1e9 if me else time.monotonic()
+    return (me.clock_ns + me.skipped_ns) / 1e9 if me else time.monotonic()
 
 
 def _shutdown() -> None:
@@ -129,7 +151,9 @@ def _shutdown() -> None:
     _plain_shutdown()
 
 
-_REPLACEMENTS: list[tuple[Any, str, object]] = [
+_REPLACEMENTS: list[Replacement] = [
+    (_thread, "allocate_lock", _allocate_lock),
+    (_thread, "start_new_thread", _start_new_thread),
     (threading, "Lock", Lock),
     (threading, "_allocate_lock", Lock),
     (threading, "_CRLock", None),
@@ -151,8 +175,7 @@ _REPLACEMENTS: list[tuple[Any, str, object]] = [
 @contextmanager
 def in_virtual_time() -> Iterator[None]:
     with ExitStack() as undo:
-        for owner, name, replacement in _REPLACEMENTS:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
+        replace(undo, _REPLACEMENTS)
+        replace_once_imported(undo, handovers.BY_MODULE)
         undo.enter_context(signals.interrupt_deferred())
         yield

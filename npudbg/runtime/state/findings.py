@@ -75,6 +75,12 @@ class Findings:
         self.known[kind, *key] = found
         return found
 
+    def first_or_graver(self, is_error: bool, kind: str, *key: Hashable) -> Finding | None:
+        """Return a finding to `tell` as `first` does, and also when an error repeats what was only a warning."""
+        found = self.first(kind, *key)
+        known = self.known.get((kind, *key))
+        return known if known and is_error and known.severity == "warning" else found
+
     def has(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in reversed(self.known.values()))
 

@@ -33,6 +33,12 @@ class Observer:
     def thread_ended(self, thread: HostThread) -> None:
         """A thread has run to its end."""
 
+    def thread_slept(self, me: HostThread, since_ns: int, is_polling: bool) -> None:
+        """A thread has woken from a sleep. One that sleeps inside a loop may be polling."""
+
+    def thread_went_away(self, thread: HostThread) -> None:
+        """A thread has blocked, or computed for long, where npudbg cannot see why."""
+
     def stream_opened(self, me: HostThread, stream: Stream) -> None:
         """A stream has been created, by the program or by the runtime."""
 

@@ -110,7 +110,8 @@ def test_order_passes_between_threads(card, handover):
         waits.get(handover, getattr(thread, "result" if handover == "future" else handover, int))()
         rt.memset_async(x, SIZE, 1, SIZE, b)
         rt.synchronize_stream(b)
-    assert [f["kind"] for f in found_in(card) if f["severity"] == "error"] == ["stream-race"] * (handover == "none")
+    races = [found["severity"] for found in found_in(card) if found["kind"] == "stream-race"]
+    assert races == (["warning"] if handover == "none" else [])
 
 
 @pattern("host-race", "H2D")

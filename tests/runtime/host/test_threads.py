@@ -1,6 +1,9 @@
 import contextlib
 import os
+import pickle
+import pkgutil
 import queue
+import select
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -95,3 +98,35 @@ def test_spinning_on_a_queue_or_an_event_hands_the_turn_over(card):
     while thread.is_alive():
         pass
     assert got == list(range(0, 40, 2)) and sql(card.finish(), "SELECT count(*) FROM spans") == [(0,)]
+
+
+def test_a_thread_that_only_wakes_from_timeouts_does_not_move_the_clock(card):
+    stop = threading.Event()
+    empty = queue.Queue()
+    beats = []
+
+    def monitor():
+        while not stop.wait(0.02):
+            with contextlib.suppress(queue.Empty):
+                empty.get(timeout=0.02)
+            beats.append(card.rt.get_device_count())
+
+    thread = threading.Thread(target=monitor)
+    thread.start()
+    time.sleep(0.0001)
+    while len(beats) < 3:
+        select.select([], [], [], 0.1)  # The host waits where npudbg cannot see it.
+    card.slow(0)
+    ok(card.rt.synchronize_stream(0))
+    stop.set()
+    thread.join()
+    ((end_ns,),) = sql(card.finish(), "SELECT max(end_ns) FROM tasks")
+    assert end_ns < 1_000_000
+
+
+@pytest.mark.parametrize("function", ["time.sleep", "os.write", "_thread.allocate_lock"])
+def test_a_replaced_built_in_is_pickled_by_name_and_never_becomes_a_method(card, function):
+    replaced = pkgutil.resolve_name(function)
+    holder = type("Holder", (), {"kept": replaced})()
+    assert holder.kept is replaced
+    assert pickle.loads(pickle.dumps(replaced)) is replaced
