@@ -1,8 +1,12 @@
 """Traps the program's own loads and stores on protected pages, logs them, and lets them go on.
 
-A fault opens its page: first for reading, and for writing if it faults again. The kernel answers a protected
-address with an error and no signal, so a profile hook lifts all guards around calls that do input or output.
-The same hook closes opened pages again, at the next call or line.
+A fault opens its page: first for reading, and for writing if it faults again. A trace hook and a profile hook close
+opened pages again, at the next line or call.
+
+The kernel answers a protected address with an error and no signal, so a guard could make a system call fail. Hence
+there are two kinds. A full guard is for pages that no correct program touches; it is lifted around calls that are
+known to do input or output. A cautious guard is for pages that a correct program may touch. It is in force only
+while Python indexes, compares or computes, or while NumPy runs a method, since those make no system calls.
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
@@ -17,6 +21,7 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 from npudbg._core.stacks cimport frames_here
 
 import sys
+from dis import opmap
 
 cdef extern from "Python.h":
     """
@@ -29,6 +34,7 @@ cdef extern from "Python.h":
     ctypedef struct PyFrameObject
     ctypedef int (*Py_tracefunc)(PyObject *, PyFrameObject *, int, PyObject *) noexcept
     enum:
+        PyTrace_OPCODE
         PyTrace_C_CALL
         PyTrace_C_RETURN
         PyTrace_C_EXCEPTION
@@ -43,6 +49,8 @@ cdef extern from "Python.h":
     void PyEval_SetProfile(Py_tracefunc, PyObject *)
     void PyErr_Fetch(PyObject **, PyObject **, PyObject **)
     void PyErr_Restore(PyObject *, PyObject *, PyObject *)
+    int PyFrame_GetLasti(PyFrameObject *)
+    object PyFrame_GetCode(PyFrameObject *)
     int PyGC_Disable()
     int PyGC_Enable()
 
@@ -50,10 +58,12 @@ cdef enum:
     MOST_GUARDS = 4096
     MOST_FAULTS = 64
     IDLE_EVENTS = 2000
+    CAUTIOUS_INSTRUCTIONS = 5000  # So many are watched after each runtime call, since watching them is slow.
 
 ctypedef struct Guard:
     uintptr_t start, stop
     int protection
+    bint is_cautious
 
 ctypedef struct Fault:
     uintptr_t address, size
@@ -68,6 +78,14 @@ cdef bint lifted = False, passed_on = False
 cdef uintptr_t page_bytes = sysconf(_SC_PAGESIZE)
 cdef sigaction_t[2] previous
 cdef PyObject *lifted_for = NULL
+cdef int cautious_count = 0
+cdef int cautious_instructions_left = 0
+cdef bint cautious_in_force = False
+cdef frozenset HARMLESS_INSTRUCTIONS = frozenset(
+    opmap[name]
+    for name in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_SLICE", "STORE_SLICE", "BINARY_OP", "COMPARE_OP")
+    if name in opmap
+)
 
 
 cdef int guard_at(uintptr_t address) noexcept nogil:
@@ -80,6 +98,12 @@ cdef int guard_at(uintptr_t address) noexcept nogil:
 
 cdef void allow(int index, int protection) noexcept nogil:
     mprotect(<void *>guards[index].start, guards[index].stop - guards[index].start, protection)
+
+
+cdef int protection_now(int index) noexcept nogil:
+    if lifted or (guards[index].is_cautious and not cautious_in_force):
+        return PROT_READ | PROT_WRITE
+    return guards[index].protection
 
 
 cdef PyObject *stack_of_fault() noexcept with gil:
@@ -99,7 +123,7 @@ cdef PyObject *stack_of_fault() noexcept with gil:
 
 
 cdef void pass_on(int number, siginfo_t *info) noexcept nogil:
-    """A real crash: the instruction faults again, under the handler that was there before."""
+    """Treat the signal as a real crash: the instruction faults again, under the handler that was there before."""
     global passed_on
     cdef sigaction_t *earlier = &previous[number == SIGBUS]
     if passed_on:
@@ -138,7 +162,7 @@ cdef void close_opened() noexcept:
         faults[closed_count].is_open = False
         index = guard_at(faults[closed_count].address)
         if index >= 0:
-            mprotect(<void *>(faults[closed_count].address // page_bytes * page_bytes), 1, guards[index].protection)
+            mprotect(<void *>(faults[closed_count].address // page_bytes * page_bytes), 1, protection_now(index))
         closed_count += 1
 
 
@@ -149,7 +173,39 @@ cdef void set_lifted(bint wanted) noexcept:
     if lifted != wanted:
         lifted = wanted
         for i in range(guard_count):
-            allow(i, PROT_READ | PROT_WRITE if wanted else guards[i].protection)
+            allow(i, protection_now(i))
+
+
+cdef void set_cautious_in_force(bint wanted) noexcept:
+    global cautious_in_force
+    cdef int i
+    if cautious_in_force != wanted:
+        cautious_in_force = wanted
+        for i in range(guard_count):
+            if guards[i].is_cautious:
+                allow(i, protection_now(i))
+
+
+cdef bint is_harmless_call(PyObject *function, const char *name) noexcept:
+    """Return whether the function is a method of an array or a ufunc that uses no file."""
+    if name[0] == 0 or c_function_self(function) == NULL or does_io(name) or strstr(name, "file") != NULL:
+        return False
+    return strncmp(c_function_self(function).ob_type.tp_name, "numpy.", 6) == 0
+
+
+cdef int follow_instructions(frame, int event) except -1:
+    """Put the cautious guards in force for a harmless instruction, and lift them for anything else."""
+    global cautious_instructions_left
+    cdef bint is_watching = cautious_count > 0 and cautious_instructions_left > 0
+    if event != PyTrace_OPCODE or not is_watching:
+        set_cautious_in_force(False)
+        if is_watching or event == PyTrace_OPCODE:
+            frame.f_trace_opcodes = is_watching
+        return 0
+    cautious_instructions_left -= 1
+    instruction = PyFrame_GetCode(<PyFrameObject *>frame).co_code[PyFrame_GetLasti(<PyFrameObject *>frame)]
+    set_cautious_in_force(instruction in HARMLESS_INSTRUCTIONS)
+    return 0
 
 
 cdef bint does_io(const char *name) noexcept:
@@ -172,7 +228,7 @@ cdef void install() noexcept:
 
 
 cdef void log_read(PyObject *array) noexcept:
-    """An array is about to write itself to a file."""
+    """Log the read of an array that is about to write itself to a file."""
     cdef Py_buffer view
     cdef int i
     try:
@@ -189,6 +245,8 @@ cdef void log_read(PyObject *array) noexcept:
 
 
 cdef int on_line(PyObject *token, PyFrameObject *frame, int event, PyObject *argument) noexcept:
+    if cautious_count or event == PyTrace_OPCODE:
+        follow_instructions(<object>frame, event)
     if not lifted:
         close_opened()
     return 0
@@ -210,6 +268,9 @@ cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *fun
     if event >= PyTrace_C_CALL:
         name = c_function_name(function)
     set_lifted(event == PyTrace_C_CALL and does_io(name))
+    if cautious_count:
+        is_watched = event == PyTrace_C_CALL and cautious_instructions_left > 0
+        set_cautious_in_force(is_watched and is_harmless_call(function, name))
     if lifted:
         lifted_for = function
         if strcmp(name, "tofile") == 0 and c_function_self(function) != NULL:
@@ -222,11 +283,11 @@ cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *fun
 
 
 def hook(*_):
-    """What `sys.getprofile` and `sys.gettrace` give meanwhile. Code that saves one and sets it again gets no error."""
+    """Stand for the hooks in `sys.getprofile` and `sys.gettrace`, so that code can save one and set it again."""
 
 
 def watch():
-    """Make ready for faults of the calling thread. False if a profiler has the hook: then guard nothing."""
+    """Make ready for faults of the calling thread. Return False if a profiler has the hook."""
     global idle_events
     idle_events = 0
     if profile_hook() != on_call:
@@ -239,31 +300,43 @@ def watch():
     return True
 
 
-def protect(uintptr_t start, uintptr_t stop, bint readable):
-    """Guard whole pages that have no guard yet. It does nothing once there are too many."""
-    global guard_count
+def resume():
+    """Note that the program is about to go on, so that its next instructions are watched."""
+    global cautious_instructions_left
+    cautious_instructions_left = CAUTIOUS_INSTRUCTIONS
+
+
+def protect(uintptr_t start, uintptr_t stop, bint readable, bint is_cautious):
+    """Guard whole pages that have no guard yet, unless there are too many guards."""
+    global guard_count, cautious_count
     set_lifted(False)
     if guard_count < MOST_GUARDS:
-        guards[guard_count] = Guard(start, stop, PROT_READ if readable else PROT_NONE)
+        guards[guard_count] = Guard(start, stop, PROT_READ if readable else PROT_NONE, is_cautious)
         guard_count += 1
-        allow(guard_count - 1, guards[guard_count - 1].protection)
+        if is_cautious:
+            cautious_count += 1
+        allow(guard_count - 1, protection_now(guard_count - 1))
 
 
 def release(uintptr_t start, uintptr_t stop):
     """Remove the guards that start in the range."""
-    global guard_count
+    global guard_count, cautious_count
     cdef int i
     for i in reversed(range(guard_count)):
         if start <= guards[i].start < stop:
             allow(i, PROT_READ | PROT_WRITE)
+            if guards[i].is_cautious:
+                cautious_count -= 1
             guards[i] = guards[guard_count - 1]
             guard_count -= 1
 
 
 def take_faults():
-    """Each as (address, size, is a write, thread, frames). A thread that Python does not know has no frames."""
-    global fault_count, closed_count
+    """Return each fault as (address, size, is a write, thread, frames). A thread unknown to Python has no frames."""
+    global fault_count, closed_count, cautious_instructions_left
     cdef int i
+    set_cautious_in_force(False)
+    cautious_instructions_left = 0
     if fault_count == 0:
         return ()
     found = []

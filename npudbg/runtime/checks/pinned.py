@@ -21,7 +21,7 @@ from npudbg.runtime.state.host_memory import Place, Region
 from npudbg.runtime.state.objects import Allocation, Stream
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import work_of
-from npudbg.trace.ranges import Ranges
+from npudbg.trace.ranges import Range, Ranges
 
 _MOST_GUARDED = 512
 _MOST_USES_OF_ONE = 256
@@ -31,12 +31,33 @@ _NO_STREAM = -1
 
 
 class _Use(NamedTuple):
-    """A stream's use of whole pages, by their pointers. `slot` is the stream's in vector clocks."""
+    """A stream's use of a range, by its pointers. `slot` is the stream's in vector clocks."""
 
     start: int
     stop: int
     write: bool
     slot: int
+
+
+class _Guard(NamedTuple):
+    """Protected pages. core/guard.pyx explains the two kinds."""
+
+    start: int
+    stop: int
+    is_readable: bool
+    is_cautious: bool
+
+
+def _pages_around(use: _Use) -> Range:
+    return use.start - use.start % mmap.PAGESIZE, use.stop + -use.stop % mmap.PAGESIZE
+
+
+def _pages_inside(region: Region, uses: list[_Use]) -> list[Range]:
+    """Return the pages that hold no byte of the region beside those of these uses."""
+    end = region.pointer + region.size_bytes
+    covered = Ranges((use.start, use.stop) for use in uses)
+    covered.add([(end, end + -end % mmap.PAGESIZE)])
+    return [(start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE) for start, stop in covered]
 
 
 def _digest(operand: Operand, place: Place) -> int:
@@ -49,7 +70,7 @@ class PinnedGuard:
         self._cluster = memory.cluster
         self._uses: dict[Region, dict[_Use, int]] = {}
         """The uses of each region that some thread does not know to be over, each with its latest task."""
-        self._guarded: dict[Region, list[_Use]] = {}
+        self._guarded: dict[Region, list[_Guard]] = {}
         self._stale: set[Region] = set()
         """The regions whose guards must be worked out again before the program goes on."""
         self._thread: HostThread | None = None
@@ -77,7 +98,7 @@ class PinnedGuard:
             self._add_use(region, place.pointer, stop, write, task.stream.slot, task.id)
 
     def _add_use(self, region: Region, start: int, stop: int, write: bool, slot: int, task_id: int) -> None:
-        use = _Use(start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE, write, slot)
+        use = _Use(start, stop, write, slot)
         uses = self._uses.setdefault(region, {})
         if use in uses or len(uses) < _MOST_USES_OF_ONE:
             uses[use] = task_id
@@ -159,16 +180,18 @@ class PinnedGuard:
             self._stale.update(self._guarded)
         self._thread = me
         self._seen = me.seen
+        guard.resume()
         if not self._stale or me.seen is None:
             return
         can_guard = guard.watch()
         for region in list(self._stale):
             uses = self._uses.get(region, {})
             unordered = [use for use, task_id in uses.items() if can_guard and not me.seen.covers(use.slot, task_id)]
-            if unordered != self._guarded.get(region, []):
+            guards = self._guards_for(me, region, unordered)
+            if guards != self._guarded.get(region, []):
                 self._lift(region)
-                if unordered and len(self._guarded) < _MOST_GUARDED:
-                    self._guard(region, unordered)
+                if guards and len(self._guarded) < _MOST_GUARDED:
+                    self._protect(region, guards)
             if len(unordered) < len(uses):
                 self._prune(region, uses)
         self._stale.clear()
@@ -176,15 +199,34 @@ class PinnedGuard:
             self._cluster.gate.before_runtime = None
             self._cluster.gate.before_program = None
 
-    def _guard(self, region: Region, uses: list[_Use]) -> None:
-        written = Ranges((use.start, use.stop) for use in uses if use.write)
-        only_read = Ranges((use.start, use.stop) for use in uses if not use.write)
-        only_read.remove(written)
-        for start, stop in written:
-            guard.protect(start, stop, False)
-        for start, stop in only_read:
-            guard.protect(start, stop, True)
-        self._guarded[region] = uses
+    def _guards_for(self, me: HostThread, region: Region, unordered: list[_Use]) -> list[_Guard]:
+        """Return the guards for the uses that this thread does not know to be over.
+
+        A full guard must be on pages that no thread of a correct program can touch: they hold only bytes of uses
+        that no thread knows to be over. The other pages get a cautious one, unless a second thread is running.
+        """
+        order = self._memory.thread_order
+        task_ids = self._uses.get(region, {})
+        pending = [use for use in unordered if not order.another_knows(me, use.slot, task_ids[use])]
+        may_be_cautious = not self._cluster.gate.has_away_thread()
+        guards = []
+        taken = Ranges()
+        for is_readable in (False, True):
+            touched = Ranges(_pages_around(use) for use in unordered if use.write != is_readable)
+            touched.remove(taken)
+            taken.add(touched)
+            shared = Ranges(touched)
+            shared.remove(_pages_inside(region, [use for use in pending if is_readable or use.write]))
+            touched.remove(shared)
+            guards += [_Guard(start, stop, is_readable, False) for start, stop in touched]
+            if may_be_cautious:
+                guards += [_Guard(start, stop, is_readable, True) for start, stop in shared]
+        return guards
+
+    def _protect(self, region: Region, guards: list[_Guard]) -> None:
+        for one in guards:
+            guard.protect(*one)
+        self._guarded[region] = guards
         region.before_use = self._lift
 
     def _prune(self, region: Region, uses: dict[_Use, int]) -> None:
