@@ -58,8 +58,7 @@ class RecordedOperations:
             return
         if name not in OPERATIONS:
             raise self._trace.damaged(f"{name!r} is no operation")
-        upcoming = self.tasks_of(call)[me.call.submitted : me.call.submitted + 1]
-        self._use_cost_of(upcoming[0].launch_id if upcoming else None)
+        self._use_cost_of(self._next_launch_id(me, call))
         given = [
             self._addresses.place(one[0], one[1], at) if is_place(one) else one for at, one in enumerate(arguments)
         ]
@@ -75,6 +74,14 @@ class RecordedOperations:
             value = OPERATIONS[name](me, *given)
         if name.startswith(("memory.allocate", "pools.allocate")):
             self._addresses.allocated(call.id, value)
+
+    def _next_launch_id(self, me: HostThread, call: Call) -> int | None:
+        """Return the launch of the call's next task, past the moves of managed memory that it queues first."""
+        tasks = self.tasks_of(call)
+        for index in range(me.call.submitted, len(tasks)):
+            if not self._trace.plan_of(tasks[index]).name.startswith("migrate "):
+                return tasks[index].launch_id
+        return None
 
     def _use_cost_of(self, launch_id: int | None) -> None:
         """Have the next new plan cost what this recorded launch did."""

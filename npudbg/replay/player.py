@@ -1,11 +1,12 @@
 """Makes recorded calls on a new cluster, each on its own thread and in the recorded order."""
 
 import threading
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from npudbg._core.engine import host_slowness
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
 from npudbg.replay import older_rules
@@ -15,9 +16,11 @@ from npudbg.replay.script import Script, is_place
 from npudbg.runtime.host import threads
 from npudbg.runtime.ops import streams
 from npudbg.runtime.state.process import HostThread, Process
+from npudbg.settings.options import Options
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call
+from npudbg.trace.rows import Call, Thread
+from npudbg.trace.run_options import options_of
 
 Progress = Callable[[int, int], object]
 _COSTS = ("local", "query", "launch", "create")
@@ -35,6 +38,12 @@ def _abandon() -> None:
     raise _Abandoned
 
 
+def _look_ahead_ns(recorded: Options) -> int:
+    """Return how long after a call's start a thread can start, and still have been created before the call's id."""
+    costs = recorded.chip.costs
+    return max(costs.create_ns, costs.launch_ns, costs.query_ns) * host_slowness(recorded.seed) + costs.create_ns
+
+
 class Player:
     """With `recost`, tasks get the times of the cluster's chip in place of the recorded ones."""
 
@@ -49,6 +58,12 @@ class Player:
         self._operations = RecordedOperations(trace, script, cluster, recost)
         self._name_and_cost = cache(self._describe)
         self._has_older_rules = older_rules.has_older_rules(trace)
+        self._calls_of: dict[int, list[tuple[int, Call]]] = {}
+        """The calls of each thread, with their index in the script."""
+        for index, call in enumerate(script.calls):
+            self._calls_of.setdefault(call.thread_id, []).append((index, call))
+        self._unstarted = deque(sorted(thread for thread in trace.threads.values() if thread.id > 0))
+        self._look_ahead_ns = _look_ahead_ns(options_of(trace))
         self._failure: BaseException | None = None
         self.first_call_difference: dict[str, Any] | None = None
         process.set_visible(trace.meta.get("visible_devices"))
@@ -65,26 +80,38 @@ class Player:
                 streams.hold(self._cluster, device, number, held)
 
     def run(self) -> None:
-        calls_of: dict[int, list[tuple[int, Call]]] = defaultdict(list)
-        for index, call in enumerate(self._script.calls):
-            calls_of[call.thread_id].append((index, call))
-        others = sorted(thread for thread in self._trace.threads.values() if thread.id > 0)
-        if set(calls_of) - {0} - {thread.id for thread in others}:
+        if set(self._calls_of) - {0} - {thread.id for thread in self._unstarted}:
             raise self._trace.damaged("a call belongs to no thread")
-        if len(calls_of) > _MOST_THREADS:
-            raise NpudbgError(f"The run had {len(calls_of):,} threads, and a replay handles {_MOST_THREADS:,}.")
         self._guarded(self._apply_holds, "start")
-        for thread in others:
-            if thread.id in calls_of:
-                child = self._process.new_thread(thread.name, thread.start_ns)
-                arguments = self._play, child, calls_of[thread.id]
-                threads.start_as(child, threading.Thread(target=self._guarded, args=arguments, daemon=True))
-            else:
-                self._process.record_thread(thread.name, thread.start_ns)
-        self._guarded(self._play, self._main, calls_of[0])
+        self._guarded(self._start_threads_for, self._main, 0)
+        self._guarded(self._play, self._main, self._calls_of.get(0, []))
         self._guarded(self._wait_for_others)
         if self._failure and not isinstance(self._failure, DeadlockError):
             raise self._failure
+
+    def _start_threads_for(self, me: HostThread, index: int) -> None:
+        """Start the threads that the recording had by the time that this call got its id, or all after the last call.
+
+        So about as many threads live at once as did in the recording, however many there were in all.
+        """
+        call = self._script.calls[index] if index < len(self._script.calls) else None
+        while self._unstarted:
+            thread = self._unstarted[0]
+            if call and thread.id > call.thread_id and thread.start_ns > call.start_ns + self._look_ahead_ns:
+                return
+            self._start(me, self._unstarted.popleft())
+
+    def _start(self, me: HostThread, thread: Thread) -> None:
+        if thread.id not in self._calls_of:
+            self._process.record_thread(thread.name, thread.start_ns)
+            return
+        if len(self._cluster.threads) > _MOST_THREADS:
+            raise NpudbgError(f"The run had over {_MOST_THREADS:,} threads at once, which a replay cannot handle.")
+        with threads.inside(me):
+            child = self._process.new_thread(thread.name, thread.start_ns)
+            child.clock_ns = max(child.clock_ns, me.clock_ns)
+            arguments = self._play, child, self._calls_of[thread.id]
+            threads.start_as(child, threading.Thread(target=self._guarded, args=arguments, daemon=True))
 
     def _guarded(self, body: Callable[..., object], *arguments: object) -> None:
         """Run the function. If it fails, end the whole replay, whichever thread this is."""
@@ -134,6 +161,7 @@ class Player:
         new.start_ns = start_ns
         result = _NEVER_RETURNED
         try:
+            self._start_threads_for(me, index + 1)
             self._order.entered.add_one()
             result = self._repeat(me, call)
             new.repeats = call.repeats

@@ -1,14 +1,16 @@
 import json
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
 from random_programs import random_program
-from support import ROOT, batch, npudbg, record, refused, sql
+from support import ROOT, batch, npudbg, ok, record, refused, sql
 
 from npudbg.demos import DEMOS
 from npudbg.replay.replaying import replay
+from npudbg.runtime import Buffer, Stream
 from npudbg.trace.reader import Trace
 
 
@@ -209,3 +211,30 @@ def test_runs_that_were_cut_off_or_lack_data_are_not_called_different(tmp_path):
     assert replayed(record(tmp_path, cut_off)[0])["identical"]
     bad = "x = upload(np.array([9], np.int32)); launch('Gather', [x, x], x, s1)"
     assert replayed(record(tmp_path, bad, "--max-data", "0")[0], status=1)["first_difference"]["kind"] == "data"
+
+
+def test_a_memset_of_managed_memory_keeps_its_own_time(card):
+    with Buffer(256, managed=True) as buffer, Stream() as stream:
+        stream.memset(buffer, 2)
+    with Trace(card.finish()) as trace:
+        assert replay(trace)["identical"]
+
+
+def test_short_threads_are_replayed_one_after_the_other(card):
+    context = ok(card.rt.get_context())
+    stream = card.stream()
+
+    def work():
+        ok(card.rt.set_context(context))
+        card.slow(stream, 1 << 16)
+        ok(card.rt.synchronize_stream(stream))
+
+    for _ in range(400):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    before = threading.active_count()
+    alive = []
+    with Trace(card.finish()) as trace:
+        assert replay(trace, progress=lambda *_: alive.append(threading.active_count() - before))["identical"]
+    assert max(alive) < 20
