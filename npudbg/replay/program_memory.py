@@ -132,6 +132,8 @@ class HostData:
             if recorded and (host_writes_device or not on_device):
                 data = values.recorded(self._trace, recorded, False, slot, operand)
             if data is not None:
+                if not on_device and task.payload[slot].bytes_past_end(operand.size_bytes):
+                    task.payload = task.payload | {slot: _scratch_place(slot)}
                 target = arrays_of(self._cluster, task, writable=True)[slot]
                 assert target is not None
                 target[...] = data

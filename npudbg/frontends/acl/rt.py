@@ -286,7 +286,7 @@ RT.values("get_notify_id", "K", lambda me, notify: me.process.handles.get(notify
 RT.values("malloc malloc_cached", "Ki", _with(memory.allocate, True), "create")
 RT.values("malloc_align32", "Ki", _with(memory.allocate, False), "create")
 RT.values("malloc_host", "K", lambda me, size: memory.allocate_pinned(me, size).pointer, "create")
-RT.code("free", "K", _located(memory.free, 0), "launch")
+RT.code("free", "K", _located(_with(memory.free, None, True), 0), "launch")
 RT.code("free_host", "K", _located(memory.free_pinned, 0), "launch")
 RT.code("memcpy", "KKKKi", _located(_with(copies.copy, None), 0, 2))
 RT.code("memcpy_async", "KKKKiK", _located(copies.copy, 0, 2), "launch")

@@ -1,9 +1,9 @@
-"""Findings for calls that the runtime refuses."""
+"""Findings for calls that the runtime refuses, or only tolerates."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from npudbg.runtime.checks.accesses import allocation_site, call_site, free_site, role
+from npudbg.runtime.checks.accesses import allocation_site, buffer_name, call_site, free_site, role
 from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Allocation, Context, Notify, Signal, Stream
@@ -114,6 +114,27 @@ def bad_host_range(me: HostThread, why: str, write: bool) -> None:
         here = at(me.call.stack_id)
         advice = f"Check the pointer and the size at {here}."
         finding.tell(f"The call at {here} fails: {why}.", advice, [_failing_site(me, role(write))])
+
+
+def freed_with_other_call(me: HostThread, allocation: Allocation, proper_call: str) -> None:
+    if finding := _first(me, "bad-free"):
+        summary = (
+            f"The free at {at(me.call.stack_id)} succeeds, but {buffer_name(allocation)} is from the pool "
+            f"{allocation.pool}, which has its own call to free it."
+        )
+        sites = [call_site(me, "free", "it is freed"), allocation_site(allocation)]
+        finding.tell(summary, f"Free it with {proper_call}.", sites, is_error=False)
+
+
+def host_overread(me: HostThread, held_bytes: int, size_bytes: int) -> None:
+    if finding := _first(me, "out-of-bounds"):
+        here = at(me.call.stack_id)
+        finding.tell(
+            f"The copy at {here} reads {size_bytes:,} bytes from a host buffer that has {held_bytes:,} from that "
+            "pointer on. A card takes whatever lies behind it; here those bytes are zeros.",
+            f"Pass the buffer's own size as the count at {here}.",
+            [call_site(me, "read", "the copy reads past the buffer")],
+        )
 
 
 def buffer_too_small(me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:

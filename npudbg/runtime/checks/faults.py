@@ -22,10 +22,21 @@ def _kind_of(fault: Fault) -> str:
     return "device-fault"
 
 
+def _tell_own_limit(findings: Findings, task: Task) -> None:
+    if finding := findings.first("resource-exhausted", task.stack_id):
+        summary = (
+            f"npudbg has too little of this machine's memory to compute {name_of(task)} ({at(task.stack_id)}), so it "
+            f"makes the task fail with {int(task.code)}. That is no fault of the program or of a card."
+        )
+        finding.tell(summary, "Pass --timing-only, or raise `ulimit -v` if it is set.", [_fault_site(task)])
+
+
 def device_fault(findings: Findings, fault: Fault) -> None:
     """Report a fault. An injected one is the user's wish, and a remote one follows from another, so those only warn."""
     task = fault.task
-    if finding := findings.first(_kind_of(fault), task.stack_id, task.code):
+    if "on_host" in fault.details:
+        _tell_own_limit(findings, task)
+    elif finding := findings.first(_kind_of(fault), task.stack_id, task.code):
         summary = f"{fault.message}. Launched at {at(task.stack_id)}, it gives {task.code} ({meaning(task.code)})."
         shows = "shows who wrote the bad index" if "valid" in fault.details else "has the details"
         is_error = "injected" not in fault.details and task.code != Code.SUSPECT_REMOTE_ERROR

@@ -54,6 +54,12 @@ class CallChecks(Observer):
     def bad_host_range(self, me: HostThread, why: str, write: bool) -> None:
         calls.bad_host_range(me, why, write)
 
+    def freed_with_other_call(self, me: HostThread, allocation: Allocation, proper_call: str) -> None:
+        calls.freed_with_other_call(me, allocation, proper_call)
+
+    def host_overread(self, me: HostThread, held_bytes: int, size_bytes: int) -> None:
+        calls.host_overread(me, held_bytes, size_bytes)
+
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         calls.buffer_too_small(me, what, why, buffer)
 

@@ -106,7 +106,12 @@ def _with_host_views(
         operand = cast(Operand, operands[position])
         size_bytes = operand.size_bytes
         try:
-            data = place.view(size_bytes, writable or work.is_output(position)) if size_bytes else None
+            if size_bytes == 0:
+                data = None
+            elif writable or work.is_output(position):
+                data = place.view(size_bytes, True)
+            else:
+                data = place.source_bytes(size_bytes)
         except BadPointer as error:
             name = work.operand_name(position)
             raise _bad_address(f"{name}: {error.message}", name) from None

@@ -19,7 +19,7 @@ class _LikeBuiltIn(partial[Any]):
     def __get__(self, *_: object) -> "_LikeBuiltIn":
         return self
 
-    def __reduce__(self) -> str:  # type: ignore[override]
+    def __reduce__(self) -> str:
         return str(vars(self)["__name__"])
 
 

@@ -66,6 +66,10 @@ def _stream(me: HostThread, handle: int | None) -> Stream:
 def _check_place(me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
     if place.space == "pinned":
         me.cluster.observer.host_range_given(me, place, size_bytes, write)
+    elif place.space == "pageable" and not write:
+        place.find_buffer()
+        if missing := place.bytes_past_end(size_bytes):
+            me.cluster.observer.host_overread(me, size_bytes - missing, size_bytes)
     try:
         place.check(size_bytes, write)
     except BadPointer as error:
@@ -118,7 +122,7 @@ def _copy_plan(me: HostThread, stream: Stream, name: str, engine: str, spec: Spe
 def _copy_on_host(me: HostThread, dst: Place, src: Place, size_bytes: int) -> None:
     """Make a synchronous copy between two host buffers, which needs no task."""
     me.cluster.gate.spend(me, size_bytes // _HOST_BYTES_PER_NS)
-    dst.view(size_bytes, True)[:] = src.view(size_bytes, False)
+    dst.view(size_bytes, True)[:] = src.source_bytes(size_bytes)
     me.cluster.observer.host_accessed(me, src, size_bytes, False)
     me.cluster.observer.host_accessed(me, dst, size_bytes, True)
 

@@ -172,7 +172,8 @@ def _no_allocation_at(me: HostThread, device: Device, address: int) -> NpuError:
 
 
 @operation("memory.free")
-def free(me: HostThread, place: Place, pool_name: str | None = None) -> None:
+def free(me: HostThread, place: Place, pool_name: str | None = None, takes_dvpp: bool = False) -> None:
+    """Free a buffer of the main pool, or of the named one. With `takes_dvpp`, one of the DVPP pool will do too."""
     _refuse_null(me, place)
     share = me.process.share_at(place)
     if share is None:
@@ -185,7 +186,9 @@ def free(me: HostThread, place: Place, pool_name: str | None = None) -> None:
         return
     if allocation is None or allocation.is_runtimes:
         raise _no_allocation_at(me, share.device, address)
-    if allocation.source is not (share.side_pools.get(pool_name) if pool_name else share.main):
+    if takes_dvpp and allocation.source is share.side_pools.get("dvpp"):
+        me.cluster.observer.freed_with_other_call(me, allocation, "acl.media.dvpp_free")
+    elif allocation.source is not (share.side_pools.get(pool_name) if pool_name else share.main):
         why = f"{address:#x} is from the pool {allocation.pool}, which has its own call to free it"
         raise ledger.bad_free(me, why, allocation)
     give_back(me, allocation)

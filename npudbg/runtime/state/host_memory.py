@@ -107,27 +107,47 @@ class Place:
         """Return the place as an operation's stored argument."""
         return self.space, self.address
 
+    def find_buffer(self) -> None:
+        """Look for the bounds of a raw host pointer's buffer, if they are not known."""
+        if self.space == "pageable" and self.region is None:
+            self.region = _in_callers_variables(self.pointer)
+
+    def bytes_past_end(self, size_bytes: int) -> int:
+        """Return how far a range from here runs past its host buffer, as far as that buffer is known."""
+        if self.region is None:
+            return 0
+        return max(self.pointer + size_bytes - (self.region.pointer + self.region.size_bytes), 0)
+
     def check(self, size_bytes: int, write: bool) -> None:
-        """Refuse a host range that a call may not use."""
+        """Refuse a host range that a copy may not use. As on a card, it may read past the end of a buffer."""
         if self.region and self.region.freed:
             raise BadPointer("the pinned memory has been freed")
-        if self.space != "device":
+        if self.space != "device" and (write or not self.bytes_past_end(size_bytes)):
             self.view(size_bytes, write)
 
+    def source_bytes(self, size_bytes: int) -> memoryview:
+        """Return what a copy reads here. What lies past the end of the buffer reads as zeros, the same in every run."""
+        missing = min(self.bytes_past_end(size_bytes), size_bytes)
+        if not missing:
+            return self.view(size_bytes, False)
+        padded = np.zeros(size_bytes, np.uint8)
+        if missing < size_bytes:
+            padded[: size_bytes - missing] = self.view(size_bytes - missing, False)
+        return padded.data
+
     def view(self, size_bytes: int, write: bool) -> memoryview:
-        region = self.region or (_in_callers_variables(self.pointer) if write else None)
-        if region is None:
+        if write:
+            self.find_buffer()
+        if self.region is None:
             if size_bytes >= 1 << 62 or not host_accessible(self.pointer, size_bytes, write):
                 verb = "write" if write else "read"
-                raise BadPointer(
-                    f"the pointer leads neither to device memory nor to {size_bytes:,} host bytes to {verb}"
-                )
+                why = f"the pointer leads neither to device memory nor to {size_bytes:,} host bytes to {verb}"
+                raise BadPointer(why)
             return host_view(self.pointer, size_bytes, write)
-        offset = self.pointer - region.pointer
-        if offset + size_bytes > region.size_bytes:
-            left = region.size_bytes - offset
+        if missing := self.bytes_past_end(size_bytes):
+            left = size_bytes - missing
             raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
-        return region.view(offset, size_bytes, write)
+        return self.region.view(self.pointer - self.region.pointer, size_bytes, write)
 
 
 NOWHERE = Place("pageable", None)

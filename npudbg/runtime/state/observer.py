@@ -85,6 +85,14 @@ class Observer:
     def out_of_memory(self, me: HostThread, message: str, injected: bool) -> None:
         """An allocation has failed."""
 
+    # Mistakes that a card tolerates.
+
+    def host_overread(self, me: HostThread, held_bytes: int, size_bytes: int) -> None:
+        """A copy reads more bytes from a pageable host buffer than that holds."""
+
+    def freed_with_other_call(self, me: HostThread, allocation: Allocation, proper_call: str) -> None:
+        """The program frees a buffer with the call of another pool."""
+
     # Memory.
 
     def allocated(self, me: HostThread, allocation: Allocation) -> None:

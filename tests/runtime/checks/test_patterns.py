@@ -172,7 +172,7 @@ def a_view_outlives_its_buffer(card, rt, fixed):
     assert values[5] == 0  # read
 
 
-@pattern("out-of-bounds", "host buffer has 4 bytes")
+@pattern("out-of-bounds", "reads 8 bytes from a host buffer that has 4")
 def an_overrun_of_a_python_buffer(card, rt, fixed):
     rt.memcpy(card.upload(ONES), 8, card.acl.util.bytes_to_ptr(b"1234" * (1 + fixed)), 8, H2D)  # read
 

@@ -22,12 +22,9 @@ def replays_and_pools(path="t.db"):
 def test_get_mem_info_agrees_with_the_pools(boot, allocator):
     card = boot(hbm_bytes=256 * MIB, allocator=allocator, external_bytes=16 * MIB)
     pointers = [ok(card.rt.malloc(size, 0)) for size in (100, 70_000, 3 * MIB, 30 * MIB, 100)]
-    picture = ok(card.acl.media.dvpp_malloc(MIB))
-    assert (card.rt.free(picture), card.acl.media.dvpp_free(pointers[0]), card.rt.free(pointers[2])) == (
-        107000,
-        107000,
-        0,
-    )
+    ok(card.acl.media.dvpp_malloc(MIB))
+    assert card.acl.media.dvpp_free(pointers[0]) == 107000
+    assert card.rt.free(pointers[2]) == 0
     free, total = ok(card.rt.get_mem_info(1))
     ok(card.rt.reset_device(0))
     pools = replays_and_pools(card.finish())
