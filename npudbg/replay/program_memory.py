@@ -12,9 +12,9 @@ from npudbg.kernels import effects
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.device.execution import executor_of
-from npudbg.runtime.device.operands import arrays_of
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import NOWHERE, Place, Region
+from npudbg.runtime.state.operands import arrays_of
 from npudbg.runtime.state.work import work_of
 from npudbg.trace import rows
 from npudbg.trace.queries import replay as queries

@@ -15,8 +15,8 @@ from npudbg.kernels.effects import Operand, picks_of
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array, contiguous
 from npudbg.runtime.checks.accesses import Access, HostAccess
-from npudbg.runtime.device.operands import arrays_of, check_addresses
 from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.operands import arrays_of, check_addresses
 from npudbg.runtime.state.work import Work, work_of
 
 Touched = dict[int, Array]

@@ -16,9 +16,9 @@ from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array, Spec, widened
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
-from npudbg.runtime.device.operands import arrays_of, check_addresses
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.communicators import CollectiveCall, CollectiveInstance, Communicator, Communicators
+from npudbg.runtime.state.operands import arrays_of, check_addresses
 from npudbg.runtime.state.work import work_of
 from npudbg.trace import records
 

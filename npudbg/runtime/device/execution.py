@@ -12,10 +12,10 @@ from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.device import nonfinite
 from npudbg.runtime.device.checkpoints import Checkpoints
-from npudbg.runtime.device.operands import arrays_of, check_addresses
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.objects import Stream
+from npudbg.runtime.state.operands import arrays_of, check_addresses
 from npudbg.runtime.state.work import Work, work_of
 from npudbg.trace import records
 
