@@ -7,7 +7,7 @@ cdef enum:
     CALL = 3
     CALL_AGAIN = 4
     PACKED = 5
-    # Integers in each fixed-size record. A SUBMIT is the front of a TASK.
+    # Integers in each fixed-size record. A SUBMIT has the first fields of a TASK.
     SUBMIT_FIELDS = 7
     TASK_FIELDS = 15
     CALL_FIELDS = 9
@@ -17,7 +17,7 @@ cdef enum:
 ctypedef struct Header:
     uint64_t written
     uint64_t interrupts
-    char apart[48]
+    char padding[48]  # Keeps the fields of the two ends in different cache lines.
     uint64_t taken
     uint64_t abandoned
 

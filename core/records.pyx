@@ -1,6 +1,8 @@
 """The record buffer: a ring of bytes from the simulating process to the one that writes SQLite.
 
-Every record is in shared memory as soon as it is made, so a crash of the producer loses none.
+Every record is in shared memory as soon as it is made, so a crash of the producer loses none. A record is an
+8-byte tag, which holds its size and its kind, and then that many bytes. The header counts all bytes ever written and
+ever taken, and each end changes only its own count, so the two need no lock.
 """
 
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
@@ -19,7 +21,10 @@ cdef extern from *:
 
 cdef enum:
     HEADER_BYTES = 128
+    # A batch with fewer rows uses the general statement, since preparing a special one would take longer than it saves.
     FEWEST_FOR_OWN_STATEMENT = 1000
+    KIND_BITS = 8
+    KIND_MASK = 255
 
 
 cdef class Ring:
@@ -40,13 +45,14 @@ cdef class Ring:
 
 
 cdef class Recorder(Ring):
-    """The producer. When the ring is full it calls `on_full`, or else waits for the consumer."""
+    """The producing end. When the ring is full it calls `on_full`, or if there is none waits for the consumer."""
 
     def __init__(self, memory, on_full=None):
         self.on_full = on_full
 
     cdef int _copy(self, const unsigned char *source, uint64_t size) except -1:
-        cdef uint64_t written = self.header.written, room, at
+        cdef uint64_t written = self.header.written
+        cdef uint64_t room, at
         while size:
             room = self.capacity - (written - load_acquire(&self.header.taken))
             if room == 0:
@@ -68,7 +74,7 @@ cdef class Recorder(Ring):
         return 0
 
     cdef int put(self, int kind, const void *payload, uint64_t size) except -1:
-        cdef uint64_t tag = size << 8 | kind
+        cdef uint64_t tag = size << KIND_BITS | kind
         if not self.detached:
             self._copy(<const unsigned char *>&tag, sizeof(tag))
             self._copy(<const unsigned char *>payload, size)
@@ -89,7 +95,7 @@ cdef class Recorder(Ring):
 
 ctypedef struct Submitted:
     int64_t fields[SUBMIT_FIELDS]
-    bint reported
+    bint reported  # Whether the task has ended, so that its whole row is written.
 
 
 cdef class Rows:
@@ -106,14 +112,15 @@ cdef class Rows:
         free(self.values)
 
     cdef int add(self, const int64_t *fields, Py_ssize_t given) except -1:
-        """The fields that are not given are NULL."""
+        """Append a row, with NULL in the fields beyond those that are given."""
         cdef int64_t *row
         cdef Py_ssize_t i
         if self.count == self.room:
             row = <int64_t *>realloc(self.values, (2 * self.room + 256) * self.width * sizeof(int64_t))
             if row == NULL:
                 raise MemoryError
-            self.values, self.room = row, 2 * self.room + 256
+            self.values = row
+            self.room = 2 * self.room + 256
         row = self.values + self.count * self.width
         memcpy(row, fields, given * sizeof(int64_t))
         for i in range(given, self.width):
@@ -122,8 +129,12 @@ cdef class Rows:
         return 0
 
     def flat(self, tuple names):
-        """The columns and the values for `insert_flat`. A column of one value is not bound, to save time."""
-        cdef Py_ssize_t row, column, width = 0
+        """Return the columns and the values for `insert_flat`.
+
+        A column that has the same value in every row becomes a constant of the statement, which saves binding it.
+        """
+        cdef Py_ssize_t row, column
+        cdef Py_ssize_t width = 0
         cdef Py_ssize_t[TASK_FIELDS] bound
         cdef bint varies, has_null
         cdef int64_t first, value
@@ -138,7 +149,10 @@ cdef class Rows:
             if varies:
                 bound[width] = column
                 width += 1
-            columns.append(names[column] + ("?" * has_null if varies else "=NULL" if has_null else f"={first}"))
+                mark = "?" if has_null else ""
+            else:
+                mark = "=NULL" if has_null else f"={first}"
+            columns.append(names[column] + mark)
         cdef list values = [None] * (self.count * width)
         for row in range(self.count):
             for column in range(width):
@@ -147,22 +161,28 @@ cdef class Rows:
 
 
 cdef class Batch:
-    """Rows to insert. Those `again` replace earlier ones."""
+    """Rows to insert. Those in `tasks_again` and `calls_again` replace rows that were written before."""
 
     cdef readonly Rows tasks, tasks_again, calls, calls_again
     cdef readonly list packed
 
     def __cinit__(self):
-        self.tasks, self.tasks_again, self.packed = Rows(TASK_FIELDS), Rows(TASK_FIELDS), []
-        self.calls, self.calls_again = Rows(CALL_FIELDS), Rows(CALL_FIELDS)
+        self.tasks = Rows(TASK_FIELDS)
+        self.tasks_again = Rows(TASK_FIELDS)
+        self.calls = Rows(CALL_FIELDS)
+        self.calls_again = Rows(CALL_FIELDS)
+        self.packed = []
 
 
 cdef class Drain(Ring):
-    """The consumer. It holds submissions back, so that most tasks are written once, when they end."""
+    """The consuming end. It holds submissions back for a while, so that most tasks are written once, when they end."""
 
-    cdef bytearray partial
-    cdef Submitted *window
-    cdef int64_t first_id, held, room, aged
+    cdef bytearray partial  # The bytes that were taken and do not yet make a whole record.
+    cdef Submitted *window  # The submissions that are held back, in the order of their ids.
+    cdef int64_t first_id  # The id of the first of them.
+    cdef int64_t held  # How many there are.
+    cdef int64_t room  # How many fit in the window.
+    cdef int64_t aged  # How many of them were there already at the last `take_pending`.
 
     def __init__(self, memory):
         self.partial = bytearray()
@@ -172,7 +192,7 @@ cdef class Drain(Ring):
 
     @property
     def backlog(self):
-        """Bytes waiting in the ring."""
+        """The number of bytes that wait in the ring."""
         return load_acquire(&self.header.written) - self.header.taken
 
     def abandon(self):
@@ -180,14 +200,17 @@ cdef class Drain(Ring):
         store_release(&self.header.abandoned, 1)
 
     def take(self, uint64_t limit):
-        """The whole records among the next `limit` bytes."""
-        cdef uint64_t taken = self.header.taken, at = taken % self.capacity
+        """Take up to `limit` bytes from the ring, and return the records that are whole now."""
+        cdef uint64_t taken = self.header.taken
+        cdef uint64_t at = taken % self.capacity
         cdef uint64_t size = min(load_acquire(&self.header.written) - taken, limit, self.capacity)
-        cdef uint64_t front = min(size, self.capacity - at), have = len(self.partial), tag
+        cdef uint64_t before_wrap = min(size, self.capacity - at)
+        cdef uint64_t have = len(self.partial)
+        cdef uint64_t tag, record_bytes
         PyByteArray_Resize(self.partial, have + size)
         cdef char *start = PyByteArray_AS_STRING(self.partial)
-        memcpy(start + have, self.data + at, front)
-        memcpy(start + have + front, self.data, size - front)
+        memcpy(start + have, self.data + at, before_wrap)
+        memcpy(start + have + before_wrap, self.data, size - before_wrap)
         store_release(&self.header.taken, taken + size)
         have += size
 
@@ -195,14 +218,15 @@ cdef class Drain(Ring):
         at = 0
         while have - at >= sizeof(tag):
             memcpy(&tag, start + at, sizeof(tag))
-            if have - at - sizeof(tag) < tag >> 8:
+            record_bytes = tag >> KIND_BITS
+            if have - at - sizeof(tag) < record_bytes:
                 break
-            self._sort(batch, tag & 255, start + at + sizeof(tag), tag >> 8)
-            at += sizeof(tag) + (tag >> 8)
+            self._add_record(batch, tag & KIND_MASK, start + at + sizeof(tag), record_bytes)
+            at += sizeof(tag) + record_bytes
         del self.partial[:at]
         return batch
 
-    cdef int _sort(self, Batch batch, int kind, const char *payload, uint64_t size) except -1:
+    cdef int _add_record(self, Batch batch, int kind, const char *payload, uint64_t size) except -1:
         cdef int64_t fields[TASK_FIELDS]
         cdef int64_t index
         if kind == PACKED:
@@ -227,7 +251,8 @@ cdef class Drain(Ring):
             grown = <Submitted *>realloc(self.window, (2 * self.room + 1024) * sizeof(Submitted))
             if grown == NULL:
                 raise MemoryError
-            self.window, self.room = grown, 2 * self.room + 1024
+            self.window = grown
+            self.room = 2 * self.room + 1024
         if self.held == 0:
             self.first_id = fields[0]
         memcpy(self.window[self.held].fields, fields, SUBMIT_FIELDS * sizeof(int64_t))
@@ -236,9 +261,10 @@ cdef class Drain(Ring):
         return 0
 
     def take_pending(self, bint everything):
-        """Rows for unfinished tasks: those held since the last call, or all of them."""
+        """Return rows for the unfinished tasks that were held since before the last call, or with `everything` all."""
         cdef Batch batch = Batch()
-        cdef int64_t i, count = self.held if everything else self.aged
+        cdef int64_t i
+        cdef int64_t count = self.held if everything else self.aged
         for i in range(count):
             if not self.window[i].reported:
                 batch.tasks.add(self.window[i].fields, SUBMIT_FIELDS)

@@ -10,7 +10,7 @@ from npudbg.trace.writer import seal
 
 FOLDER = Path(__file__).parent.parent / "traces"
 SAMPLES = "bad-index", "race", "fragmentation"
-_PATHS = {"_stack": "file", "_frame": "file", "_source": "file", "_meta": "value"}
+_PATHS = {"_stack": "file", "_frame": "file", "_source": "file", "_meta": "value", "_process": "command"}
 
 
 def record(name: str, path: Path) -> None:

@@ -26,7 +26,7 @@ def details_of(trace: Trace, error: Error) -> dict[str, Any]:
 
 def _out_of_memory(details: dict[str, Any], device: int | None) -> dict[str, Any]:
     """Describe a logged failure like a recorded one. Its site is its place in the log."""
-    place = {"device": device, "site": f"{details['file']}:{details['line']}", "stack": [], "lines": []}
+    place: dict[str, Any] = {"device": device, "site": f"{details['file']}:{details['line']}", "stack": [], "lines": []}
     return logged_memory.describe(details) | place
 
 

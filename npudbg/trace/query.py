@@ -1,4 +1,4 @@
-"""Users' own SQL: read-only, with the standard library alone."""
+"""Runs a user's own SQL, read-only. `npudbg query` must start at once, so this does without sqlite-utils."""
 
 import re
 import sqlite3
@@ -15,7 +15,7 @@ _PRAGMAS_WITH_ARGUMENT = (
     *("table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo"),
     *("integrity_check", "quick_check"),
 )
-_PRAGMAS_WITHOUT = (
+_PRAGMAS_WITHOUT_ARGUMENT = (
     "user_version",
     "application_id",
     "page_count",
@@ -26,13 +26,15 @@ _PRAGMAS_WITHOUT = (
 
 
 class View(NamedTuple):
+    """A public view, with what it and each of its columns mean."""
+
     name: str
     meaning: str
     columns: dict[str, str]
 
 
 def views() -> list[View]:
-    """The public views, with the comments of views.sql."""
+    """Return the public views, with the comments of views.sql."""
     found = []
     for meaning, name, body in re.findall(r"-- (.*)\nCREATE VIEW (\w+) AS SELECT\n([^\0]*?)\nFROM", VIEWS.read_text()):
         found.append(View(name, meaning, dict(re.findall(r"(\w+),? +-- (.*)", body))))
@@ -42,19 +44,21 @@ def views() -> list[View]:
 def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
     if action == sqlite3.SQLITE_PRAGMA:
         name = (first or "").lower()
-        allowed = name in _PRAGMAS_WITH_ARGUMENT or (name in _PRAGMAS_WITHOUT and second is None)
+        allowed = name in _PRAGMAS_WITH_ARGUMENT or (name in _PRAGMAS_WITHOUT_ARGUMENT and second is None)
     elif action == sqlite3.SQLITE_UPDATE:
-        allowed = first == "sqlite_master"  # Asked when json_each and its like are first used.
+        allowed = first == "sqlite_master"  # SQLite asks for this when json_each and its like are first used.
     else:
         allowed = action in _ALLOWED and second != "load_extension"
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
 def forbid_changes(db: sqlite3.Connection) -> None:
+    """Let a connection only read: it can then not attach a file, set a pragma or make a temporary table either."""
     db.set_authorizer(_authorize)
 
 
 def _advice(message: str) -> str:
+    """Return the next step for one of SQLite's messages, with a space before it."""
     known = views()
     names = [view.name for view in known]
     if message.startswith("no such table: "):
@@ -85,14 +89,15 @@ def explained() -> Iterator[None]:
 
 
 def execute(db: sqlite3.Connection, sql: str) -> tuple[list[str], sqlite3.Cursor]:
-    """The column names, made unique, and the cursor. Fetch from it inside `explained`."""
+    """Run a statement. Return its column names, made unique, and its cursor, to fetch from inside `explained`."""
     with explained():
         cursor = db.execute(sql)
     if cursor.description is None:
         raise NpudbgError("There is no SQL statement to run. Try: SELECT * FROM tasks LIMIT 10")
     names: list[str] = []
     for name, *_ in cursor.description:
-        unique, number = name, 1
+        unique = name
+        number = 1
         while unique in names:
             number += 1
             unique = f"{name}_{number}"
@@ -101,16 +106,18 @@ def execute(db: sqlite3.Connection, sql: str) -> tuple[list[str], sqlite3.Cursor
 
 
 def cell_text(value: object) -> str:
-    """A value as the tables show it."""
+    """Return a value as the tables show it."""
     if isinstance(value, bytes):
         return value.hex()
     return "NULL" if value is None else str(value)
 
 
 def task_column(names: list[str], sql: str) -> int | None:
-    """The column that holds task ids: `task_id`, or `id` when the rows come from `tasks`."""
+    """Return the place of the column that holds task ids: `task_id`, or `id` when the rows come from `tasks`."""
     lower = [name.lower() for name in names]
-    from_tasks = re.search(r"\bfrom\s+[\"`]?(\w+)", sql, re.IGNORECASE)
-    wanted = ["task_id", *["id"] * bool(from_tasks and from_tasks[1].lower() == "tasks")]
+    first_table = re.search(r"\bfrom\s+[\"`]?(\w+)", sql, re.IGNORECASE)
+    wanted = ["task_id"]
+    if first_table and first_table[1].lower() == "tasks":
+        wanted.append("id")
     wanted += [name for name in lower if name.endswith("task_id")]
     return next((lower.index(name) for name in wanted if name in lower), None)

@@ -6,8 +6,16 @@ from collections.abc import Iterable, Iterator
 Range = tuple[int, int]
 
 
+def _is_inside(edges_below: int) -> bool:
+    return edges_below % 2 == 1
+
+
 class Ranges:
-    """Half-open ranges, kept as one sorted list of the edges where membership changes."""
+    """A set of addresses, made of half-open ranges.
+
+    The ranges' starts and stops alternate in one sorted list. So an address is in the set if an odd number of those
+    edges lie at or below it.
+    """
 
     def __init__(self, ranges: Iterable[Range] = ()) -> None:
         self._edges: list[int] = []
@@ -19,21 +27,27 @@ class Ranges:
     def __iter__(self) -> Iterator[Range]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
-    def _paint(self, ranges: Iterable[Range], inside: bool) -> None:
+    def _set_membership(self, ranges: Iterable[Range], is_member: bool) -> None:
         for start, stop in ranges:
             if start < stop:
-                low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop)
-                self._edges[low:high] = [start] * (low % 2 != inside) + [stop] * (high % 2 != inside)
+                first = bisect_left(self._edges, start)
+                last = bisect_right(self._edges, stop)
+                edges = []
+                if _is_inside(first) != is_member:
+                    edges.append(start)
+                if _is_inside(last) != is_member:
+                    edges.append(stop)
+                self._edges[first:last] = edges
 
     def add(self, ranges: Iterable[Range]) -> None:
-        self._paint(ranges, True)
+        self._set_membership(ranges, True)
 
     def remove(self, ranges: Iterable[Range]) -> None:
-        self._paint(ranges, False)
+        self._set_membership(ranges, False)
 
     def overlaps(self, ranges: Iterable[Range]) -> bool:
         for start, stop in ranges:
-            low = bisect_right(self._edges, start)
-            if start < stop and (low % 2 or bisect_left(self._edges, stop) > low):
+            edges_below = bisect_right(self._edges, start)
+            if start < stop and (_is_inside(edges_below) or bisect_left(self._edges, stop) > edges_below):
                 return True
         return False

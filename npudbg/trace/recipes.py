@@ -1,6 +1,6 @@
 """Ready queries, for the SQL screen and the docs."""
 
-RECIPES = {
+_WRITTEN = {
     "Time by operator": """
 SELECT op_type, count(*) AS runs, sum(dur_ns) AS total_ns, max(dur_ns) AS longest_ns
 FROM tasks WHERE kind = 'kernel' GROUP BY op_type ORDER BY total_ns DESC""",
@@ -34,4 +34,5 @@ FROM allocations WHERE free_ns IS NULL GROUP BY pool, file, line ORDER BY size_b
     "Unfinished tasks": """
 SELECT id AS task_id, name, stream, status, line FROM tasks WHERE status IN ('pending', 'dropped')""",
 }
-RECIPES = {title: sql.strip() for title, sql in RECIPES.items()}
+RECIPES = {title: sql.strip() for title, sql in _WRITTEN.items()}
+"""The SQL of each query, by its title."""

@@ -1,4 +1,7 @@
-"""The values that the reader hands out. They are frozen, so any thread may keep them."""
+"""The values that the reader hands out. They are frozen, so any thread may keep them.
+
+Most are the rows of a table in schema.sql, which explains their fields.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,10 +16,14 @@ FIRST_PROCESS = 1
 WORK_KINDS = ("kernel", "copy", "memset", "collective")
 """The kinds of tasks that keep a stream busy. The others only order them."""
 _STATUS = {0: "ok", 1: "failed", 2: "dropped"}
+_IN_PACKAGE = r"-packages/(?!npudbg/)"
+_IN_STANDARD_LIBRARY = r"/lib/python3[.\d]*/(?!site-)"
+_NOT_A_FILE_OF_THE_USER = r"^(torch\w*/|<)"  # Profiles shorten PyTorch's paths, and Python writes `<frozen os>`.
+_INSTALLED = re.compile(f"{_IN_PACKAGE}|{_IN_STANDARD_LIBRARY}|{_NOT_A_FILE_OF_THE_USER}")
 
 
 class Moment(NamedTuple):
-    """A place in the order of effects: after every task that ends earlier, or then with no higher id."""
+    """A place in the order of effects. It is after each task that ends earlier, or at that time with no higher id."""
 
     time_ns: int
     task_id: int
@@ -25,11 +32,14 @@ class Moment(NamedTuple):
 FIRST_NONFINITE = 0x7FF << 52
 """The bits of infinity: the magnitude that marks a task in which NaN or Inf first appears."""
 LAST_ID = (1 << 62) - 1
+"""A number beyond every id and every time."""
 START = Moment(-1, 0)
 END = Moment(LAST_ID, LAST_ID)
 
 
 class Task(NamedTuple):
+    """One piece of work on a stream."""
+
     id: int
     stream_id: int
     launch_id: int
@@ -54,11 +64,12 @@ class Task(NamedTuple):
 
     @property
     def moment(self) -> Moment:
-        """Just after it; the end of time while it is pending."""
+        """The moment just after the task, or END while it is pending."""
         return END if self.end_ns is None else Moment(self.end_ns, self.id)
 
     @property
     def moment_before(self) -> Moment:
+        """The moment just before the task takes effect, or END while it is pending."""
         return END if self.end_ns is None else Moment(self.end_ns, self.id - 1)
 
     @property
@@ -67,6 +78,8 @@ class Task(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """What a task does and what that costs, apart from where its operands are."""
+
     id: int
     kind: str
     name: str
@@ -84,6 +97,8 @@ class Plan(NamedTuple):
 
 
 class Operand(NamedTuple):
+    """An input or an output of a launch."""
+
     is_output: bool
     slot: int
     dtype: str
@@ -102,6 +117,8 @@ class Operand(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A plan on particular operands, or on an event or a notify. Many tasks may share one launch."""
+
     id: int
     plan: Plan
     signal_id: int | None
@@ -111,6 +128,8 @@ class Launch(NamedTuple):
 
 
 class Execution(NamedTuple):
+    """One run of a model or of a captured graph."""
+
     call_id: int
     model: str
     number: int
@@ -125,6 +144,8 @@ class Execution(NamedTuple):
 
 
 class Stream(NamedTuple):
+    """One lifetime of a stream. The hidden stream of a thread's synchronous copies has no `number`."""
+
     id: int
     device: int
     number: int | None
@@ -139,6 +160,8 @@ class Stream(NamedTuple):
 
 
 class Signal(NamedTuple):
+    """An event or a notify."""
+
     id: int
     name: str
     flavour: str
@@ -157,6 +180,8 @@ class Thread(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A call that the program made to the runtime."""
+
     id: int
     thread_id: int
     name_id: int
@@ -169,6 +194,8 @@ class Call(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A named stretch of time on a host thread."""
+
     id: int
     kind: str
     name: str
@@ -190,10 +217,22 @@ class Frame(NamedTuple):
 
 
 class MemoryAction(IntEnum):
-    ALLOC, FREE, RESERVE, RELEASE, OOM, DEFER = range(6)
+    """What a memory event is. The numbers are stored."""
+
+    ALLOC = 0
+    FREE = 1
+    RESERVE = 2
+    """The pool takes a range from the device."""
+    RELEASE = 3
+    """The pool gives a range back."""
+    OOM = 4
+    DEFER = 5
+    """The program frees a block that another stream still uses. Its FREE comes later."""
 
 
 class Allocation(NamedTuple):
+    """One lifetime of a buffer."""
+
     id: int
     device: int | None
     pool: str
@@ -213,6 +252,8 @@ class Allocation(NamedTuple):
 
 
 class Error(NamedTuple):
+    """A device fault, a failed allocation, or a fault that a log or a dump tells of."""
+
     id: int
     time_ns: int | None
     """None for a fault that a log or a dump tells of."""
@@ -237,6 +278,8 @@ class Site(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """A bug that a check found. `repeats` counts how often it happened at the same sites."""
+
     id: int
     kind: str
     severity: str
@@ -248,28 +291,42 @@ class Finding(NamedTuple):
 
 
 def is_installed(frame: Frame) -> bool:
-    return bool(re.search(r"-packages/(?!npudbg/)|/lib/python3[.\d]*/(?!site-)|^(torch\w*/|<)", frame.file))
+    """Return whether a frame is in Python's own library or in an installed package, and so not in the user's code."""
+    return bool(_INSTALLED.search(frame.file))
 
 
 def telling_depth(frames: Sequence[Frame], is_helper: Callable[[Frame], bool]) -> int:
-    """The innermost frame that is in no installed package and is no helper: a line that several others reach.
+    """Return the depth of the frame that best tells the user where something happened.
 
-    What a helper calls in its own file is a helper too, unless that file is the program.
+    That is the innermost frame of the user's own code that is no helper. A helper is a line that several others call.
+    Whatever a helper calls in its own file is a helper too, unless that file is the program itself.
     """
-    own = [depth for depth, frame in enumerate(frames) if not is_installed(frame)]
-    if not own or own[0]:
-        return own[0] if own else 0
-    in_kit = len(list(takewhile(lambda frame: frame.file == frames[0].file != frames[own[-1]].file, frames)))
-    start = max((depth for depth in range(in_kit) if is_helper(frames[depth])), default=0)
-    return next((depth for depth in own[start:] if not is_helper(frames[depth])), 0)
+    own_depths = [depth for depth, frame in enumerate(frames) if not is_installed(frame)]
+    if not own_depths:
+        return 0
+    if own_depths[0] > 0:  # A library made the call, so the user's line that called the library tells enough.
+        return own_depths[0]
+    outermost_helper = 0
+    if frames[0].file != frames[own_depths[-1]].file:
+        for depth, frame in enumerate(takewhile(lambda frame: frame.file == frames[0].file, frames)):
+            if is_helper(frame):
+                outermost_helper = depth
+    return next((depth for depth in own_depths[outermost_helper:] if not is_helper(frames[depth])), 0)
 
 
 def site_text(frames: Sequence[Frame], depth: int, with_caller: bool) -> str:
-    """`kit.py:12 from main.py:40` at depth 0, if the caller is in another file or is asked for."""
+    """Return the file and line of the frame at this depth.
+
+    The innermost frame also gets its nearest caller in another file, as in `kit.py:12 from main.py:40`. If it has none
+    and `with_caller` is true, a caller in the same file will do.
+    """
     if not frames:
         return "an unknown line"
-    outer = [frame for frame in frames[1:] if not is_installed(frame) and frame[:2] != frames[0][:2]]
-    caller = next(
-        (frame for frame in outer if frame.file != frames[0].file), outer[0] if outer and with_caller else None
-    )
-    return frames[depth].site + (f" from {caller.site}" if caller and depth == 0 else "")
+    frame = frames[depth]
+    if depth > 0:
+        return frame.site
+    callers = [
+        other for other in frames if not is_installed(other) and (other.file, other.line) != (frame.file, frame.line)
+    ]
+    shown = [caller for caller in callers if caller.file != frame.file] or (callers if with_caller else [])
+    return f"{frame.site} from {shown[0].site}" if shown else frame.site

@@ -135,8 +135,8 @@ class _Search:
         # Without PyTorch's own frames, a pass shows only as one line that keeps a good part of what it allocates, and
         # yet fewer blocks than the model has parameters.
         is_one_line = all(len(stack) == len(shared) or calls_a_module(stack[len(shared)]) for stack in stacks)
-        allocated = np.count_nonzero(self.allocs >= pile.blocks[0])
-        kept = np.count_nonzero(self.live >= pile.blocks[0])
+        allocated = int(np.count_nonzero(self.allocs >= pile.blocks[0]))
+        kept = int(np.count_nonzero(self.live >= pile.blocks[0]))
         older_piles = [other for other in self.piles if other.blocks[-1] < pile.blocks[0]]
         parameters = sum(len(other.blocks) for other in older_piles if self._has_sizes_of_parameters(other))
         return is_one_line and 4 * kept >= allocated and len(pile.blocks) <= parameters
