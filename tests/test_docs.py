@@ -69,3 +69,9 @@ def test_the_tutorials_keys_show_what_it_says(demo):
 
     assert len(steps) == 5
     drive(app_for(demo("bad-index")), script, (100, 30))
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`((?:\w+/)+\w+\.(?:py|pyx|sql|txt))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / name).exists() and not (ROOT / "npudbg" / name).exists()] == []

@@ -28,7 +28,7 @@ class Cost:
     units: int
     duration_ns: int
     counters: dict[str, Counter] = field(default_factory=dict)
-    """Its counters, by msprof's column names."""
+    """The task's counters, by msprof's column names."""
     traffic: Traffic = field(default_factory=Traffic)
 
 

@@ -21,9 +21,9 @@ class Counter(NamedTuple):
 
     value: float
     per_cold_ns: float = 0
-    """Its growth for each nanosecond that is lost to inputs that are not in L2."""
+    """The counter's growth for each nanosecond that is lost to inputs that are not in L2."""
     per_shared_ns: float = 0
-    """Its growth for each nanosecond that is lost to sharing the bandwidth with other tasks."""
+    """The counter's growth for each nanosecond that is lost to sharing the bandwidth with other tasks."""
     over_ns: float = 0
     """For a rate or a ratio: the time that it is taken over, which grows by the delay."""
 

@@ -105,7 +105,7 @@ class Operator:
     """The types that the input in slot `typed_by` may have."""
     infer: Infer
     compute: Compute | None
-    """Its results are cast to the outputs' types. A user's kernel has `tiling` or `foreign` instead."""
+    """The NumPy function. Results are cast to the outputs' types. A user's kernel has `tiling` or `foreign` instead."""
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
     """The attributes that it reads, but that have no default."""

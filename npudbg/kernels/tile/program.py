@@ -25,7 +25,7 @@ class Buffer(Struct, array_like=True, gc=False):
     dtype: str
     shape: tuple[Size, ...]
     address: Index = 0
-    """Its offset in bytes within its on-chip memory."""
+    """The buffer's offset in bytes within its on-chip memory."""
 
     def __post_init__(self) -> None:
         if self.dtype not in EVERY_TYPE:

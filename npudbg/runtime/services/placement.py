@@ -104,7 +104,7 @@ def _ready_ns(me: HostThread, tensors: Sequence[PlacedTensor]) -> int:
 
 
 class Placer:
-    """Its methods are made of operations, so they must run inside a compound call."""
+    """Places the work of one context. Its methods are made of operations, so they must run inside a compound call."""
 
     def __init__(self, me: HostThread, settings: Affinity) -> None:
         self._cluster = cluster = me.cluster

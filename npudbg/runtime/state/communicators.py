@@ -83,7 +83,7 @@ class CollectiveInstance:
 
     @property
     def key(self) -> tuple[int, ...]:
-        """Its key in `Communicator.instances`."""
+        """The instance's key in `Communicator.instances`."""
         return (self.number, *self.ranks) if self.is_pairwise else (self.number,)
 
     @property

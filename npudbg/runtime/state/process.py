@@ -46,7 +46,7 @@ class Process(host.Process, Owner):
         self.host_memory = HostMemory(cluster.pinned)
         self.threads: dict[int, HostThread] = {}
         self.shares = [DeviceShare(self, device) for device in cluster.devices]
-        """Its share of every device, by the device's number in the cluster."""
+        """The process's share of every device, by the device's number in the cluster."""
         self._visible: list[DeviceShare] | None = None
         self.kernel_limit_ns = cluster.chip.limits.kernel_timeout_s * 10**9
         self.wait_limit_ns = 0
@@ -63,7 +63,7 @@ class Process(host.Process, Owner):
 
     @property
     def visible(self) -> list[DeviceShare]:
-        """Its shares of the devices that it can use. As on a card, the first use of one fixes the list."""
+        """The shares of the devices that the process can use. As on a card, the first use of one fixes the list."""
         if self._visible is None:
             self.set_visible(os.environ.get(VARIABLE))
         assert self._visible is not None
