@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from support import npudbg, ok, refused
+from support import H2D, npudbg, ok, refused
 
 from npudbg.analysis.memory import picture
 from npudbg.analysis.memory.history import history_of
@@ -73,6 +73,11 @@ def until_full(card, between=lambda pointer: None):
         between(found[0])
 
 
+def load_weights(card):
+    data = np.zeros(8, np.uint8)
+    until_full(card, lambda weights: card.rt.memcpy(weights, 8, data.ctypes.data, 8, H2D))
+
+
 def alternate(card):
     pointers = [ok(card.rt.malloc(3 * MIB, 0)) for _ in range(16)]
     for pointer in pointers[::2]:
@@ -86,7 +91,10 @@ def alternate(card):
         (lambda card: card.rt.malloc(65 * MIB, 0), 0, "capacity"),
         (lambda card: card.rt.malloc(65 * MIB, 0), 40 * MIB, "capacity"),
         (lambda card: card.rt.malloc(30 * MIB, 0), 40 * MIB, "external"),
-        (lambda card: until_full(card, lambda weights: card.rt.memset(weights, 8, 0, 8)), 0, "capacity"),
+        (load_weights, 0, "capacity"),
+        (lambda card: until_full(card, lambda output: card.rt.memset(output, 8, 0, 8)), 0, "leak"),
+        (until_full, 20 * MIB, "leak"),
+        (until_full, 40 * MIB, "external"),
         (until_full, 0, "leak"),
         (alternate, 0, "fragmentation"),
     ],

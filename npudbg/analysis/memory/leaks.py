@@ -55,6 +55,10 @@ def _device_inputs(launch: Launch) -> list[int]:
     return [address for address in inputs if address is not None and address not in written]
 
 
+def _uses_a_buffer(launch: Launch) -> bool:
+    return launch.plan.kind in ("kernel", "memset") or launch.plan.name == "D2H"
+
+
 class _Search:
     """The state of one device at one failure. `live` are the indices of the alloc events of its live blocks."""
 
@@ -225,8 +229,8 @@ class _Search:
             return is_long or self._has_frees_between(pile)
         if any(launch.plan.title == "aten::uniform_" for launch, _ in launches):
             return False  # This is how PyTorch initialises the weights of a new layer.
-        # A loop that only allocates and uploads or clears is loading weights.
-        used = sum(count for launch, count in launches if launch.plan.kind == "kernel" or launch.plan.name == "D2H")
+        # A loop that only allocates and uploads is loading weights.
+        used = sum(count for launch, count in launches if _uses_a_buffer(launch))
         has_activity = self._has_frees_between(pile) or 2 * used >= len(pile.blocks) - 1
         return has_activity and len(pile.blocks) >= _FEWEST_BLOCKS_ONLY_FILLED
 
