@@ -1,4 +1,7 @@
-"""The kinds of findings, and what each means."""
+"""The kinds of findings with what each means, and the allocators that an out-of-memory message can come from."""
+
+WORKSPACE_POOL = "operator workspace"
+MINDSPORE_POOL = "MindSpore"
 
 KINDS = {
     "stream-race": "Two accesses to the same bytes, one of them a write, that nothing orders",

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from npudbg.diagnosis.kinds import MINDSPORE_POOL, WORKSPACE_POOL
 from npudbg.diagnosis.verdicts import Figures, Verdict, cause_text, judge, precise_size
 from npudbg.text import size
 
-WORKSPACE_POOL = "operator workspace"
 LIMITS = (
     "The message does not show the largest free block, the lines that hold the memory, or whether use grows. Its "
     "sizes are rounded.",
@@ -58,7 +58,7 @@ def _verdict_or_why_not(sizes: dict[str, int], pool: str | None) -> tuple[str | 
         return _full_verdict(figures, sizes)
     if pool == WORKSPACE_POOL and sizes.keys() >= {"capacity", "free"}:
         return _workspace_verdict(sizes)
-    if pool == "MindSpore":
+    if pool == MINDSPORE_POOL:
         return (
             None,
             f"The message gives only the {size(sizes['requested'])} requested, and not what holds the memory",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from npudbg.diagnosis.logged_memory import WORKSPACE_POOL
+from npudbg.diagnosis.kinds import MINDSPORE_POOL, WORKSPACE_POOL
 from npudbg.text import parse_size
 
 MARK = r"NPU out of memory|NPUWorkspaceAllocator|memory isn.t enough and alloc failed"
@@ -72,6 +72,6 @@ def read(line: str, following: Iterable[str]) -> MemoryMessage | None:
     if "NPUWorkspaceAllocator" in text:
         pool = WORKSPACE_POOL
     elif "alloc failed" in line:
-        pool = "MindSpore"
+        pool = MINDSPORE_POOL
         kernel = _first(_KERNEL, text)
     return MemoryMessage(sizes, None if device is None else int(device), kernel, pool)

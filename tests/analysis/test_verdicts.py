@@ -5,9 +5,11 @@ import json
 import pickle
 import subprocess
 import textwrap
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
+from corpus import content, file_of, needs_corpus
 from support import NPUDBG, ROOT, npudbg, ok
 
 from npudbg.analysis import dumps, findings
@@ -177,6 +179,21 @@ def test_a_snapshots_single_pass_or_optimiser_state_is_no_leak(stack):
 
 def test_a_snapshot_whose_device_had_room_names_a_cap():
     assert "own cap" in snapshot_verdict([("train.py:3:main", 500)], 100, 2000)["cause"]
+
+
+@needs_corpus
+@pytest.mark.parametrize(("run", "verdict"), [("npu-expandable", "leak"), ("cuda-forward", "capacity")])
+def test_a_real_snapshot_that_fails_at_its_peak(run, verdict):
+    """The first is of a demonstration of a leak. The second is of one forward pass, which only ever adds memory."""
+    snapshot = pickle.loads(content(file_of("memory_snapshot", run)))
+    events = max(snapshot["device_traces"], key=len)
+    signs = {"alloc": 1, "free_completed": -1}
+    held = list(accumulate(signs.get(event["action"], 0) * event.get("size", 0) for event in events))
+    peak = held.index(max(held))
+    events.insert(peak, events[peak] | {"action": "oom", "device_free": 0})
+    Path("snapshot.pickle").write_bytes(pickle.dumps(snapshot))
+    with open_trace(Path("snapshot.pickle")) as trace:
+        assert [oom["verdict"] for oom in report(trace)["ooms"]] == [verdict]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
