@@ -17,7 +17,7 @@ KINDS = {
     "wrong-context": "A call on a stream of another context",
     "resource-exhausted": "A device has no stream, event or notify left",
     "pipe-hazard": "Inside a kernel, two pipes or two blocks use the same bytes, one writes, and nothing orders them",
-    "overflow": "A kernel makes Inf or NaN from finite inputs, or clamps its results",
+    "overflow": "A kernel overflows or clamps its results, or an Inf or NaN reaches a model's weights or outputs",
     "out-of-memory": "An allocation fails",
     "device-fault": "A task fails for a reason that no other kind covers",
     "unseen-error": "A task fails, and no call ever returns its code to the program",

@@ -92,6 +92,8 @@ class Foreign:
     run: Callable[[Problem, Sequence[Array | None], Sequence[Array]], Sequence[Array]]
     on_aicpu: bool = False
     indexing: Indexing | None = None
+    weights: tuple[int, ...] = ()
+    """The slots of the outputs that are a model's parameters."""
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,13 @@ def _carry_findings(trace: Trace, cluster: Cluster) -> None:
 
     # The main thread's wait for the others is no call, so there a replay ends where the run hung.
     hung_at_a_join = any(thread.call for thread in cluster.threads) and not cluster.findings.has("deadlock")
+    kinds: tuple[str, ...] = _CARRIED_KINDS
+    if not cluster.findings.has("overflow") and trace.meta.get("framework_allocator"):
+        kinds += ("overflow",)  # A replay neither computes a framework's operators nor sees its models return.
     for old in trace.findings():
         sites = [with_new_stack(site) for site in trace.sites(old)]
         is_fault = any(site.role == "fault" for site in sites)
-        is_carried = old.kind in _CARRIED_KINDS or (old.kind == "deadlock" and hung_at_a_join)
+        is_carried = old.kind in kinds or (old.kind == "deadlock" and hung_at_a_join)
         if is_carried and not is_fault and (new := cluster.findings.first(old.kind, "recorded", old.id)):
             new.count = old.repeats
             new.time_ns = old.time_ns

@@ -1,13 +1,20 @@
 """Where an operator comes from: its `nn.Module`, and for a backward one the line of its forward one."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from npudbg.frontends.pytorch.session import Forward, Session
+from npudbg._core.calls import active_gate
+from npudbg.frontends.pytorch.session import Forward, Session, current
+from npudbg.frontends.pytorch.storage import view_of
+from npudbg.kernels.effects import Operand
 
 _MOST_FORWARDS = 200_000
 _next_sequence = torch._C._autograd._get_sequence_nr
@@ -38,6 +45,24 @@ def _path(outer: torch.nn.Module | None, module: torch.nn.Module) -> str:
     return f"{_calls.path}.{names.setdefault(id(module), type(module).__name__)}".rstrip(".")
 
 
+def _operands_in(result: Any) -> list[Operand]:
+    """Return the device tensors among what a module returns. One that torch.func has wrapped has no storage."""
+    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.device.type == "npu"]
+    views = [view_of(current(), tensor) for tensor in tensors if torch._C._has_storage(tensor)]
+    return [view.operand for view in views if view.operand]
+
+
+@contextmanager
+def within(path: str) -> Iterator[None]:
+    """Give the operators of a block a path, as if a module of that name ran them."""
+    outer_path = _calls.path
+    _calls.path = path
+    try:
+        yield
+    finally:
+        _calls.path = outer_path
+
+
 def follow_modules() -> None:
     """Make every call of a module keep the thread's module path up to date."""
     call = torch.nn.Module.__call__
@@ -48,10 +73,14 @@ def follow_modules() -> None:
         _calls.path = _path(outer, self)
         _calls.module = self
         try:
-            return call(self, *arguments, **keywords)
+            result = call(self, *arguments, **keywords)
         finally:
             _calls.module = outer
             _calls.path = outer_path
+        if outer is None and (gate := active_gate()):
+            observer = gate.process.cluster.observer
+            observer.model_returned(type(self).__name__, partial(_operands_in, result), gate.stacks.capture)
+        return result
 
     torch.nn.Module.__call__ = __call__
 

@@ -115,6 +115,7 @@ class _Use:
         self.tensors: list[Tensor] = []
         self.inputs: list[View] = []
         self.outputs: list[View] = []
+        self.weights: list[int] = []
         self.attributes: list[tuple[str, Hashable]] = []
         self.on_host: list[Tensor] = []
         self.fault: KernelFault | None = None
@@ -154,6 +155,8 @@ class _Use:
                 return factories.empty_like(view.host)
             if view.operand:
                 if name in operator.written or (name.startswith("running_") and self._is_training()):
+                    if value.requires_grad and value.is_leaf:
+                        self.weights.append(len(self.outputs))
                     self.outputs.append(view)
                 if name not in operator.unread and not (name == "self" and self.given.get("beta") == 0):
                     self.inputs.append(view)
@@ -279,9 +282,9 @@ def _raise(fault: KernelFault, *_: object) -> Any:
 
 
 @lru_cache(4096)
-def _computed_kernel(indexing: Indexing | None) -> Foreign:
+def _computed_kernel(indexing: Indexing | None, weights: tuple[int, ...]) -> Foreign:
     """Return the kernel of a task whose outputs the CPU has already written. Equal uses share one, and so a plan."""
-    return Foreign(lambda problem, inputs, outputs: outputs, indexing=indexing)
+    return Foreign(lambda problem, inputs, outputs: outputs, indexing=indexing, weights=weights)
 
 
 def _kernel_of(use: _Use) -> Foreign:
@@ -289,7 +292,7 @@ def _kernel_of(use: _Use) -> Foreign:
     indexing = indexed.indexing_of(form, use.lowered, use.inputs, bool(use.operator.written)) if form else None
     if use.fault:
         return Foreign(partial(_raise, use.fault), indexing=indexing)
-    return _computed_kernel(indexing)
+    return _computed_kernel(indexing, tuple(use.weights))
 
 
 def _queue(session: Session, me: HostThread, use: _Use, handle: int) -> Any:

@@ -24,6 +24,7 @@ from npudbg.frontends.pytorch import (
     transfers,
 )
 from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
+from npudbg.runtime.state.work import SCALER
 
 _MORE_FACTORIES = (
     "empty_like",
@@ -208,7 +209,8 @@ def _patch_scaler() -> None:
     def scaled(self: Any, outputs: Any) -> Any:
         if self.is_enabled() and active_gate() is not None:
             current().cluster.observer.loss_is_scaled()
-        return scale(self, outputs)
+        with lineage.within(SCALER):
+            return scale(self, outputs)
 
     torch.amp.GradScaler.scale = scaled
 

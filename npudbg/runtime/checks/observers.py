@@ -1,9 +1,10 @@
 """Leads each thing that happens in a run to the checks that look at it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from npudbg._core.engine import Task
+from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.hazards import Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
@@ -73,11 +74,14 @@ class CallChecks(Observer):
     def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
         self._pipes.check(task, kernel, offsets)
 
-    def overflowed(self, task: Task, inputs: Sequence[Array | None], count: int) -> None:
-        self._overflows.check(task, inputs, count)
+    def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
+        self._overflows.check(task, inputs, outputs, overflowed)
+
+    def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:
+        self._overflows.model_returned(name, outputs, stack)
 
     def loss_is_scaled(self) -> None:
-        self._overflows.scales_loss = True
+        self._overflows.sources.scales_loss = True
 
     def task_failed(self, fault: Fault) -> None:
         faults.device_fault(self._cluster.findings, fault)
@@ -92,6 +96,7 @@ class CallChecks(Observer):
         self._mismatches.on_standstill()
 
     def run_ended(self, ended_well: bool) -> None:
+        self._overflows.run_ended()
         faults.unseen_faults(self._cluster)
         if ended_well or self._has_timed_out:
             self._mismatches.on_standstill()
@@ -109,6 +114,7 @@ class AllChecks(CallChecks):
         self.memory.shadow.on_stray = partial(lifetimes.on_stray, self.memory)
         self.memory.shadow.on_unwritten = partial(lifetimes.on_unwritten, self.memory)
         cluster.engine.observer = self.memory.shadow
+        self._overflows = Overflows(cluster, self.memory)
         self._pinned = PinnedGuard(self.memory)
         self._leaks = Leaks(cluster.findings, cluster.gate)
         self._graphs = lifetimes.CapturedBuffers(self.memory)

@@ -104,12 +104,8 @@ class Executor:
                 self._record_data(task, True, slot, output)
 
         if magnitude is not None and not math.isfinite(magnitude):
-            is_origin = self._origins.is_origin(work, inputs, outputs)
-            magnitude = math.inf if is_origin else math.nan
-            if work.share.has_framework and not (is_origin and nonfinite.is_suspect(work, outputs)):
-                overflowed = 0
-        if overflowed and recipe.kind == "kernel":
-            self._note_overflow(task, inputs, overflowed)
+            magnitude = math.inf if self._origins.is_origin(work, inputs, outputs) else math.nan
+        self._note_results(task, inputs, outputs, overflowed if recipe.kind == "kernel" else 0)
         task.digest = effects.digest(recipe, outputs)
         task.magnitude = effects.magnitude_bits(magnitude)
         self._write(task, targets, outputs)
@@ -128,14 +124,16 @@ class Executor:
         finally:
             recording.meta("in_kernel", "")
 
-    def _note_overflow(self, task: Task, inputs: Sequence[Array | None], count: int) -> None:
-        # A task that is computed at its launch may have read what a failed one before it never wrote.
-        follows_a_fault = work_of(task).share.has_framework and any(self._computed_early.values())
-        if not follows_a_fault:
-            self._cluster.observer.overflowed(task, inputs, count)
-        stream = cast(Stream, task.stream)
-        if stream.overflow_switch:
-            stream.overflowed = True
+    def _note_results(
+        self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int
+    ) -> None:
+        if overflowed:
+            stream = cast(Stream, task.stream)
+            if stream.overflow_switch:
+                stream.overflowed = True
+            if work_of(task).share.has_framework and any(self._computed_early.values()):
+                return  # It may have read what a failed task before it never wrote.
+        self._cluster.observer.computed(task, inputs, outputs, overflowed)
 
     def _record_host_inputs(self, task: Task, inputs: Sequence[Array | None]) -> None:
         work = work_of(task)

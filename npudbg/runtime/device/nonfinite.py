@@ -1,28 +1,16 @@
 """Decides whether a task that wrote NaN or Inf is where they come from. `break nonfinite` stops at such tasks."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from npudbg.kernels.effects import picks_of
 from npudbg.kernels.tensors import Array, widened
-from npudbg.runtime.state.work import Work
-
-_MASK_SUMS = ("aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::_to_copy", "aten::copy_")
-"""Masks of the lowest finite value are summed and cast with these, and are meant to come out as -Inf."""
-_HAS_POLES = re.compile(r"(::|_)(log|div|reciprocal|rsqrt|ctc_loss)")
+from npudbg.runtime.state.work import MASK_SUMS, Work
 
 
 def _has(test: np.ufunc, arrays: Sequence[Array | None]) -> bool:
     return any(array is not None and array.dtype.kind not in "iub" and test(array).any() for array in arrays)
-
-
-def is_suspect(work: Work, outputs: Sequence[Array]) -> bool:
-    """Return whether a framework's non-finite outputs look like a mistake.
-
-    Frameworks take the logarithm of 0 and divide by it on purpose, and then select. So from those only a NaN counts.
-    """
-    return not _HAS_POLES.search(work.plan.recipe.op_type or "") or _has(np.isnan, outputs)
 
 
 class Origins:
@@ -43,6 +31,10 @@ class Origins:
     def _is_origin_in_framework(self, work: Work, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> bool:
         """Leave out the Inf that models put into masks on purpose."""
         recipe = work.plan.recipe
+        picks = picks_of(recipe, inputs)
+        outputs = [array[picks[at]] if at in picks else array for at, array in enumerate(outputs, len(inputs))]
+        if picks and not (_has(np.isnan, outputs) or _has(np.isinf, outputs)):
+            return False  # They lie in rows that the task did not touch.
         kept = work.surviving_inputs(inputs)
         has_all_inputs = len(kept) == len(inputs)
         if _has(np.isnan, outputs):
@@ -54,6 +46,6 @@ class Origins:
         was_asked_for = any(value in ("inf", "-inf") for value in recipe.problem.attrs.values())
         if was_asked_for or not inputs:
             return False
-        if recipe.op_type in _MASK_SUMS and not any(np.isposinf(widened(array)).any() for array in outputs):
+        if recipe.op_type in MASK_SUMS and not any(np.isposinf(widened(array)).any() for array in outputs):
             return False
         return not _has(np.isinf, kept) and (has_all_inputs or is_first)

@@ -7,11 +7,12 @@ return code, a value or the schedule.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from npudbg._core.engine import Task
+    from npudbg.kernels.effects import Operand
     from npudbg.kernels.tensors import Array
     from npudbg.kernels.tile.hazards import Offsets
     from npudbg.kernels.tile.interpreter import TiledKernel
@@ -130,8 +131,11 @@ class Observer:
     def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
         """A tiled kernel has run. Without values there are no `offsets` for addresses that depend on them."""
 
-    def overflowed(self, task: Task, inputs: Sequence[Array | None], count: int) -> None:
-        """This many of a kernel's values came out as Inf or NaN, or were clamped."""
+    def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
+        """A task's outputs are about to be written. `overflowed` of them came out as Inf or NaN, or were clamped."""
+
+    def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:
+        """A framework's outermost module has returned. Its outputs and the stack are worked out only on demand."""
 
     def loss_is_scaled(self) -> None:
         """The program uses a GradScaler, which makes overflow in backward passes expected."""

@@ -15,6 +15,21 @@ if TYPE_CHECKING:
     from npudbg.runtime.state.devices import Device, DeviceShare
     from npudbg.runtime.state.objects import Signal
 
+MASK_SUMS = (
+    "aten::add",
+    "aten::add_",
+    "aten::sub",
+    "aten::sub_",
+    "aten::_to_copy",
+    "aten::copy_",
+    "Add",
+    "Sub",
+    "Cast",
+)
+"""Masks of the lowest finite value are summed and cast with these operators, and are meant to come out as -Inf."""
+SCALER = "GradScaler"
+"""The `node` of the tasks with which a GradScaler scales a loss."""
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -62,6 +77,11 @@ class Work(Launch):
 
     def operand_name(self, position: int) -> str:
         return f"out{position - len(self.inputs)}" if self.is_output(position) else f"in{position}"
+
+    def has_overwritten(self, operand: Operand | None) -> bool:
+        """Whether an input's old values are gone when the task is judged, as a framework's operator worked in place."""
+        is_computed_in_place = self.share.has_framework and self.plan.recipe.foreign is not None
+        return is_computed_in_place and any(operand and operand.address == one.address for one in self.outputs)
 
     def surviving_inputs(self, inputs: Sequence[Array | None]) -> list[Array | None]:
         """Return those arrays of its inputs that a framework's operator has not overwritten by working in place."""

@@ -23,6 +23,8 @@ LATER_CALLS = {
     "synchronize": lambda side, event: torch.npu.synchronize(),
     "other stream": lambda side, event: side.synchronize(),
     "record": lambda side, event: event.record(side),
+    "stream query": lambda side, event: side.query(),
+    "event query": lambda side, event: event.query(),
 }
 
 

@@ -23,3 +23,16 @@ def test_operators_that_index_touch_only_their_rows():
     found = run_cases("cases_of_rows.py")
     assert len(found) > 40
     assert with_other_findings_than_named(found) == {}
+
+
+def test_inf_and_nan_are_reported_where_they_begin():
+    found = run_cases("cases_of_overflow.py")
+    assert len(found) > 40
+    assert with_other_findings_than_named(found) == {}
+    for name, findings in found.items():
+        for finding in findings:
+            lines = {site["role"]: site["code"][0] for site in finding["sites"]}
+            if "forward" in lines:
+                assert lines["forward"].endswith("# forward"), name
+            else:
+                assert lines["overflow"].endswith("# begins"), name
