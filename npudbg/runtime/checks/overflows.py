@@ -2,7 +2,7 @@
 
 An overflow is reported at once. Other values are followed through the tasks that pass them on, since programs make
 them on purpose and then select them away. They are reported when they reach a model's weights, its output or the host.
-A NaN is also reported at the end of the run, unless the last task that read it dropped it.
+A NaN or an infinite gradient is also reported at the end of the run, unless the last task that read it dropped it.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +21,15 @@ from npudbg.runtime.state.work import Work, work_of
 
 _MOST_UNSETTLED = 10_000
 _ANY_LATER_TASK = 1 << 62
-_GIVEN = (Cause.UPLOADED, Cause.ASKED_FOR)
 
 
 def _matters(source: Source) -> bool:
-    """Whether a source's values are a mistake where the program sees them. Those that it gave may just come back."""
-    return is_alarming(source) and not source.is_expected and (source.was_computed_with or source.cause not in _GIVEN)
+    """Whether a source's values are a mistake where the program sees them."""
+    if source.is_expected or not is_alarming(source):
+        return False
+    if source.cause is Cause.ASKED_FOR:  # Inf is a fair distance to a node that cannot be reached.
+        return source.was_computed_with and source.first_nan is not None
+    return source.was_computed_with or source.cause is not Cause.UPLOADED  # An upload may just come back.
 
 
 def _is_dense(operand: Operand) -> bool:
@@ -82,8 +85,10 @@ class Overflows:
         stop = start + operand.size_bytes
         if source:
             self._carriers.overwrite(start, stop, Carrier(start, stop, operand.spec.dtype, source, task.id))
-        elif _is_dense(operand) or not self.sources.carriers_in(operand, task.id):  # Its gaps keep what they held.
-            self._carriers.overwrite(start, stop)
+        elif self._carriers.within(start, stop):
+            may_survive_in_gaps = not _is_dense(operand) and self.sources.carriers_in(operand, task.id)
+            if not may_survive_in_gaps:
+                self._carriers.overwrite(start, stop)
 
     def _stayed_finite(self, task: Task) -> None:
         work = work_of(task)
@@ -173,9 +178,11 @@ class Overflows:
             report(self._findings, source, Reached("the weights", task.stack_id, task.id))
         elif _matters(source):
             is_lone_operator = not work.share.has_framework and task.execution is None
+            is_a_gradient = work_of(source.task).forward_stack_id is not None
+            is_due_at_the_end = Worst.NAN in results or is_a_gradient or task.execution is not None
             if source.cause is Cause.OVERFLOW or (is_lone_operator and source.cause in (Cause.POLE, Cause.INVALID)):
                 report(self._findings, source)
-            elif (Worst.NAN in results or task.execution) and len(self._unsettled) < _MOST_UNSETTLED:
+            elif is_due_at_the_end and len(self._unsettled) < _MOST_UNSETTLED:
                 self._unsettled[source] = None
 
     def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:

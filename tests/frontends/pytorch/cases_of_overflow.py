@@ -144,6 +144,36 @@ def inf_as_the_start_of_a_minimum():
     npu(1.0, 2.0).norm(math.inf).item()
 
 
+def inf_as_the_distance_to_an_unreached_node():
+    distances = torch.full((3,), math.inf, device="npu")
+    distances[0] = 0
+    torch.minimum(distances, distances.roll(1) + 1).cpu()
+
+
+def inf_as_a_factor_of_zero():
+    penalty = torch.full((2,), math.inf, device="npu")  # begins
+    (penalty * npu(0.0, 1.0)).cpu()
+
+
+def adam_whose_epsilon_is_zero_in_float16():
+    weight = nn.Parameter(npu(0.0, 1.0, dtype=torch.float16))
+    weight.square().sum().backward()
+    torch.optim.Adam([weight]).step()  # begins
+
+
+def infinite_gradient_in_a_step_by_hand():
+    weight = weights(0.0, 1.0)
+    weight.sqrt().sum().backward()  # forward
+    weight.data -= 0.1 * weight.grad
+
+
+def gradient_that_is_cleaned():
+    weight = weights(0.0, 1.0)
+    weight.sqrt().sum().backward()
+    weight.grad.nan_to_num_(0, 0, 0)
+    torch.optim.SGD([weight], lr=0.1).step()
+
+
 def attention(mask, dtype=torch.float32):
     scores = torch.randn(4, 4).to(dtype).npu().requires_grad_()
     attended = (scores + mask.to(dtype).npu()).softmax(-1)
@@ -299,6 +329,9 @@ FOUND = [
     scaler_that_the_optimizer_bypasses,
     scaler_with_a_forward_overflow,
     inf_weight,
+    inf_as_a_factor_of_zero,
+    infinite_gradient_in_a_step_by_hand,
+    adam_whose_epsilon_is_zero_in_float16,
 ]
 QUIET = [
     log_with_an_epsilon,
@@ -311,6 +344,8 @@ QUIET = [
     model_that_returns_masked_logits,
     nan_in_the_data_that_is_cleaned,
     inf_as_the_start_of_a_minimum,
+    inf_as_the_distance_to_an_unreached_node,
+    gradient_that_is_cleaned,
     causal_masks,
     row_that_is_all_masked_and_then_zeroed,
     sampling,

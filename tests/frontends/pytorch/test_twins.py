@@ -1,6 +1,7 @@
 """Buggy programs and their clean twins. After its last colon, a case's name has the findings that it must give."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,9 @@ HERE = Path(__file__).parent
 
 
 def run_cases(file):
-    done = subprocess.run([sys.executable, HERE / "twins.py", HERE / file], capture_output=True, text=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # On a busy machine, idle workers spin for most of the time.
+    command = [sys.executable, HERE / "twins.py", HERE / file]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
