@@ -1,5 +1,6 @@
 """The `open` command, which shows a trace in the interface, or runs debugger commands on it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -8,14 +9,29 @@ from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import PATH
 from npudbg.cli.session import batch_options, check_mode, drive
 from npudbg.debugger.language import Debugger
+from npudbg.trace.format import is_trace
 from npudbg.trace.reader import Trace
+
+
+def _is_trace(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():  # A pipe could be read only once.
+            with path.open("rb") as file:
+                return is_trace(file.read(100))
+    return False
 
 
 @click.command("open")
 @batch_options
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_json: bool) -> None:
-    """Step through a trace, or files from a card, in the interface, or with commands."""
+    """Step through a trace, or files from a card, in the interface, or with commands.
+
+    Two traces open side by side.
+    """
+    if len(paths) == 2 and all(map(_is_trace, paths)):
+        lines = (f"compare {paths[1]}", *lines)
+        paths = paths[:1]
     trace = open_trace(*paths)
     check_mode(batch, lines, as_json)
     try:
