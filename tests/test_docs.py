@@ -67,8 +67,8 @@ def test_the_tutorials_keys_show_what_it_says(demo):
             for quoted in re.findall("`([^`]{2,})`", promise):
                 assert quoted in " ".join(ui.text.split()), (key, ui.text)
 
-    assert len(steps) == 5
-    drive(app_for(demo("bad-index")), script, (100, 30))
+    assert len(steps) == 7
+    drive(app_for(demo("tour")), script, (100, 30))
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -9,6 +9,8 @@ from npudbg.trace.queries import timeline as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, WORK_KINDS, Call, Execution, Moment, Site, Span, Task
 
+_LONGEST_RELEASE_NS = 50_000
+_MOST_TASKS_BEFORE_A_RELEASE = 32
 _LONGEST_CALL_NS = 100_000
 """How far before a finding's time the call that caused it is looked for."""
 
@@ -134,6 +136,20 @@ def memory_lane(trace: Trace, device: int, window: Window) -> list[int]:
 def failures(trace: Trace, window: Window) -> list[Task]:
     """Return the first failed task of each cell, which sampling must not hide."""
     return queries.failures_after_edges(trace, window.edges(), window.end_ns)
+
+
+def releasing_record(trace: Trace, wait: Task) -> Task | None:
+    """Return the record that ended a wait. An import does not say, so there it is inferred from the times."""
+    if not trace.is_imported or wait.end_ns is None:
+        return trace.task(wait.cause_id)
+    device = trace.stream(wait.stream_id).device
+    for task in list(trace.tasks_from(Moment(wait.end_ns, LAST_ID), False, limit=_MOST_TASKS_BEFORE_A_RELEASE)):
+        if task.moment.time_ns < max(wait.end_ns - _LONGEST_RELEASE_NS, wait.start_ns or 0):
+            break
+        is_beside = task.stream_id != wait.stream_id and trace.stream(task.stream_id).device == device
+        if is_beside and trace.plan_of(task).kind == "record":
+            return task
+    return None
 
 
 class Place(NamedTuple):

@@ -73,6 +73,10 @@ class Breakpoint(NamedTuple):
         return self.site is not None and self.site.line == frame.line and self.site.is_in(frame.file)
 
 
+def _filter_words(text: str) -> list[str]:
+    return re.findall(r"stream[ :=]\d{1,9}\b|\S+", text, re.IGNORECASE)
+
+
 def _filter_word(word: str) -> Condition:
     lower = word.lower()
     if stream := re.fullmatch(r"stream[ :=](\d{1,9})", lower):
@@ -88,8 +92,13 @@ def _filter_word(word: str) -> Condition:
 
 def parse_filter(text: str) -> Condition:
     """Return the condition that every word fits: `stream N`, `FILE:LINE`, a kind, a status, or a part of a name."""
-    words = re.findall(r"stream[ :=]\d{1,9}\b|\S+", text, re.IGNORECASE)
-    return all_of(*map(_filter_word, words))
+    return all_of(*map(_filter_word, _filter_words(text)))
+
+
+def has_unknown_name(trace: Trace, text: str) -> bool:
+    """Say whether a filter has a part of a name that occurs nowhere. Unlike a search, this reads no task."""
+    names = [word for word in _filter_words(text) if _filter_word(word) == tasks.with_name_part(word.lower())]
+    return not all(tasks.can_be_met(trace, _filter_word(name)) for name in names)
 
 
 def split_condition(text: str) -> tuple[str, str | None]:

@@ -12,6 +12,8 @@ from npudbg.trace.queries import names, stops, structure, task_conditions
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import START, Frame
 
+_TASKS_READ_FROM_EACH_END = 50_000
+
 
 def _lines_of(code: CodeType) -> set[int]:
     lines = {line for _, _, line in code.co_lines() if line}
@@ -49,10 +51,13 @@ def _live_line(trace: Trace, site: SourceLine) -> str | None:
 
 def _recorded_line(trace: Trace, site: SourceLine) -> str | None:
     """A recording can stop only on a line that launched a task."""
-    launching = names.launching_lines(trace)
+    launching = names.launching_lines(trace, _TASKS_READ_FROM_EACH_END)
     own = {frame.line: frame for frame in launching if site.is_in(frame.file)}
     if site.line in own:
         return None
+    has_unread_tasks = trace.extent[0] > 2 * _TASKS_READ_FROM_EACH_END
+    if has_unread_tasks and task_conditions.can_be_met(trace, site.condition):
+        return None  # The line has called the runtime, and may have launched one of those.
     if not own:
         files = {frame.file.rpartition("/")[2] for frame in launching}
         return f"It can never stop: no task was launched from {site.file}.{suggestion(site.file, files)}"

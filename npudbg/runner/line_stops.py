@@ -26,6 +26,8 @@ _PLAIN_MODULES = ("numpy", "math", "time", "json", "random", "os")
 _BUILTINS_THAT_RUN_CODE = ("exec", "eval", "next", "__build_class__", "super", "globals", "locals", "vars")
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 _OPCODES_THAT_RUN_CODE = ("MAKE_FUNCTION", "IMPORT_NAME", "LOAD_BUILD_CLASS", "FOR_ITER", "WITH_EXCEPT_START")
+_PARTS_OF_A_LINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
+"""Frames that would stop on their statement's line once more, or once for every item."""
 _MOST_ITEMS_CHECKED = 100
 _TILE_FOLDER = os.path.join("npudbg", "kernels", "tile", "")
 
@@ -121,7 +123,7 @@ class LineStops:
             self._running = {
                 frame: one for frame, one in self._running.items() if one.lines[0] in self._lines_in(frame)
             }
-            threading.settrace(self._on_call if wanted else None)  # type: ignore[arg-type]
+            threading.settrace(self._on_call if wanted else None)
         self.follow_this_thread()
 
     def follow_this_thread(self) -> None:
@@ -142,7 +144,9 @@ class LineStops:
         return self._lines_by_file[file]
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        return self._on_event if self._lines_in(frame) and not _is_traced_as_kernel(frame) else None
+        if not self._lines_in(frame) or frame.f_code.co_name in _PARTS_OF_A_LINE or _is_traced_as_kernel(frame):
+            return None
+        return self._on_event
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
         line = frame.f_lineno

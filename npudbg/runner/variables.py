@@ -119,7 +119,7 @@ def _with_items(name: str, value: Any) -> Iterator[Variable]:
 
 def variables_of(frame: FrameType) -> list[Variable]:
     """Describe the data among a frame's local variables. At a module's top level, those are its globals."""
-    found = []
+    found: list[Variable] = []
     for name, value in list(frame.f_locals.items()):
         if str(name).startswith("__") or issubclass(type(value), _NOT_DATA):
             continue

@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 
 from textual import events
 from textual.app import App, SystemCommand
+from textual.drivers import linux_driver
 from textual.markup import escape
 from textual.screen import Screen
 from textual.theme import Theme
 
 from npudbg.debugger.language import Debugger
 from npudbg.errors import NpudbgError
-from npudbg.tui.keys import KeyQueue, key_names
+from npudbg.tui.keys import BurstParser, KeyQueue, key_names
 from npudbg.tui.screens.trace import TraceScreen
 from npudbg.tui.widgets.lines import INKS
 
@@ -99,6 +100,7 @@ class NpudbgApp(App[None]):
 
     def run_to_end(self) -> None:
         """Run, and raise what ended it if the trace turned out to be damaged."""
+        vars(linux_driver)["XTermParser"] = BurstParser  # Textual has no setting for its parser.
         self.run()
         if self._failure:
             raise self._failure

@@ -1,14 +1,17 @@
 """Key bindings, from which the footer, the help, the palette and the docs are all made, and the order of keys."""
 
 import asyncio
+import re
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from textual._xterm_parser import XTermParser
 from textual.app import App
 from textual.binding import Binding
 from textual.events import Key
+from textual.message import Message
 
 _SYMBOLS = {
     "question_mark": "?",
@@ -28,6 +31,9 @@ _SYMBOLS = {
     "shift+right": "shift+→",
 }
 _LONGEST_WAIT_S = 1
+_MOST_JOBS_IN_A_ROW = 4
+_ESCAPE_BEFORE_A_KEY = re.compile(r"\x1b(?=[ -~\x1b])(?![\[O\\])")
+_UNMISTAKABLE_ESCAPE = "\x1b[27u"
 
 
 def key(keys: str, action: str, meaning: str, footer: str = "", shown_as: str | None = None) -> Binding:
@@ -37,6 +43,13 @@ def key(keys: str, action: str, meaning: str, footer: str = "", shown_as: str | 
 
 def key_names(binding: Binding) -> str:
     return " ".join(_SYMBOLS.get(name, name) for name in binding.key.split(","))
+
+
+class BurstParser(XTermParser):
+    """Reads Escape and a key that arrive together as two keys. Alt looks the same, but nothing here uses it."""
+
+    def feed(self, data: str) -> Iterable[Message]:
+        return super().feed(_ESCAPE_BEFORE_A_KEY.sub(_UNMISTAKABLE_ESCAPE, data))
 
 
 class KeyQueue:
@@ -57,14 +70,7 @@ class KeyQueue:
         self._is_delivering = False
 
     def add(self, event: Key) -> None:
-        if event.key.startswith(
-            "alt+"
-        ):  # A terminal sends Escape and a key in one burst as it sends Alt with that key.
-            name = event.key.removeprefix("alt+")
-            name = name[-1].upper() if name[:-1] == "shift+" else name
-            self._keys += [Key("escape", None), Key(name, event.character or (name if len(name) == 1 else None))]
-        else:
-            self._keys.append(event)
+        self._keys.append(event)
         if not self._is_delivering:
             self._is_delivering = True
             self._app.run_worker(self._deliver_all(), group="keys")
@@ -75,7 +81,9 @@ class KeyQueue:
                 await self._deliver(self._keys.popleft())
                 await self._drain()  # The key goes up from the focused widget to the application, which acts on it.
                 await self._drain()  # That action's messages go up in their turn.
-                if await self._wait_for_work():
+                for _ in range(_MOST_JOBS_IN_A_ROW):  # A command's reply may open a tab, which then loads.
+                    if not await self._wait_for_work():
+                        break
                     await self._drain()
         finally:
             self._is_delivering = False

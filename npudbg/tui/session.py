@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
@@ -31,8 +31,7 @@ R = TypeVar("R")
 _MOST_MARKED = 20
 _MARKED_ROLES = ("read", "write", "submitted")
 _MOST_ROWS_READ_AT_ONCE = 30_000
-_KEYS_WAIT_FOR_COMMAND_S = 1.0
-_KEYS_WAIT_FOR_LOADING_S = 0.3
+_KEYS_WAIT_FOR_LOADING_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,8 @@ class Background:
             self._trace.refresh()
             return job(self._trace)
 
-        result = await self._session.watched(asyncio.wrap_future(self._pool.submit(work)), _KEYS_WAIT_FOR_LOADING_S)
+        with self._session.holding_keys(_KEYS_WAIT_FOR_LOADING_S):
+            result = await asyncio.wrap_future(self._pool.submit(work))
         if number != self._latest:
             raise Cancelled
         return result
@@ -135,7 +135,7 @@ class Session:
         self._pool = ThreadPoolExecutor(1)
         self._backgrounds: list[Background] = []
         self._structure_loader = self.background()
-        self._jobs: dict[asyncio.Future[object], float] = {}
+        self._jobs: dict[asyncio.Future[None], float] = {}
         """Each running job, with the time until which keys wait for it."""
         self._submitted = 0
         self._cancelled_up_to = 0
@@ -204,19 +204,21 @@ class Session:
             sites = [site for finding in errors for site in self.trace.sites(finding)]
             self._marked = tuple(site for site in sites if site.role in _MARKED_ROLES)
 
-    async def watched(self, job: asyncio.Future[R], keys_wait_s: float) -> R:
-        """Await a job on another thread. The next key waits for it too, though no longer than `keys_wait_s`."""
-        known: asyncio.Future[object] = job  # type: ignore[assignment]
-        self._jobs[known] = monotonic() + keys_wait_s
+    @contextmanager
+    def holding_keys(self, longest_s: float) -> Iterator[None]:
+        """Make the next key wait until the block has ended, though no longer than this."""
+        job: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._jobs[job] = monotonic() + longest_s
         try:
-            return await job
+            yield
         finally:
-            del self._jobs[known]
+            del self._jobs[job]
+            job.set_result(None)
 
     async def wait_for_quick_jobs(self) -> bool:
         """Wait for the jobs that have only just begun, and say whether there were any."""
         now = monotonic()
-        recent = {job: deadline for job, deadline in self._jobs.items() if deadline > now and not job.done()}
+        recent = {job: deadline for job, deadline in self._jobs.items() if deadline > now}
         if recent:
             await asyncio.wait(recent, timeout=max(recent.values()) - now)
         return bool(recent)
@@ -232,11 +234,9 @@ class Session:
             self._debugger.trace.refresh()
             return command(self._debugger)
 
-        # A command that stands in line behind a slow one must not hold up the key that would stop them.
-        keys_wait_s = 0 if self.queued else _KEYS_WAIT_FOR_COMMAND_S
         self.queued += 1
         try:
-            return await self.watched(asyncio.wrap_future(self._pool.submit(work)), keys_wait_s)
+            return await asyncio.wrap_future(self._pool.submit(work))
         finally:
             self.queued -= 1
 

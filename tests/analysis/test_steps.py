@@ -38,8 +38,9 @@ def test_each_step_has_the_times_that_the_profiler_states(files):
     stated = list(csv.DictReader(content(file_of("step_trace_time", "mlp")).decode().splitlines()))
     with Trace(imported_run("mlp")) if files == "all" else imported(file_of(files, "mlp")) as trace:
         assert [step.number for step in profile_of(trace).steps] == [int(row["Step"]) for row in stated]
-        for row in stated:
-            time = profile_of(trace, int(row["Step"])).time
+        for row, step in zip(stated, profile_of(trace).steps, strict=True):
+            time = profile_of(trace, step.number).time
+            assert time == step.time
             assert time.compute_ns == pytest.approx(1000 * float(row["Computing"]), abs=10)
             assert time.idle_ns == pytest.approx(1000 * float(row["Free"]), abs=500)
 
@@ -48,6 +49,7 @@ def test_each_step_has_the_times_that_the_profiler_states(files):
 def test_the_only_step_of_a_real_profile_is_all_of_it():
     with Trace(imported_run("cnn-level1")) as trace:
         assert profile_of(trace, 50).time == profile_of(trace).time
+        assert profile_of(trace).steps[0].time == profile_of(trace).time
 
 
 def test_report_narrows_to_a_training_step_and_names_the_outlier(training):
@@ -56,6 +58,7 @@ def test_report_narrows_to_a_training_step_and_names_the_outlier(training):
     runs = [{row["name"]: row["runs"] for row in report["top_ops"]} for report in (whole, fourth)]
     assert 6 * runs[1]["aten::addmm"] == runs[0]["aten::addmm"]
     assert runs[1]["D2H"] == 1
+    assert fourth["time"].items() <= whole["steps"][3].items()
     assert max(whole["steps"], key=lambda step: step["dur_ns"]) == whole["steps"][3]
     assert [step["is_outlier"] for step in whole["steps"][1:]] == [False, False, True, False, False]
     assert "Its steps run from 1 to 6" in refused("report", "--step", 9, training)

@@ -125,7 +125,7 @@ def test_quick_commands_import_nothing_heavy(demo, arguments):
 def test_without_a_terminal(demo):
     assert "Commands:" in npudbg().stdout
     assert "needs a terminal" in refused("open", demo("nan"))
-    assert [row.split()[0] for row in npudbg("demo", "--list").stdout.splitlines()] == list(DEMOS)
+    assert [row.split()[0] for row in npudbg("demo", "--list").stdout.splitlines() if row[0] != " "] == list(DEMOS)
     assert "Did you mean nan?" in refused("demo", "nans")
     assert "Ascend310P3" in npudbg("chips").stdout
 

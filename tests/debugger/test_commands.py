@@ -52,12 +52,8 @@ def trace(tmp_path_factory):
 )
 def test_where_the_cursor_stops(trace, command, script, stops):
     lines = script.split("; ")
-    got = [
-        r["task_id"]
-        for r in batch(trace.with_suffix(".py") if command == "debug" else trace, *lines, command=command)
-        if "task_id" in r
-    ]
-    assert got == stops
+    replies = batch(trace.with_suffix(".py") if command == "debug" else trace, *lines, command=command)
+    assert [reply["task_id"] for reply in replies if "task_id" in reply] == stops
 
 
 def test_what_the_cursor_can_be_asked(trace):
@@ -69,7 +65,8 @@ def test_what_the_cursor_can_be_asked(trace):
     assert states == {0: ("idle", 0, 0), 1: ("running", 3, 2), 2: ("idle", 3, 0)}
     assert sum(pool["allocations"] for pool in replies[3]["pools"]) == 5
     assert replies[5]["waits"][0]["task_id"] == 9
-    assert replies[6]["chain"] == [9, 3] and replies[6]["host_stack"][-1]["line"] == 8
+    assert replies[6]["chain"] == [9, 3]
+    assert replies[6]["host_stack"][-1]["line"] == 8
     assert replies[8]["breakpoints"] == [{"breakpoint": 1, "kind": "op", "text": "op Add"}]
 
 
@@ -77,11 +74,11 @@ def test_why_and_info_events_name_the_record_that_a_stream_waits_for(demo):
     trace = demo("serve")
     ((wait, record_id, stream),) = sql(trace, "SELECT id, waited_for_task_id, stream FROM tasks WHERE name = 'wait e2'")
     _, why, events = batch(trace, f"goto {record_id - 1}", f"why stream {stream}", "info events")
-    assert "blocked" in why["waits"][0]["text"] and why["waits"][0]["task_id"] == record_id
-    assert (
-        next(row for row in events["events"] if row["name"] == "e2") | {"state": "record queued", "waiting": [wait]}
-        in events["events"]
-    )
+    assert "blocked" in why["waits"][0]["text"]
+    assert why["waits"][0]["task_id"] == record_id
+    event = next(row for row in events["events"] if row["name"] == "e2")
+    assert event["state"] == "record queued"
+    assert event["waiting"] == [wait]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +130,8 @@ def test_holding_a_stream_provokes_another_order_that_replays(tmp_path):
         *(f"-ex={c}" for c in ("hold 1", "c", "info streams", "release", "c")),
         "prog.py",
     )
-    assert "Only held streams can go on" in done.stdout and "result 18.0" in done.stderr
+    assert "Only held streams can go on" in done.stdout
+    assert "result 18.0" in done.stderr
     assert "stream 1: held at task 2 (Add); 0 done, 1 unfinished" in done.stdout
     assert "Identical" in npudbg("replay", "held.db").stdout
 
@@ -141,12 +139,15 @@ def test_holding_a_stream_provokes_another_order_that_replays(tmp_path):
 @pytest.mark.parametrize("killed", [False, True])
 def test_leaving_a_live_run_leaves_no_process_and_keeps_the_trace(tmp_path, killed):
     source = "import os; print(os.getpid())\nx = upload(np.ones(1, np.float32))\nwhile True: time.sleep(1)"
-    command = [NPUDBG, "debug", "--batch", "-ex", "step", *["-ex", "step"] * killed, write_program(tmp_path, source)]
+    steps = ["-ex", "step", "-ex", "step"] if killed else ["-ex", "step"]  # The second step never ends.
+    command = [NPUDBG, "debug", "--batch", *steps, write_program(tmp_path, source)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     child = int(process.stderr.readline())
     assert process.stdout.readline().startswith(b"Task 1: H2D")
     if killed:
         process.send_signal(signal.SIGKILL)
     process.communicate(timeout=60)
-    assert not is_running(child) or time.sleep(1) or not is_running(child)
+    if is_running(child):
+        time.sleep(1)
+    assert not is_running(child)
     assert sql("prog.db", "SELECT name FROM tasks") == [("H2D",)]

@@ -15,6 +15,7 @@ def scale(tensor, factor):
 def in_thread():
     count = 7
     count += 1  # threaded
+    return [count * n for n in range(3)]  # listing
 
 x, noisy = upload(np.arange(4, dtype=np.float32)), Noisy()
 launch(  # launching
@@ -75,6 +76,12 @@ def test_a_line_that_might_launch_stops_after_it_and_one_that_does_at_its_task(t
     assert texts(call)["noisy"] == "<Noisy>"
     assert pointer["values"] == [0, 2, 4, 6]
     assert texts(threaded) == {"count": "7"}
+
+
+def test_a_comprehension_stops_once(trace):
+    _, first, second = live(trace, f"break prog.py:{at(trace, '# listing')}", "c", "c")
+    assert texts(first) == {"count": "8"}
+    assert second["reason"] == "end"
 
 
 def test_a_breakpoint_that_can_never_stop_says_so_and_offers_the_nearest_line(trace):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_models
 import pytest
 from corpus import imported_run, needs_corpus
-from support import batch, npudbg, sql
+from support import batch, npudbg, record, sql
 
 from npudbg.demos import DEMOS
 
@@ -58,3 +58,19 @@ def test_continue_stops_at_a_failed_allocation(demo, command):
 @pytest.mark.parametrize("place", ["error", "oom", "stream 77", "op Conv2D", "module layer1"])
 def test_a_breakpoint_that_nothing_fits_says_so(demo, place):
     assert "It can never stop" in batch(demo("serve"), f"break {place}")[0]["warning"]
+
+
+def test_a_live_run_goes_from_step_to_step_as_its_recording_does(tmp_path):
+    source = """
+        x = upload(np.ones(4, np.float32))
+        info = acl.prof.create_step_info()
+        for _ in range(3):
+            acl.prof.get_step_timestamp(info, 0, s1)
+            launch("Relu", [x], x, s1)
+            launch("Abs", [x], x, s1)
+            acl.prof.get_step_timestamp(info, 1, s1)
+    """
+    trace = record(tmp_path, source, name="stepped")[0]
+    commands = ["step iteration"] * 3
+    for target, command in ((trace, "open"), (trace.with_suffix(".py"), "debug")):
+        assert [reply["task_id"] for reply in batch(target, *commands, command=command)] == [2, 4, 6]

@@ -6,6 +6,7 @@ import threading
 from screens import app_for, drive
 
 from npudbg.tui.app import NpudbgApp
+from npudbg.tui.keys import BurstParser
 from npudbg.tui.tour import HINTS
 
 
@@ -29,11 +30,16 @@ def test_keys_in_a_burst_all_arrive_where_they_are_meant(demo):
         await ui.press_quickly(":", *"goto 5", "enter", *"mmM", ":", *"break op Gather", "enter", *"cxvv")
         assert ui.task_id == 9
         ui.shows("heat map")
-        await ui.press_quickly("alt+m")  # This is how Escape and m arrive together.
+        await ui.press_quickly("escape", *"xo")
         assert ui.view.id == "streams"
-        assert ui.task_id == 10
+        assert ui.task_id == 8
 
     drive(app_for(demo("bad-index")), script)
+
+
+def test_escape_in_a_burst_is_a_key_of_its_own_and_arrows_stay_whole():
+    keys = [event.key for event in BurstParser().feed("\x1b:\x1b1\x1b\x1bb\x1b[A\x1bOB")]
+    assert keys == ["escape", "colon", "escape", "1", "escape", "escape", "b", "up", "down"]
 
 
 def test_the_footer_offers_only_keys_that_work_now(demo):

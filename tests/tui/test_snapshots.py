@@ -1,36 +1,62 @@
 """Pictures of each screen. After a deliberate change: `pytest --snapshot-update`, and look at them."""
 
 import pytest
-from screens import Driver, app_for
+from corpus import CORPUS, imported, imported_run, needs_corpus
+from screens import WIDE, Driver, app_for
 
 from npudbg.tui.app import NpudbgApp
 
-SCENES = {
-    "start": (None, (80, 24), []),
-    "streams": ("serve", (160, 45), ["n"] * 8),
-    "streams-small": ("bad-index", (80, 24), ["c"]),
-    "memory": ("fragmentation", (160, 45), ["3", "enter"]),
-    "memory-small": ("leak", (80, 24), ["2", "P"]),
-    "crashes": ("bad-index", (80, 24), ["3"]),
-    "findings": ("race", (160, 45), ["4"]),
-    "findings-small": ("hang", (80, 24), ["4", "right"]),
-    "tensor": ("bad-index", (80, 24), ["c", "x"]),
-    "profile": ("serve", (160, 45), ["5", "j"]),
-    "profile-small": ("serve", (80, 24), ["5", "b", "v"]),
-    "kernel": ("missing-flag-fixed", (80, 24), ["n", "n", "i", *"nnnnn"]),
-    "topology": ("data-parallel", (80, 24), ["G", "7"]),
-    "folded": ("data-parallel", (160, 45), ["G"]),
-    "model": ("poisoned-request", (160, 45), ["c"]),
-    "sql": ("bad-index", (80, 24), ["6", "enter"]),
-    "help": ("bad-index", (80, 24), ["question_mark"]),
+SMALL = 80, 24
+OF_DEMOS = {
+    "start": (None, SMALL, ""),
+    "tour": ("tour", SMALL, "nc"),
+    "streams": ("serve", WIDE, "nnnnnnnn"),
+    "streams-small": ("bad-index", SMALL, "c"),
+    "memory": ("fragmentation", WIDE, "2"),
+    "memory-small": ("leak", SMALL, "2"),
+    "crashes": ("bad-index", SMALL, "3"),
+    "findings": ("race", WIDE, "4"),
+    "findings-small": ("hang", SMALL, "4l"),
+    "tensor": ("bad-index", SMALL, "cx"),
+    "profile-small": ("serve", SMALL, "5vv"),
+    "kernel": ("missing-flag-fixed", SMALL, "nninnnnn"),
+    "topology": ("data-parallel", SMALL, "G7"),
+    "folded": ("data-parallel", WIDE, "G"),
+    "model": ("poisoned-request", WIDE, "c"),
+    "sql": ("bad-index", SMALL, "6"),
+    "help": ("bad-index", SMALL, "?"),
+}
+OF_REAL_PROFILES = {
+    "streams": ("cnn-level1", WIDE, ""),
+    "profile": ("mlp", WIDE, "5"),
+    "memory-small": ("qwen3-rank0", SMALL, "2"),
 }
 
 
-@pytest.mark.parametrize("name", SCENES)
-def test_screen(snap_compare, demo, name):
-    trace, size, keys = SCENES[name]
-
+def pressing(keys):
     async def prepare(pilot):
-        await Driver(pilot).press("f12", *keys)
+        driver = Driver(pilot)
+        await driver.settle()
+        await driver.press(*keys)
 
-    assert snap_compare(app_for(demo(trace)) if trace else NpudbgApp(), terminal_size=size, run_before=prepare)
+    return prepare
+
+
+@pytest.mark.parametrize("name", OF_DEMOS)
+def test_screen(snap_compare, demo, name):
+    trace, size, keys = OF_DEMOS[name]
+    assert snap_compare(app_for(demo(trace)) if trace else NpudbgApp(), terminal_size=size, run_before=pressing(keys))
+
+
+@needs_corpus
+@pytest.mark.parametrize("name", OF_REAL_PROFILES)
+def test_real_profile(snap_compare, name):
+    run, size, keys = OF_REAL_PROFILES[name]
+    assert snap_compare(app_for(imported_run(run)), terminal_size=size, run_before=pressing(keys))
+
+
+@needs_corpus
+def test_real_snapshot(snap_compare):
+    with imported(*(CORPUS / "memory_snapshot/npu-plain").iterdir()) as trace:
+        path = trace.path
+    assert snap_compare(app_for(path), terminal_size=WIDE, run_before=pressing(""))

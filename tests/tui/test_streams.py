@@ -166,6 +166,7 @@ def test_a_real_profile_opens_on_its_device_with_keys_that_work(size):
     async def script(ui):
         ui.shows("│stream 2", "hcom_allReduce", "In view")
         ui.lacks("Thread 3")
+        assert size != WIDE or "↑" in ui.text
         await ui.press("n", "n", "n")
         for label in ("inspect", "origin", "into", "continue"):
             assert label not in ui.footer

@@ -145,11 +145,13 @@ class Flames:
         self._times[~is_counted[self._sources]] = -1
         has_lines = any(paths and paths["line"][0].frame for paths in self._paths)
         self.groupings = ["module"]
-        """What the trees of this run can go by."""
+        """What the trees of this run can go by. The first says the most."""
         if len(steps.indices) > 1:
             self.groupings.append("step")
-        if has_lines:
+        if has_lines and (steps.structure.module_paths or steps.structure.has_phases):
             self.groupings.append("line")
+        elif has_lines:
+            self.groupings.insert(0, "line")
 
     def _entries(self, grouping: str, indices: Numbers, step: int | None, with_collectives: bool = True) -> list[Entry]:
         indices = indices[self._times[indices] >= 0]

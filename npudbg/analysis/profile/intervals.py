@@ -51,6 +51,13 @@ class Intervals(NamedTuple):
         # The two sums may wrap around. Their difference is right anyway, and as arrays they wrap with no warning.
         return int((self.ends.sum(keepdims=True) - self.starts.sum(keepdims=True))[0])
 
+    def length_before(self, times: Numbers) -> Numbers:
+        """Return, for each of these times, the length of the part that lies before it."""
+        whole = np.r_[0, np.cumsum(self.ends - self.starts)]
+        begun = np.searchsorted(self.starts, times)
+        still_to_come = np.maximum(np.r_[0, self.ends][begun] - times, 0)
+        return np.asarray(whole[begun] - still_to_come)
+
     def outside(self, other: "Intervals") -> int:
         """Return the length of the part that `other` does not cover."""
         first_met = np.searchsorted(other.ends, self.starts)

@@ -32,6 +32,11 @@ class Split(NamedTuple):
     idle_ns: int = 0
 
 
+def follows_profiler(schedule: Schedule) -> bool:
+    """Say whether copies at the two ends of a run or a step are left out, as the profiler's own tables do."""
+    return bool(schedule.collectives.size) or queries.has_stated_steps(schedule.trace)
+
+
 def window(schedule: Schedule, device: int) -> tuple[int, int]:
     """Return the time from a device's first work to its last.
 
@@ -39,8 +44,7 @@ def window(schedule: Schedule, device: int) -> tuple[int, int]:
     step_trace_time table. As there, a step lasts until the next one begins.
     """
     work = schedule.of_kind(device, KERNEL, COLLECTIVE)
-    follows_profiler = schedule.collectives.size or queries.has_stated_steps(schedule.trace)
-    if not (follows_profiler and len(work.starts)):
+    if not (follows_profiler(schedule) and len(work.starts)):
         work = schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
     return int(work.starts[0]), max(int(work.ends[-1]), schedule.lasts_until.get(device, 0))
 

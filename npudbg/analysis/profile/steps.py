@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.analysis.profile import split
-from npudbg.analysis.profile.schedule import UNKNOWN, Schedule
+from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, MEMSET, UNKNOWN, Schedule
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.structure import structure_of
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, duration
 from npudbg.trace.columns import Numbers
 from npudbg.trace.queries.structure import stated_steps
+from npudbg.trace.rows import LAST_ID
 
 _FEWEST_STEPS_COMPARED = 3
 _OUTLIER_RATIO = 1.2
@@ -56,7 +57,7 @@ def describe_steps(steps: list[StepTime]) -> str:
         return text
     worst = max(outliers, key=lambda step: step.duration_ns)
     others = f", the worst of {len(outliers):,}" if len(outliers) > 1 else ""
-    return f"{text} Step {worst.number} takes {worst.duration_ns / max(usual_ns, 1):.1f}× that{others}."
+    return f"{text} Step {worst.number} takes {worst.duration_ns / max(usual_ns, 1):.1f}× the median{others}."
 
 
 class Steps:
@@ -117,9 +118,37 @@ class Steps:
             stated = split.stated_splits(trace)
             means = {number: _mean(list(stated[str(number)].values())) for number in self._stated_numbers}
             return _with_outliers([StepTime(number, time) for number, time in means.items()])
-        times = []
-        for number in self.indices:
-            schedule = self.schedule_of(number)
-            if splits := [split.split_of(schedule, device) for device in schedule.devices]:
-                times.append(StepTime(number, _mean(splits)))
-        return _with_outliers(times)
+        step_of_task = np.full(len(self.whole.id), -1)
+        for place, indices in enumerate(self.indices.values()):
+            step_of_task[indices] = place
+        totals = np.zeros((len(self.indices), len(Split._fields)), np.int64)
+        device_counts = np.zeros(len(self.indices), np.int64)
+        for device in self.whole.devices:
+            places, splits = self._splits_on(device, step_of_task)
+            totals[places] += splits
+            device_counts[places] += 1
+        rows = zip(self.indices, totals.tolist(), device_counts.tolist(), strict=True)
+        return _with_outliers(
+            [StepTime(number, Split(*(ns // count for ns in row))) for number, row, count in rows if count]
+        )
+
+    def _splits_on(self, device: int, step_of_task: Numbers) -> tuple[Numbers, Numbers]:
+        """Return the places of the steps that work on a device, and a row with the split of each.
+
+        There may be thousands of steps, so this cuts the whole run's intervals, and makes no schedule for each.
+        """
+        whole = self.whole
+        compute = whole.of_kind(device, KERNEL)
+        busy = whole.of_kind(device, KERNEL, COLLECTIVE)
+        work = whole.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET)
+        last_kind = COLLECTIVE if split.follows_profiler(whole) and len(busy.starts) else MEMSET
+        counted_tasks = (whole.device == device) & (whole.kind <= last_kind) & (step_of_task >= 0)
+        starts = np.full(len(self.indices), LAST_ID)
+        np.minimum.at(starts, step_of_task[counted_tasks], whole.start[counted_tasks])
+        places = np.flatnonzero(starts < LAST_ID)
+        if not len(places):
+            return places, np.zeros((0, len(Split._fields)), np.int64)
+        last_step = self._tasks_of(list(self.indices)[places[-1]])
+        edges = np.maximum.accumulate(np.r_[starts[places], split.window(last_step, device)[1]])
+        compute_ns, busy_ns, work_ns = (np.diff(intervals.length_before(edges)) for intervals in (compute, busy, work))
+        return places, np.c_[compute_ns, busy_ns - compute_ns, work_ns - busy_ns, np.diff(edges) - work_ns]

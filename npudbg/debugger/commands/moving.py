@@ -163,7 +163,10 @@ def _find(debugger: Debugger, rest: str) -> Reply:
         return _filter(debugger, rest)
     cursor = debugger.cursor
     wanted = conditions.parse_filter(rest)
-    match = debugger.trace.first_from(debugger.moment, True, *wanted) or debugger.trace.first_from(START, True, *wanted)
+    trace = debugger.trace
+    match = None
+    if not conditions.has_unknown_name(trace, rest):
+        match = trace.first_from(debugger.moment, True, *wanted) or trace.first_from(START, True, *wanted)
     if match is None and cursor.live is None:
         raise NpudbgError(f"No task matches {rest}.{suggestion(rest, names.operator_types(debugger.trace))}")
     filtered = _filter(debugger, rest)

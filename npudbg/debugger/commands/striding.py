@@ -5,7 +5,7 @@ from collections.abc import Callable
 from npudbg.analysis.structure import Step, structure_of
 from npudbg.debugger.cursor import Cursor, Stop
 from npudbg.errors import NpudbgError
-from npudbg.trace.rows import Task
+from npudbg.trace.rows import LAST_ID, Task
 
 
 def _step_until(cursor: Cursor, forward: bool, has_arrived: Callable[[Task], bool]) -> Stop:
@@ -53,11 +53,15 @@ def _run_to_next_step(cursor: Cursor) -> Stop:
     """Let a live program run until a task ends that was launched in a later step than the task at the cursor."""
     launched_ns = cursor.position.task.submit_ns if cursor.position.task else -1
 
-    def has_arrived(task: Task) -> bool:
-        steps = structure_of(cursor.trace).steps
-        return any(launched_ns < edge <= task.submit_ns for step in steps[-2:] for edge in (step.start_ns, step.end_ns))
+    def next_edge_ns() -> int:
+        edges = [edge for step in structure_of(cursor.trace).steps for edge in (step.start_ns, step.end_ns)]
+        return min((edge for edge in edges if edge > launched_ns), default=LAST_ID)
 
-    return _step_until(cursor, True, has_arrived)
+    stop = _step_until(cursor, True, lambda task: task.submit_ns >= next_edge_ns())
+    if stop.reason != "step":
+        return stop
+    # A step is known only once the host has finished it, and by then the device may be well into it.
+    return go_to_step(cursor, Step(0, next_edge_ns(), LAST_ID))
 
 
 def to_step(cursor: Cursor, forward: bool) -> Stop:

@@ -24,11 +24,12 @@ def kernel_lines(trace: Trace, plan_id: int) -> list[Frame]:
     return trace.all(Frame, "SELECT file, line, '' FROM _program_line WHERE plan_id = ?", plan_id)
 
 
-def launching_lines(trace: Trace) -> list[Frame]:
-    """Return the lines that are on the stack of any task, or in a tiled kernel. This reads every task."""
-    sql = """SELECT file, line, '' FROM _frame WHERE stack_id IN (SELECT stack_id FROM _task)
+def launching_lines(trace: Trace, most_tasks: int) -> list[Frame]:
+    """Return the lines of tiled kernels, and those on the stacks of this many tasks from each end of the trace."""
+    sql = """SELECT file, line, '' FROM _frame WHERE stack_id IN (
+               SELECT stack_id FROM _task WHERE id <= ?1 OR id > (SELECT max(id) FROM _task) - ?1)
              UNION SELECT file, line, '' FROM _program_line"""
-    return trace.all(Frame, sql)
+    return trace.all(Frame, sql, most_tasks)
 
 
 def allocation_purposes(trace: Trace, allocation_ids: list[int]) -> dict[int, str]:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from npudbg.tui.views.tensor import TensorView
 
 _TICK_S = 0.25
+_KEYS_WAIT_FOR_COMMAND_S = 1.5
 _LINES_IN_A_NOTE = 3
 _COMMANDS_THAT_JUMP = ("goto", "origin", "o", "find")
 
@@ -184,7 +185,12 @@ class TraceScreen(SettlingScreen):
                 await self.switch("streams")
             self._redraw()
 
-        self.run_worker(run(), group="commands")
+        async def run_before_next_key() -> None:
+            # A command that stands in line behind a slow one must not hold up the key that would stop them.
+            with self.session.holding_keys(0 if self.session.queued else _KEYS_WAIT_FOR_COMMAND_S):
+                await run()
+
+        self.run_worker(run_before_next_key(), group="commands")
 
     async def _show_reply(self, reply: Reply, title: str, jumped_from: Visit | None) -> None:
         if reply.inspects:

@@ -70,7 +70,7 @@ class MemoryView(View):
     def compose(self) -> ComposeResult:
         yield self.headline
         self.use.add_class("-current")
-        yield Container(self.holders, self.use, self.pools, self.map, self.sizes, self.addresses, id="charts")
+        yield Container(self.holders, self.use, self.map, self.pools, self.addresses, self.sizes, id="charts")
 
     def first_focus(self) -> Widget:
         return self.holders

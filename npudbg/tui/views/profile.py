@@ -33,7 +33,7 @@ _ONLY_TOTALS = "These files hold totals per operator, but no times of tasks."
 
 
 def _next(choices: list[str], current: str) -> str:
-    return choices[(choices.index(current) + 1) % len(choices)]
+    return choices[(choices.index(current) + 1) % len(choices)] if current in choices else choices[0]
 
 
 class ProfileView(View):
@@ -68,7 +68,7 @@ class ProfileView(View):
         self.step: int | None = None
         self._grouping = GROUPINGS[0]
         self._order = "total"
-        self._flame_grouping = "module"
+        self._flame_grouping = ""
         self._is_bottom_up = False
         self._read: tuple[object, Steps, Flames] | None = None
         """What the background thread has read of the trace, after the facts that it was read for."""
@@ -117,6 +117,7 @@ class ProfileView(View):
             profile = self.profile
             if with_profile or profile is None or profile.step != self.step:
                 profile = report.profile_from(steps, self.step)
+            self._flame_grouping = self._flame_grouping or flames.groupings[0]
             root = flames.tree(self._flame_grouping, self._is_bottom_up, self.step)
             root.children  # noqa: B018 - the first level reads every entry, which the interface's thread should not.
             return profile, root
@@ -238,7 +239,7 @@ class ProfileView(View):
         self._narrow_to(None if message.number == self.step else message.number)
 
     def on_flame_wanted(self, message: Flame.Wanted) -> None:
-        if self._read is None:
+        if self._read is None or self.profile is None:
             return
         if message.next_grouping:
             self._flame_grouping = _next(self._read[2].groupings, self._flame_grouping)

@@ -153,7 +153,7 @@ class StreamsView(View):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         trace = self.session.trace
         structure = self.session.structure
-        is_live = self.session.state() in ("paused", "running")
+        is_live = self.scene is not None and self.scene.state in ("paused", "running")
         if action == "fold_devices":
             return len(trace.devices) > 1
         if action == "fold_hosts":

@@ -103,6 +103,7 @@ class TensorView(View):
         """Show this tensor from its first element on. With None, the operand that matters most is chosen."""
         self.tensor = tensor
         self.pane.element = 0
+        self._loaded_for = None
 
     def _operand(self, scene: Scene) -> Tensor | None:
         """Return the chosen operand if the task has it, or else the one that matters most."""

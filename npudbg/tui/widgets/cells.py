@@ -95,12 +95,13 @@ class Cells:
 
 
 def paint_column(rows: list[Cells], cell: int, share: float, ink: str) -> None:
-    """Paint one column of an area chart, rising from the last row. Anything above zero shows."""
+    """Paint one column of an area chart into blank rows, rising from the last. Anything above zero shows."""
     eighths = max(round(min(share, 1) * 8 * len(rows)), 1) if share > 0 else 0
     for row in reversed(rows):
         if eighths <= 0:
             return
-        row.put(cell, LEVELS[min(eighths, 8)], ink)
+        row.glyphs[cell] = LEVELS[eighths] if eighths < 8 else "█"
+        row.inks[cell] = ink
         eighths -= 8
 
 

@@ -12,7 +12,7 @@ from npudbg.text import counted, duration
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.widgets.cells import Cells
-from npudbg.tui.widgets.lines import PHASE_INKS, Line, alternating, dotted, resource_ink
+from npudbg.tui.widgets.lines import PHASE_INKS, Line, alternating, dotted, resource_ink, shorter_names
 from npudbg.tui.widgets.pane import Picture
 
 Route = tuple[Node, ...]
@@ -113,7 +113,7 @@ class Flame(Picture):
             for route, covered, number in sorted(bars, key=lambda bar: bar.route == self.picked):
                 node = route[-1]
                 name = node.part.name.rpartition("::")[2] or node.part.name
-                names = [f"{name} {duration(node.total_ns)}", name, name.partition(" ")[0] if node.part.frame else name]
+                names = [f"{name} {duration(node.total_ns)}", *shorter_names(name)]
                 if route == self.picked and self.has_focus:
                     cells.bar(covered, "strong", names)
                     cells.put(covered[0], "▶", "strong bar")

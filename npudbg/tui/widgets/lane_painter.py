@@ -15,7 +15,7 @@ from npudbg.trace.rows import REQUESTS_THREAD, WORK_KINDS, Task
 from npudbg.tui.session import Scene
 from npudbg.tui.widgets.cells import Cells, paint_column
 from npudbg.tui.widgets.lanes import Lane
-from npudbg.tui.widgets.lines import PHASE_INKS, alternating, plan_ink
+from npudbg.tui.widgets.lines import PHASE_INKS, alternating, plan_ink, shorter_names
 
 _REQUEST_INKS = {"batched": "warn", "run": "ok", "failed": "fail"}
 _WAITING_CALLS = ("synchronize", "process_report", "stop_thread")
@@ -24,6 +24,7 @@ _PAINT_ORDER = {"wait": 0, "callback": 0, "record": 1, "control": 1}
 _IMPORTANCE = {"kernel": 3, "wait": 1, "record": 1}
 _NARROWEST_BAR_AMONG_MANY = 3
 _MOST_THREADS_MERGED = 8
+_MOST_TASKS_IN_A_SHADED_CELL = 4
 
 
 def task_cells(trace: Trace, window: Window, task: Task) -> range:
@@ -69,6 +70,7 @@ class LanePainter:
         self.peak_bytes: dict[int, int] = {}
         """For each device whose memory was painted, the most that is allocated in view."""
         self._streams: dict[int, StreamLane] = {}
+        self._waits: dict[int, list[Task]] = {}
         self._scopes: dict[int, Scope] = {}
         self._painted: dict[Lane, list[Cells]] = {}
 
@@ -84,10 +86,15 @@ class LanePainter:
         return self._streams[stream_id]
 
     def waits(self, stream_id: int) -> list[Task]:
-        """Return the waits in view that a record released, unless the stream is too dense for arrows."""
-        found = self._stream(stream_id)
-        tasks = found.tasks if found.load is None else []
-        return [task for task in tasks if task.cause_id and self.trace.plan_of(task).kind == "wait"]
+        """Return the waits in view that may get an arrow. In a dense lane those are only the wide ones."""
+        if stream_id not in self._waits:
+            found = self._stream(stream_id)
+            waits = [task for task in found.tasks if self.trace.plan_of(task).kind == "wait"]
+            narrowest = 0 if found.load is None else _NARROWEST_BAR_AMONG_MANY
+            self._waits[stream_id] = [
+                one for one in waits if len(task_cells(self.trace, self.window, one)) >= narrowest
+            ]
+        return self._waits[stream_id]
 
     def _paint_stream(self, rows: list[Cells], lane: Lane) -> None:
         found = self._stream(lane.key)
@@ -124,16 +131,23 @@ class LanePainter:
         """Where tasks outnumber cells, only the wide ones are drawn. Other cells show how busy the stream was."""
         inks = {}
         wide = []
-        for task in found.tasks:
+        under_cell = rows[0].tasks
+        for row in rows:
+            row.tasks = under_cell
+        # Shades keep neighbours apart, until so many tasks share a cell that they would only be noise.
+        in_view = found.tasks[-1].position - found.tasks[0].position if found.tasks else 0
+        has_shades = in_view <= _MOST_TASKS_IN_A_SHADED_CELL * self.window.cells
+        for number, task in enumerate(found.tasks):
             covered = task_cells(self.trace, self.window, task)
             plan = self.trace.plan_of(task)
             if len(covered) >= _NARROWEST_BAR_AMONG_MANY:
                 wide.append(task)
-            elif covered:
-                for row in rows:
-                    row.tasks[covered.start : covered.stop] = [task] * len(covered)
+            else:
+                for cell in covered:
+                    under_cell[cell] = task
             if covered and plan.kind in WORK_KINDS:
-                inks[covered.start] = plan_ink(plan) if task.id in bright else "muted second"
+                ink = alternating(plan_ink(plan), number) if has_shades else plan_ink(plan)
+                inks[covered.start] = ink if task.id in bright else "muted second"
         ink = next(iter(inks.values()), "muted")
         for cell, load in enumerate(found.load or ()):
             ink = inks.get(cell, ink)
@@ -172,7 +186,7 @@ class LanePainter:
             last = others[-1] if others else first
             covered = self.window.cover(first.start_ns or 0, last.end_ns or self.trace.extent[1])
             if path and covered:
-                row.bar(covered, inks.get(path[-1]) or alternating("host", number), [path[-1]])
+                row.bar(covered, inks.get(path[-1]) or alternating("host", number), shorter_names(path[-1]))
                 row.tasks[covered.start : covered.stop] = [first] * len(covered)
 
     def _paint_steps(self, rows: list[Cells], lane: Lane) -> None:

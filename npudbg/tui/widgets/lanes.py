@@ -67,11 +67,11 @@ def streams_by_work(trace: Trace) -> list[int]:
     return sorted(trace.streams, key=rank)
 
 
-def _scope_lanes(trace: Trace, structure: Structure, stream_id: int) -> list[Lane]:
+def _scope_lanes(trace: Trace, structure: Structure, stream_id: int, prefix: str) -> list[Lane]:
     """Return the lanes that say which step, phase and module a stream's tasks belong to."""
     lanes = []
     if structure.steps and not timeline.has_executions(trace, stream_id):
-        lanes.append(Lane("steps", stream_id, "step"))
+        lanes.append(Lane("steps", stream_id, f"{prefix}step"))
     if structure.has_phases:
         lanes.append(Lane("phases", stream_id, "phase"))
     for index, level in enumerate(structure.telling_levels[:_MOST_MODULE_ROWS]):
@@ -79,16 +79,23 @@ def _scope_lanes(trace: Trace, structure: Structure, stream_id: int) -> list[Lan
     return lanes
 
 
+def _computes(trace: Trace, stream_id: int) -> bool:
+    """Say whether a stream is more than a profile's lane of collectives."""
+    last = trace.first_from(END, False, stream_id=stream_id)
+    return not trace.is_imported or last is None or trace.plan_of(last).kind != "collective"
+
+
 def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: list[int]) -> list[Lane]:
+    prefix = f"d{device} " if any(trace.devices) else ""
     lanes = []
     for stream_id in stream_ids:
         if timeline.has_executions(trace, stream_id):
             lanes.append(Lane("executions", stream_id, "model"))
         if stream_id == stream_ids[0]:
-            lanes += _scope_lanes(trace, structure, stream_id)
+            main_id = next((one for one in stream_ids if _computes(trace, one)), stream_id)
+            lanes += _scope_lanes(trace, structure, main_id, prefix)
         is_minor = not _busy_ns(trace, stream_id) or (_is_host_copies(trace, stream_id) and stream_id != stream_ids[0])
         lanes.append(Lane("stream", stream_id, trace.stream_name(stream_id), most_rows=1 if is_minor else _TALLEST))
-    prefix = f"d{device} " if any(trace.devices) else ""
     if trace.is_imported and device in queries.devices_with_whole_collectives(trace):
         lanes.append(Lane("collectives", device, f"{prefix}collectives", most_rows=2))
     if "memory_clock" not in trace.meta and device in queries.devices_with_pools(trace):

@@ -55,6 +55,14 @@ def dotted(*parts: str | None) -> str:
     return " · ".join(part for part in parts if part)
 
 
+def shorter_names(name: str) -> list[str]:
+    """Return a name, and what can stand for it in a narrow bar: `blocks.3` becomes `3`, and `a.py:3 f` `a.py:3`."""
+    index = name.rpartition(".")[2]
+    if index.isdecimal():
+        return [name, index]
+    return [name, name.partition(" ")[0]] if ":" in name else [name]
+
+
 def legend_names(sites: Sequence[str]) -> list[str]:
     """Shorten sites such as `main.py:4 via kit.py:9` to their first part, or to their last where the first repeats."""
     firsts = [site.partition(" ")[0] for site in sites]

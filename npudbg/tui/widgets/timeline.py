@@ -24,6 +24,7 @@ from npudbg.tui.widgets.pane import Picture
 from npudbg.tui.widgets.time_view import PAN, ZOOM, TimeView
 from npudbg.tui.widgets.timeline_marks import Marks
 
+_NARROWEST_LABEL = 9
 _WIDEST_LABEL = 14
 _FEWEST_DEVICES_FOLDED = 3
 
@@ -64,6 +65,7 @@ class Timeline(Picture):
         self.stream_ids: list[int] = []
         """The streams, in the order of their lanes."""
         self.lanes: list[Lane] = []
+        self.label_width = _NARROWEST_LABEL + 3
         self.selection: tuple[int, int] | None = None
         """The time at which a selection began, and the one to which it has been drawn."""
         self.hosts_are_open = False
@@ -91,6 +93,8 @@ class Timeline(Picture):
         if facts != self._lanes_for:
             self._lanes_for = facts
             self.lanes = lanes_of(trace, scene.structure, self.stream_ids, folds)
+            widest = max((cell_len(plain(lane.label)) for lane in self.lanes), default=0)
+            self.label_width = min(max(widest, _NARROWEST_LABEL), _WIDEST_LABEL) + 3
         self.view.follow(scene, has_moved=old is None or old.moment != scene.moment)
         if stream_id != self.stream_id:
             self.stream_id = stream_id
@@ -105,23 +109,24 @@ class Timeline(Picture):
 
     def fold_devices(self) -> None:
         self._devices_are_folded = not self.devices_are_folded
-        self._refold(("stream", self.stream_id or 0))
+        self._refold()
 
     def fold_hosts(self) -> None:
         self.hosts_are_open = not self.hosts_are_open
-        self._refold(("stream", self.stream_id or 0))
+        self._refold()
+        if self.hosts_are_open:  # The pane grows first, and only then is it known whether the threads fit.
+            self.call_after_refresh(self._reveal_hosts)
 
-    def _refold(self, wanted: tuple[str, int]) -> None:
+    def _reveal_hosts(self) -> None:
+        self._reveal([(lane.kind, lane.key) for lane in self.lanes if lane.kind == "host"][:2])
+        self.repaint()
+
+    def _refold(self) -> None:
         if self.scene:
             self.show(self.scene, self.stream_id)
             self._top = 0
-            self._reveal([wanted])
+            self._reveal([("stream", self.stream_id or 0)])
             self._changed()
-
-    @property
-    def label_width(self) -> int:
-        widest = max((cell_len(plain(lane.label)) for lane in self.lanes), default=0)
-        return min(max(widest, 9), _WIDEST_LABEL) + 3
 
     @property
     def window(self) -> Window:
@@ -328,7 +333,7 @@ class Timeline(Picture):
                 labels.append(labels[0])
                 self._lane_at_row.append(None)
         marks = Marks(scene, painter, rows, places)
-        marks.current_task()
+        marks.current_task(has_colour=not self.app.no_color)
         marks.wait_arrows()
         marks.launch_arrow()
         marks.findings(self._numbers_marks)

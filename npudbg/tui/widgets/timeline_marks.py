@@ -1,5 +1,7 @@
 """What the timeline draws over its lanes: the cursor, its task, arrows, findings, faults and the selected range."""
 
+from itertools import product
+
 from npudbg.analysis import timeline
 from npudbg.trace.rows import Task
 from npudbg.tui.session import Scene
@@ -30,10 +32,15 @@ class Marks:
     def _host_rows(self, thread_id: int) -> range | None:
         return self.places.get(("host", thread_id), self.places.get(("hosts", 0)))
 
-    def current_task(self) -> None:
+    def current_task(self, has_colour: bool) -> None:
+        """Paint the cursor's task in the accent colour, or without colour in a texture."""
         task = self.scene.task
         if task and task.start_ns is not None and (place := self._stream_rows(task.stream_id)):
-            paint_task(self.rows[place.start : place.stop], self.trace, self.window, task, "accent strong")
+            rows = self.rows[place.start : place.stop]
+            paint_task(rows, self.trace, self.window, task, "accent strong")
+            for row, cell in () if has_colour else product(rows, task_cells(self.trace, self.window, task)):
+                if row.glyphs[cell] in " ▏" and "bar" in row.inks[cell]:
+                    row.put(cell, "▒", row.inks[cell])
 
     def _vertical(self, cell: int, first: int, tip: int, ink: str, over_bars: bool) -> None:
         """Draw a line from the row after `first` to an arrowhead in the row `tip`."""
@@ -67,11 +74,11 @@ class Marks:
         """Draw an arrow from each record to the wait that it released. Those of the cursor's task stand out."""
         task = self.scene.task
         waits = [wait for kind, key in self.places if kind == "stream" for wait in self.painter.waits(key)]
-        if task and task.cause_id and self.trace.plan_of(task).kind == "wait":
+        if task and self.trace.plan_of(task).kind == "wait":
             waits.append(task)
         for wait in waits:
             is_current = task is not None and task.id in (wait.id, wait.cause_id)
-            if (is_current or len(waits) <= _MOST_ARROWS) and (record := self.trace.task(wait.cause_id)):
+            if (is_current or len(waits) <= _MOST_ARROWS) and (record := timeline.releasing_record(self.trace, wait)):
                 self._wait_arrow(record, wait, is_current)
 
     def _wait_arrow(self, record: Task, wait: Task, is_current: bool) -> None:
