@@ -26,7 +26,8 @@ def live_app_for(program):
 
 class Driver:
     def __init__(self, pilot):
-        self.pilot, self.app = pilot, pilot.app
+        self.pilot = pilot
+        self.app = pilot.app
 
     async def settle(self):
         """Wait until no worker is left. A worker's answer may start another."""

@@ -8,7 +8,7 @@ from npudbg.tui.session import Scene
 BINDINGS: list[BindingType] = [
     key("n", "execute('step')", "Step to the next task, on any stream, or to the next match", "step", "n/N"),
     key("N", "execute('reverse-step')", "Step back, on any stream"),
-    key("c", "execute('continue')", "Continue to a breakpoint, to what went wrong, or to the end", "continue", "c/C"),
+    key("c", "execute('continue')", "Continue to a breakpoint, a problem or the end", "continue", "c/C"),
     key("C", "execute('reverse-continue')", "Continue backwards"),
     key("x", "execute('print')", "Inspect the task's tensors", "inspect"),
     key("o", "execute('origin')", "Go to the last writer of the bad value or of in0", "origin"),
@@ -18,7 +18,7 @@ BINDINGS: list[BindingType] = [
     key("W", "execute('why')", "Say what this task and its stream wait for"),
     key("p", "pause", "Pause a live run", "pause"),
     key("R", "restart", "Restart a live run"),
-    key("slash", "find", "Search tasks by name, module, kind or line, and dim the others", "find"),
+    key("slash", "find", "Search tasks by name, module, kind or line", "find"),
     key("colon", "ask('')", "Type a debugger command", "command"),
     key("1", "tab('streams')", "Show the streams"),
     key("2", "tab('memory')", "Show the memory"),

@@ -210,7 +210,7 @@ class LanePainter:
 
         self._paint_runs(rows[0], lane.key, path, {})
 
-    def _paint_calls(self, row: Cells, thread_id: int) -> None:
+    def _paint_calls(self, row: Cells, thread_id: int, with_names: bool = True) -> None:
         for call in timeline.host_lane(self.trace, thread_id, self.window):
             covered = self.window.cover(call.start_ns, self.trace.extent[1] if call.end_ns is None else call.end_ns)
             name = self.trace.name(call.name_id).rpartition(".")[2].rpartition("@")[2].rpartition("::")[2]
@@ -221,16 +221,17 @@ class LanePainter:
                 row.fill(covered, "░", ink)
             elif covered and call.start_ns >= self.window.start_ns:
                 row.put(covered[0], "▏", ink)
-            row.label(covered[1:], [f" {name} ", name], ink, centred=waits)
+            if with_names:
+                row.label(covered[1:], [f" {name} ", name], ink, centred=waits)
 
     def _paint_host(self, rows: list[Cells], lane: Lane) -> None:
         self._paint_calls(rows[0], lane.key)
 
     def _paint_hosts(self, rows: list[Cells], _: Lane) -> None:
-        """Merge the calls of the first threads. The main thread goes on top."""
+        """Merge the calls of the first threads. The main thread goes on top, and only its calls are named."""
         threads = [thread for thread in self.trace.threads.values() if thread.name != REQUESTS_THREAD]
         for thread in reversed(threads[:_MOST_THREADS_MERGED]):
-            self._paint_calls(rows[0], thread.id)
+            self._paint_calls(rows[0], thread.id, with_names=thread is threads[0])
 
     def _paint_spans(self, rows: list[Cells], lane: Lane) -> None:
         row = rows[0]
