@@ -50,7 +50,7 @@ def test_the_crashes_tab_copies_replays_and_leads_to_lines(demo):
     [
         ("bad-index", "index in1[5] = 211", 'launch("Gather"', "Press o"),
         ("fragmentation", "fragmentation.", "96 * MIB", "Allocate long-lived buffers"),
-        ("fatal-fault", "uncorrectable error", "MatMul", "Reset it"),
+        ("fatal-fault", "uncorrectable error", 'launch("MatMul"', "Reset it"),
     ],
 )
 def test_a_crash_has_its_cause_line_and_next_step_on_the_first_screen(demo, name, cause, code, advice):
@@ -58,7 +58,7 @@ def test_a_crash_has_its_cause_line_and_next_step_on_the_first_screen(demo, name
         await ui.press("3")
         brief = words(ui.text)
         assert cause in brief.partition("Cause")[2].partition("Line")[0]
-        assert f"Line {DEMOS[name].file}:{line_of(DEMOS[name].path, code)}" in brief
+        assert f"Line {DEMOS[name].file}:{line_of(DEMOS[name].path, code)} in " in brief
         assert advice in brief.partition("Next")[2]
 
     drive(app_for(demo(name)), script)
