@@ -21,7 +21,7 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 from npudbg._core.stacks cimport frames_here
 
 import sys
-from dis import opmap
+import dis
 
 cdef extern from "Python.h":
     """
@@ -82,9 +82,9 @@ cdef int cautious_count = 0
 cdef int cautious_instructions_left = 0
 cdef bint cautious_in_force = False
 cdef frozenset HARMLESS_INSTRUCTIONS = frozenset(
-    opmap[name]
+    dis.opmap[name]
     for name in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_SLICE", "STORE_SLICE", "BINARY_OP", "COMPARE_OP")
-    if name in opmap
+    if name in dis.opmap
 )
 
 

@@ -3,8 +3,7 @@ from typing_extensions import disjoint_base
 PAGE_BYTES: int
 
 @disjoint_base
-class Window:
-    def __buffer__(self, flags: int, /) -> memoryview: ...
+class Window: ...
 
 @disjoint_base
 class SparseMemory:

@@ -91,7 +91,9 @@ class Recording:
 
     def next_id(self, kind: type) -> int:
         """Return the id for a new row of this type from records.py."""
-        return self.new_id(TABLES[kind])
+        table = TABLES[kind]
+        row_id = self._ids[table] = self._ids[table] + 1
+        return row_id
 
     def latest_id(self, kind: type) -> int:
         """Return the id that `next_id` last gave for this type, or 0."""

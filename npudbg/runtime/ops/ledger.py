@@ -47,7 +47,10 @@ def note(
     cluster = me.cluster
     recording = cluster.recording
     device = share.device.number if share else None
-    pool_ids = cluster.part(_Ledger).pool_ids
+    ledger = cluster.part(_Ledger)
+    if action is MemoryAction.ALLOC:
+        ledger.in_teardown = False
+    pool_ids = ledger.pool_ids
     pool_id = pool_ids.get((device, pool))
     if pool_id is None:
         pool_id = pool_ids[device, pool] = recording.next_id(records.Pool)
@@ -141,7 +144,6 @@ def begin_life(
         if not source.caches:
             context.device.memory.map(address, actual_bytes)
     cluster.observer.allocated(me, allocation)
-    cluster.part(_Ledger).in_teardown = False
     write(me, allocation)
     note_block(me, allocation, MemoryAction.ALLOC)
     return allocation
