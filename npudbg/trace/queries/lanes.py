@@ -16,6 +16,13 @@ def devices_with_pools(trace: Trace) -> list[int]:
     return trace.all(int, "SELECT DISTINCT device FROM _pool WHERE device NOT NULL")
 
 
+def rank_of_device(trace: Trace, device: int) -> int | None:
+    """Return the rank that used a device. It is None outside a distributed job, and where ranks share the device."""
+    sql = "SELECT DISTINCT p.rank FROM _stream s JOIN _process p ON p.id = s.process_id WHERE s.device = ?"
+    ranks: list[int | None] = [rank for (rank,) in trace.rows(sql, (device,))]
+    return ranks[0] if len(ranks) == 1 else None
+
+
 class LaunchTime(NamedTuple):
     launch_id: int
     runs: int

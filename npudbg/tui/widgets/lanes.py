@@ -103,6 +103,12 @@ def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: l
     return lanes
 
 
+def _folded_lane(trace: Trace, device: int) -> Lane:
+    rank = queries.rank_of_device(trace, device)
+    name = f"device {device}" if rank is None else f"rank {rank}"
+    return Lane("device", device, f"▸ {name}", most_rows=2)
+
+
 def _host_lanes(trace: Trace, are_open: bool) -> list[Lane]:
     requests: list[Lane] = []
     hosts = []
@@ -135,7 +141,7 @@ def lanes_of(trace: Trace, structure: Structure, stream_ids: list[int], folds: F
         if folds.open_device in (None, device):
             lanes += _device_lanes(trace, structure, device, own)
         else:
-            lanes.append(Lane("device", device, f"▸ device {device}", most_rows=2))
+            lanes.append(_folded_lane(trace, device))
     return lanes + _host_lanes(trace, folds.hosts_are_open)
 
 
