@@ -14,7 +14,6 @@ import msgspec
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
 from npudbg.frontends import standins
-from npudbg.runner.control import Control
 from npudbg.runner.job import Job
 from npudbg.runtime.host.lifetime import LifelongSimulation
 from npudbg.trace.recording import is_own_frame
@@ -27,8 +26,11 @@ class Child:
         self.simulation = LifelongSimulation(job.options, Recorder(mmap.mmap(job.buffer_fd, 0))).simulation
         os.close(job.buffer_fd)
         self.recording = self.simulation.cluster.recording
-        self.control = None if job.control_fd is None else Control(self.simulation, job.control_fd)
-        if self.control:
+        self.control = None
+        if job.control_fd is not None:
+            from npudbg.runner.control import Control  # A run that nobody debugs starts sooner without it.
+
+            self.control = Control(self.simulation, job.control_fd)
             os.register_at_fork(after_in_child=self.control.detach)
 
     def run(self, program: str, arguments: list[str]) -> None:

@@ -1,12 +1,15 @@
 """Stores a run's options in its trace, and reads them back."""
 
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from msgspec import DecodeError, json, structs
 
 from npudbg.errors import NpudbgError
 from npudbg.settings.options import Options, topology_of
-from npudbg.trace.reader import Trace
+
+if TYPE_CHECKING:  # A recorded program imports this module, and starts sooner without the reader.
+    from npudbg.trace.reader import Trace
 
 RULES = "2"
 """The version of the runtime's rules under which a run is recorded. Traces of format 1 have none."""
@@ -18,7 +21,7 @@ def run_meta(options: Options) -> dict[str, object]:
     return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode(), "rules": RULES}
 
 
-def options_of(trace: Trace) -> Options:
+def options_of(trace: "Trace") -> Options:
     """Return the options with which the trace was recorded."""
     try:
         return _decode(trace.meta.get("options", ""))
