@@ -1,8 +1,10 @@
-"""Ties this process's life to its parent's."""
+"""Ties this process's life to its parent's, and keeps its exit status, which Python's exit handlers are not told."""
 
 from libc.errno cimport EINTR, errno
 from libc.signal cimport SIGKILL
 from libc.stdint cimport intptr_t
+from libc.stdio cimport FILE, fclose, fopen, fprintf
+from libc.string cimport strdup
 from posix.signal cimport SIG_SETMASK, kill, sigfillset, sigset_t
 from posix.unistd cimport getpid, read
 
@@ -34,3 +36,34 @@ def die_at_end_of(int descriptor):
     pthread_sigmask(SIG_SETMASK, &before, NULL)
     if failed:
         raise OSError(failed, "cannot start the thread that watches the parent process")
+
+
+cdef extern from *:
+    """
+    #include <stdlib.h>
+    #ifndef __GLIBC__
+    #define on_exit(handler, argument) ((void)(handler), (void)(argument), 0)
+    #endif
+    """
+    int on_exit(void (*)(int, void *) noexcept nogil, void *)
+
+cdef int own_pid = 0
+cdef char *status_path = NULL
+
+
+cdef void write_status(int status, void *unused) noexcept nogil:
+    cdef FILE *file
+    if getpid() == own_pid:  # A forked process inherits the handler.
+        file = fopen(status_path, "w")
+        if file != NULL:
+            fprintf(file, "%d", status & 255)
+            fclose(file)
+
+
+def write_status_at_exit(bytes path):
+    """Write the exit status into this file when the process calls `exit`. Only glibc offers that."""
+    global own_pid, status_path
+    own_pid = getpid()
+    status_path = strdup(path)
+    if status_path == NULL or on_exit(write_status, NULL) != 0:
+        raise MemoryError()

@@ -15,6 +15,8 @@ from npudbg.trace.run_options import options_of
 from npudbg.trace.side_files import is_being_written
 
 _FIRST_SIGNAL_STATUS = 128
+_TERMINATED_STATUS = _FIRST_SIGNAL_STATUS + signal.SIGTERM
+"""The status of a worker that its pool has ended. It finishes its checks first."""
 _LONGEST_EXCEPTION = 200
 
 
@@ -35,6 +37,12 @@ def _signal_name(number: int) -> str:
     return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
 
 
+def _how_it_failed(trace: Trace) -> str:
+    exception = trace.meta.get("exception", "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+    cause = f": it died of {exception}" if exception else ""
+    return f"failed with status {exit_code(trace)}{cause}"
+
+
 def _bad_ending(trace: Trace) -> Caveat | None:
     status = exit_code(trace)
     if trace.meta.get("status") != "complete":
@@ -48,9 +56,7 @@ def _bad_ending(trace: Trace) -> Caveat | None:
     if status and findings.deadlock(trace):
         return Caveat("program-failed", "error", "The program was ended in its deadlock, so the rest of it never ran.")
     if status:
-        exception = trace.meta.get("exception", "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
-        cause = f": it died of {exception}" if exception else ""
-        return Caveat("program-failed", "error", f"The program failed with status {status}{cause}.")
+        return Caveat("program-failed", "error", f"The program {_how_it_failed(trace)}.")
     if "drained" not in trace.meta:
         text = "The program ended abruptly, as with os._exit, so its queued tasks and its leaks were not checked."
         return Caveat("abrupt-exit", "warning", text)
@@ -70,6 +76,8 @@ def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
         if other.meta.get("status") != "complete":  # This is no error, since a pool ends its idle workers so.
             text = f"Process {number} was killed or died before its end, so its findings may be missing."
             yield Caveat("process-interrupted", "warning", text)
+        elif exit_code(other) not in (None, 0, _TERMINATED_STATUS):
+            yield Caveat("process-failed", "error", f"Process {number} {_how_it_failed(other)}.")
     traces = [trace, *(worker.trace for worker in workers.opened)]
     if not workers.unread and not any(map(_used_the_device, traces)):
         text = (

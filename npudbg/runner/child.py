@@ -4,7 +4,6 @@ import mmap
 import os
 import signal
 import sys
-import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -23,7 +22,8 @@ class Child:
     def __init__(self, job: Job) -> None:
         die_at_end_of(job.lifeline_fd)
         os.set_inheritable(job.lifeline_fd, False)
-        self.simulation = LifelongSimulation(job.options, Recorder(mmap.mmap(job.buffer_fd, 0))).simulation
+        self.lifelong = LifelongSimulation(job.options, Recorder(mmap.mmap(job.buffer_fd, 0)))
+        self.simulation = self.lifelong.simulation
         os.close(job.buffer_fd)
         self.recording = self.simulation.cluster.recording
         self.control = None
@@ -52,8 +52,7 @@ class Child:
         except SystemExit:
             raise
         except BaseException as error:
-            self.simulation.ended_well = False
-            self.recording.meta("exception", "".join(traceback.format_exception_only(error)).strip())
+            self.lifelong.died_of(error)
             error.__traceback__ = _without_own_frames(error.__traceback__)
             sys.excepthook(type(error), error, error.__traceback__)
             sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)

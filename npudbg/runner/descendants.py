@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import IO
@@ -13,7 +14,7 @@ import msgspec
 
 from npudbg._core.records import Drain
 from npudbg.errors import NpudbgError
-from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS
+from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, STATUS_SUFFIX
 from npudbg.settings.options import Options
 from npudbg.trace.writer import TraceWriter, free_name
 
@@ -77,7 +78,10 @@ class Descendants:
     def _finish(self, buffer: IO[bytes]) -> None:
         writer = self._writers.pop(buffer)
         writer.pump(everything=True)
-        writer.close({"status": "complete" if writer.is_drained else "interrupted"})
+        ending: dict[str, object] = {"status": "complete" if writer.is_drained else "interrupted"}
+        with suppress(OSError, ValueError):  # A process that was killed leaves no status.
+            ending["exit_code"] = int(Path(buffer.name).with_suffix(STATUS_SUFFIX).read_text())
+        writer.close(ending)
         self.failure = self.failure or writer.failure
         buffer.close()
 

@@ -27,6 +27,9 @@ BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
 _BYTES_PER_BATCH = 1 << 20
 _ROWS_PER_STATEMENT = 100
+_SET_OWN_COMMAND = """UPDATE _process SET command = (SELECT value FROM _meta WHERE key = 'command')
+                      WHERE id = ? AND command IS NULL"""
+"""Only a worker process itself knows its command, so that arrives among its records."""
 _decode = msgspec.msgpack.Decoder().decode
 # These adapters change no value. They only spare sqlite3 a long search for each value of a type that has none.
 sqlite3.register_adapter(type(None), dict[None, None]().get)
@@ -239,6 +242,7 @@ class TraceWriter:
         try:
             if not self.failure:
                 set_meta(self._db, meta)
+                self._db.execute(_SET_OWN_COMMAND, (FIRST_PROCESS,))
                 if "exit_code" in meta:
                     sql = "UPDATE _process SET exit_code = ? WHERE id = ?"
                     self._db.execute(sql, (meta["exit_code"], FIRST_PROCESS))

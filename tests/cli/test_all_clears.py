@@ -110,3 +110,40 @@ def test_a_missing_trace_of_a_worker_is_named(jobs):
         text = npudbg(*command, "19.db", status=status).stdout
         assert "process 2, 19-process2.db, is missing" in text, command
         assert "No device fault happened" not in text
+
+
+ENDING_WORKERS = """
+import multiprocessing, subprocess, sys
+import acl
+
+def work(ending):
+    acl.init(); acl.rt.set_device(0)
+    acl.rt.free(acl.rt.malloc(64, 0)[0])
+    exec(ending)
+
+if __name__ == "__main__" and sys.argv[1:]:
+    work(sys.argv[1])
+elif __name__ == "__main__":
+    for method, ending in (("fork", "1 / 0"), ("spawn", "1 / 0"), ("spawn", "pass")):
+        process = multiprocessing.get_context(method).Process(target=work, args=(ending,))
+        process.start(); process.join()
+    for ending in ("1 / 0", "raise SystemExit(7)"):
+        subprocess.run([sys.executable, "job.py", ending])
+"""
+
+
+def test_a_worker_that_fails_is_noticed_although_its_parent_succeeds():
+    Path("job.py").write_text(ENDING_WORKERS)
+    result = as_json("check", "-o", "job.db", "job.py", status=1)
+    assert result["exit_code"] == 0
+    assert [caveat["message"] for caveat in result["caveats"]] == [
+        "Process 1 failed with status 1.",
+        "Process 2 failed with status 1.",
+        "Process 4 failed with status 1: it died of ZeroDivisionError: division by zero.",
+        "Process 5 failed with status 7.",
+    ]
+    sql = "SELECT command, exit_code FROM processes"
+    assert as_json("query", "job-process3.db", sql, status=0) == [{"command": "job.py", "exit_code": 0}]
+    assert as_json("query", "job-process5.db", sql, status=0) == [
+        {"command": "job.py 'raise SystemExit(7)'", "exit_code": 7}
+    ]

@@ -9,9 +9,11 @@ import fcntl
 import gc
 import mmap
 import os
+import shlex
 import signal
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic_ns
@@ -20,9 +22,9 @@ from typing import NoReturn
 import msgspec
 
 from npudbg._core.calls import activate
-from npudbg._core.lifeline import die_at_end_of
+from npudbg._core.lifeline import die_at_end_of, write_status_at_exit
 from npudbg._core.records import Recorder
-from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, RUN_FOLDER
+from npudbg.runtime.host.run_folder import BUFFER_SUFFIX, LIFELINE, OPTIONS, RUN_FOLDER, STATUS_SUFFIX
 from npudbg.runtime.host.simulation import Simulation
 from npudbg.settings.options import Options
 from npudbg.text import plain_lines
@@ -38,9 +40,15 @@ def _flush() -> None:
 
 
 class LifelongSimulation:
-    """A simulation that ends when this operating system process does, in whatever way."""
+    """A simulation that ends when this operating system process does, in whatever way.
 
-    def __init__(self, options: Options, recorder: Recorder) -> None:
+    The exit status is left in `status_file`, for a process that is no child of the one that writes the traces.
+    """
+
+    def __init__(self, options: Options, recorder: Recorder, status_file: Path | None = None) -> None:
+        self._status_file = status_file
+        if status_file:
+            write_status_at_exit(os.fsencode(status_file))
         self.recorder = recorder
         self.pid = os.getpid()
         self.simulation = Simulation(options, recorder, self._end_deadlock)
@@ -49,9 +57,22 @@ class LifelongSimulation:
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._at_exit)
 
+    def died_of(self, error: BaseException | None) -> None:
+        """Record the exception that ends the program."""
+        self.simulation.ended_well = False
+        self.simulation.cluster.recording.meta("exception", "".join(traceback.format_exception_only(error)).strip())
+
+    def _leave_status(self, status: int) -> None:
+        """Write the status of an ending that skips the C library's exit handlers."""
+        if self._status_file:
+            with suppress(OSError):
+                self._status_file.write_text(str(status % 256))
+
     def _at_exit(self) -> None:
         """Run the program's finalisers while the runtime is whole, then let the device finish."""
         if os.getpid() == self.pid:
+            if self._status_file and hasattr(sys, "last_value"):  # Python keeps there an exception that nothing caught.
+                self.died_of(sys.last_value)
             sys.modules.pop("__main__", None)
             gc.collect()
             self._drain()
@@ -62,6 +83,7 @@ class LifelongSimulation:
             if status != 0:
                 self.simulation.ended_well = False
             self._drain()
+            self._leave_status(status)
         _plain_exit(status)
 
     def _drain(self) -> None:
@@ -74,6 +96,7 @@ class LifelongSimulation:
         if os.getpid() == self.pid:
             self.simulation.ended_well = False
             self._drain()
+            self._leave_status(128 + signal.SIGTERM)
         _flush()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGTERM)
@@ -81,6 +104,7 @@ class LifelongSimulation:
     def _end_deadlock(self, message: str) -> NoReturn:
         _flush()
         os.write(2, f"npudbg: {plain_lines(message)}\n".encode())
+        self._leave_status(1)
         _plain_exit(1)
 
     def _forked(self) -> None:
@@ -105,7 +129,8 @@ def join_the_run() -> None:
     die_at_end_of(lifeline)
     fcntl.lockf(buffer, fcntl.LOCK_EX)  # It goes with this process, and no forked one inherits it.
     os.ftruncate(buffer, BUFFER_BYTES)
-    lifelong = LifelongSimulation(options, Recorder(mmap.mmap(buffer, 0)))
+    lifelong = LifelongSimulation(options, Recorder(mmap.mmap(buffer, 0)), path.with_suffix(STATUS_SUFFIX))
+    lifelong.simulation.cluster.recording.meta("command", shlex.join(sys.argv))
     lifelong.simulation.cluster.recording.meta("program_file", getattr(sys.modules["__main__"], "__file__", ""))
     os._exit = lifelong.exit
     path.rename(path.with_suffix(BUFFER_SUFFIX))
