@@ -14,6 +14,16 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGNORECA
 _POWERS_BY_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _DECIMALS_BY_TIME_UNIT = {"ns": 0, "µs": 1, "ms": 2, "s": 2}
 _MOST_LISTED = 4
+_ENCODINGS = ["utf_16", "utf_8", "gb18030", "utf_16_le", "utf_16_be"]
+"""The encodings that are read. Of those that fit a file, the first counts."""
+
+
+def encoding_of(data: bytes) -> str:
+    """Return the encoding of a user's text."""
+    import charset_normalizer  # A command that reads no such text need not wait for it.
+
+    fitting = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
+    return min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
 
 
 def plain(text: object) -> str:

@@ -1,6 +1,5 @@
 """Finds, reads and checks chip descriptions."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -11,7 +10,7 @@ import msgspec
 
 from npudbg.chips.chip import Chip
 from npudbg.errors import NpudbgError
-from npudbg.text import parse_size, suggestion
+from npudbg.text import encoding_of, parse_size, suggestion
 
 DEFAULT_CHIP = "Ascend910B3"
 VERSION = 1
@@ -82,9 +81,9 @@ def read_toml(path: Path, kind: str = "chip") -> dict[str, Any]:
         raise NpudbgError(f"Cannot read the {kind} file {path}: {error.strerror}. Check the path.") from None
     if len(raw) > _LARGEST_FILE:
         raise NpudbgError(f"{path} is over 1 MiB, too large for a {kind} description. Check the path.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf_8" if path.is_relative_to(_FOLDER) else encoding_of(raw)  # Every run reads a built-in file.
     try:
-        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(raw.decode(encoding).removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise NpudbgError(f"{path} is not UTF-8 text. Save the {kind} file as UTF-8.") from None
     except (ValueError, RecursionError) as error:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from npudbg.errors import NpudbgError
-from npudbg.text import size
+from npudbg.text import encoding_of, size
 
 PIECE_BYTES = 1 << 20
 HEAD_BYTES = 1 << 16
@@ -31,8 +31,6 @@ _COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
     "bzip2": (rb"BZh[1-9]1AY", bz2.open),
     "xz": (rb"\xfd7zXZ", lzma.open),
 }
-_ENCODINGS = ["utf_16", "utf_8", "gb18030", "utf_16_le", "utf_16_be"]
-"""The encodings that are read. Of those that fit a file, the first counts."""
 _HIGH_BYTES = bytes(range(0x80, 0x100))
 _INVISIBLE = str.maketrans({"\0": None, "\ufeff": None, "\u00a0": " "})
 Progress = Callable[[str], object]
@@ -127,11 +125,8 @@ class Source:
 
     @cached_property
     def _encoding(self) -> str:
-        import charset_normalizer  # A command that opens only traces need not wait for it.
-
         whole_characters = self.head().rstrip(_HIGH_BYTES)
-        fitting = charset_normalizer.from_bytes(whole_characters, cp_isolation=_ENCODINGS)
-        return min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
+        return encoding_of(whole_characters)
 
     def _open_text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(self.open(), self._encoding, errors="replace", newline="")
