@@ -53,6 +53,8 @@ class TaskComparison:
         """Whether a difference in rounding has been seen."""
         self.unchecked = 0
         """The number of tasks whose outputs only one of the traces has a hash of."""
+        self.without_values = 0
+        """The number of tasks that ran well, and whose outputs neither trace has a hash of."""
 
     def _contrast(self, in_a: str, in_b: str) -> str:
         return f"{in_a} in {self.labels[0]}, but {in_b} in {self.labels[1]}"
@@ -97,6 +99,8 @@ class TaskComparison:
         return None
 
     def _output_mismatch(self, one: Task, other: Task) -> Mismatch | None:
+        if one.digest is None and other.digest is None and one.status == "ok":
+            self.without_values += 1
         if one.digest == other.digest:
             return None
         if one.digest is None or other.digest is None:
@@ -198,11 +202,14 @@ def diff(a: Trace, b: Trace, tolerance: float) -> dict[str, Any]:
         "findings_gone": _only_in(problems_a, problems_b),
         "findings_new": _only_in(problems_b, problems_a),
         "first_difference": tasks.first(data_only=True),
-        "outputs_not_compared": tasks.unchecked,
+        "outputs_not_compared": tasks.unchecked + tasks.without_values,
         "operators": operators,
         "span_ns": {"a": _span_ns(a), "b": _span_ns(b)},
         "peak_memory_bytes": {"a": peak_a, "b": peak_b},
     }
     results_differ = any(result[key] for key in ("findings_gone", "findings_new", "first_difference"))
     costs_differ = are_apart(peak_a, peak_b) or any(are_apart(row["a_ns"], row["b_ns"]) for row in operators)
+    if a.is_imported or b.is_imported:  # Their tasks may have no operands to be paired by, and their waits are real.
+        runs_differ = any(row["a_runs"] != row["b_runs"] for row in operators)
+        costs_differ = costs_differ or runs_differ or are_apart(_span_ns(a), _span_ns(b))
     return {"identical": not (results_differ or costs_differ)} | result

@@ -7,8 +7,10 @@ import click
 
 from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import PATH, json_option, say, say_json
-from npudbg.cli.tables import print_table
+from npudbg.cli.tables import print_table, shortened
 from npudbg.text import counted, duration, size
+
+_WIDEST_NAME = 100
 
 
 def _change(before: int, after: int) -> str:
@@ -28,7 +30,7 @@ def _runs_and_mean(runs: int, total_ns: int) -> str:
 def _print_figures(result: dict[str, Any]) -> None:
     rows = [
         [
-            operator["op_type"],
+            shortened(operator["op_type"], _WIDEST_NAME),
             _runs_and_mean(operator["a_runs"], operator["a_ns"]),
             _runs_and_mean(operator["b_runs"], operator["b_ns"]),
             _change(operator["a_ns"], operator["b_ns"]),
@@ -41,7 +43,19 @@ def _print_figures(result: dict[str, Any]) -> None:
     print_table(["", "A", "B", "change"], rows, [False, True, True, True])
 
 
-def _print(result: dict[str, Any], a: Path, b: Path) -> None:
+def _print_unequal_runs(operators: list[dict[str, Any]]) -> None:
+    """Say how many operators ran in one trace only, or more often in one than in the other."""
+    unequal = [operator for operator in operators if operator["a_runs"] != operator["b_runs"]]
+    only_in_a = len([operator for operator in unequal if not operator["b_runs"]])
+    only_in_b = len([operator for operator in unequal if not operator["a_runs"]])
+    if unequal:
+        say(
+            f"Of {counted(len(operators), 'operator')}, {only_in_a:,} ran only in A, {only_in_b:,} only in B, "
+            f"and {len(unequal) - only_in_a - only_in_b:,} more often in one than in the other."
+        )
+
+
+def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool) -> None:
     say(f"A: {a} ({result['source'][0]})\nB: {b} ({result['source'][1]})\n")
     for word, key in (("Gone", "findings_gone"), ("New", "findings_new")):
         for finding in result[key]:
@@ -51,16 +65,20 @@ def _print(result: dict[str, Any], a: Path, b: Path) -> None:
             say(f"{word}: {finding['kind']} at {site}: {finding['message']}")
     if first := result["first_difference"]:
         say(f"First difference: {first['message']}")
-    elif not result["unread_traces"]:
-        say("No kernel or copy differs in its shapes, outcome or values.")
+    elif not result["unread_traces"] and not has_import:
+        compared = "shapes or outcome" if result["outputs_not_compared"] else "shapes, outcome or values"
+        say(f"No kernel or copy differs in its {compared}.")
+    if has_import:
+        _print_unequal_runs(result["operators"])
+        say("Not compared in full. An import has no values, and its tasks are paired only where it has their shapes.")
     for text in result["unread_traces"]:
         say(f"Not compared in full. {text}")
     if result["processes"]:
         differing = [pair for pair in result["processes"] if not pair["identical"]]
         others = counted(len(result["processes"]), "worker")
         say(f"Of {others}, {len(differing) or 'none'} differed. The figures below are the main process's.")
-    if skipped := result["outputs_not_compared"]:
-        say(f"The outputs of {counted(skipped, 'task')} were not compared, since one trace has no values for them.")
+    if (skipped := result["outputs_not_compared"]) and not has_import:
+        say(f"The outputs of {counted(skipped, 'task')} were not compared, since a trace has no values for them.")
     say("")
     _print_figures(result)
 
@@ -85,8 +103,9 @@ def command(a: Path, b: Path, tolerance: float, as_json: bool) -> int:
 
     with open_trace(a) as one, open_trace(b) as other:
         result = diff_jobs(one, other, tolerance / 100)
+        has_import = one.is_imported or other.is_imported
     if as_json:
         say_json(result)
     else:
-        _print(result, a, b)
+        _print(result, a, b, has_import)
     return 0 if result["identical"] else 1

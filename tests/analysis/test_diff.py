@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 from support import ROOT, npudbg
 
@@ -26,3 +27,38 @@ def test_time_counts_only_beyond_the_tolerance():
     assert result["first_difference"] is None
     assert product["a_ns"] < product["b_ns"]
     assert diff("--tolerance", "100", "910B3.db", "910B4.db", status=0)["peak_memory_bytes"]["a"] > 0
+
+
+def write_profile(name, kernels, gap_us=10):
+    events = [
+        {"ph": "X", "cat": "kernel", "name": kernel, "pid": 0, "tid": 7, "ts": gap_us * place, "dur": 5}
+        for place, kernel in enumerate(kernels)
+    ]
+    Path(name).write_text(json.dumps({"traceEvents": events}))
+    return name
+
+
+def test_profiles_without_shapes_are_not_called_alike():
+    a = write_profile("a.json", ["gemm", "relu", "fold" * 300])
+    b = write_profile("b.json", ["gemm", "gemm", "gelu"])
+    text = npudbg("diff", a, b, status=1).stdout
+    assert "No kernel or copy differs" not in text
+    assert "Of 4 operators, 2 ran only in A, 1 only in B, and 1 more often in one than in the other." in text
+    assert max(map(len, text.splitlines())) < 200
+    assert "Not compared in full" in npudbg("diff", a, a).stdout
+
+
+def test_profiles_that_differ_only_in_their_gaps_are_not_identical():
+    a = write_profile("a.json", ["gemm", "relu"])
+    b = write_profile("b.json", ["gemm", "relu"], gap_us=500)
+    assert not diff(a, b, status=1)["identical"]
+
+
+def test_runs_without_values_are_not_said_to_have_equal_values():
+    program = ROOT / "tests/programs/inference.py"
+    npudbg("run", "-o", "values.db", program)
+    assert "differs in its shapes, outcome or values" in npudbg("diff", "values.db", "values.db").stdout
+    npudbg("run", "--timing-only", "-o", "times.db", program, status=None)
+    text = npudbg("diff", "times.db", "times.db").stdout
+    assert "differs in its shapes or outcome." in text
+    assert "were not compared" in text
