@@ -9,7 +9,7 @@ from npudbg.formats.files import Source
 from npudbg.formats.runs import Run
 from npudbg.trace.importing.builder import TraceBuilder
 
-Level = Literal["read", "left out", "skipped", "repaired", "warning"]
+Level = Literal["read", "repeated", "left out", "skipped", "repaired", "warning"]
 _MOST_PARTS_IN_A_NAME = 5
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npudbg.formats import faults, memory_totals, profiler_db, snapshot, summaries, tensor_dump
 from npudbg.formats.archives import unpacked
-from npudbg.formats.builder import Builder
+from npudbg.formats.builder import Builder, Level
 from npudbg.formats.chrome import ChromeReader
 from npudbg.formats.collectives import Collectives, read_communication
 from npudbg.formats.files import Progress, Source
@@ -21,6 +21,7 @@ from npudbg.formats.workspace import workspace
 
 _KINDS_READ_FIRST = ("run_info", "database", "op_summary", "task_time", "chrome", "communication")
 """These name a run's rank and devices, which the other kinds then use."""
+_LEVELS_BY_UNREAD_KIND: dict[str, Level] = {"unreadable": "skipped", "other": "left out", "repeated": "repeated"}
 _TABLE_READERS = {
     "op_statistic": summaries.read_operator_statistics,
     "step_trace_time": summaries.read_step_times,
@@ -106,7 +107,7 @@ class Import:
     def _note_what_was_not_read(self) -> None:
         for source in self._sources:
             if not source.is_read:
-                self.builder.note(source, "skipped" if source.kind == "unreadable" else "left out", source.reason)
+                self.builder.note(source, _LEVELS_BY_UNREAD_KIND[source.kind], source.reason)
 
     def _note_renumbered_devices(self) -> None:
         for run in self.runs:

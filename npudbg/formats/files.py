@@ -49,8 +49,8 @@ class Refusal(NpudbgError):
 class Source:
     """One input file. `name` is what messages call it, and `kind` what it was found to be.
 
-    Two kinds stand for files that are named to the user but not read, and `reason` then says why: "unreadable" for a
-    file that has a problem, and "other" for one that is of no use to npudbg.
+    Three kinds stand for files that are not read, and `reason` then says why: "unreadable" for a file that has a
+    problem, "other" for one that is of no use to npudbg, and "repeated" for another form of what is read.
     """
 
     path: Path
@@ -64,7 +64,7 @@ class Source:
 
     @property
     def is_read(self) -> bool:
-        return self.kind not in ("unreadable", "other")
+        return self.kind not in ("unreadable", "other", "repeated")
 
     @property
     def unpacked_name(self) -> str:

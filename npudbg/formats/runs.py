@@ -207,7 +207,8 @@ def _keep_best(sources: list[Source]) -> list[Source]:
             source.kind = "unreadable"
             source.reason = f"it differs from {newer.path.name}, which is read in its place; to read it, give it alone"
         else:
-            source.kind = "other"
+            # Only a profiler's own folder proves that files of different kinds are of one run.
+            source.kind = "repeated" if source.kind in redundant and _profiler_folder(source) else "other"
             source.reason = "other files of the same run were read instead"
     return kept
 

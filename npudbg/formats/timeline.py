@@ -108,7 +108,8 @@ class Timeline:
         for track_id, count in Counter(tracks[types == Type.SKIPPED].tolist()).items():
             track = self._staging.tracks[track_id]
             what = f"slices of {track.process} that are no work of their own"
-            self._builder.note(track.source, "left out", what, count)
+            is_repeated = track.role in ("restated", "communication")
+            self._builder.note(track.source, "repeated" if is_repeated else "left out", what, count)
         # The EXTRA of a flow's end tells the weaver whether the flow ends on the host.
         ends = rows[:, TYPE] == Type.FLOW_END
         rows[ends, EXTRA] = (self._roles == "framework")[rows[ends, TRACK]]

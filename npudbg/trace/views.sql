@@ -261,7 +261,7 @@ FROM _frame;
 -- What an import read, skipped and repaired.
 CREATE VIEW import_notes AS SELECT
     file,   -- the input
-    level,  -- read, left out (on purpose, since it restates something), skipped, repaired or warning
+    level,  -- read, repeated (it restates what was read), left out (npudbg has no use for it), skipped, repaired or warning
     text,   -- what is counted
     count   -- how many; NULL if the note counts nothing
 FROM _import_note;

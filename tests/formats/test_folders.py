@@ -1,5 +1,6 @@
 """Which files of a folder are read, what is said about the others, and the cache."""
 
+import json
 import os
 import sqlite3
 from contextlib import closing
@@ -168,3 +169,19 @@ def test_a_damaged_cache_entry_is_rebuilt(damage):
     damage(trace_path(folder))
     with open_trace(folder) as trace:
         assert rows(trace, "SELECT op_type FROM tasks LIMIT 1") == [("MatMulV2",)]
+
+
+def test_what_only_repeats_is_in_the_notes_but_not_on_the_screen():
+    overlap = [
+        {"ph": "M", "name": "process_name", "pid": 99, "args": {"name": "Overlap Analysis"}},
+        {"ph": "X", "name": "Computing", "pid": 99, "tid": 0, "ts": samples.START_NS // 1000, "dur": 5},
+    ]
+    files = {
+        "ASCEND_PROFILER_OUTPUT/trace_view.json": json.dumps(samples.events() + overlap),
+        "ASCEND_PROFILER_OUTPUT/task_time.csv": "Device_id,kernel_name,kernel_type,stream_id,task_id,task_time(us),"
+        "task_start(us),task_stop(us)\n0,Add,AI_CORE,2,1,5,1736408883704643,1736408883704648\n",
+    }
+    trace = imported(folder_with(files))
+    assert notices(trace) == []
+    repeated = rows(trace, "SELECT file FROM import_notes WHERE level = 'repeated' ORDER BY file")
+    assert repeated == [("task_time.csv",), ("trace_view.json",)]

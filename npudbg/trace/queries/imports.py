@@ -15,8 +15,9 @@ class Note(NamedTuple):
 
 
 def notes(trace: Trace) -> list[Note]:
-    """Return the notes on all that the import did not simply read."""
-    return trace.all(Note, "SELECT file, level, text, count FROM _import_note WHERE level != 'read' ORDER BY id")
+    """Return the notes on all that the import did not read, except what only repeats something that it did read."""
+    sql = "SELECT file, level, text, count FROM _import_note WHERE level NOT IN ('read', 'repeated') ORDER BY id"
+    return trace.all(Note, sql)
 
 
 def memory_event_count(trace: Trace) -> int:

@@ -68,7 +68,7 @@ class FactLookups(TraceFile):
 
     def import_notes(self) -> list[str]:
         """Return a sentence for each thing that an import skipped, repaired or doubts."""
-        sql = "SELECT file, level, text, count FROM _import_note WHERE level NOT IN ('read', 'left out')"
+        sql = "SELECT file, level, text, count FROM _import_note WHERE level NOT IN ('read', 'repeated', 'left out')"
         notes = []
         for file, level, text, count in self.rows(sql):
             amount = f"{count:,} " if count else ""
