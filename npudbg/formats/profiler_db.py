@@ -13,6 +13,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import sqlite_utils
+
 from npudbg._core.events import scaled
 from npudbg._core.staged import Type, link
 from npudbg.formats import descriptions, memory_totals
@@ -76,11 +78,17 @@ def _total_columns(prefix: str) -> str:
     return " ".join(f"{prefix}total{name}" for name in TOTALS)
 
 
+def _plain_tables(db: sqlite3.Connection) -> dict[str, sqlite_utils.db.Table]:
+    """Return the tables by name. Virtual ones are left out, since reading one runs code that the file chooses."""
+    tables = sqlite_utils.Database(db, execute_plugins=False, recursive_triggers=False).tables
+    return {table.name: table for table in tables if not table.schema.upper().startswith("CREATE VIRTUAL")}
+
+
 def is_profile(source: Source) -> bool:
     """Return False for the other databases that profilers keep. One that cannot be looked into counts as a profile."""
     try:
         with closing(sqlite3.connect(uri(source.path, "ro&immutable=1"), uri=True)) as db:
-            return db.execute("SELECT 1 FROM sqlite_master WHERE name = 'STRING_IDS'").fetchone() is not None
+            return "STRING_IDS" in _plain_tables(db)
     except sqlite3.Error:
         return True
 
@@ -92,9 +100,8 @@ class DatabaseReader:
         self._run = run
         self._source = source
         self._db = db
-        sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND sql NOT LIKE 'CREATE VIRTUAL%'"
-        self._tables = {name for (name,) in db.execute(sql)}
-        if "STRING_IDS" not in self._tables or self._tables.isdisjoint(("TASK", "CANN_API", "PYTORCH_API")):
+        self._tables = _plain_tables(db)
+        if "STRING_IDS" not in self._tables or self._tables.keys().isdisjoint(("TASK", "CANN_API", "PYTORCH_API")):
             raise source.refuse(
                 "is an SQLite database, but not an npudbg trace and no profiler's",
                 "Give an msprof_*.db or an ascend_pytorch_profiler*.db",
@@ -109,7 +116,7 @@ class DatabaseReader:
         """
         if table not in self._tables:
             return
-        names = [row[1] for row in self._db.execute(f"PRAGMA table_info({table})")]
+        names = [column.name for column in self._tables[table].columns]
         quoted = {name.lower().replace("_", ""): f'"{name}"' for name in names}
         selected = [
             next((quoted[alias] for alias in aliases.split("|") if alias in quoted), "NULL")

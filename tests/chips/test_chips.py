@@ -56,10 +56,8 @@ def test_counters_follow_msprofs_names_and_formulas():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "gbk"])
 def test_a_file_overrides_only_what_it_names(tmp_path, encoding):
     path = tmp_path / "mine.toml"
-    path.write_text(
-        '# 我们的测试卡\r\nversion = 1\r\nbase = "910b4"\r\n[limits]\r\nstreams = 3\r\n[memory]\r\nsize_bytes = "1GiB"',
-        encoding,
-    )
+    text = 'version = 1\r\nbase = "910b4"\r\n[limits]\r\nstreams = 3\r\n[memory]\r\nsize_bytes = "1GiB"'
+    path.write_text("# 我们的测试卡\r\n" + text, encoding)
     chip = load_chip(str(path))
     assert (chip.limits.streams, chip.limits.events, chip.memory.size_bytes) == (3, 65536, 1 << 30)
 

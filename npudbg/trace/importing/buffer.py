@@ -4,6 +4,8 @@ import sqlite3
 from collections import defaultdict
 from itertools import chain
 
+import sqlite_utils
+
 from npudbg.text import storable
 from npudbg.trace.recording import Recording
 from npudbg.trace.writer import insert_flat, replace_rows
@@ -23,6 +25,7 @@ class RowBuffer(Recording):
     def __init__(self, db: sqlite3.Connection) -> None:
         super().__init__(None, _NO_DATA_LIMIT)
         self._db = db
+        self._schema = sqlite_utils.Database(db, execute_plugins=False, recursive_triggers=False)
         self._held: dict[str, list[tuple[object, ...]]] = defaultdict(list)
         self._ids_by_values: dict[tuple[object, ...], int] = {}
 
@@ -48,7 +51,7 @@ class RowBuffer(Recording):
             if table == "_allocation":  # Most are freed within the batch, and only their last row counts.
                 rows = list({row[0]: row for row in rows}.values())
             if table in _TABLES_WITHOUT_TEXT:  # These have by far the most rows, so they go in many at a time.
-                columns = tuple(column[1] for column in self._db.execute(f"PRAGMA table_info({table})"))
+                columns = tuple(column.name for column in self._schema.table(table).columns)
                 insert_flat(self._db, table, columns[: len(rows[0])], list(chain.from_iterable(rows)))
             else:
                 replace_rows(self._db, table, map(_storable_row, rows))
