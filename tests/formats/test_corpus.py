@@ -71,7 +71,8 @@ def test_profiles(path, expected):
         assert notes(trace, "read").get(f"rows of {table}", 0) == count
     if slices := expected.pop("slices_by_process", None) or expected.pop("slices_by_category", None):
         kept = sum(trace.value(f"SELECT count(*) FROM {view}") for view in ("tasks", "api_calls", "spans"))
-        left_out = sum(count for text, count in notes(trace, "left out").items() if text.startswith("slices"))
+        unread = [*notes(trace, "left out").items(), *notes(trace, "repeated").items()]
+        left_out = sum(count for text, count in unread if text.startswith("slices"))
         assert kept + left_out == sum(slices.values())
         assert trace.value("SELECT count(*) FROM api_calls") == slices.get(
             "CANN", slices.get("cuda_runtime", 0) + slices.get("cuda_driver", 0)
