@@ -37,8 +37,12 @@ def _signal_name(number: int) -> str:
     return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
 
 
+def _exception(trace: Trace, key: str) -> str:
+    return trace.meta.get(key, "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+
+
 def _how_it_failed(trace: Trace) -> str:
-    exception = trace.meta.get("exception", "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+    exception = _exception(trace, "exception")
     cause = f": it died of {exception}" if exception else ""
     return f"failed with status {exit_code(trace)}{cause}"
 
@@ -79,7 +83,11 @@ def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
         elif exit_code(other) not in (None, 0, _TERMINATED_STATUS):
             yield Caveat("process-failed", "error", f"Process {number} {_how_it_failed(other)}.")
     traces = [trace, *(worker.trace for worker in workers.opened)]
-    if not workers.unread and not any(map(_used_the_device, traces)):
+    for one in traces:
+        if exception := _exception(one, "thread_exception"):
+            yield Caveat("thread-failed", "warning", f"A thread died of {exception}, so the rest of it never ran.")
+    is_all_recorded = not workers.unread and all(one.meta.get("status") == "complete" for one in traces)
+    if is_all_recorded and not any(map(_used_the_device, traces)):
         text = (
             "The program never touched the device, so there was nothing to check. "
             "See that it imports acl or torch_npu, and does not fall back to the CPU."

@@ -147,3 +147,21 @@ def test_a_worker_that_fails_is_noticed_although_its_parent_succeeds():
     assert as_json("query", "job-process5.db", sql, status=0) == [
         {"command": "job.py 'raise SystemExit(7)'", "exit_code": 7}
     ]
+
+
+def test_a_thread_that_dies_of_an_exception_gets_a_warning():
+    source = """
+        import threading
+        upload(np.ones(4, 'f'))
+        for target in (lambda: 1 / 0, sys.exit):
+            thread = threading.Thread(target=target)
+            thread.start(); thread.join()
+    """
+    [caveat] = as_json("check", write_program(".", source), status=0)["caveats"]
+    assert caveat["kind"] == "thread-failed"
+    assert "ZeroDivisionError" in caveat["message"]
+
+
+def test_a_run_that_was_cut_off_is_not_said_to_have_left_the_device_alone():
+    program = write_program(".", "import os; os.kill(os.getpid(), 9)", prelude="")
+    assert [caveat["kind"] for caveat in as_json("check", program, status=1)["caveats"]] == ["interrupted"]

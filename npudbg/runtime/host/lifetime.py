@@ -39,6 +39,10 @@ def _flush() -> None:
             stream.flush()
 
 
+def _summary_of(error: BaseException | None) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
 class LifelongSimulation:
     """A simulation that ends when this operating system process does, in whatever way.
 
@@ -56,11 +60,20 @@ class LifelongSimulation:
             signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self._at_exit)
+        self._is_ending = False
+        self._plain_thread_hook = threading.excepthook
+        threading.excepthook = self._thread_died
 
     def died_of(self, error: BaseException | None) -> None:
         """Record the exception that ends the program."""
         self.simulation.ended_well = False
-        self.simulation.cluster.recording.meta("exception", "".join(traceback.format_exception_only(error)).strip())
+        self.simulation.cluster.recording.meta("exception", _summary_of(error))
+
+    def _thread_died(self, death: threading.ExceptHookArgs) -> None:
+        """Record an exception that ends a thread. A program that sets a hook of its own deals with them itself."""
+        if os.getpid() == self.pid and not self._is_ending and not issubclass(death.exc_type, SystemExit):
+            self.simulation.cluster.recording.meta("thread_exception", _summary_of(death.exc_value))
+        self._plain_thread_hook(death)
 
     def _leave_status(self, status: int) -> None:
         """Write the status of an ending that skips the C library's exit handlers."""
@@ -87,6 +100,7 @@ class LifelongSimulation:
         _plain_exit(status)
 
     def _drain(self) -> None:
+        self._is_ending = True
         for number in (signal.SIGINT, signal.SIGTERM):  # Another signal gives up on the rest.
             with suppress(ValueError):
                 signal.signal(number, signal.SIG_DFL)
