@@ -6,7 +6,7 @@ views and indexes that a user has added under other names are no concern of npud
 
 import re
 import sqlite3
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import xxhash
@@ -22,6 +22,7 @@ def _without_comments(sql: str) -> str:
     return _QUOTED_OR_COMMENT.sub(r"\1", sql)
 
 
+@lru_cache(256)  # A command opens its trace several times.
 def fingerprint(sql: str) -> str:
     """Return a hash of a CREATE statement that ignores comments, spacing, quotes round names and an import's origin."""
     bare = _ADDED_ORIGIN.sub("", _without_comments(sql))

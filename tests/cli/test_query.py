@@ -163,3 +163,11 @@ def test_the_version_and_completion():
             "COMP_CWORD": str(len(words.split())),
         }
         assert npudbg(env=os.environ | typed).stdout.splitlines()[0] == offered
+
+
+def test_a_query_starts_without_the_libraries_that_it_does_not_use(demo):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    timings = npudbg("query", demo("race"), "SELECT 1", env=environment).stderr
+    imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
+    assert "sqlite3" in imported
+    assert not imported & {"msgspec", "numpy", "sqlite_utils", "charset_normalizer"}

@@ -2,11 +2,13 @@
 
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from npudbg.chips.cost import Cost
-from npudbg.chips.counters import Counter, Traffic
 from npudbg.trace.reader.file import TraceFile, as_tuple
 from npudbg.trace.rows import Launch, Operand, Plan, Task
+
+if TYPE_CHECKING:
+    from npudbg.chips.cost import Cost
 
 
 class LaunchLookups(TraceFile):
@@ -39,8 +41,11 @@ class LaunchLookups(TraceFile):
             raise self.damaged("a shape is not a list of whole numbers")
         return tuple(sizes)
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: Plan) -> "Cost":
         """Return the cost with which the plan was recorded."""
+        from npudbg.chips.cost import Cost  # A query starts sooner without the descriptions of chips.
+        from npudbg.chips.counters import Counter, Traffic
+
         sql = "SELECT * FROM _plan_counter WHERE plan_id = ?"
         counters = {metric: Counter(*terms) for _, metric, *terms in self.rows(sql, (plan.id,))}
         sql = "SELECT read_bytes, written_bytes, cold_bytes, cold_ns FROM _plan_traffic WHERE plan_id = ?"
