@@ -29,10 +29,11 @@ def _outcome(trace: Trace, task: Task) -> str:
     return f"failed with {error.code}" if error else task.status
 
 
-def _signature(trace: Trace, task: Task) -> str:
+def _signature(trace: Trace, task: Task, in_cards_words: bool) -> str:
     launch = trace.launch(task.launch_id)
+    title = trace.card_title(launch.plan) if in_cards_words else launch.plan.title
     shapes = ", ".join(f"{operand.dtype}{list(operand.shape)}" for operand in launch.operands)
-    return f"{launch.plan.title}({shapes})" if shapes else launch.plan.title
+    return f"{title}({shapes})" if shapes else title
 
 
 def _time_text(time_ns: int | None) -> str:
@@ -79,7 +80,8 @@ class TaskComparison:
         ran_without_inputs = other.status == "ok" and other.digest is None and "data_budget" in self.a.meta
         if one.status == "failed" and ran_without_inputs:
             return Mismatch("data", "failed, but its inputs are not recorded, so whether it would again is unknown")
-        in_a, in_b = _signature(self.a, one), _signature(self.b, other)
+        in_cards_words = self.a.is_imported != self.b.is_imported
+        in_a, in_b = _signature(self.a, one, in_cards_words), _signature(self.b, other, in_cards_words)
         if in_a != in_b:
             return Mismatch("task", self._contrast(f"is {in_a}", in_b))
         in_a, in_b = _outcome(self.a, one), _outcome(self.b, other)
@@ -170,7 +172,7 @@ def _operator_rows(a: Trace, b: Trace) -> list[dict[str, Any]]:
     """Return each operator's runs and time in both traces, the longest time first."""
     rows: dict[str, dict[str, Any]] = {}
     for side, trace in (("a", a), ("b", b)):
-        for operator in totals.operator_times(trace):
+        for operator in totals.operator_times(trace, by_card_type=a.is_imported != b.is_imported):
             blank = {"op_type": operator.name, "a_runs": 0, "b_runs": 0, "a_ns": 0, "b_ns": 0}
             row = rows.setdefault(operator.name, blank)
             row[f"{side}_runs"] = operator.runs

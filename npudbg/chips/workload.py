@@ -174,7 +174,8 @@ def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) 
         core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
         return Work(family, core, read, written, int(elements * steps), elements, dtype)
     if family == "matmul":
-        has_bias_first = re.match("aten::b?add", name)
+        starts_with_vector = len(inputs) == 3 and len(inputs[0].shape) == 1
+        has_bias_first = starts_with_vector or re.match("(aten::|aclnn(inplace)?)b?add", name)
         operations = _product(inputs[-2:] if has_bias_first else inputs, outputs)
     elif family == "convolution":
         operations = _convolution(name, inputs, outputs)

@@ -31,10 +31,15 @@ def _print_time(profile: "Profile") -> None:
         say("Each row leaves out the time before its device's first kernel or collective, and after its last.")
 
 
+def _with_card_type(group: dict[str, Any]) -> str:
+    """Return the group's name, and after it the type that a card's profile would list it under."""
+    return f"{group['name']} ({group['card_type']})" if group["card_type"] else str(group["name"])
+
+
 def _print_operators(groups: list[dict[str, Any]]) -> None:
     rows = [
         [
-            shortened(group["name"], _NAME_WIDTH),
+            shortened(_with_card_type(group), _NAME_WIDTH),
             f"{group['runs']:,}",
             duration(group["total_ns"]),
             f"{group['share']:.0%}",

@@ -46,14 +46,19 @@ def _task_rows(trace: Trace) -> Iterator[_Row]:
     about = lru_cache(20_000)(lambda launch_id: about_launch(trace.launch(launch_id)))
     for task in exports.tasks_by_start(trace, only_kernels_and_collectives=is_selective):
         stream = trace.stream(task.stream_id)
+        plan = trace.plan_of(task)
         cells = {
             "Device_id": stream.device,
             "Task ID": trace.hardware_id(task),
             "Stream ID": stream.number,
             **about(task.launch_id),
             **trace.task_counters(task),
-            "Op Name": trace.plan_of(task).name,
+            "Op Name": plan.name,
         }
+        if card := trace.card_kernel(plan.id):
+            cells |= {"Op Name": card.name, "OP Type": card.op_type}
+            if plan.resource != "aicpu":
+                cells["Task Type"] = card.core
         yield _Row(task.start_ns or 0, task.duration_ns or 0, cells)
 
 

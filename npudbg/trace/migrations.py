@@ -9,6 +9,7 @@ import sqlite3
 
 from sqlite_utils import Database, Migrations
 
+from npudbg.chips.card_names import card_kernel
 from npudbg.trace import definitions
 from npudbg.trace.format import FORMAT_VERSION, VIEWS, view_definitions
 from npudbg.trace.processes import command_line
@@ -47,6 +48,26 @@ def add_processes(db: Database) -> None:
             "exit_code": _number(meta.get("exit_code")),
         }
     )
+
+
+@_STEPS()
+def add_card_kernels(db: Database) -> None:
+    """Give the PyTorch operators in a trace of format 1 the names that a card's profile has for them."""
+    if _format_of(db) > 1:
+        return
+    db.execute(
+        "CREATE TABLE _card_kernel "
+        "(plan_id INTEGER PRIMARY KEY, name TEXT NOT NULL, op_type TEXT NOT NULL, core TEXT NOT NULL)"
+    )
+    plans = db.execute(
+        """SELECT p.id, p.op_type, sum(NOT o.is_output), sum(o.is_output)
+           FROM (SELECT plan_id, min(id) AS id FROM _launch GROUP BY plan_id) l
+           JOIN _plan p ON p.id = l.plan_id JOIN _operand o ON o.launch_id = l.id
+           WHERE p.op_type LIKE '%::%' GROUP BY p.id"""
+    )
+    for plan_id, op_type, inputs, outputs in plans.fetchall():
+        if card := card_kernel(str(op_type), inputs, outputs):
+            db.execute("INSERT INTO _card_kernel VALUES (?, ?, ?, ?)", [plan_id, *card])
 
 
 def _make_room(db: Database) -> None:

@@ -26,6 +26,13 @@ class Plan(NamedTuple):
     saturates: bool
 
 
+class CardKernel(NamedTuple):
+    plan_id: int
+    name: str
+    op_type: str
+    core: str
+
+
 class PlanCounter(NamedTuple):
     plan_id: int
     metric: str
@@ -226,6 +233,7 @@ class Collective(NamedTuple):
 TABLES: dict[type, str] = {
     CallMessage: "_call_message",
     Candidate: "_candidate",
+    CardKernel: "_card_kernel",
     Checkpoint: "_checkpoint",
     CheckpointPage: "_page",
     Collective: "_collective",

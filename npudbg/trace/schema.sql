@@ -51,6 +51,9 @@ CREATE TABLE _plan (
     saturates INTEGER NOT NULL
 );
 
+-- What a card's profile calls a simulated plan's kernel, where that is known.
+CREATE TABLE _card_kernel (plan_id INTEGER PRIMARY KEY, name TEXT NOT NULL, op_type TEXT NOT NULL, core TEXT NOT NULL);
+
 -- The columns after `metric` are those of chips.counters.Counter, and those of _plan_traffic of Traffic.
 CREATE TABLE _plan_counter (
     plan_id INTEGER, metric TEXT, value NOT NULL, per_cold_ns NOT NULL, per_shared_ns NOT NULL, over_ns NOT NULL,

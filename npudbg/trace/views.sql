@@ -48,7 +48,9 @@ CREATE VIEW tasks AS SELECT
     x.number AS execution,            -- which run of that model, from 1
     n.forward_stack_id AS forward_stack_id,  -- for a backward operator, the stack of its forward one; else NULL
     s.process_id AS process,          -- the `processes.id` that submitted it
-    r.rank AS rank                    -- that process's global rank; NULL outside a distributed job, or if unknown
+    r.rank AS rank,                   -- that process's global rank; NULL outside a distributed job, or if unknown
+    coalesce(c.name, p.name) AS card_name,        -- the kernel's name in a card's profile, if known; else its own
+    coalesce(c.op_type, p.op_type) AS card_type   -- the kernel's type in a card's profile, if known; else `op_type`
 FROM _task t
 LEFT JOIN _node n ON n.launch_id = t.launch_id
 LEFT JOIN _execution x ON x.call_id = t.call_id
@@ -56,6 +58,7 @@ LEFT JOIN _stream s ON s.id = t.stream_id
 LEFT JOIN _process r ON r.id = s.process_id
 LEFT JOIN _launch l ON l.id = t.launch_id
 LEFT JOIN _plan p ON p.id = l.plan_id
+LEFT JOIN _card_kernel c ON c.plan_id = l.plan_id
 LEFT JOIN _stack k ON k.id = t.stack_id;
 
 -- Runs of models and of captured graphs.

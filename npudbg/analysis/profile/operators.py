@@ -51,6 +51,8 @@ class Group(NamedTuple):
     bound: str | None
     flops: int = 0
     moved_bytes: int = 0
+    card_type: str | None = None
+    """The kernel's type in a card's profile, for a simulated operator of PyTorch or aclnn."""
 
 
 def _pipes_by_launch(trace: Trace) -> dict[int, dict[str, float]]:
@@ -138,7 +140,7 @@ def _flops_and_bytes(uses: Sequence[Use]) -> tuple[int, int]:
     return flops, moved_bytes
 
 
-def _group(name: str, uses: Sequence[Use]) -> Group:
+def _group(trace: Trace, name: str, uses: Sequence[Use]) -> Group:
     longest = max(uses, key=lambda use: use.longest_ns)
     plan = longest.launch.plan
     pipes = _weighted_pipes(uses)
@@ -155,6 +157,7 @@ def _group(name: str, uses: Sequence[Use]) -> Group:
         bound=bound_by(pipes, plan.resource),
         flops=flops,
         moved_bytes=moved_bytes,
+        card_type=card.op_type if (card := trace.card_kernel(plan.id)) else None,
     )
 
 
@@ -188,5 +191,5 @@ def grouped(schedule: Schedule, uses: Sequence[Use], grouping: str) -> list[Grou
     for use in uses:
         if not (collectives and use.launch.plan.name in PIECES_OF_COLLECTIVES):
             members[_group_name(trace, use, grouping)].append(use)
-    groups = [_group(name, own_uses) for name, own_uses in members.items()] + collectives
+    groups = [_group(trace, name, own_uses) for name, own_uses in members.items()] + collectives
     return sorted(groups, key=lambda group: (-group.total_ns, group.name))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from npudbg._core.engine import Action, Task
 from npudbg._core.traffic import Demand
+from npudbg.chips.card_names import card_kernel
 from npudbg.chips.cost import Cost
 from npudbg.diagnosis.codes import Code
 from npudbg.kernels.effects import Operand, Recipe
@@ -85,6 +86,9 @@ def _write_plan(recording: Recording, plan: Plan) -> None:
         recipe.saturates,
     )
     recording.write(row)
+    problem = recipe.problem
+    if card := card_kernel(recipe.op_type or "", len(problem.inputs), len(problem.outputs)):
+        recording.write(records.CardKernel(plan.id, *card))
     for metric, counter in cost.counters.items():
         recording.write(records.PlanCounter(plan.id, metric, *counter))
     if recipe.tiled:

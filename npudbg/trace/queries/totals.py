@@ -13,14 +13,15 @@ class OperatorTime(NamedTuple):
     total_ns: int
 
 
-def operator_times(trace: Trace) -> list[OperatorTime]:
+def operator_times(trace: Trace, by_card_type: bool = False) -> list[OperatorTime]:
     """Return the time of kernels by operator, and of copies and memsets by name, longest total first."""
-    sql = """SELECT coalesce(p.op_type, p.name), sum(runs), coalesce(sum(total_ns), 0)
+    sql = """SELECT coalesce(c.op_type, p.op_type, p.name), sum(runs), coalesce(sum(total_ns), 0)
              FROM (SELECT launch_id, count(*) AS runs, sum(end_ns - start_ns) AS total_ns FROM _task
                    WHERE status IN (0, 1) GROUP BY launch_id) t
              JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
+             LEFT JOIN _card_kernel c ON c.plan_id = p.id AND ?
              WHERE p.kind IN ('kernel', 'copy', 'memset', 'collective') GROUP BY 1 ORDER BY 3 DESC, 1"""
-    return trace.all(OperatorTime, sql)
+    return trace.all(OperatorTime, sql, by_card_type)
 
 
 def peak_memory(trace: Trace) -> int:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from npudbg.chips.card_names import CardKernel
 from npudbg.trace.reader.file import TraceFile, as_tuple
 from npudbg.trace.rows import Launch, Operand, Plan, Task
 
@@ -16,6 +17,7 @@ class LaunchLookups(TraceFile):
         super().__init__(path)
         self.launch = lru_cache(20_000)(self._launch)
         self.plan = lru_cache(20_000)(self._plan)
+        self.card_kernel = lru_cache(20_000)(self._card_kernel)
 
     def plan_of(self, task: Task) -> Plan:
         return self.launch(task.launch_id).plan
@@ -23,6 +25,15 @@ class LaunchLookups(TraceFile):
     def _plan(self, plan_id: int) -> Plan:
         plan = self._required(Plan, "_plan", plan_id)
         return plan._replace(attrs=self.parse(str(plan.attrs)))
+
+    def _card_kernel(self, plan_id: int) -> CardKernel | None:
+        """Return what a card's profile calls a simulated plan's kernel, or None if that is not known."""
+        return self.one(CardKernel, "SELECT name, op_type, core FROM _card_kernel WHERE plan_id = ?", plan_id)
+
+    def card_title(self, plan: Plan) -> str:
+        """Return the plan's title as a card's profile has it."""
+        card = self.card_kernel(plan.id)
+        return card.op_type if card else plan.title
 
     def _launch(self, launch_id: int) -> Launch:
         _, plan_id, signal_id = self._required(as_tuple, "_launch", launch_id)

@@ -138,6 +138,7 @@ def _facts(trace: Trace, task: Task, plan: Plan) -> Iterator[Line]:
         "operator": span.name if span else None,
         "call": trace.name(call.name_id) if call else None,
         "kernel": plan.name if plan.op_type else None,
+        "on a card": card.name if (card := trace.card_kernel(plan.id)) else None,
         "workspace": size(plan.workspace_bytes) if plan.workspace_bytes else None,
     }
     facts |= {name: str(value) for name, value in plan.attrs.items() if value is not False}
