@@ -1,14 +1,17 @@
 """torch_npu's caching allocator, its expandable segments, and the store of a stream-ordered pool."""
 
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from npudbg._core.allocator cimport INDEXES, MIB, NORMAL_ONLY, PAGE, UNPADDED, Allocator, Budget
 from npudbg._core.blocks cimport Block, __builtin_clzll, bin_from, find, round_up
+from npudbg._core.tally cimport INACTIVE_SPLIT, INACTIVE_SPLIT_BYTES, Tally
 
 from npudbg._core.allocator import BestFit
 
 cdef uint64_t UNLIMITED = 1ULL << 62
 cdef uint64_t GIB = 1ULL << 30
+FIRST_PRIVATE_STREAM = 1 << 30
+"""From here on, the number of a stream stands for one stream's part of a private pool."""
 
 cdef enum:
     SIZE_BANDS = 16  # The doublings from 1 MiB up, each of which can have its own rounding.
@@ -17,6 +20,10 @@ cdef enum:
 cdef inline bint is_small(uint64_t key) noexcept:
     """Whether a key is of the small pool."""
     return key & 1
+
+
+cdef inline bint is_private(uint64_t key) noexcept:
+    return key >> 31
 
 
 cdef inline bint is_whole(const Block *block) noexcept:
@@ -39,12 +46,16 @@ cdef class Caching(Allocator):
 
     A block's key is twice its stream, plus 1 for the small pool. docs/memory.md describes the options.
     `placements` may list the (address, size) that the driver gave each segment in a recorded run.
+    A private pool keeps its free segments until its streams' numbers are put in `released`.
     """
 
     tiers = ("large", "small")
     cdef public list placements
-    cdef readonly uint64_t allowed
-    cdef uint64_t max_split, non_split_slack, large_segment, segment_step, collect_above, ticks
+    cdef public set released
+    cdef public Tally tally
+    cdef readonly uint64_t allowed, max_split, retries
+    cdef double collection_threshold
+    cdef uint64_t non_split_slack, large_segment, segment_step, collect_above, ticks
     cdef uint64_t[SIZE_BANDS] divisions
     cdef bint fails_at_once
     cdef Allocator addresses
@@ -62,12 +73,38 @@ cdef class Caching(Allocator):
         for band, steps in enumerate(roundup_power2_divisions[:SIZE_BANDS]):
             self.divisions[band] = steps
         self.max_split = UNLIMITED if max_split_size_mb is None else int(max_split_size_mb * MIB)
-        self.allowed = UNLIMITED if memory_fraction is None else int(memory_fraction * budget.capacity)
+        self.allowed = UNLIMITED
         self.collect_above = UNLIMITED
-        if garbage_collection_threshold and memory_fraction is not None:
-            self.collect_above = int(garbage_collection_threshold * self.allowed)
+        self.collection_threshold = garbage_collection_threshold or 0
+        if memory_fraction is not None:
+            self.limit_to(memory_fraction)
         self.placements = []
         self.placed = set()
+        self.released = set()
+
+    def limit_to(self, fraction):
+        """Reserve no more than this fraction of the device from now on."""
+        self.allowed = int(fraction * self.budget.capacity)
+        if self.collection_threshold:
+            self.collect_above = int(self.collection_threshold * self.allowed)
+
+    cdef bint _has_segments(self, uint64_t key) noexcept:
+        """Whether the blocks of this key lie in segments that can only be released whole."""
+        return True
+
+    cdef void _count_split(self, uint64_t key, int64_t blocks, int64_t size) noexcept:
+        """Count a change in the free blocks that are only a part of their segment."""
+        if self._has_segments(key):
+            self.tally.change(INACTIVE_SPLIT, is_small(key), blocks)
+            self.tally.change(INACTIVE_SPLIT_BYTES, is_small(key), size)
+
+    cdef Block *_counted_cut(self, Block *block, uint64_t size) except NULL:
+        cdef uint64_t before = block.size
+        cdef bint was_split = not is_whole(block)
+        block = self._cut(block, size)
+        cdef int64_t rest = before - block.size
+        self._count_split(block.key, <int>(rest > 0) - <int>was_split, rest - (<int64_t>before if was_split else 0))
+        return block
 
     cdef int _tier(self, Block *block) noexcept:
         return block.key & 1
@@ -104,9 +141,12 @@ cdef class Caching(Allocator):
             if block == NULL and self._release_oversize(key, size):
                 block = self._grown(key, size)
             if block == NULL:
+                self.retries += 1
                 self.trim()
                 block = self._grown(key, size)
-        return NULL if block == NULL else self._cut(block, size)
+        if block == NULL:
+            return NULL
+        return self._cut(block, size) if self.tally is None else self._counted_cut(block, size)
 
     cdef Block *_cached(self, uint64_t key, uint64_t size) noexcept:
         """Return the cached block that serves a request, or NULL. max_split_size_mb rules out those far too large."""
@@ -154,14 +194,23 @@ cdef class Caching(Allocator):
         return self.new_block(key, address, size)
 
     cdef int _give(self, Block *block) except -1:
+        cdef int64_t size = block.size
+        cdef int neighbours = 0
+        if self.tally is not None:
+            neighbours += block.lower != NULL and not block.lower.used
+            neighbours += block.higher != NULL and not block.higher.used
         block = self.merged(block)
+        if self.tally is not None and is_whole(block):
+            self._count_split(block.key, -neighbours, size - <int64_t>block.size)
+        elif self.tally is not None:
+            self._count_split(block.key, 1 - neighbours, size)
         block.freed_at = self.ticks
         self.add_free(block)
         return 0
 
     cdef int _release(self, Block *block) except -1:
         """Give a free block back to the device, if it is a whole segment."""
-        if is_whole(block):
+        if is_whole(block) and (not is_private(block.key) or block.key // 2 in self.released):
             self.remove_free(block)
             self.unreserve(block.key & 1, block.address, block.size)
             if block.address in self.placed:
@@ -212,7 +261,8 @@ cdef class Caching(Allocator):
 cdef class Expandable(Caching):
     """Expandable segments: each stream and pool has one long range of addresses, whose pages are mapped on demand.
 
-    Unmapped blocks sit in the same index with rank 0, so they come out in address order.
+    Unmapped blocks sit in the same index with rank 0, so they come out in address order. Private pools keep to
+    plain segments, since a range for each of many graphs would use up the device's addresses.
     """
 
     cdef uint64_t large_page, base_alignment
@@ -223,6 +273,9 @@ cdef class Expandable(Caching):
         self.large_page = round_up(int(options.get("large_segment_size_mb", segment_size_mb)) * MIB, self.segment_step)
         self.base_alignment = max(int(base_addr_aligned_kb) * 1024, 1)
         self.starts = {}
+
+    cdef bint _has_segments(self, uint64_t key) noexcept:
+        return is_private(key)
 
     cdef uint64_t _page_bytes(self, uint64_t key) noexcept:
         return PAGE if is_small(key) else self.large_page
@@ -239,6 +292,8 @@ cdef class Expandable(Caching):
         return block
 
     cdef Block *_cut(self, Block *block, uint64_t size) except NULL:
+        if is_private(block.key):
+            return Caching._cut(self, block, size)
         cdef uint64_t gap = round_up(block.address, self.base_alignment) - block.address
         if size >= PAGE and gap and gap + size <= block.size:
             block = self.split(block, gap)
@@ -275,6 +330,8 @@ cdef class Expandable(Caching):
 
     cdef Block *_grown(self, uint64_t key, uint64_t size) except? NULL:
         """Map pages until a free block is large enough, and return it."""
+        if is_private(key):
+            return Caching._grown(self, key, size)
         cdef uint64_t wanted
         cdef uint64_t page = self._page_bytes(key)
         cdef Block *block = self._free_run(key, size)
@@ -296,6 +353,8 @@ cdef class Expandable(Caching):
 
     cdef int _release(self, Block *block) except -1:
         """Unmap the whole pages within a free block."""
+        if is_private(block.key):
+            return Caching._release(self, block)
         cdef uint64_t page = self._page_bytes(block.key)
         cdef uint64_t base = self.starts[block.key]
         cdef uint64_t start = base + round_up(block.address - base, page)

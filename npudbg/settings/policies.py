@@ -17,6 +17,7 @@ POLICIES: dict[str, type[Allocator]] = {
     "caching": Caching,
     "expandable": Expandable,
 }
+LEAST_FRACTION = 0.000001
 _SIZE_BANDS = 16
 _MOST_MIB = 1 << 30
 
@@ -82,7 +83,7 @@ OPTIONS = {
     "max_split_size_mb": _Option(("caching",), partial(number_from, 20, _MOST_MIB)),
     "max_non_split_rounding_mb": _Option(("caching",), partial(number_from, 1, _MOST_MIB)),
     "garbage_collection_threshold": _Option(_BOTH, partial(number_from, 0.000001, 0.999999)),
-    "memory_fraction": _Option(_BOTH, partial(number_from, 0.000001, 1)),
+    "memory_fraction": _Option(_BOTH, partial(number_from, LEAST_FRACTION, 1)),
     "large_segment_size_mb": _Option(_BOTH, partial(number_from, 11, 1 << 20)),
     "roundup_power2_divisions": _Option(_BOTH, _divisions),
     "page_size": _Option(_BOTH, _page_size),

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from npudbg.frontends.pytorch import private
+
 _NARROW = re.compile(
     r"_?conv.*|prelu|addmm|addmv|addr|matmul|einsum|mm|mv|linalg_vecdot|linear|addbmm|baddbmm|bmm|chain_matmul|"
     r"linalg_multi_dot|.*_cell|.*scaled_dot_product.*"
@@ -14,7 +16,7 @@ _NARROW = re.compile(
 _WIDEST = re.compile(r"addcdiv|addcmul|atan2|bilinear|cross|v?dot|grid_sampler|index_put|tensordot|scatter_add")
 _weights = threading.local()
 """The casts of weights that this thread's outermost autocast scope has made."""
-_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEYS = private.DispatchKeySet(private.DispatchKey.AutocastPrivateUse1)
 
 
 def _is_eligible(value: Any) -> bool:
@@ -28,7 +30,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
         return [_cast(item, dtype) for item in value]
     if not _is_eligible(value) or value.dtype == dtype:
         return value
-    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
+    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not private.is_view(value)
     if not (is_weight and torch.is_autocast_cache_enabled()):
         return value.to(dtype)
     casts = vars(_weights)
@@ -50,7 +52,7 @@ def follow_scopes() -> None:
 
 
 def _run_in(dtype: torch.dtype, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+    with private.without_dispatch_keys(_KEYS):
         return op(*_cast(list(arguments), dtype), **keywords)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from npudbg._core.calls import active_gate
 from npudbg.frontends.pytorch.session import current, plain_entry
 from npudbg.runtime.ops import spans
 
@@ -39,7 +40,16 @@ def is_available() -> bool:
     return True
 
 
-is_initialized = is_available
+def is_initialized() -> bool:
+    return active_gate() is not None and bool(current().accounts)
+
+
+def index_of(device: Any) -> int:
+    return current().index(device)
+
+
+def existing(device: Any) -> int:
+    return current().index(device)
 
 
 def _is_in_bad_fork() -> bool:

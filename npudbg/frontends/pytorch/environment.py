@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from npudbg.errors import NpudbgError
-from npudbg.settings.policies import OPTIONS, number_from, parse_option, parse_policy, split_settings
+from npudbg.settings.policies import LEAST_FRACTION, OPTIONS, number_from, parse_option, parse_policy, split_settings
 from npudbg.text import suggestion
 
+OTHER_ALLOCATORS = "Choose among the simulated allocators with --allocator or PYTORCH_NPU_ALLOC_CONF."
 _VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _SWITCHES = (
     "expandable_segments",
@@ -21,7 +22,6 @@ _SWITCHES = (
 _PINNED_SIZES = ("pinned_reserve_segment_size_mb", "pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
 _FRACTION = "per_process_memory_fraction"
 _KEYS = {*_SWITCHES, *_PINNED_SIZES, _FRACTION, *OPTIONS}
-_LEAST_FRACTION = 0.000001
 _BACKENDS_THAT_GO_ON = ("mlir", "default", "triton_experimental")
 
 
@@ -83,7 +83,7 @@ def _policy(given: dict[str, str], is_expandable: bool, has_giant_pages: bool) -
         raise NpudbgError("max_split_size_mb does not go together with expandable_segments.")
     options = {key: value for key, value in given.items() if key in OPTIONS and name in OPTIONS[key].policies}
     if _FRACTION in given:
-        options["memory_fraction"] = f"{max(float(given[_FRACTION]), _LEAST_FRACTION):g}"
+        options["memory_fraction"] = f"{max(float(given[_FRACTION]), LEAST_FRACTION):g}"
     if not has_giant_pages:
         options.pop("page_size", None)
     policy = ",".join([name, *(f"{key}={value}" for key, value in options.items())])

@@ -7,7 +7,6 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from npudbg.frontends.pytorch import (
     Unsupported,
@@ -17,6 +16,7 @@ from npudbg.frontends.pytorch import (
     fused,
     memory,
     patches,
+    private,
     randomness,
     streams,
 )
@@ -89,7 +89,7 @@ def _device_module() -> ModuleType:
     members["config"] = SimpleNamespace(allow_internal_format=False)
     members["_utils"] = SimpleNamespace(_get_device_index=lambda device, *_, **__: current().index(device))
     module = _module("torch.npu", members)
-    _setup_privateuseone_for_python_backend("npu", module, device_guard=backward.Guard())
+    private.set_up_python_backend("npu", module, device_guard=backward.Guard())
     backward.raise_again()
     dispatch.register()
     patches.apply()

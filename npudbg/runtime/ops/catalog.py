@@ -2,6 +2,7 @@
 
 from npudbg.runtime.ops import (
     affinity,
+    caches,
     callbacks,
     collectives,
     copies,
@@ -16,6 +17,20 @@ from npudbg.runtime.ops import (
 )
 from npudbg.runtime.ops.recorded import REGISTERED
 
-FAMILIES = affinity, callbacks, collectives, copies, devices, events, executions, graphs, memory, pools, spans, streams
+FAMILIES = (
+    affinity,
+    caches,
+    callbacks,
+    collectives,
+    copies,
+    devices,
+    events,
+    executions,
+    graphs,
+    memory,
+    pools,
+    spans,
+    streams,
+)
 """The modules that define operations. Importing one registers them."""
 OPERATIONS = REGISTERED

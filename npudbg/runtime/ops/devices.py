@@ -8,6 +8,7 @@ from npudbg.runtime.device import faults
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.ops import events, ledger, memory, spans, streams
 from npudbg.runtime.ops.recorded import operation
+from npudbg.runtime.state.books import Books
 from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.objects import Context
 from npudbg.runtime.state.process import HostThread
@@ -117,6 +118,7 @@ def attach_framework(me: HostThread, allocator: str) -> None:
     if not (share.main.caches or share.main.allocator.reserved_bytes):
         share.use_allocator(allocator)
         me.cluster.recording.meta("framework_allocator", allocator)
+    share.books = share.books or Books(share)
 
 
 @operation("devices.reset_device")

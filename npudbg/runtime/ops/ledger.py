@@ -57,8 +57,6 @@ def note(
         recording.write(records.Pool(pool_id, device, pool))
     if allocation:
         stream_key = allocation.stream_key
-    if share and share.on_memory_event:
-        share.on_memory_event(action, pool, address, size_bytes, stream_key, me.call.stack_id)
     event = records.MemoryEvent(
         recording.next_id(records.MemoryEvent),
         me.clock_ns,
@@ -74,6 +72,8 @@ def note(
         stream_key,
     )
     recording.write(event)
+    if share and share.books:
+        share.books.note(event, pool)
     return event.id
 
 
@@ -116,6 +116,7 @@ def begin_life(
     purpose: str = "buffer",
     stream: Stream | None = None,
     source: Pool | None = None,
+    private_key: int = 0,
 ) -> Allocation:
     """Make a block an allocation. Without a `source` it counts towards no device's total."""
     cluster = me.cluster
@@ -135,7 +136,7 @@ def begin_life(
     )
     if stream:
         allocation.stream = stream.number
-        allocation.stream_key = stream.key
+        allocation.stream_key = private_key or stream.key
     if context and source:
         context.allocations[address] = allocation
         context.device.allocations[address] = allocation
@@ -214,14 +215,17 @@ def take(
     pages: int = Pages.HUGE_FIRST,
     purpose: str = "buffer",
     stream: Stream | None = None,
+    key: int | None = None,
 ) -> Allocation | None:
-    """Allocate from the pool. Return None if it has no room."""
-    found = pool.allocator.allocate(size_bytes, stream.key if stream else 0, pages)
+    """Allocate from the pool. Return None if it has no room. A private pool's `key` takes the place of the stream's."""
+    if key is None:
+        key = stream.key if stream else 0
+    found = pool.allocator.allocate(size_bytes, key, pages)
     note_changes(me, pool)
     if found is None:
         return None
     address, actual_bytes, tier = found
-    return begin_life(me, context, pool.tier_name(tier), address, actual_bytes, size_bytes, purpose, stream, pool)
+    return begin_life(me, context, pool.tier_name(tier), address, actual_bytes, size_bytes, purpose, stream, pool, key)
 
 
 def out_of_memory(me: HostThread, pool: Pool, size_bytes: int, stream: Stream | None, injected: bool) -> NpuError:

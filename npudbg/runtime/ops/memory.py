@@ -69,13 +69,18 @@ def _take(
     share = context.share
     if purpose == "buffer" and injector_of(me.cluster).refuses_allocation(share.device.number):
         raise ledger.out_of_memory(me, pool, size_bytes, stream, injected=True)
-    had_deferred = bool(share.deferred)
+    private = share.private_pools
+    key = private.key_for(me, stream) if private.routes and stream else None
+    had_deferred = bool(share.deferred) and not private.is_capturing  # Captured users of a block have yet to run.
     if had_deferred:
         _reclaim_finished(me, share)
-    allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream)
+    allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream, key)
     if allocation is None and had_deferred:
         _reclaim_all(me, share)
-        allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream)
+        allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream, key)
+    for lender in private.lenders:
+        if allocation is None and stream and (key := private.keys.get((lender, stream.key))):
+            allocation = ledger.take(me, context, pool, size_bytes, pages, purpose, stream, key)
     if allocation is None:
         raise ledger.out_of_memory(me, pool, size_bytes, stream, injected=False)
     return allocation
@@ -202,7 +207,8 @@ def record_stream(me: HostThread, place: Place, stream_handle: int) -> None:
     allocation = share.allocation_from(place.address or 0) if share else None
     if share is None or allocation is None or allocation.source is not share.main:
         raise NpuError(Code.PARAM_INVALID, "the pointer is not the start of a live allocation of the main pool")
-    is_own = allocation.context is stream.context and allocation.stream_key == stream.key
+    _, stream_key = share.private_pools.owner_of(allocation.stream_key)
+    is_own = allocation.context is stream.context and stream_key == stream.key
     if not is_own and stream not in allocation.users:
         allocation.users.append(stream)
 

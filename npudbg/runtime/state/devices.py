@@ -12,12 +12,13 @@ from npudbg._core.engine import Resource, Task
 from npudbg._core.ids import IdPool
 from npudbg._core.memory import SparseMemory
 from npudbg._core.traffic import Bus
+from npudbg.runtime.state.private_pools import PrivatePools
 from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
 from npudbg.settings.options import Options
 from npudbg.settings.policies import parse_policy
-from npudbg.trace.rows import MemoryAction
 
 if TYPE_CHECKING:
+    from npudbg.runtime.state.books import Books
     from npudbg.runtime.state.objects import Allocation, Context, Stream
     from npudbg.runtime.state.process import HostThread, Process
 
@@ -96,8 +97,9 @@ class DeviceShare:
         """Allocations that went with their context, and that the program may still free."""
         self.after_sync: dict[int, Callable[[HostThread, Stream], None]] = {}
         """What each stream-ordered pool does after a sync, by the pool's handle."""
-        self.on_memory_event: Callable[[MemoryAction, str, int | None, int, int, int], object] | None = None
-        """Hears the action, pool, address, size, stream key and stack of each memory event."""
+        self.private_pools = PrivatePools()
+        self.books: Books | None = None
+        """What a framework shows of its allocator."""
         self.peers: set[int] = set()
         self.saturates = not process.cluster.chip.features.inf_nan
         self.has_framework = False
@@ -110,6 +112,7 @@ class DeviceShare:
 
     def use_allocator(self, text: str) -> None:
         policy = parse_policy(text)
+        self.policy = text
         self.main = Pool(self, policy.name, policy.build(self.device.budget), policy.caches)
 
     def allocation_from(self, address: int) -> Allocation | None:

@@ -156,9 +156,9 @@ def test_a_generic_stream_of_the_cpu_is_pytorchs_own():
         (torch_npu, "npu_no_such_operator"),
         (torch_npu, "npu_add_rms_norm"),
         (torch_npu, "install"),
-        (torch_npu.profiler, "profile"),
+        (torch_npu.profiler, "nothing"),
         (torch.npu, "NPUGraph"),
-        (torch.npu.memory, "MemPool"),
+        (torch.npu.memory, "nothing"),
         (torch.npu.amp, "nothing"),
     ],
 )
