@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npudbg.frontends.pytorch import private
+from npudbg.kernels.pytorch import private
 
 _NARROW = re.compile(
     r"_?conv.*|prelu|addmm|addmv|addr|matmul|einsum|mm|mv|linalg_vecdot|linear|addbmm|baddbmm|bmm|chain_matmul|"

@@ -16,11 +16,11 @@ from npudbg.frontends.pytorch import (
     fused,
     memory,
     patches,
-    private,
     randomness,
     streams,
 )
 from npudbg.frontends.pytorch.session import current
+from npudbg.kernels.pytorch import private
 
 _STREAMS = "Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"
 _RANDOM = "manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state"

@@ -5,12 +5,12 @@ import re
 import pytest
 from support import ROOT
 
-FRONT_END = ROOT / "npudbg" / "frontends" / "pytorch"
+SOURCES = sorted(ROOT.glob("npudbg/*/pytorch/**/*.py"))
 
 
 @pytest.fixture(scope="module")
 def private():
-    from npudbg.frontends.pytorch import private
+    from npudbg.kernels.pytorch import private
 
     return private
 
@@ -26,7 +26,7 @@ def test_pytorch_has_every_private_name_that_is_used(private):
 
 
 def test_the_list_has_just_the_names_that_are_used(private):
-    sources = "".join(path.read_text() for path in FRONT_END.rglob("*.py"))
+    sources = "".join(path.read_text() for path in SOURCES)
     used = set(re.findall(r"\bprivate\.(\w+)", sources))
     assert used - {*private.NAMES, *vars(private)} == set()
     assert set(private.NAMES) - used == set()

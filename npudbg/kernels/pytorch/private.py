@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that the front end uses, so that a new PyTorch breaks this module only.
+"""Every private name of PyTorch that npudbg uses, so that a new PyTorch breaks this module only.
 
 `NAMES` gives each one a plain name here and its path in `torch`. They are looked up on first use, since some lie in
 modules that are slow to import. A test names those that the installed PyTorch lacks.
