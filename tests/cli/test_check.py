@@ -21,6 +21,7 @@ ERRORS = {
     "poisoned-request": "out-of-bounds",
     "mismatch": "collective-mismatch deadlock",
     "record-stream": "use-after-free",
+    "tour": "out-of-bounds",
 }
 
 

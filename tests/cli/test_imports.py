@@ -76,9 +76,9 @@ def test_a_snapshot_that_starts_mid_run_gets_its_verdict_and_its_screen():
     assert "fragmentation" in dumps.dumps(trace, 1)[0]["message"]
 
     async def script(ui):
-        assert "Pools at event 5" in ui.text
+        assert "Memory at event 4" in ui.text
         await ui.press("P")
-        assert "Pools at event 1" in ui.text
+        assert "Memory at event 1" in ui.text
         assert "11 MiB" in ui.text
 
     drive(app_for(trace.path), script)
