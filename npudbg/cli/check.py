@@ -20,6 +20,7 @@ from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_p
 from npudbg.errors import NpudbgError
 from npudbg.formats.detect import kind_of
 from npudbg.formats.files import Source
+from npudbg.runner.programs import is_command
 from npudbg.settings.options import Options
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
@@ -31,9 +32,10 @@ _MOST_SEEDS_SHOWN = 8
 _NOT_COMPARED = {"printed": "printed text", "downloads": "downloaded data", "exit_code": "exit status"}
 
 
-def _is_trace(path: Path) -> bool:
+def _is_trace(word: str) -> bool:
     """Return whether the path is a trace or something to import, and not a program. A program may have no suffix."""
-    if path.suffix.lower() in (".py", ".ipynb"):
+    path = Path(word)
+    if path.suffix.lower() in (".py", ".ipynb") or is_command(word):
         return False
     if path.suffix or not path.is_file():
         return True
@@ -155,7 +157,7 @@ def command(program: str, arguments: tuple[str, ...], **given: Any) -> int:
     The exit status is 1 for an error finding, for a seed that changes a result, or if the run is not whole: the
     program failed or was killed, or the trace of one of its processes is missing.
     """
-    is_trace = _is_trace(Path(program))
+    is_trace = _is_trace(program)
     if is_trace and arguments:
         return _run_with_trailing_options(arguments)
     if is_trace and (unused := given_run_options()):

@@ -10,7 +10,7 @@ from npudbg.cli.output import note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.cli.session import batch_options, check_mode, drive
 from npudbg.runner.live import LiveRun
-from npudbg.runner.run import check_program
+from npudbg.runner.programs import find_program
 from npudbg.settings.options import Options
 from npudbg.trace.reader import Trace
 
@@ -32,7 +32,7 @@ def command(
 
     Quitting ends the program and keeps its trace. With --batch its output goes to stderr.
     """
-    check_program(program)
+    find_program(program, arguments)
     check_mode(batch, lines, as_json)
     from npudbg.debugger.language import Debugger
 

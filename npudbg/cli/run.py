@@ -56,7 +56,8 @@ def _closing_notes(path: Path, options: Options) -> None:
 def command(program: str, arguments: tuple[str, ...], options: Options, output: Path | None, force: bool) -> int:
     """Run a program on the simulated runtime, and record it.
 
-    Options stand before PROG.py; what follows it goes to the program. The exit status is the program's.
+    PROG.py may be any command: a Python or shell script, -m MODULE, an executable, or a name on the search path such
+    as torchrun. Options stand before it; what follows it goes to the program. The exit status is the program's.
     """
     run = Run(program, arguments, options, output, force)
     with ProgressLine() as progress:

@@ -11,6 +11,7 @@ from npudbg.chips.catalog import DEFAULT_CHIP, chip_names
 from npudbg.chips.topology import load_server
 from npudbg.cli.output import among, force_option, output_option
 from npudbg.errors import NpudbgError
+from npudbg.runner.programs import MODULE
 from npudbg.settings.options import Options, chip_with
 from npudbg.text import parse_duration, parse_size
 
@@ -76,6 +77,7 @@ _DECORATORS = [
         multiple=True,
         help="Load the second file where the program loads the first. May be repeated.",
     ),
+    click.option("-m", "is_module", is_flag=True, help="PROG.py is the name of a module, as in `python -m`."),
     click.argument("program", metavar="PROG.py", type=click.Path(readable=False)),
     click.argument("arguments", nargs=-1, type=click.UNPROCESSED),
 ]
@@ -85,7 +87,7 @@ def given_run_options(leave_out: Sequence[str] = ()) -> list[str]:
     """Return the run options that were given on this command line, as words for another command line."""
     context = click.get_current_context()
     bare_command = click.command()(runs_a_program(lambda: None))
-    names = {parameter.name for parameter in bare_command.params} - set(leave_out)
+    names = {parameter.name for parameter in bare_command.params} - {"is_module", *leave_out}
     words = []
     for parameter in context.command.params:
         name = parameter.name or ""
@@ -129,8 +131,11 @@ def runs_a_program(command: Command) -> Command:
         sample_interval: str | None,
         models: tuple[str, ...],
         topology: str | None,
+        is_module: bool,
         **rest: Any,
     ) -> Any:
+        if is_module:
+            rest |= {"program": MODULE, "arguments": (rest["program"], *rest["arguments"])}
         options = Options(
             chip=chip_with(chip, None if hbm is None else parse_size(hbm)),
             devices=devices,

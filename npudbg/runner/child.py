@@ -2,53 +2,80 @@
 
 import mmap
 import os
+import runpy
 import signal
 import sys
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from types import ModuleType, TracebackType
 
 import msgspec
 
 from npudbg._core.lifeline import die_at_end_of
 from npudbg._core.records import Recorder
-from npudbg.frontends import standins
 from npudbg.runner.job import Job
+from npudbg.runner.programs import MODULE, STANDINS, with_standins
 from npudbg.runtime.host.lifetime import LifelongSimulation
 from npudbg.trace.recording import is_own_frame
 
 
 class Child:
+    """Hosts the run's engine in this process."""
+
     def __init__(self, job: Job) -> None:
-        die_at_end_of(job.lifeline_fd)
-        os.set_inheritable(job.lifeline_fd, False)
-        self.lifelong = LifelongSimulation(job.options, Recorder(mmap.mmap(job.buffer_fd, 0)))
+        descriptors = job.descriptors
+        for descriptor in descriptors:
+            if descriptor is not None:
+                os.set_inheritable(descriptor, False)
+        die_at_end_of(descriptors.lifeline)
+        self.lifelong = LifelongSimulation(job.options, Recorder(mmap.mmap(descriptors.buffer, 0)))
         self.simulation = self.lifelong.simulation
-        os.close(job.buffer_fd)
+        os.close(descriptors.buffer)
         self.recording = self.simulation.cluster.recording
         self.control = None
-        if job.control_fd is not None:
+        if descriptors.control is not None:
             from npudbg.runner.control import Control  # A run that nobody debugs starts sooner without it.
 
-            self.control = Control(self.simulation, job.control_fd)
+            self.control = Control(self.simulation, descriptors.control)
             os.register_at_fork(after_in_child=self.control.detach)
 
-    def run(self, program: str, arguments: list[str]) -> None:
-        """Run the program as `python PROG.py` does."""
-        path = os.path.abspath(program)
-        sys.argv = [program, *arguments]
-        sys.path[:0] = [os.path.dirname(os.path.realpath(path)), str(Path(standins.__file__).parent)]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.path[1], os.environ.get("PYTHONPATH"))))
-        loader = SourceFileLoader("__main__", path)
-        sys.modules["__main__"] = ModuleType("__main__")
-        namespace = vars(sys.modules["__main__"])
-        namespace.update(__file__=path, __loader__=loader, __cached__=None, __builtins__=sys.modules["builtins"])
-        self.recording.meta("program_file", path)
-        self.recording.keep_source(path)
+    def _begin(self, program_file: str | None) -> None:
+        if program_file:
+            self.recording.meta("program_file", program_file)
+            self.recording.keep_source(program_file)
         if self.control:
             self.control.pause("start")
+
+    def adopt(self) -> None:
+        """Take over a program that is running already."""
+        self._begin(getattr(sys.modules.get("__main__"), "__file__", None))
+
+    def _run_file(self, program: str, arguments: list[str]) -> None:
+        path = os.path.abspath(program)
+        sys.argv = [program, *arguments]
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        loader = SourceFileLoader("__main__", path)
+        namespace = vars(sys.modules["__main__"])
+        namespace.update(__file__=path, __loader__=loader, __cached__=None)
+        self._begin(path)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+
+    def _run_module(self, name: str, arguments: list[str]) -> None:
+        sys.argv = [MODULE, *arguments]
+        sys.path.insert(0, os.getcwd())
+        self._begin(None)
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+    def run(self, first: str, *rest: str) -> None:
+        """Run the program as `python` does with these arguments."""
+        sys.path.insert(0, STANDINS)
+        os.environ.update(with_standins(os.environ))
+        sys.modules["__main__"] = ModuleType("__main__")
+        vars(sys.modules["__main__"])["__builtins__"] = sys.modules["builtins"]
         try:
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+            if first == MODULE:
+                self._run_module(rest[0], list(rest[1:]))
+            else:
+                self._run_file(first, list(rest))
         except SystemExit:
             raise
         except BaseException as error:
@@ -71,5 +98,5 @@ def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
 
 
 def main() -> None:
-    job, program, *arguments = sys.argv[1:]
-    Child(msgspec.json.decode(job, type=Job)).run(program, arguments)
+    job, *words = sys.argv[1:]
+    Child(msgspec.json.decode(job, type=Job)).run(*words)

@@ -2,10 +2,9 @@
 
 import mmap
 import os
-import re
 import select
-import shlex
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,36 +18,15 @@ import msgspec
 
 from npudbg.errors import NpudbgError
 from npudbg.runner.descendants import Descendants
-from npudbg.runner.job import Job
-from npudbg.runtime.host.run_folder import RUN_FOLDER
+from npudbg.runner.job import Descriptors, Job
+from npudbg.runner.programs import find_program, with_standins
+from npudbg.runtime.host.run_folder import RUN_FOLDER, pid_behind, socket_address
 from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
 
-_NOTEBOOK_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(cells|metadata|nbformat)"\s*:')
 _IDLE_S = 0.02
 _INTERRUPT_ECHO_S = 0.3
-
-
-def check_program(program: str) -> None:
-    path = Path(program)
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "does not exist"
-        raise NpudbgError(f"The program {program} {problem}. Pass the path of a Python script.")
-    try:
-        with path.open("rb") as file:
-            start = file.read(512)
-    except OSError as error:
-        raise NpudbgError(f"Cannot read the program {program}: {error.strerror}.") from None
-    if start.startswith(b"SQLite format 3"):
-        raise NpudbgError(f"{program} is a database, not a program. To look at a trace, use `npudbg open`.")
-    if path.suffix.lower() == ".ipynb" or _NOTEBOOK_START.match(start):
-        raise NpudbgError(
-            f"{program} is a notebook, and npudbg runs scripts. Convert it with "
-            f"`jupyter nbconvert --to script {shlex.quote(program)}`, and give npudbg the .py file that this writes."
-        )
-    if b"\0" in start:
-        raise NpudbgError(f"{program} is not a Python script in UTF-8. Pass the path of one.")
 
 
 def _shared_file() -> IO[bytes]:
@@ -71,25 +49,33 @@ class Run:
         meta: dict[str, object] | None = None,
         **streams: Any,
     ) -> None:
-        check_program(program)
-        self.path = output or free_name(Path(program).stem)
-        if self.path.exists() and self.path.samefile(program):
+        found = find_program(program, arguments)
+        self.path = output or free_name(found.name)
+        if self.path.exists() and os.path.exists(program) and self.path.samefile(program):
             raise NpudbgError(f"{self.path} is the program itself. Choose another name with -o.")
         command = {"program": program, "arguments": msgspec.json.encode(arguments).decode()}
         meta = run_meta(options) | (meta or {}) | command
-        with _shared_file() as shared:
-            shared.truncate(BUFFER_BYTES)
-            self.writer = TraceWriter(self.path, mmap.mmap(shared.fileno(), 0), meta, replace)
-            self.descendants = Descendants(self.path, options, meta, replace)
-            streams["env"] = {**streams.get("env", os.environ), RUN_FOLDER: str(self.descendants.folder)}
-            watched, self._lifeline = os.pipe()
-            job = msgspec.json.encode(Job(options, shared.fileno(), watched, control_fd)).decode()
-            self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "npudbg.runner", job, program, *arguments],
-                pass_fds=[fd for fd in (shared.fileno(), watched, control_fd) if fd is not None],
-                **streams,
-            )
-            os.close(watched)
+        self._shared = _shared_file()
+        self._shared.truncate(BUFFER_BYTES)
+        self.writer = TraceWriter(self.path, mmap.mmap(self._shared.fileno(), 0), meta, replace)
+        self.descendants = Descendants(self.path, options, meta, replace)
+        streams["env"] = {**streams.get("env", os.environ), RUN_FOLDER: str(self.descendants.folder)}
+        self._door = socket.socket(socket.AF_UNIX)
+        with socket_address(str(self.descendants.folder)) as address:
+            self._door.bind(address)
+        self._door.listen()
+        watched, self._lifeline = os.pipe()
+        control = None if control_fd is None else os.dup(control_fd)
+        self._job = Job(options, Descriptors(self._shared.fileno(), watched, self._door.fileno(), control))
+        self._fds = [fd for fd in self._job.descriptors if fd is not None]
+        self._is_hosted = found.is_python
+        if found.is_python:
+            job = msgspec.json.encode(self._job).decode()
+            words = [sys.executable, "-P", "-m", "npudbg.runner", job, *found.words]
+            self.child = subprocess.Popen(words, pass_fds=self._fds, **streams)
+        else:
+            streams["env"] = with_standins(streams["env"])
+            self.child = subprocess.Popen(found.words, **streams)
         self.was_stopped = False
         """Whether this process was asked to stop while the program ran."""
         self._interrupts = 0
@@ -98,6 +84,11 @@ class Run:
     def pump(self) -> None:
         self.writer.pump()
         self.descendants.pump()
+        if select.select([self._door], [], [], 0)[0]:
+            with self._door.accept()[0] as connection:
+                if pid_behind(connection) == self.child.pid and not self._is_hosted:
+                    self._is_hosted = True
+                    socket.send_fds(connection, [msgspec.json.encode(self._job)], self._fds)
 
     def wait(self, on_tick: Callable[[], object] = lambda: None) -> int:
         """Record until the program ends, and close the trace. Return the status as a shell would."""
@@ -108,7 +99,7 @@ class Run:
                     self._forward_interrupt()
                     on_tick()
                     if (not self.writer.drain.backlog or self.writer.failure) and not self.descendants.backlog:
-                        select.select([], [], [], _IDLE_S)
+                        select.select([self._door], [], [], _IDLE_S)
                 return self.close()
         finally:
             self.close()
@@ -121,6 +112,10 @@ class Run:
             code = self.child.wait()
             os.close(self._lifeline)
             self._lifeline = -1
+            self._door.close()
+            self._shared.close()
+            for fd in self._fds[1::2]:
+                os.close(fd)
             self.descendants.close()
             self.status = 128 - code if code < 0 else code
             self.interrupted = code < 0 or code == 128 + signal.SIGINT

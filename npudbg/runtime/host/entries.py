@@ -14,7 +14,7 @@ __all__ = ["Entry", "LaunchEntry", "Style", "needed_gate"]
 def needed_gate() -> Gate | None:
     """Return the active gate. In a process that a recorded program started, the first need starts a simulation."""
     if calls.active_gate() is None and RUN_FOLDER in os.environ:
-        import_module("npudbg.runtime.host.lifetime").join_the_run()
+        import_module("npudbg.runner.joining").join_the_run()
     return calls.active_gate()
 
 

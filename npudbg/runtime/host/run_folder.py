@@ -1,5 +1,12 @@
 """The folder through which the processes that a recorded program starts reach the one that writes the traces."""
 
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_CREDENTIALS = struct.Struct("iII")
 RUN_FOLDER = "NPUDBG_RUN"
 """The environment variable that names the folder."""
 OPTIONS = "options.json"
@@ -7,3 +14,20 @@ LIFELINE = "lifeline"
 BUFFER_SUFFIX = ".records"
 STATUS_SUFFIX = ".status"
 """A process leaves its exit status in a file that is named as its record buffer is, but with this suffix."""
+SOCKET = "socket"
+
+
+@contextmanager
+def socket_address(folder: str) -> Iterator[str]:
+    """Give an address of the run's socket that is short enough for the system, however long the folder's path is."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+def pid_behind(connection: socket.socket) -> int:
+    """Return the process that made a connection."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[0])
