@@ -1,7 +1,10 @@
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 
 cdef list frames_here()
+cdef PyObject *enter_native_call() except? NULL
+cdef void leave_native_call(PyObject *outer) noexcept
 
 
 cdef class Stacks:

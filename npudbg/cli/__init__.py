@@ -32,6 +32,7 @@ COMMANDS = (
     "export",
     "diff",
     "compile",
+    "sdk",
     "chips",
     "completion",
 )

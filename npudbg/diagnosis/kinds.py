@@ -9,6 +9,7 @@ KINDS = {
     "use-after-free": "Memory is freed while a use of it is not ordered before the free, or is used afterwards",
     "bad-free": "A free of something that is not a live allocation of that kind",
     "out-of-bounds": "An operand runs past its buffer, or an index past its table",
+    "host-dereference": "Native code on the host follows a device pointer",
     "uninitialized-read": "A task reads device memory that nothing has written since its allocation",
     "leak": "Memory, streams or events that the program never gives back",
     "deadlock": "No host thread and no stream can make progress",

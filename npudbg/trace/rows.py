@@ -212,8 +212,13 @@ class Frame(NamedTuple):
     function: str
 
     @property
+    def has_only_offset(self) -> bool:
+        """Whether it is of native code that was built without lines. Its function then reads like `main+0x4f`."""
+        return not self.line and "+0x" in self.function
+
+    @property
     def site(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line}"
+        return self.function if self.has_only_offset else f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
 class MemoryAction(IntEnum):

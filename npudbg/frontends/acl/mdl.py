@@ -13,6 +13,7 @@ from npudbg.frontends.acl import model_descs
 from npudbg.frontends.acl.descriptors import DataBuffer, TensorDesc
 from npudbg.frontends.acl.model_descs import ModelDesc
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup, state
+from npudbg.frontends.native import headers
 from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Port
 from npudbg.runtime.ops import copies, graphs, memory
@@ -197,44 +198,139 @@ def _op_desc(me: HostThread, device: int, stream: int, task_id: int, room: int) 
     return (work.node or work.plan.name)[: max(room - 1, 0)], *found
 
 
-def _dumping(me: HostThread, path: str = "") -> None:
+def _dumping(me: HostThread, path: str | None = None) -> None:
     if path and not Path(path).is_file():
         raise NpuError(Code.INVALID_FILE, f"cannot read the dump configuration {path}")
     me.cluster.tell("acl.mdl's dump calls write no files here. The trace has every node's tensors: see `npudbg open`.")
 
 
-MDL = table = Table("acl.mdl")
-table.values("load_from_file", "s", _load, "create")
-table.values("load_from_mem", "KK", _from_memory(_load), "create")
-table.values("load_from_file_with_mem", "sKKKK", _load, "create")
-table.values("load_from_mem_with_mem", "KKKKKK", _from_memory(_load), "create")
-table.values("query_size", "s", _query_size, "create", (0, 0))
-table.values("query_size_from_mem", "KK", _from_memory(_query_size), "create", (0, 0))
-table.code("unload", "I", models.unload, "create")
-table.code("get_desc", "KI", _get_desc, "local")
-table.code("get_desc_from_file", "Ks", _get_desc_from_file, "create")
+MDL = table = Table("acl.mdl", headers.MDL)
+table.values("load_from_file", "aclmdlLoadFromFile(const char *modelPath, out uint32_t *modelId)", _load, "create")
+table.values(
+    "load_from_mem",
+    "aclmdlLoadFromMem(const void *model, size_t modelSize, out uint32_t *modelId)",
+    _from_memory(_load),
+    "create",
+)
+table.values(
+    "load_from_file_with_mem",
+    "aclmdlLoadFromFileWithMem(const char *modelPath, out uint32_t *modelId, void *workPtr, size_t workSize, "
+    "void *weightPtr, size_t weightSize)",
+    _load,
+    "create",
+)
+table.values(
+    "load_from_mem_with_mem",
+    "aclmdlLoadFromMemWithMem(const void *model, size_t modelSize, out uint32_t *modelId, void *workPtr, "
+    "size_t workSize, void *weightPtr, size_t weightSize)",
+    _from_memory(_load),
+    "create",
+)
+table.values(
+    "query_size",
+    "aclmdlQuerySize(const char *fileName, out size_t *workSize, out size_t *weightSize)",
+    _query_size,
+    "create",
+    (0, 0),
+)
+table.values(
+    "query_size_from_mem",
+    "aclmdlQuerySizeFromMem(const void *model, size_t modelSize, out size_t *workSize, out size_t *weightSize)",
+    _from_memory(_query_size),
+    "create",
+    (0, 0),
+)
+table.code("unload", "aclmdlUnload(uint32_t modelId)", models.unload, "create")
+table.code("get_desc", "aclmdlGetDesc(aclmdlDesc *desc, uint32_t modelId)", _get_desc, "local")
+table.code(
+    "get_desc_from_file",
+    "aclmdlGetDescFromFile(aclmdlDesc *desc, const char *modelPath)",
+    _get_desc_from_file,
+    "create",
+)
 model_descs.declare(table)
 
-table.value("create_dataset", "", creator(Dataset))
-table.code("destroy_dataset", "K", destroyer(Dataset), "local")
-table.values("add_dataset_buffer", "KK", _add_buffer, "local")
-table.value("get_dataset_num_buffers", "K", lambda me, handle: len(lookup(me, handle, Dataset).buffers))
-table.value("get_dataset_buffer", "KK", lambda me, handle, index: _at(me, handle, index).buffers[index])
-table.values("set_dataset_tensor_desc", "KKK", _set_desc, "local")
-table.value("get_dataset_tensor_desc", "KK", lambda me, handle, index: _at(me, handle, index).descs.get(index, 0))
+table.value("create_dataset", "aclmdlDataset *aclmdlCreateDataset()", creator(Dataset))
+table.code("destroy_dataset", "aclmdlDestroyDataset(const aclmdlDataset *dataset)", destroyer(Dataset), "local")
+table.values(
+    "add_dataset_buffer",
+    "aclmdlAddDatasetBuffer(aclmdlDataset *dataset, aclDataBuffer *dataBuffer)",
+    _add_buffer,
+    "local",
+)
+table.value(
+    "get_dataset_num_buffers",
+    "size_t aclmdlGetDatasetNumBuffers(const aclmdlDataset *dataset)",
+    lambda me, handle: len(lookup(me, handle, Dataset).buffers),
+)
+table.value(
+    "get_dataset_buffer",
+    "aclDataBuffer *aclmdlGetDatasetBuffer(const aclmdlDataset *dataset, size_t index)",
+    lambda me, handle, index: _at(me, handle, index).buffers[index],
+)
+table.values(
+    "set_dataset_tensor_desc",
+    "aclmdlSetDatasetTensorDesc(aclmdlDataset *dataset, aclTensorDesc *desc, size_t index)",
+    _set_desc,
+    "local",
+)
+table.value(
+    "get_dataset_tensor_desc",
+    "aclTensorDesc *aclmdlGetDatasetTensorDesc(const aclmdlDataset *dataset, size_t index)",
+    lambda me, handle, index: _at(me, handle, index).descs.get(index, 0),
+)
 
-table.code("execute", "IKK", _execute, "launch")
-table.code("execute_async", "IKKK", _execute, "launch")
-table.code("set_dynamic_batch_size", "IKKK", _choose("batch", lambda *sizes: sizes))
-table.code("set_dynamic_hw_size", "IKKKK", _choose("image", lambda *sizes: sizes))
-table.code("set_input_dynamic_dims", "IKKO", _choose("dims", _dims_given))
+table.code(
+    "execute", "aclmdlExecute(uint32_t modelId, const aclmdlDataset *input, aclmdlDataset *output)", _execute, "launch"
+)
+table.code(
+    "execute_async",
+    "aclmdlExecuteAsync(uint32_t modelId, const aclmdlDataset *input, aclmdlDataset *output, aclrtStream stream)",
+    _execute,
+    "launch",
+)
+table.code(
+    "set_dynamic_batch_size",
+    "aclmdlSetDynamicBatchSize(uint32_t modelId, aclmdlDataset *dataset, size_t index, uint64_t batchSize)",
+    _choose("batch", lambda *sizes: sizes),
+)
+table.code(
+    "set_dynamic_hw_size",
+    "aclmdlSetDynamicHWSize(uint32_t modelId, aclmdlDataset *dataset, size_t index, uint64_t height, uint64_t width)",
+    _choose("image", lambda *sizes: sizes),
+)
+table.code(
+    "set_input_dynamic_dims",
+    "aclmdlSetInputDynamicDims(uint32_t modelId, aclmdlDataset *dataset, size_t index, in const aclmdlIODims *dims)",
+    _choose("dims", _dims_given),
+)
 table.values("create_and_get_op_desc", "IIIK", _op_desc, "local", ("", 0, 0, 0, 0))
-table.code("init_dump finalize_dump", "", _dumping, "local")
-table.code("set_dump", "|s", _dumping, "local")
+table.header.call(
+    "aclmdlCreateAndGetOpDesc(uint32_t deviceId, uint32_t streamId, uint32_t taskId, out(opNameLen) char *opName, "
+    "size_t opNameLen, out aclTensorDesc **inputDesc, out size_t *numInputs, out aclTensorDesc **outputDesc, "
+    "out size_t *numOutputs)",
+    _op_desc,
+    "local",
+)
+table.code("init_dump", "aclmdlInitDump()", _dumping, "local")
+table.code("finalize_dump", "aclmdlFinalizeDump()", _dumping, "local")
+table.code("set_dump", "aclmdlSetDump(optional const char *dumpCfgPath)", _dumping, "local")
 
-table.code("ri_capture_begin", "Ki", graphs.begin)
-table.values("ri_capture_get_info", "K", graphs.status, fallback=(0, 0))
-table.values("ri_capture_thread_exchange_mode", "i", graphs.exchange_mode, "local")
-table.values("ri_capture_end", "K", graphs.end, "create")
-table.code("ri_execute_async", "KK", graphs.execute, "launch")
-table.code("ri_destroy", "K", graphs.destroy, "create")
+table.header = headers.RT  # In C, graphs belong to the runtime.
+table.code("ri_capture_begin", "aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode)", graphs.begin)
+table.values(
+    "ri_capture_get_info",
+    "aclmdlRICaptureGetInfo(aclrtStream stream, optional out aclmdlRICaptureStatus *status, "
+    "optional out aclmdlRI *modelRI)",
+    graphs.status,
+    fallback=(0, 0),
+)
+table.values(
+    "ri_capture_thread_exchange_mode",
+    "aclmdlRICaptureThreadExchangeMode(inout aclmdlRICaptureMode *mode)",
+    graphs.exchange_mode,
+    "local",
+)
+table.values("ri_capture_end", "aclmdlRICaptureEnd(aclrtStream stream, out aclmdlRI *modelRI)", graphs.end, "create")
+table.code("ri_execute_async", "aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream)", graphs.execute, "launch")
+table.code("ri_destroy", "aclmdlRIDestroy(aclmdlRI modelRI)", graphs.destroy, "create")

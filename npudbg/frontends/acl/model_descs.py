@@ -106,22 +106,93 @@ def _dynamic_dims(me: HostThread, handle: int, __: int, count: int) -> list[dict
     return [_dims("", all_dims(gear)) for gear in gears]
 
 
+def _dims_of(entry: Entry) -> dict[str, Any]:
+    return _dims(entry.name, entry.dims)
+
+
+def _declare_side(table: Table, side: str) -> None:
+    get = f"aclmdlGet{side.title()}"
+    one = "const aclmdlDesc *desc, size_t index"
+    count = _getter(lambda desc: len(desc.sides[side]))
+    table.value(f"get_num_{side}s", f"size_t aclmdlGetNum{side.title()}s(aclmdlDesc *desc)", count)
+    table.value(
+        f"get_{side}_size_by_index",
+        f"size_t {get}SizeByIndex(aclmdlDesc *desc, size_t index)",
+        _of_entry(side, lambda entry: entry.size_bytes),
+    )
+    table.value(
+        f"get_{side}_name_by_index",
+        f"const char *{get}NameByIndex({one})",
+        _of_entry(side, lambda entry: entry.name),
+        "",
+    )
+    table.value(
+        f"get_{side}_data_type",
+        f"aclDataType {get}DataType({one})",
+        _of_entry(side, lambda entry: TYPE_NUMBERS[entry.dtype]),
+        UNDEFINED,
+    )
+    table.value(
+        f"get_{side}_format",
+        f"aclFormat {get}Format({one})",
+        _of_entry(side, lambda entry: _NCHW if len(entry.dims) == 4 else _ND),
+        UNDEFINED,
+    )
+    table.values(
+        f"get_{side}_index_by_name",
+        f"{get}IndexByName(const aclmdlDesc *desc, const char *name, out size_t *index)",
+        _getter(_index_by_name, side),
+        "local",
+    )
+    table.values(
+        f"get_{side}_dims", f"{get}Dims({one}, out aclmdlIODims *dims)", _of_entry(side, _dims_of), "local", {}
+    )
+
+
 def declare(table: Table) -> None:
-    table.value("create_desc", "", creator(ModelDesc))
-    table.code("destroy_desc", "K", destroyer(ModelDesc), "local")
-    for side in ("input", "output"):
-        table.value(f"get_num_{side}s", "K", _getter(lambda desc, side: len(desc.sides[side]), side))
-        table.value(f"get_{side}_size_by_index", "KK", _of_entry(side, lambda entry: entry.size_bytes))
-        table.value(f"get_{side}_name_by_index", "KK", _of_entry(side, lambda entry: entry.name), "")
-        table.value(f"get_{side}_data_type", "KK", _of_entry(side, lambda e: TYPE_NUMBERS[e.dtype]), UNDEFINED)
-        table.value(
-            f"get_{side}_format", "KK", _of_entry(side, lambda e: _NCHW if len(e.dims) == 4 else _ND), UNDEFINED
-        )
-        table.values(f"get_{side}_index_by_name", "Ks", _getter(_index_by_name, side), "local")
-        names = f"get_{side}_dims" + " get_input_dims_v2" * (side == "input")
-        table.values(names, "KK", _of_entry(side, lambda entry: _dims(entry.name, entry.dims)), "local", {})
-    table.values("get_cur_output_dims", "KK", _getter(_current_dims), "local", {})
-    table.values("get_dynamic_batch", "K", _getter(_batches), "local", {})
-    table.values("get_dynamic_hw", "KK", _getter(_images), "local", {})
-    table.values("get_input_dynamic_gear_count", "KK", _getter(lambda desc, _: len(_gears(desc, "dims"))), "local")
-    table.values("get_input_dynamic_dims", "KKK", _dynamic_dims, "local", [])
+    table.value("create_desc", "aclmdlDesc *aclmdlCreateDesc()", creator(ModelDesc))
+    table.code("destroy_desc", "aclmdlDestroyDesc(aclmdlDesc *desc)", destroyer(ModelDesc), "local")
+    _declare_side(table, "input")
+    _declare_side(table, "output")
+    table.values(
+        "get_input_dims_v2",
+        "aclmdlGetInputDimsV2(const aclmdlDesc *desc, size_t index, out aclmdlIODims *dims)",
+        _of_entry("input", _dims_of),
+        "local",
+        {},
+    )
+    table.values(
+        "get_cur_output_dims",
+        "aclmdlGetCurOutputDims(const aclmdlDesc *desc, size_t index, out aclmdlIODims *dims)",
+        _getter(_current_dims),
+        "local",
+        {},
+    )
+    table.values(
+        "get_dynamic_batch",
+        "aclmdlGetDynamicBatch(const aclmdlDesc *desc, out aclmdlBatch *batch)",
+        _getter(_batches),
+        "local",
+        {},
+    )
+    table.values(
+        "get_dynamic_hw",
+        "aclmdlGetDynamicHW(const aclmdlDesc *desc, size_t index, out aclmdlHW *hw)",
+        _getter(_images),
+        "local",
+        {},
+    )
+    table.values(
+        "get_input_dynamic_gear_count",
+        "aclmdlGetInputDynamicGearCount(const aclmdlDesc *desc, size_t index, out size_t *gearCount)",
+        _getter(lambda desc, _: len(_gears(desc, "dims"))),
+        "local",
+    )
+    table.values(
+        "get_input_dynamic_dims",
+        "aclmdlGetInputDynamicDims(const aclmdlDesc *desc, size_t index, out(gearCount) aclmdlIODims *dims, "
+        "size_t gearCount)",
+        _dynamic_dims,
+        "local",
+        [],
+    )

@@ -21,6 +21,8 @@ from npudbg.frontends.acl.table import (
     lookup,
     state,
 )
+from npudbg.frontends.native import headers
+from npudbg.frontends.native.structs import read_array
 from npudbg.kernels import registry
 from npudbg.kernels.operator import UnknownValue, bad_input
 from npudbg.kernels.tensors import EVERY_TYPE, TYPE_NUMBERS, Spec
@@ -239,26 +241,124 @@ def _truth(value: Any) -> bool:
     return bool(value if isinstance(value, np.bool_) else index(value))
 
 
-OP = Table("acl.op")
-OP.code("set_model_dir", "s", lambda *_: None, "local")
-OP.code("load", "KK", _load, "create")
-OP.value("create_attr", "", creator(AttrSet))
-OP.value("destroy_attr", "K", destroyer(AttrSet), None)
-for _kind, _convert in {"bool": _truth, "int": index, "float": _single, "string": _text}.items():
-    for _name, _as in ((f"set_attr_{_kind}", _convert), (f"set_attr_list_{_kind}", _list_of(_convert))):
-        OP.code(_name, "KsO", _attr_setter(_name, _as), "local")
-OP.code(
-    "set_attr_list_list_int",
-    "KsO",
-    _attr_setter("set_attr_list_list_int", _list_of(_list_of(index))),
+def _lists_in_c(handle: int, name: str, lengths: Ids, addresses: Ids) -> tuple[int, str, list[list[int]]]:
+    return handle, name, [read_array("int64_t", *one) for one in zip(addresses, lengths, strict=True)]
+
+
+def _declare_list_in_c(kind: str, c_type: str, body: Body) -> None:
+    OP.header.call(
+        f"aclopSetAttrList{kind}(aclopAttr *attr, const char *name, int count, in(count) {c_type} *values)",
+        body,
+        "local",
+        before=lambda handle, name, values: (handle, name, list(values)),
+    )
+
+
+def _declare_setters(kind: str, c_type: str, convert: Callable[[Any], object]) -> None:
+    """Declare the calls that set an attribute of this type, and a list of them. Python's take NumPy's values too."""
+    set_one = _attr_setter(f"set_attr_{kind}", convert)
+    set_list = _attr_setter(f"set_attr_list_{kind}", _list_of(convert))
+    OP.code(f"set_attr_{kind}", "KsO", set_one, "local")
+    OP.code(f"set_attr_list_{kind}", "KsO", set_list, "local")
+    OP.header.call(f"aclopSetAttr{kind.title()}(aclopAttr *attr, const char *name, {c_type} value)", set_one, "local")
+    _declare_list_in_c(kind.title(), c_type if kind == "string" else f"const {c_type}", set_list)
+
+
+def _compile(me: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int, *_: object) -> None:
+    """Check that there is such a kernel. Operators are built in, so nothing is compiled."""
+    state(me).handles.remove(_create_handle(me, op_type, in_descs, out_descs, attrs))
+
+
+def _compile_and_execute(me: HostThread, *arguments: Any) -> object:
+    *operator, _engine, _compile_type, _path, stream = arguments
+    return _execute(me, *operator, stream)  # type: ignore[call-arg]
+
+
+_ATTRIBUTE_TYPES: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "bool": ("uint8_t", _truth),
+    "int": ("int64_t", index),
+    "float": ("float", _single),
+    "string": ("const char *", _text),
+}
+_CONSTANT_OPERANDS = (
+    "const char *opType, int numInputs, in(numInputs) const aclTensorDesc *const inputDesc[], "
+    "in(numInputs) const aclDataBuffer *const inputs[], int numOutputs, "
+    "in(numOutputs) const aclTensorDesc *const outputDesc[], in(numOutputs) aclDataBuffer *const outputs[], "
+    "const aclopAttr *attr"
+)
+_OPERANDS = (
+    "const char *opType, int numInputs, in(numInputs) aclTensorDesc *inputDesc[], "
+    "in(numInputs) aclDataBuffer *inputs[], int numOutputs, in(numOutputs) aclTensorDesc *outputDesc[], "
+    "in(numOutputs) aclDataBuffer *outputs[], aclopAttr *attr"
+)
+_COMPILING = "aclopEngineType engineType, aclopCompileType compileFlag, optional const char *opPath"
+
+OP = Table("acl.op", headers.OP)
+OP.code("set_model_dir", "aclopSetModelDir(const char *modelDir)", lambda *_: None, "local")
+OP.code("load", "aclopLoad(const void *model, size_t modelSize)", _load, "create")
+OP.value("create_attr", "aclopAttr *aclopCreateAttr()", creator(AttrSet))
+OP.value("destroy_attr", "void aclopDestroyAttr(const aclopAttr *attr)", destroyer(AttrSet), None)
+for _kind, (_c_type, _convert) in _ATTRIBUTE_TYPES.items():
+    _declare_setters(_kind, _c_type, _convert)
+_set_lists = _attr_setter("set_attr_list_list_int", _list_of(_list_of(index)))
+OP.code("set_attr_list_list_int", "KsO", _set_lists, "local")
+OP.header.call(
+    "aclopSetAttrListListInt(aclopAttr *attr, const char *name, int numLists, in(numLists) const int *numValues, "
+    "in(numLists) const int64_t *const values[])",
+    _set_lists,
+    "local",
+    before=_lists_in_c,
+)
+OP.values(
+    "set_attr_data_type",
+    "aclopSetAttrDataType(aclopAttr *attr, const char *name, aclDataType value)",
+    _attr_setter("set_attr_data_type", index),
     "local",
 )
-OP.values("set_attr_data_type", "KsO", _attr_setter("set_attr_data_type", index), "local")
-OP.values("set_attr_list_data_type", "KsO", _attr_setter("set_attr_list_data_type", _list_of(index)), "local")
-OP.launching("execute", "sLLLLKK", _execute)
-OP.launching("execute_v2", "sLLLLKK", _execute)
-OP.values("create_handle", "sLLK", _create_handle, "create")
-OP.launching("execute_with_handle", "KLLK", _execute_handle)
-OP.value("destroy_handle", "K", destroyer(OpHandle), None)
-OP.launching("cast", "KKKKiK", _cast)
+_set_types = _attr_setter("set_attr_list_data_type", _list_of(index))
+OP.values("set_attr_list_data_type", "KsO", _set_types, "local")
+_declare_list_in_c("DataType", "const aclDataType", _set_types)
+OP.launching("execute", f"aclopExecute({_CONSTANT_OPERANDS}, aclrtStream stream)", _execute)
+OP.launching("execute_v2", f"aclopExecuteV2({_OPERANDS}, aclrtStream stream)", _execute)
+OP.values(
+    "create_handle",
+    "aclopCreateHandle(const char *opType, int numInputs, in(numInputs) const aclTensorDesc *const inputDesc[], "
+    "int numOutputs, in(numOutputs) const aclTensorDesc *const outputDesc[], const aclopAttr *attr, "
+    "out aclopHandle **handle)",
+    _create_handle,
+    "create",
+)
+OP.launching(
+    "execute_with_handle",
+    "aclopExecWithHandle(aclopHandle *handle, int numInputs, in(numInputs) const aclDataBuffer *const inputs[], "
+    "int numOutputs, in(numOutputs) aclDataBuffer *const outputs[], aclrtStream stream)",
+    _execute_handle,
+)
+OP.value("destroy_handle", "void aclopDestroyHandle(aclopHandle *handle)", destroyer(OpHandle), None)
+OP.launching(
+    "cast",
+    "aclopCast(const aclTensorDesc *srcDesc, const aclDataBuffer *srcBuffer, const aclTensorDesc *dstDesc, "
+    "aclDataBuffer *dstBuffer, uint8_t truncate, aclrtStream stream)",
+    _cast,
+)
 OP.code("infer_shape", "sLLiLK", _infer_shape)
+OP.header.call(
+    "aclopInferShape(const char *opType, int numInputs, in(numInputs) aclTensorDesc *inputDesc[], "
+    "in(numInputs) aclDataBuffer *inputs[], int numOutputs, in(numOutputs) aclTensorDesc *outputDesc[], "
+    "aclopAttr *attr)",
+    _infer_shape,
+    before=lambda op_type, descs, buffers, outputs, attrs: (op_type, descs, buffers, len(outputs), outputs, attrs),
+)
+
+headers.COMPILER.call(
+    "aclopCompile(const char *opType, int numInputs, in(numInputs) const aclTensorDesc *const inputDesc[], "
+    f"int numOutputs, in(numOutputs) const aclTensorDesc *const outputDesc[], const aclopAttr *attr, {_COMPILING})",
+    _compile,
+    "create",
+)
+for _name, _operands in (("aclopCompileAndExecute", _CONSTANT_OPERANDS), ("aclopCompileAndExecuteV2", _OPERANDS)):
+    headers.COMPILER.call(
+        f"{_name}({_operands}, {_COMPILING}, aclrtStream stream)", _compile_and_execute, is_launch=True
+    )
+headers.COMPILER.call("aclSetCompileopt(aclCompileOpt opt, const char *value)", lambda *_: None, "local")
+headers.COMPILER.call("aclopSetCompileFlag(aclOpCompileFlag flag)", lambda *_: None, "local")

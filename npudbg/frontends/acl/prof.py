@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup, state
+from npudbg.frontends.native import headers
 from npudbg.runtime.ops import spans, streams
 from npudbg.runtime.state.process import HostThread
 
@@ -83,28 +84,59 @@ def _step(me: HostThread, handle: int, tag: int, _: int) -> None:
         info.span = None
 
 
-PROF = Table("acl.prof")
+PROF = Table("acl.prof", headers.PROF)
 PROF.code("init", "s", _set_ready(True), "create")
-PROF.code("finalize", "", _set_ready(False), "create")
-PROF.value("create_config", "LiKK", _create_config)
-PROF.code("start", "K", _set_running(True))
-PROF.code("stop", "K", _set_running(False))
-PROF.code("destroy_config", "K", destroyer(Config), "local")
+PROF.header.call("aclprofInit(const char *resultPath, size_t length)", _set_ready(True), "create")
+PROF.code("finalize", "aclprofFinalize()", _set_ready(False), "create")
+PROF.value(
+    "create_config",
+    "aclprofConfig *aclprofCreateConfig(in(deviceNums) uint32_t *deviceIdList, uint32_t deviceNums, "
+    "aclprofAicoreMetrics metrics, const aclprofAicoreEvents *events, uint64_t dataTypeConfig)",
+    _create_config,
+)
+PROF.code("start", "aclprofStart(const aclprofConfig *config)", _set_running(True))
+PROF.code("stop", "aclprofStop(const aclprofConfig *config)", _set_running(False))
+PROF.code("destroy_config", "aclprofDestroyConfig(const aclprofConfig *config)", destroyer(Config), "local")
 PROF.code("set_config", "is", lambda *_: None, "local")
-PROF.value("create_stamp", "", creator(Stamp))
-PROF.value("destroy_stamp", "K", destroyer(Stamp), None)
-PROF.code("set_stamp_trace_message", "KsK", _set_message, "local")
-PROF.code("mark", "K", lambda me, stamp: spans.mark(me, "mark", lookup(me, stamp, Stamp).message), "local")
+PROF.header.call(
+    "aclprofSetConfig(aclprofConfigType type, const char *config, size_t length)", lambda *_: None, "local"
+)
+PROF.value("create_stamp", "void *aclprofCreateStamp()", creator(Stamp))
+PROF.value("destroy_stamp", "void aclprofDestroyStamp(void *stamp)", destroyer(Stamp), None)
+PROF.code(
+    "set_stamp_trace_message",
+    "aclprofSetStampTraceMessage(void *stamp, const char *msg, uint32_t msgLen)",
+    _set_message,
+    "local",
+)
+PROF.code(
+    "mark",
+    "aclprofMark(void *stamp)",
+    lambda me, stamp: spans.mark(me, "mark", lookup(me, stamp, Stamp).message),
+    "local",
+)
 PROF.code("mark_ex", "sK", _mark_stream, "local")
-PROF.code("push", "K", lambda me, stamp: spans.push(me, lookup(me, stamp, Stamp).message), "local")
-PROF.code("pop", "", spans.pop, "local")
+PROF.header.call(
+    "aclprofMarkEx(const char *msg, size_t msgLen, aclrtStream stream)",
+    lambda me, message, length, stream: _mark_stream(me, message[:length], stream),
+    "local",
+)
+PROF.code(
+    "push", "aclprofPush(void *stamp)", lambda me, stamp: spans.push(me, lookup(me, stamp, Stamp).message), "local"
+)
+PROF.code("pop", "aclprofPop()", spans.pop, "local")
 PROF.values(
     "range_start",
-    "K",
+    "aclprofRangeStart(void *stamp, out uint32_t *rangeId)",
     lambda me, stamp: spans.start(me, "range", lookup(me, stamp, Stamp).message),
     "local",
 )
-PROF.code("range_stop", "K", spans.stop, "local")
-PROF.value("create_step_info", "", creator(StepInfo))
-PROF.code("get_step_timestamp", "KiK", _step, "local")
-PROF.value("destroy_step_info", "K", destroyer(StepInfo), None)
+PROF.code("range_stop", "aclprofRangeStop(uint32_t rangeId)", spans.stop, "local")
+PROF.value("create_step_info", "aclprofStepInfo *aclprofCreateStepInfo()", creator(StepInfo))
+PROF.code(
+    "get_step_timestamp",
+    "aclprofGetStepTimestamp(aclprofStepInfo *stepInfo, aclprofStepTag tag, aclrtStream stream)",
+    _step,
+    "local",
+)
+PROF.value("destroy_step_info", "void aclprofDestroyStepInfo(aclprofStepInfo *stepInfo)", destroyer(StepInfo), None)

@@ -10,6 +10,7 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Body, Table, lookup, state
+from npudbg.frontends.native import headers
 from npudbg.runtime.host.entries import Entry, Style
 from npudbg.runtime.ops import callbacks, copies, devices, events, memory, streams
 from npudbg.runtime.state.objects import Event, Notify, Stream
@@ -69,6 +70,11 @@ def _utilization(me: HostThread, number: int) -> dict[str, int]:
         cores = device.resources.get(name)
         rates[f"{name}_utilization"] = 100 * (cores.capacity - cores.free) // cores.capacity if cores else -1
     return rates | {"memory_utilization": -1, "utilization_extend": 0}
+
+
+def _utilization_in_c(me: HostThread, number: int) -> dict[str, int]:
+    rates = _utilization(me, number)
+    return {f"{name}Utilization": rates[f"{name}_utilization"] for name in ("cube", "vector", "aicpu", "memory")}
 
 
 def _set_saturation(me: HostThread, mode: int) -> None:
@@ -220,102 +226,292 @@ def _last_error(me: HostThread, level: int, clear: bool) -> int:
     return code
 
 
-RT = Table("acl.rt")
-RT.code("set_device", "i", devices.set_device, "create")
-RT.code("reset_device", "i", _with(devices.reset_device, False), "create")
-RT.code("reset_device_force", "i", _with(devices.reset_device, True), "create")
-RT.values("get_device", "", lambda me: devices.current_context(me).share.number)
-RT.values("get_device_count", "", _device_count, "local")
-RT.values("get_run_mode", "", lambda me: int(me.cluster.options.run_mode == "host"), "local")
-RT.code("synchronize_device", "", _with(devices.synchronize, -1))
-RT.code("synchronize_device_with_timeout", "i", devices.synchronize)
-RT.values("query_device_status", "i", lambda me, number: int(me.process.share(number).device.broken_by is not None))
-RT.values("get_device_info", "Ki", _device_info)
+RT = Table("acl.rt", headers.RT)
+RT.code("set_device", "aclrtSetDevice(int32_t deviceId)", devices.set_device, "create")
+RT.code("reset_device", "aclrtResetDevice(int32_t deviceId)", _with(devices.reset_device, False), "create")
+RT.code("reset_device_force", "aclrtResetDeviceForce(int32_t deviceId)", _with(devices.reset_device, True), "create")
+RT.values("get_device", "aclrtGetDevice(out int32_t *deviceId)", lambda me: devices.current_context(me).share.number)
+RT.values("get_device_count", "aclrtGetDeviceCount(out uint32_t *count)", _device_count, "local")
+RT.values(
+    "get_run_mode",
+    "aclrtGetRunMode(out aclrtRunMode *runMode)",
+    lambda me: int(me.cluster.options.run_mode == "host"),
+    "local",
+)
+RT.code("synchronize_device", "aclrtSynchronizeDevice()", _with(devices.synchronize, -1))
+RT.code("synchronize_device_with_timeout", "aclrtSynchronizeDeviceWithTimeout(int32_t timeout)", devices.synchronize)
+RT.values(
+    "query_device_status",
+    "aclrtQueryDeviceStatus(int32_t deviceId, out aclrtDeviceStatus *status)",
+    lambda me, number: int(me.process.share(number).device.broken_by is not None),
+)
+RT.values(
+    "get_device_info", "aclrtGetDeviceInfo(uint32_t deviceId, aclrtDevAttr attr, out int64_t *value)", _device_info
+)
 RT.values("get_device_utilization_rate", "i", _utilization, fallback={})
-RT.values("device_get_stream_priority_range", "", lambda *_: (streams.LOWEST_PRIORITY, 0), "local")
-RT.code("set_device_sat_mode", "i", _set_saturation)
-RT.values("get_device_sat_mode", "", lambda me: int(not devices.current_context(me).share.saturates))
-RT.values("create_context", "i", devices.create_context, "create")
-RT.code("destroy_context", "K", devices.destroy_context, "create")
-RT.code("set_context", "K", devices.set_context)
-RT.values("get_context", "", lambda me: devices.current_context(me).handle)
+RT.header.call("aclrtGetDeviceUtilizationRate(int32_t deviceId, out aclrtUtilizationInfo *info)", _utilization_in_c)
+RT.values(
+    "device_get_stream_priority_range",
+    "aclrtDeviceGetStreamPriorityRange(optional out int32_t *least, optional out int32_t *greatest)",
+    lambda *_: (streams.LOWEST_PRIORITY, 0),
+    "local",
+)
+RT.code("set_device_sat_mode", "aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode)", _set_saturation)
+RT.values(
+    "get_device_sat_mode",
+    "aclrtGetDeviceSatMode(out aclrtFloatOverflowMode *mode)",
+    lambda me: int(not devices.current_context(me).share.saturates),
+)
+RT.values(
+    "create_context",
+    "aclrtCreateContext(out aclrtContext *context, int32_t deviceId)",
+    devices.create_context,
+    "create",
+)
+RT.code("destroy_context", "aclrtDestroyContext(aclrtContext context)", devices.destroy_context, "create")
+RT.code("set_context", "aclrtSetCurrentContext(aclrtContext context)", devices.set_context)
+RT.values(
+    "get_context", "aclrtGetCurrentContext(out aclrtContext *context)", lambda me: devices.current_context(me).handle
+)
 
-RT.values("create_stream", "", _with(streams.create, 0, 0), "create")
+RT.values("create_stream", "aclrtCreateStream(out aclrtStream *stream)", _with(streams.create, 0, 0), "create")
 RT.values("create_stream_with_config", "qK", streams.create, "create")
-RT.code("destroy_stream", "K", _with(streams.destroy, False), "create")
-RT.code("destroy_stream_force", "K", _with(streams.destroy, True), "create")
-RT.code("stream_abort", "K", _abort)
-RT.code("synchronize_stream", "K", _with(streams.synchronize, -1))
-RT.code("synchronize_stream_with_timeout", "Ki", streams.synchronize)
-RT.values("stream_query", "K", _status(streams.is_idle, 0, 1))
-RT.values("stream_get_id", "K", streams.number_of)
-RT.code("set_stream_failure_mode", "KK", lambda me, s, on: streams.configure(me, s, "stop_on_failure", on))
+RT.header.call(
+    "aclrtCreateStreamWithConfig(out aclrtStream *stream, uint32_t priority, uint32_t flag)", streams.create, "create"
+)
+RT.code("destroy_stream", "aclrtDestroyStream(aclrtStream stream)", _with(streams.destroy, False), "create")
+RT.code("destroy_stream_force", "aclrtDestroyStreamForce(aclrtStream stream)", _with(streams.destroy, True), "create")
+RT.code("stream_abort", "aclrtStreamAbort(aclrtStream stream)", _abort)
+RT.code("synchronize_stream", "aclrtSynchronizeStream(aclrtStream stream)", _with(streams.synchronize, -1))
+RT.code(
+    "synchronize_stream_with_timeout",
+    "aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout)",
+    streams.synchronize,
+)
+RT.values(
+    "stream_query",
+    "aclrtStreamQuery(aclrtStream stream, out aclrtStreamStatus *status)",
+    _status(streams.is_idle, 0, 1),
+)
+RT.values("stream_get_id", "aclrtStreamGetId(aclrtStream stream, out int32_t *streamId)", streams.number_of)
+RT.code(
+    "set_stream_failure_mode",
+    "aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode)",
+    lambda me, s, on: streams.configure(me, s, "stop_on_failure", on),
+)
 RT.code(
     "set_stream_overflow_switch",
-    "KK",
+    "aclrtSetStreamOverflowSwitch(aclrtStream stream, uint32_t flag)",
     lambda me, s, on: streams.configure(me, s, "overflow_switch", on),
 )
-RT.values("get_stream_overflow_switch", "K", _with(streams.setting_of, "overflow_switch"))
-RT.code("set_stream_attribute", "KiO", _set_attribute)
-RT.values("get_stream_attribute", "Ki", _get_attribute, fallback={})
-RT.code("set_op_wait_timeout", "I", streams.set_wait_timeout)
-RT.code("set_op_execute_timeout", "I", streams.set_kernel_timeout)
-RT.code("get_overflow_status", "KKK", _located(copies.read_overflow_status, 0), "launch")
-RT.code("reset_overflow_status", "K", copies.reset_overflow_status, "launch")
-
-RT.values("create_event", "", _with(events.create, "plain", events.SYNC | events.TIME_LINE), "create")
-RT.values("create_event_with_flag", "I", _create_event("flagged"), "create")
-RT.values("create_event_ex_with_flag", "I", _create_event("ex"), "create")
-RT.code("destroy_event", "K", events.destroy)
-RT.code("record_event", "KK", events.record, "launch")
-RT.code("reset_event", "KK", events.reset, "launch")
-RT.code("stream_wait_event", "KK", events.wait, "launch")
-RT.code("synchronize_event", "K", _with(events.synchronize, -1))
-RT.code("synchronize_event_with_timeout", "Ki", events.synchronize)
-RT.values("query_event", "K", _status(_query_event, 0, 1))
-RT.values("query_event_status", "K", _status(events.is_complete, 1, 0))
-RT.values("query_event_wait_status", "K", _status(_query_waits, 0, 1))
-RT.values("event_elapsed_time", "KK", events.elapsed_ms, fallback=0.0)
-RT.values("event_get_timestamp", "K", lambda me, event: events.timestamp_ns(me, event) // 1000)
-RT.values("create_notify", "K", lambda me, _: events.create_notify(me), "create")
-RT.code("record_notify", "KK", events.record_notify, "launch")
-RT.code("wait_and_reset_notify", "KKI", events.wait_notify, "launch")
-RT.code("destroy_notify", "K", events.destroy_notify)
-RT.values("get_notify_id", "K", lambda me, notify: me.process.handles.get(notify, Notify).hardware_id)
-
-RT.values("malloc malloc_cached", "Ki", _with(memory.allocate, True), "create")
-RT.values("malloc_align32", "Ki", _with(memory.allocate, False), "create")
-RT.values("malloc_host", "K", lambda me, size: memory.allocate_pinned(me, size).pointer, "create")
-RT.code("free", "K", _located(_with(memory.free, None, True), 0), "launch")
-RT.code("free_host", "K", _located(memory.free_pinned, 0), "launch")
-RT.code("memcpy", "KKKKi", _located(_with(copies.copy, None), 0, 2))
-RT.code("memcpy_async", "KKKKiK", _located(copies.copy, 0, 2), "launch")
-RT.code("memcpy2d", "KKKKKKi", _located(_with(copies.copy_2d, None), 0, 2))
-RT.code("memcpy2d_async", "KKKKKKiK", _located(copies.copy_2d, 0, 2), "launch")
-RT.code("memset", "KKqK", _located(_with(copies.memset, None), 0))
-RT.code("memset_async", "KKqKK", _located(copies.memset, 0), "launch")
-RT.code("mem_flush mem_invalidate", "KK", _located(memory.maintain_cache, 0))
-RT.values("get_mem_info", "i", _memory_info, fallback=(0, 0))
 RT.values(
-    "device_can_access_peer", "ii", lambda me, one, other: int(me.process.share(one) is not me.process.share(other))
+    "get_stream_overflow_switch",
+    "aclrtGetStreamOverflowSwitch(aclrtStream stream, out uint32_t *flag)",
+    _with(streams.setting_of, "overflow_switch"),
 )
-RT.code("device_enable_peer_access", "iK", _enable_peer)
-RT.code("device_disable_peer_access", "i", _with(devices.set_peer_access, False))
+RT.code(
+    "set_stream_attribute",
+    "aclrtSetStreamAttribute(aclrtStream stream, aclrtStreamAttr attr, in aclrtStreamAttrValue *value)",
+    _set_attribute,
+)
+RT.values(
+    "get_stream_attribute",
+    "aclrtGetStreamAttribute(aclrtStream stream, aclrtStreamAttr attr, out aclrtStreamAttrValue *value)",
+    _get_attribute,
+    fallback={},
+)
+RT.code("set_op_wait_timeout", "aclrtSetOpWaitTimeout(uint32_t timeout)", streams.set_wait_timeout)
+RT.code("set_op_execute_timeout", "aclrtSetOpExecuteTimeOut(uint32_t timeout)", streams.set_kernel_timeout)
+RT.code(
+    "get_overflow_status",
+    "aclrtGetOverflowStatus(void *outputAddr, size_t outputSize, aclrtStream stream)",
+    _located(copies.read_overflow_status, 0),
+    "launch",
+)
+RT.code("reset_overflow_status", "aclrtResetOverflowStatus(aclrtStream stream)", copies.reset_overflow_status, "launch")
 
-RT.code("subscribe_report", "KK", _by_thread(callbacks.subscribe))
-RT.code("unsubscribe_report", "KK", _by_thread(callbacks.unsubscribe))
-RT.code("process_report", "i", _process_report)
-RT.code("launch_callback", "OOiK", _launch_callback, "launch")
-RT.code("set_exception_info_callback", "|O", _set_exception_callback, "local")
+RT.values(
+    "create_event",
+    "aclrtCreateEvent(out aclrtEvent *event)",
+    _with(events.create, "plain", events.SYNC | events.TIME_LINE),
+    "create",
+)
+RT.values(
+    "create_event_with_flag",
+    "aclrtCreateEventWithFlag(out aclrtEvent *event, uint32_t flag)",
+    _create_event("flagged"),
+    "create",
+)
+RT.values(
+    "create_event_ex_with_flag",
+    "aclrtCreateEventExWithFlag(out aclrtEvent *event, uint32_t flag)",
+    _create_event("ex"),
+    "create",
+)
+RT.code("destroy_event", "aclrtDestroyEvent(aclrtEvent event)", events.destroy)
+RT.code("record_event", "aclrtRecordEvent(aclrtEvent event, aclrtStream stream)", events.record, "launch")
+RT.code("reset_event", "aclrtResetEvent(aclrtEvent event, aclrtStream stream)", events.reset, "launch")
+RT.code("stream_wait_event", "aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event)", events.wait, "launch")
+RT.code("synchronize_event", "aclrtSynchronizeEvent(aclrtEvent event)", _with(events.synchronize, -1))
+RT.code(
+    "synchronize_event_with_timeout",
+    "aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout)",
+    events.synchronize,
+)
+RT.values("query_event", "aclrtQueryEvent(aclrtEvent event, out aclrtEventStatus *status)", _status(_query_event, 0, 1))
+RT.values(
+    "query_event_status",
+    "aclrtQueryEventStatus(aclrtEvent event, out aclrtEventRecordedStatus *status)",
+    _status(events.is_complete, 1, 0),
+)
+RT.values(
+    "query_event_wait_status",
+    "aclrtQueryEventWaitStatus(aclrtEvent event, out aclrtEventWaitStatus *status)",
+    _status(_query_waits, 0, 1),
+)
+RT.values(
+    "event_elapsed_time",
+    "aclrtEventElapsedTime(out float *ms, aclrtEvent start, aclrtEvent end)",
+    events.elapsed_ms,
+    fallback=0.0,
+)
+RT.values(
+    "event_get_timestamp",
+    "aclrtEventGetTimestamp(aclrtEvent event, out uint64_t *timestamp)",
+    lambda me, event: events.timestamp_ns(me, event) // 1000,
+)
+RT.values(
+    "create_notify",
+    "aclrtCreateNotify(out aclrtNotify *notify, uint64_t flag)",
+    lambda me, _: events.create_notify(me),
+    "create",
+)
+RT.code("record_notify", "aclrtRecordNotify(aclrtNotify notify, aclrtStream stream)", events.record_notify, "launch")
+RT.code(
+    "wait_and_reset_notify",
+    "aclrtWaitAndResetNotify(aclrtNotify notify, aclrtStream stream, uint32_t timeout)",
+    events.wait_notify,
+    "launch",
+)
+RT.code("destroy_notify", "aclrtDestroyNotify(aclrtNotify notify)", events.destroy_notify)
+RT.values(
+    "get_notify_id",
+    "aclrtGetNotifyId(aclrtNotify notify, out uint32_t *notifyId)",
+    lambda me, notify: me.process.handles.get(notify, Notify).hardware_id,
+)
+
+RT.values(
+    "malloc",
+    "aclrtMalloc(out void **devPtr, size_t size, aclrtMemMallocPolicy policy)",
+    _with(memory.allocate, True),
+    "create",
+)
+RT.values(
+    "malloc_cached",
+    "aclrtMallocCached(out void **devPtr, size_t size, aclrtMemMallocPolicy policy)",
+    _with(memory.allocate, True),
+    "create",
+)
+RT.values(
+    "malloc_align32",
+    "aclrtMallocAlign32(out void **devPtr, size_t size, aclrtMemMallocPolicy policy)",
+    _with(memory.allocate, False),
+    "create",
+)
+RT.values(
+    "malloc_host",
+    "aclrtMallocHost(out void **hostPtr, size_t size)",
+    lambda me, size: memory.allocate_pinned(me, size).pointer,
+    "create",
+)
+RT.code("free", "aclrtFree(void *devPtr)", _located(_with(memory.free, None, True), 0), "launch")
+RT.code("free_host", "aclrtFreeHost(void *hostPtr)", _located(memory.free_pinned, 0), "launch")
+RT.code(
+    "memcpy",
+    "aclrtMemcpy(void *dst, size_t destMax, const void *src, size_t count, aclrtMemcpyKind kind)",
+    _located(_with(copies.copy, None), 0, 2),
+)
+RT.code(
+    "memcpy_async",
+    "aclrtMemcpyAsync(void *dst, size_t destMax, const void *src, size_t count, aclrtMemcpyKind kind, "
+    "aclrtStream stream)",
+    _located(copies.copy, 0, 2),
+    "launch",
+)
+RT.code(
+    "memcpy2d",
+    "aclrtMemcpy2d(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width, size_t height, "
+    "aclrtMemcpyKind kind)",
+    _located(_with(copies.copy_2d, None), 0, 2),
+)
+RT.code(
+    "memcpy2d_async",
+    "aclrtMemcpy2dAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width, size_t height, "
+    "aclrtMemcpyKind kind, aclrtStream stream)",
+    _located(copies.copy_2d, 0, 2),
+    "launch",
+)
+RT.code(
+    "memset",
+    "aclrtMemset(void *devPtr, size_t maxCount, int32_t value, size_t count)",
+    _located(_with(copies.memset, None), 0),
+)
+RT.code(
+    "memset_async",
+    "aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count, aclrtStream stream)",
+    _located(copies.memset, 0),
+    "launch",
+)
+RT.code("mem_flush", "aclrtMemFlush(void *devPtr, size_t size)", _located(memory.maintain_cache, 0))
+RT.code("mem_invalidate", "aclrtMemInvalidate(void *devPtr, size_t size)", _located(memory.maintain_cache, 0))
+RT.values(
+    "get_mem_info",
+    "aclrtGetMemInfo(aclrtMemAttr attr, out size_t *free, out size_t *total)",
+    _memory_info,
+    fallback=(0, 0),
+)
+RT.values(
+    "device_can_access_peer",
+    "aclrtDeviceCanAccessPeer(out int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId)",
+    lambda me, one, other: int(me.process.share(one) is not me.process.share(other)),
+)
+RT.code("device_enable_peer_access", "aclrtDeviceEnablePeerAccess(int32_t peerDeviceId, uint32_t flags)", _enable_peer)
+RT.code(
+    "device_disable_peer_access",
+    "aclrtDeviceDisablePeerAccess(int32_t peerDeviceId)",
+    _with(devices.set_peer_access, False),
+)
+
+RT.code(
+    "subscribe_report", "aclrtSubscribeReport(uint64_t threadId, aclrtStream stream)", _by_thread(callbacks.subscribe)
+)
+RT.code(
+    "unsubscribe_report",
+    "aclrtUnSubscribeReport(uint64_t threadId, aclrtStream stream)",
+    _by_thread(callbacks.unsubscribe),
+)
+RT.code("process_report", "aclrtProcessReport(int32_t timeout)", _process_report)
+RT.code(
+    "launch_callback",
+    "aclrtLaunchCallback(aclrtCallback fn, void *userData, aclrtCallbackBlockType blockType, aclrtStream stream)",
+    _launch_callback,
+    "launch",
+)
+RT.code(
+    "set_exception_info_callback",
+    "aclrtSetExceptionInfoCallback(optional aclrtExceptionInfoCallback callback)",
+    _set_exception_callback,
+    "local",
+)
 for _field in ExceptionInfo.__annotations__:
     RT.value(
         f"get_{_field}_from_exception_info",
-        "K",
+        f"uint32_t aclrtGet{_field.title().replace('_', '')}FromExceptionInfo(const aclrtExceptionInfo *info)",
         lambda me, info, field=_field: getattr(lookup(me, info, ExceptionInfo), field),
         _NO_VALUE,
     )
-RT.value("peek_at_last_error", "i", _with(_last_error, False))
-RT.value("get_last_error", "i", _with(_last_error, True))
+RT.value("peek_at_last_error", "int aclrtPeekAtLastError(aclrtLastErrLevel level)", _with(_last_error, False))
+RT.value("get_last_error", "int aclrtGetLastError(aclrtLastErrLevel level)", _with(_last_error, True))
 
 MEDIA = Table("acl.media")
 MEDIA.values("dvpp_malloc", "K", lambda me, size: memory.allocate_in(me, "dvpp", size), "create")

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
+from npudbg.frontends.native.declarations import Header, Parameter, letter_of
+from npudbg.frontends.native.headers import ACL
 from npudbg.runtime.host.entries import Entry, LaunchEntry, Style
 from npudbg.runtime.state.handles import Handles
 from npudbg.runtime.state.process import HostThread
@@ -15,55 +17,81 @@ T = TypeVar("T")
 Body = Callable[..., Any]
 
 LAUNCH_ENTRIES: list[LaunchEntry] = []
+_PYTHON_LETTERS = dict(zip("?bBhHiIqQPfdsFS", "iiiiKiIqKKffsOO", strict=True))
+"""For each way in which C stores an argument, the letter by which `Entry` parses it."""
 
 
 class UnsupportedCall(NpudbgError, AttributeError):
     """A name that npudbg lacks. It is an AttributeError too, so that `hasattr` is false for it."""
 
 
-class Table:
-    """The functions of one module. A body takes the calling thread first.
+def launch_entry(name: str, body: Body, style: Style, signature: str | None) -> LaunchEntry:
+    """Return an entry that queues a kernel. Its body returns what a repeat needs, or None."""
 
-    Signatures are those of `Entry`. A cost is local, query, launch or create.
+    def remembering(me: HostThread, *arguments: object) -> None:
+        known = body(me, *arguments)
+        if known:
+            if len(entry.cache) >= 100_000:
+                entry.cache.clear()
+            entry.cache[me.context, arguments] = known
+
+    entry = LaunchEntry(name, remembering, "launch", style, signature, None)
+    LAUNCH_ENTRIES.append(entry)
+    return entry
+
+
+def _python_letter(parameter: Parameter) -> str:
+    letter = letter_of(parameter.c_type)
+    if parameter.count:
+        return "Q" if letter == "q" else "L"
+    return _PYTHON_LETTERS[letter]
+
+
+class Table:
+    """The functions of one module of pyACL, which are also those of a C header. A body takes the calling thread first.
+
+    A signature is a C prototype, as `native.declarations` explains it, and then declares the C function too. For a
+    function that only Python has, or that takes other arguments there, it is the letters of `Entry`. A cost is local,
+    query, launch or create.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, header: Header = ACL) -> None:
         self.name = name
+        self.header = header
         self.entries: dict[str, Entry] = {}
 
-    def _add(self, names: str, signature: str, body: Body, cost: str, style: Style, fallback: object) -> None:
-        for name in names.split():
-            self.entries[name] = Entry(f"{self.name}.{name}", body, cost, style, signature, fallback)
+    def _letters(self, signature: str, body: Body, cost: str, **more: Any) -> str:
+        """Declare the C function, if the signature is one, and return the letters of Python's arguments."""
+        if "(" not in signature:
+            return signature
+        inputs = self.header.call(signature, body, cost, **more).inputs
+        letters = "".join(map(_python_letter, inputs))
+        return f"|{letters}" if len(inputs) == 1 and inputs[0].is_optional else letters
 
-    def code(self, names: str, signature: str, body: Body, cost: str = "query") -> None:
+    def _add(self, name: str, signature: str, body: Body, cost: str, style: Style, fallback: object) -> None:
+        letters = self._letters(signature, body, cost, fallback=fallback)
+        self.entries[name] = Entry(f"{self.name}.{name}", body, cost, style, letters, fallback)
+
+    def code(self, name: str, signature: str, body: Body, cost: str = "query") -> None:
         """Declare a function that returns `ret`."""
-        self._add(names, signature, body, cost, Style.CODE, None)
+        self._add(name, signature, body, cost, Style.CODE, None)
 
-    def values(self, names: str, signature: str, body: Body, cost: str = "query", fallback: object = 0) -> None:
+    def values(self, name: str, signature: str, body: Body, cost: str = "query", fallback: object = 0) -> None:
         """Declare a function that returns its value or values, then `ret`."""
-        self._add(names, signature, body, cost, Style.VALUES_AND_CODE, fallback)
+        self._add(name, signature, body, cost, Style.VALUES_AND_CODE, fallback)
 
-    def value(self, names: str, signature: str, body: Body, fallback: object = 0) -> None:
+    def value(self, name: str, signature: str, body: Body, fallback: object = 0) -> None:
         """Declare a function that has no `ret`, and returns the fallback when it fails."""
-        self._add(names, signature, body, "local", Style.VALUE, fallback)
+        self._add(name, signature, body, "local", Style.VALUE, fallback)
 
-    def raising(self, names: str, signature: str, body: Body) -> None:
+    def raising(self, name: str, signature: str, body: Body) -> None:
         """Declare a function that raises when it fails."""
-        self._add(names, signature, body, "local", Style.RAISES, None)
+        self._add(name, signature, body, "local", Style.RAISES, None)
 
     def launching(self, name: str, signature: str, body: Body) -> None:
         """Declare a function that queues a kernel. Its body returns what a repeat needs, or None."""
-
-        def remembering(me: HostThread, *arguments: object) -> None:
-            known = body(me, *arguments)
-            if known:
-                if len(entry.cache) >= 100_000:
-                    entry.cache.clear()
-                entry.cache[me.context, arguments] = known
-
-        entry = LaunchEntry(f"{self.name}.{name}", remembering, "launch", Style.CODE, signature, None)
-        self.entries[name] = entry
-        LAUNCH_ENTRIES.append(entry)
+        letters = self._letters(signature, body, "launch", is_launch=True)
+        self.entries[name] = launch_entry(f"{self.name}.{name}", body, Style.CODE, letters)
 
     def module(self) -> ModuleType:
         def missing(name: str) -> object:

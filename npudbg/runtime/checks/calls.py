@@ -116,6 +116,21 @@ def bad_host_range(me: HostThread, why: str, write: bool) -> None:
         finding.tell(f"The call at {here} fails: {why}.", advice, [_failing_site(me, role(write))])
 
 
+def device_memory_touched(me: HostThread, address: int) -> None:
+    if finding := _first(me, "host-dereference"):
+        device = me.cluster.device_at(address)
+        allocation = device.allocation_at(address) if device else None
+        what = f"{buffer_name(allocation)} on the device" if allocation else "device memory that is not allocated"
+        sites = [call_site(me, "access", "the host follows the pointer")]
+        if allocation:
+            sites.append(allocation_site(allocation))
+        finding.tell(
+            f"The host follows a device pointer at {at(me.call.stack_id)}, and crashes: {address:#x} is in {what}.",
+            "Copy the bytes with aclrtMemcpy, to or from a buffer on the host.",
+            sites,
+        )
+
+
 def freed_with_other_call(me: HostThread, allocation: Allocation, proper_call: str) -> None:
     if finding := _first(me, "bad-free"):
         summary = (

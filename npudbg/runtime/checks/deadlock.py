@@ -75,6 +75,11 @@ class _Chain:
         elif isinstance(what, HostThread):
             following = what
             target = f"the thread {what.name!r} to end"
+        elif thread.native_wait and not thread.call:
+            _, target, holding = thread.native_wait
+            if holding:
+                following = holding
+                target += f" that the thread {holding.name!r} holds"
         elif isinstance(what, Lock) and what.owner_id != thread.id and what.owner_id in thread.process.threads:
             following = holder = thread.process.threads[what.owner_id]
             target = f"a lock that the thread {holder.name!r} holds"
@@ -82,6 +87,8 @@ class _Chain:
             target = what if isinstance(what, str) else "a Python lock, queue or event"
         if thread.call:
             stack_id = thread.call.stack_id
+        elif thread.native_wait:
+            stack_id = thread.native_wait.stack_id
         else:
             frames = [frame for frame in _frames(thread) if not is_standard_library(frame[0])]
             stack_id = self._cluster.recording.stack(frames)

@@ -61,6 +61,9 @@ class CallChecks(Observer):
     def host_overread(self, me: HostThread, held_bytes: int, size_bytes: int) -> None:
         calls.host_overread(me, held_bytes, size_bytes)
 
+    def device_memory_touched(self, me: HostThread, address: int) -> None:
+        calls.device_memory_touched(me, address)
+
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         calls.buffer_too_small(me, what, why, buffer)
 
@@ -182,6 +185,10 @@ class AllChecks(CallChecks):
     def host_accessed(self, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
         if place.address is not None and lifetimes.check_host_range(self.memory, me, place, size_bytes, write):
             self.memory.touch(me, me.call.stack_id, place.address, place.address + size_bytes, write)
+
+    def host_transferred(self, me: HostThread, stack_id: int, place: Place, size_bytes: int, write: bool) -> None:
+        if place.address is not None and size_bytes > 0:
+            self.memory.touch(me, stack_id, place.address, place.address + size_bytes, write)
 
     def range_exposed(self, start: int, stop: int) -> None:
         self.memory.shadow.mark_written(start, stop)

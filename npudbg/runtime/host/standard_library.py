@@ -15,6 +15,7 @@ from npudbg.runtime.host import handovers, signals, threads
 from npudbg.runtime.host.program_shape import is_in_a_loop
 from npudbg.runtime.host.replacing import Replacement, replace, replace_once_imported
 from npudbg.runtime.host.threads import calling_thread, host_thread_of, inside
+from npudbg.runtime.state.process import HostThread
 
 _SHORTEST_SLEEP_S = 1e-6
 _plain_is_alive = threading.Thread.is_alive
@@ -58,7 +59,7 @@ def _join(self: threading.Thread, timeout: float | None = None) -> None:
         threads.join(me, self, timeout)
 
 
-def _give_way() -> None:
+def give_way() -> None:
     """Let other threads run, because the program asked whether one has acted, and none has."""
     me = calling_thread()
     if me and len(me.cluster.threads) > 1:
@@ -70,7 +71,7 @@ def _is_alive(self: threading.Thread) -> bool:
     other = host_thread_of(self)
     if other is not None and self is not threading.current_thread() and calling_thread():
         if other.state != State.DONE:
-            _give_way()
+            give_way()
         if other.state == State.DONE:
             threads.learn_from_ended(other)
             threads.plain_join(self, 1)
@@ -80,7 +81,7 @@ def _is_alive(self: threading.Thread) -> bool:
 def _empty(self: "queue.Queue[Any]") -> bool:
     is_empty = _plain_empty(self)
     if is_empty:
-        _give_way()
+        give_way()
     return is_empty
 
 
@@ -93,7 +94,7 @@ def _observe(event_or_semaphore: object) -> None:
 
 def _is_set(self: threading.Event) -> bool:
     if not _plain_is_set(self):
-        _give_way()
+        give_way()
         return False
     _observe(self)
     return True
@@ -106,7 +107,7 @@ class _SimpleQueue(vars(queue)["_PySimpleQueue"]):  # type: ignore[misc]
         if count := len(self._queue):
             _observe(self._count)
         else:
-            _give_way()
+            give_way()
         return count
 
     def empty(self) -> bool:
@@ -123,14 +124,18 @@ def _sleep(seconds: float, /) -> None:
     me = calling_thread()
     if me is None or not seconds >= 0:
         _plain_sleep(seconds)
-        return
+    else:
+        sleep_as(me, seconds, is_in_a_loop)
+
+
+def sleep_as(me: HostThread, seconds: float, is_polling: Callable[[], bool]) -> None:
     since_ns = me.clock_ns
     with suppress(Closed), inside(me):
         deadline_ns = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
         while me.cluster.gate.wait(me, "its sleep to end", deadline_ns, paced=True):
             pass
     if len(me.cluster.threads) > 1 or me.cluster.ended_threads:
-        me.cluster.observer.thread_slept(me, since_ns, is_polling=is_in_a_loop())
+        me.cluster.observer.thread_slept(me, since_ns, is_polling())
 
 
 def _monotonic() -> float:

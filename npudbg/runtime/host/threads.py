@@ -45,21 +45,31 @@ def take_turn(me: HostThread) -> None:
         pass
 
 
-def _run_as(me: HostThread, body: Callable[[], object]) -> None:
+def begin_as(me: HostThread) -> None:
+    """Make a new thread of the operating system this host thread, and wait for its first turn."""
+    me.cluster.gate.bind(me)
+    take_turn(me)
+
+
+def end_as(me: HostThread) -> None:
+    """Take out the calling thread, which has run to its end."""
     cluster = me.cluster
-    cluster.gate.bind(me)
-    try:
+    if me.state == State.AWAY or cluster.gate.before_runtime:
         take_turn(me)
+    cluster.observer.thread_ended(me)
+    for joiner in me.joiners:
+        joiner.wake_now()
+    me.process.threads.pop(me.id, None)
+    cluster.ended_threads.add(threading.current_thread())
+    cluster.gate.finish(me)
+
+
+def _run_as(me: HostThread, body: Callable[[], object]) -> None:
+    try:
+        begin_as(me)
         body()
     finally:
-        if me.state == State.AWAY or cluster.gate.before_runtime:
-            take_turn(me)
-        cluster.observer.thread_ended(me)
-        for joiner in me.joiners:
-            joiner.wake_now()
-        me.process.threads.pop(me.id, None)
-        cluster.ended_threads.add(threading.current_thread())
-        cluster.gate.finish(me)
+        end_as(me)
 
 
 def start_as(child: HostThread, thread: threading.Thread) -> None:
@@ -75,12 +85,17 @@ def start_as(child: HostThread, thread: threading.Thread) -> None:
         child.os_ids = thread.ident, thread.native_id
 
 
-def start(me: HostThread, thread: threading.Thread) -> None:
-    """Start a thread of the caller's process, which knows all that the caller knows to be over."""
+def new_child(me: HostThread, name: str) -> HostThread:
+    """Return a new host thread of the caller's process, which knows all that the caller knows to be over."""
     with inside(me):
-        child = me.process.new_thread(thread.name, me.clock_ns + me.cluster.chip.costs.create_ns)
+        child = me.process.new_thread(name, me.clock_ns + me.cluster.chip.costs.create_ns)
         child.seen = me.seen
-        start_as(child, thread)
+    return child
+
+
+def start(me: HostThread, thread: threading.Thread) -> None:
+    with inside(me):
+        start_as(new_child(me, thread.name), thread)
 
 
 def learn_from_ended(other: HostThread | None) -> None:
@@ -92,8 +107,7 @@ def learn_from_ended(other: HostThread | None) -> None:
         me.learn(other.seen)
 
 
-def join(me: HostThread, thread: threading.Thread, timeout: float | None = None) -> None:
-    other = cast(HostThread, host_thread_of(thread))
+def wait_for_end(me: HostThread, other: HostThread, timeout: float | None = None) -> None:
     with inside(me):
         deadline_ns = -1 if timeout is None else deadline(me, max(timeout, 0))
         other.joiners.append(me)
@@ -102,6 +116,11 @@ def join(me: HostThread, thread: threading.Thread, timeout: float | None = None)
                 pass
         finally:
             other.joiners.remove(me)
+    learn_from_ended(other)
+
+
+def join(me: HostThread, thread: threading.Thread, timeout: float | None = None) -> None:
+    other = cast(HostThread, host_thread_of(thread))
+    wait_for_end(me, other, timeout)
     if other.state == State.DONE:
-        learn_from_ended(other)
         plain_join(thread)

@@ -111,6 +111,12 @@ class Observer:
     def host_accessed(self, me: HostThread, place: Place, size_bytes: int, write: bool) -> None:
         """The call itself reads or writes this range, now."""
 
+    def host_transferred(self, me: HostThread, stack_id: int, place: Place, size_bytes: int, write: bool) -> None:
+        """A system call of the program reads or writes this range of pinned memory, now."""
+
+    def device_memory_touched(self, me: HostThread, address: int) -> None:
+        """The program has followed a device pointer on the host, and is dying of it."""
+
     def range_exposed(self, start: int, stop: int) -> None:
         """The program has got a view through which it can write these device addresses."""
 

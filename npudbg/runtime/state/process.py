@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from npudbg._core import host
 from npudbg._core.calls import Call
@@ -115,6 +115,14 @@ class Process(host.Process, Owner):
         return thread
 
 
+class NativeWait(NamedTuple):
+    """Where a thread waits in native code, for what, and the thread that holds that."""
+
+    stack_id: int
+    noun: str
+    holder: HostThread | None
+
+
 class HostThread(host.Thread):
     """A thread of a process. Operations get the one that calls them as their first argument, `me`."""
 
@@ -133,6 +141,7 @@ class HostThread(host.Thread):
     """The run of a model or graph that the current call queues."""
     numa_node: int | None = None
     capture_mode: int | None = None
+    native_wait: NativeWait | None = None
 
     def __init__(self, process: Process, thread_id: int, name: str, clock_ns: int) -> None:
         super().__init__(process.cluster.gate, process, thread_id, clock_ns)
