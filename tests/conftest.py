@@ -1,7 +1,9 @@
+import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from native_programs import Toolkit
 from support import NO_CORPUS, ROOT, Card, npudbg, ok
 
 from npudbg.demos import DEMOS
@@ -74,6 +76,13 @@ def boot(tmp_path):
 @pytest.fixture
 def card(boot):
     return boot()
+
+
+@pytest.fixture(scope="session")
+def toolkit(tmp_path_factory):
+    """The toolkit for C and C++, built once."""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("toolkit"))}
+    return Toolkit(npudbg("sdk", env=environment).stdout.strip(), tmp_path_factory.mktemp("native"))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,56 @@
+"""Builds C and C++ programs against the stand-in toolkit, for the tests."""
+
+import json
+import subprocess
+import textwrap
+from pathlib import Path
+
+from support import npudbg
+
+PRELUDE = r"""#include <acl/acl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#define EXPECT(call, wanted) do { long long got_ = (long long)(call); if (got_ != (long long)(wanted)) { \
+    const char *why_ = aclGetRecentErrMsg(); \
+    fprintf(stderr, "line %d: %s gave %lld. %s\n", __LINE__, #call, got_, why_ ? why_ : ""); exit(3); } } while (0)
+#define OK(call) EXPECT(call, 0)
+"""
+"""`OK(call)` and `EXPECT(call, value)` end the program with status 3, and say why, if the call gives something else."""
+
+
+class Toolkit:
+    """The toolkit at `root`. Programs are built into `folder`, and find the library without any variable."""
+
+    def __init__(self, root, folder):
+        self.root = Path(root)
+        self.folder = Path(folder)
+        self.flags = [f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64", "-lascendcl", "-pthread"]
+
+    def compile(self, source, *flags, output=None):
+        """Build a source file, and return the executable."""
+        output = output or self.folder / Path(source).stem
+        compiler = "cc" if Path(source).suffix == ".c" else "c++"
+        done = subprocess.run([compiler, source, "-o", output, *flags, *self.flags], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return output
+
+    def build(self, name, text, *flags, prelude=PRELUDE):
+        """Build a program from its text, with lines unless other flags are given. `name` has its suffix."""
+        source = self.folder / name
+        source.write_text(prelude + textwrap.dedent(text).lstrip("\n"))
+        return self.compile(source, *(flags or ["-g"]))
+
+
+def findings(*command, status=None):
+    """Return the findings of `npudbg check` for a command, which its options may precede."""
+    done = npudbg("check", "--json", *command, status=status)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout)["findings"]
+
+
+def assert_clean(*command):
+    """Check that a command ends well and has no finding at all. Return what it printed."""
+    done = npudbg("check", "--json", "--strict", *command)
+    assert json.loads(done.stdout)["findings"] == []
+    return done.stderr
