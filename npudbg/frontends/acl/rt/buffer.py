@@ -74,15 +74,14 @@ RT.code(
     located(copies.copy_2d, 0, 2),
     "launch",
 )
-RT.code(
-    "memset",
-    "aclrtMemset(void *devPtr, size_t maxCount, int32_t value, size_t count)",
-    located(with_last(copies.memset, None), 0),
-)
-RT.code(
-    "memset_async",
+_memset = located(with_last(copies.memset, None), 0)
+_memset_async = located(copies.memset, 0)
+RT.code("memset", "KKqK", _memset)  # Python's value may have more than 31 bits.
+RT.code("memset_async", "KKqKK", _memset_async, "launch")
+RT.header.call("aclrtMemset(void *devPtr, size_t maxCount, int32_t value, size_t count)", _memset)
+RT.header.call(
     "aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count, aclrtStream stream)",
-    located(copies.memset, 0),
+    _memset_async,
     "launch",
 )
 RT.code("mem_flush", "aclrtMemFlush(void *devPtr, size_t size)", located(memory.maintain_cache, 0))

@@ -106,8 +106,8 @@ RT.code(
     _by_thread(callbacks.unsubscribe),
 )
 RT.code("process_report", "aclrtProcessReport(int32_t timeout)", _process_report)
-RT.code(
-    "launch_callback",
+RT.code("launch_callback", "OOiK", _launch_callback, "launch")
+RT.header.call(
     "aclrtLaunchCallback(aclrtCallback fn, void *userData, aclrtCallbackBlockType blockType, aclrtStream stream)",
     _launch_callback,
     "launch",
