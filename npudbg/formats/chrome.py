@@ -8,7 +8,7 @@ import numpy as np
 
 from npudbg._core.events import ScanError, Scanner
 from npudbg.formats.builder import Builder
-from npudbg.formats.descriptions import COLUMNS
+from npudbg.formats.descriptions import COLUMNS, SIMULATED_PROCESS
 from npudbg.formats.files import Source
 from npudbg.formats.runs import Run, small_number
 from npudbg.formats.staging import Staging, Track, parsed
@@ -55,6 +55,8 @@ class ChromeReader:
         value = _member(event, "args", "name") or _member(event, "args", "labels")
         if value is None or not isinstance(what, str):
             return
+        if value == SIMULATED_PROCESS:
+            self._builder.facts["source"] = "simulated"
         if what == "thread_name":
             self._names[what, str(event.get("pid")), str(event.get("tid"))] = str(value)
         else:

@@ -15,6 +15,7 @@ _TENSOR_FACTS = ("Shapes", "Data Types", "Formats")
 TENSOR_COLUMNS = [f"{side} {fact}" for side in _SIDES for fact in _TENSOR_FACTS]
 COLUMNS = ["Kind", "OP Type", "Task Type", "Block Num", "Mix Block Num", "HF32 Eligible", *TENSOR_COLUMNS]
 KINDS = ("kernel", "copy", "memset", "record", "wait", "callback", "collective", "control")
+SIMULATED_PROCESS = "Simulated by npudbg"
 _LARGEST_SIZE_BYTES = 1 << 62
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "BF16": "bfloat16"}
 _TASK_TYPE_PATTERNS = {

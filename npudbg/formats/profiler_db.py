@@ -155,7 +155,10 @@ class DatabaseReader:
             if small_number(rank) is not None:
                 run.rank = small_number(rank)
             run.own_device = small_number(device)
-        if schema := dict(self._rows("META_DATA", "name value")).get("SCHEMA_VERSION"):
+        about = dict(self._rows("META_DATA", "name value"))
+        if about.get("SOURCE") == "simulated":
+            self._builder.facts["source"] = "simulated"
+        if schema := about.get("SCHEMA_VERSION"):
             self._builder.facts["profiler_schema"] = schema
 
     def _stage_counters(self) -> dict[object, int]:

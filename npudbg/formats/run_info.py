@@ -23,6 +23,7 @@ def read_info(run: Run, source: Source) -> dict[str, Any]:
         device = (info.get("DeviceInfo") or [{}])[0]
         facts = {key: device.get(key) for key in ("ai_core_num", "aiv_num", "aic_frequency")}
         facts |= {key: info.get(key) for key in ("cann_version", "torch_npu_version", "platform_version")}
+        facts["source"] = "simulated" if info.get("source") == "simulated" else None
         facts["profiler_level"] = info.get("config", {}).get("experimental_config", {}).get("_profiler_level")
     except (ValueError, AttributeError, LookupError, TypeError, RecursionError) as error:
         source.kind = "unreadable"

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import IO, Any
 
-from npudbg.formats.descriptions import about_launch
+from npudbg.formats.descriptions import SIMULATED_PROCESS, about_launch
 from npudbg.trace.queries import exports
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call, Span, Task
 
 _PYTHON_PID = 1
 _CANN_PID = 2
+_SOURCE_PID = 3
 _FIRST_DEVICE_PID = 10
 _DEVICE_PROCESSES = ("Ascend Hardware", "Communication", "Counters")
 Event = dict[str, Any]
@@ -57,7 +58,10 @@ class _Rows:
 
 
 class ChromeWriter:
-    def __init__(self, trace: Trace) -> None:
+    """With `as_a_card`, kernels have the names that a card's profiler gives them."""
+
+    def __init__(self, trace: Trace, as_a_card: bool = False) -> None:
+        self._as_a_card = as_a_card
         self._trace = trace
         self._about = lru_cache(20_000)(lambda launch_id: about_launch(trace.launch(launch_id)))
         self._flow_count = 0
@@ -120,6 +124,8 @@ class ChromeWriter:
         for call in exports.calls_by_start(self._trace):
             event = self._host_slice(_CANN_PID, call, self._trace.name(call.name_id))
             event["args"]["result"] = call.result
+            if self._as_a_card and "::" in event["name"]:
+                event["cat"] = "cpu_op"
             yield event
 
     def _task_args(self, task: Task) -> Event:
@@ -134,14 +140,18 @@ class ChromeWriter:
     def _tasks(self) -> Iterator[Event]:
         trace = self._trace
         for task in exports.tasks_by_start(trace):
+            plan = trace.plan_of(task)
+            card = trace.card_kernel(plan.id) if self._as_a_card else None
             event = self._device_slice(
                 pid=_pid(trace.stream(task.stream_id).device, "Ascend Hardware"),
                 lane=trace.stream_name(task.stream_id),
-                name=trace.plan_of(task).name,
+                name=card.name if card else plan.name,
                 start_ns=task.start_ns or 0,
                 duration_ns=task.duration_ns or 0,
                 args=self._task_args(task),
             )
+            if card:
+                event["args"]["OP Type"] = card.op_type
             yield event
             if call := trace.call(task.call_id):
                 yield from self._flow("HostToDevice", _CANN_PID, call, event)
@@ -186,3 +196,11 @@ def write_chrome(trace: Trace, file: IO[str]) -> int:
         count += 1
     file.write("]}\n")
     return count
+
+
+def write_trace_view(trace: Trace, file: IO[str]) -> None:
+    """Write a simulated trace as torch_npu's bare array of events. The name of a process says that it is simulated."""
+    file.write("[" + _as_json(_metadata(_SOURCE_PID, 0, "process_name", SIMULATED_PROCESS)))
+    for event in ChromeWriter(trace, as_a_card=True).events():
+        file.write(f",\n{_as_json(event)}")
+    file.write("]\n")

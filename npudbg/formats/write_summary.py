@@ -11,6 +11,7 @@ from npudbg.formats.write_chrome import microseconds
 from npudbg.text import csv_cell
 from npudbg.trace.queries import exports
 from npudbg.trace.reader import Trace
+from npudbg.trace.rows import Task
 
 _START_COLUMN = "Task Start Time(us)"
 _COLUMNS = [
@@ -31,7 +32,7 @@ _COLUMNS = [
     *TENSOR_COLUMNS,
     "Context ID",
 ]
-_NO_MODEL = 0xFFFFFFFF
+NO_MODEL = 0xFFFFFFFF
 
 
 class _Row(NamedTuple):
@@ -40,26 +41,31 @@ class _Row(NamedTuple):
     cells: dict[str, Any]
 
 
+def cells_of(trace: Trace, task: Task, about: dict[str, str]) -> dict[str, Any]:
+    """Return what op_summary says of a task apart from its times, given what it says of the task's launch."""
+    stream = trace.stream(task.stream_id)
+    plan = trace.plan_of(task)
+    cells = {
+        "Device_id": stream.device,
+        "Task ID": trace.hardware_id(task),
+        "Stream ID": stream.number,
+        **about,
+        **trace.task_counters(task),
+        "Op Name": plan.name,
+    }
+    if card := trace.card_kernel(plan.id):
+        cells |= {"Op Name": card.name, "OP Type": card.op_type}
+        if plan.resource != "aicpu":
+            cells["Task Type"] = card.core
+    return cells
+
+
 def _task_rows(trace: Trace) -> Iterator[_Row]:
     """Yield the kernels and collectives. An import that has neither gives whatever tasks it has."""
     is_selective = exports.has_kernels_or_collectives(trace) or not trace.is_imported
     about = lru_cache(20_000)(lambda launch_id: about_launch(trace.launch(launch_id)))
     for task in exports.tasks_by_start(trace, only_kernels_and_collectives=is_selective):
-        stream = trace.stream(task.stream_id)
-        plan = trace.plan_of(task)
-        cells = {
-            "Device_id": stream.device,
-            "Task ID": trace.hardware_id(task),
-            "Stream ID": stream.number,
-            **about(task.launch_id),
-            **trace.task_counters(task),
-            "Op Name": plan.name,
-        }
-        if card := trace.card_kernel(plan.id):
-            cells |= {"Op Name": card.name, "OP Type": card.op_type}
-            if plan.resource != "aicpu":
-                cells["Task Type"] = card.core
-        yield _Row(task.start_ns or 0, task.duration_ns or 0, cells)
+        yield _Row(task.start_ns or 0, task.duration_ns or 0, cells_of(trace, task, about(task.launch_id)))
 
 
 def _collective_rows(trace: Trace) -> Iterator[_Row]:
@@ -80,7 +86,7 @@ def write_summary(trace: Trace, file: IO[str]) -> int:
     for start_ns, duration_ns, cells in rows:
         wait_ns = 0 if last_end_ns is None else max(start_ns - last_end_ns, 0)
         last_end_ns = start_ns + duration_ns
-        cells["Model ID"] = _NO_MODEL
+        cells["Model ID"] = NO_MODEL
         cells["OP State"] = state
         cells["Task Duration(us)"] = microseconds(duration_ns)
         cells["Task Wait Time(us)"] = microseconds(wait_ns)

@@ -73,3 +73,54 @@ def task_counter_names(trace: Trace) -> list[str]:
     sql = """SELECT DISTINCT metric FROM _plan_counter
              UNION ALL SELECT text FROM _name WHERE id IN (SELECT name_id FROM _task_counter)"""
     return trace.all(str, sql)
+
+
+class TimedCollective(NamedTuple):
+    device: int
+    name: str
+    op_type: str
+    start_ns: int
+    duration_ns: int
+    kind: str
+    group: str
+    transit_ns: int
+    wait_ns: int
+    size_bytes: int
+
+
+class BlockEvent(NamedTuple):
+    time_ns: int
+    device: int
+    action: int
+    allocation_id: int | None
+    actual_bytes: int
+    allocated_bytes: int
+    stream_key: int
+    call_name: str | None
+    """The call that made the allocation."""
+
+
+def timed_collectives(trace: Trace) -> list[TimedCollective]:
+    sql = """SELECT device, name, op_type, start_ns, dur_ns, kind, "group", transit_ns, wait_ns, size_bytes
+             FROM _collective ORDER BY start_ns"""
+    return trace.all(TimedCollective, sql)
+
+
+def link_totals(trace: Trace) -> list[tuple[int, int, int, int]]:
+    """Return each pair of devices between which tasks sent bytes, with those bytes and the time that they took."""
+    sql = """SELECT source, target, sum(size_bytes), sum(end_ns - start_ns) FROM _transfer
+             WHERE task_id IN (SELECT id FROM _task) GROUP BY 1, 2"""
+    return list(trace.rows(sql))
+
+
+def block_events(trace: Trace) -> Iterator[BlockEvent]:
+    sql = """SELECT e.time_ns, e.device, action, allocation_id, e.actual_bytes, allocated_bytes, stream_key, n.text
+             FROM _memory_event e LEFT JOIN _allocation a ON a.id = e.allocation_id
+             LEFT JOIN main._call c ON c.id = a.alloc_call_id LEFT JOIN _name n ON n.id = c.name_id ORDER BY e.id"""
+    return map(BlockEvent._make, trace.rows(sql))
+
+
+def bytes_by_action_before(trace: Trace, device: int, time_ns: int) -> dict[int, int]:
+    """Return the sum of the sizes of a device's earlier memory events, for each action."""
+    sql = "SELECT action, sum(actual_bytes) FROM main._memory_event WHERE device = ? AND time_ns < ? GROUP BY 1"
+    return dict(trace.rows(sql, (device, time_ns)))

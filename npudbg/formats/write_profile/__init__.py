@@ -1,0 +1,1 @@
+"""Writes a stretch of a simulated run as the folder that `torch_npu.profiler` writes."""
