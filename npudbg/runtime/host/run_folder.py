@@ -31,3 +31,7 @@ def pid_behind(connection: socket.socket) -> int:
     """Return the process that made a connection."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return int(_CREDENTIALS.unpack(credentials)[0])
+
+
+TRACE = "NPUDBG_TRACE"
+"""The environment variable that holds the path of the run's trace."""

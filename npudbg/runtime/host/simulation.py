@@ -21,6 +21,7 @@ from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.device.sampling import Sampler
 from npudbg.runtime.host import threads
 from npudbg.runtime.host.program_shape import lock_orders_threads
+from npudbg.runtime.host.published import OwnWriter
 from npudbg.runtime.host.standard_library import in_virtual_time
 from npudbg.runtime.ops import spans
 from npudbg.runtime.state.cluster import Cluster
@@ -197,6 +198,7 @@ def in_this_process(
     own_pid = os.getpid()
     try:
         simulation = Simulation(options, recorder, _raise_deadlock, is_replay)
+        simulation.cluster.part(OwnWriter).writer = writer
         try:
             yield simulation.process
         except BaseException:

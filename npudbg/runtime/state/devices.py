@@ -100,6 +100,8 @@ class DeviceShare:
         self.private_pools = PrivatePools()
         self.books: Books | None = None
         """What a framework shows of its allocator."""
+        self.core_limits: dict[str, int] = {}
+        """The most cube or vector cores that an operator may use, unless its stream has a limit of its own."""
         self.peers: set[int] = set()
         self.saturates = not process.cluster.chip.features.inf_nan
         self.has_framework = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,11 @@ class Stream(engine.Stream):
     workspace: Allocation | None = None
     after: Mapping[int, int] = MappingProxyType({})
     """For each other stream, how many of its tasks this stream's later ones are ordered after by events."""
+
+    @cached_property
+    def core_limits(self) -> dict[str, int]:
+        """The most cube or vector cores that its operators may use."""
+        return {}
 
     def __str__(self) -> str:
         return "a synchronous call" if self.number is None else f"stream {self.number}"
