@@ -20,7 +20,7 @@ from npudbg.errors import NpudbgError
 from npudbg.runner.descendants import Descendants
 from npudbg.runner.job import Descriptors, Job
 from npudbg.runner.programs import find_program, with_standins
-from npudbg.runtime.host.run_folder import RUN_FOLDER, pid_behind, socket_address
+from npudbg.runtime.host.run_folder import RUN_FOLDER, TRACE, pid_behind, socket_address
 from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
 from npudbg.trace.writer import BUFFER_BYTES, TraceWriter, free_name
@@ -60,6 +60,7 @@ class Run:
         self.writer = TraceWriter(self.path, mmap.mmap(self._shared.fileno(), 0), meta, replace)
         self.descendants = Descendants(self.path, options, meta, replace)
         streams["env"] = {**streams.get("env", os.environ), RUN_FOLDER: str(self.descendants.folder)}
+        streams["env"][TRACE] = str(self.path.absolute())
         self._door = socket.socket(socket.AF_UNIX)
         with socket_address(str(self.descendants.folder)) as address:
             self._door.bind(address)

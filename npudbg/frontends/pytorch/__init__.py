@@ -1,4 +1,4 @@
-"""PyTorch's `npu` device on the simulated runtime. Only `install` imports PyTorch."""
+"""PyTorch's `npu` device on the simulated runtime. Importing this module does not import PyTorch."""
 
 import sys
 import warnings
@@ -14,17 +14,38 @@ class Unsupported(NotImplementedError):
         super().__init__(f"npudbg does not support {name}. {instead or 'docs/pytorch.md lists what it does.'}")
 
 
+def autoload() -> None:
+    """Make `npu` a device of PyTorch, without loading it. `import torch` calls this, as an entry point."""
+    from npudbg.frontends.pytorch import dormant
+
+    if _version() >= _parsed(TESTED_VERSION) and "torch_npu" not in sys.modules:
+        dormant.sleep()
+
+
+def _parsed(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _version() -> tuple[int, ...]:
+    return _parsed(sys.modules["torch"].__version__)
+
+
 def install(module_name: str) -> None:
-    """Make `npu` a device of PyTorch, and fill the module that stands in for torch_npu."""
+    """Load the device, and fill the module that stands in for torch_npu."""
     try:
         import torch
     except ModuleNotFoundError:
         raise ModuleNotFoundError(f"npudbg's torch_npu needs PyTorch; the CPU build will do. {_INSTALL}") from None
-    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+    if _version() < _parsed(TESTED_VERSION):
         raise ImportError(f"PyTorch {torch.__version__} is too old for npudbg's torch_npu. {_INSTALL}")
-    if not torch.__version__.startswith(f"{TESTED_VERSION}."):
+    if _version() > _parsed(TESTED_VERSION):
         text = f"npudbg is tested with PyTorch {TESTED_VERSION}, not {torch.__version__}, and uses its private parts."
         warnings.warn(f"{text} {_INSTALL}", stacklevel=2)
+    from npudbg.frontends.pytorch import dormant
+
+    seeds = dormant.end_sleep()  # Before any other module takes a wrapped function for PyTorch's own.
     from npudbg.frontends.pytorch import modules
 
     modules.fill(sys.modules[module_name])
+    for seed in seeds:
+        torch.npu.manual_seed_all(seed)

@@ -1,62 +1,70 @@
-"""`torch.npu`'s devices, ranges and settings."""
+"""`torch.npu`'s devices and their properties."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import torch
 
 from npudbg._core.calls import active_gate
-from npudbg.frontends.pytorch.session import current, plain_entry
-from npudbg.runtime.ops import spans
+from npudbg.diagnosis.trailers import with_trailer
+from npudbg.frontends.pytorch import forks
+from npudbg.frontends.pytorch.session import DEVICE_TYPES, current, plain_entry
+from npudbg.runtime.ops import cores
+from npudbg.settings.visible_devices import VARIABLE
 
 __all__ = [
+    "_get_device_index",
     "_is_in_bad_fork",
+    "_lazy_call",
+    "_lazy_init",
+    "can_device_access_peer",
     "current_device",
     "device",
     "device_count",
     "device_of",
-    "get_amp_supported_dtype",
+    "get_device_capability",
     "get_device_name",
     "get_device_properties",
     "init",
     "is_available",
     "is_bf16_supported",
-    "is_current_stream_capturing",
     "is_initialized",
-    "mstx",
-    "set_compile_mode",
     "set_device",
-    "set_option",
+    "utilization",
 ]
 
-start_range = plain_entry("torch.npu.mstx.range_start", spans.start, "local")
-stop_range = plain_entry("torch.npu.mstx.range_end", spans.stop, "local")
-_mark = plain_entry("torch.npu.mstx.mark", spans.mark, "local")
+_CAPABILITY = "TORCH_NPU_DEVICE_CAPABILITY"
+_utilization = plain_entry("torch.npu.utilization", cores.utilization)
+
+
+class BadDevice(AssertionError, RuntimeError):
+    """A device that does not exist. torch_npu raises one of these two for it, depending on the call."""
 
 
 def is_available() -> bool:
-    return True
+    return VARIABLE not in os.environ or device_count() > 0
 
 
 def is_initialized() -> bool:
     return active_gate() is not None and bool(current().accounts)
 
 
-def index_of(device: Any) -> int:
-    return current().index(device)
-
-
-def existing(device: Any) -> int:
-    return current().index(device)
-
-
 def _is_in_bad_fork() -> bool:
-    return False
+    return bool(forks.parents_device_count)
 
 
-is_current_stream_capturing = _is_in_bad_fork
+def _lazy_init() -> None:
+    """PyTorch calls this before it first uses the device. Each device is set up by the first call that needs it."""
+    forks.refuse_bad_fork()
+
+
+def _lazy_call(function: Callable[[], object], **_: Any) -> None:
+    function()
 
 
 def init() -> None:
@@ -64,91 +72,143 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return len(current().process.visible)
+    return forks.parents_device_count or len(current().process.visible)
 
 
 def current_device() -> int:
     return current().thread.device
 
 
+def known_device() -> int:
+    """Return the current device for an error's last line, or -1 if there is none yet."""
+    return current_device() if is_initialized() else -1
+
+
+def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
+    """Return the number that a device is given by, whether or not it exists. The CPU has -1."""
+    if isinstance(device, int):
+        return device
+    if isinstance(device, _Scope):
+        return device.idx
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if allow_cpu and device.type == "cpu":
+            return -1
+        if device.type not in DEVICE_TYPES:
+            raise ValueError(with_trailer(f"Expected a npu device, but got: {device}", "ERR00003"))
+        if device.index is not None:
+            return int(device.index)
+    elif device is not None:
+        raise TypeError(with_trailer(f"Expected a device, its name or its number, but got: {device!r}", "ERR00002"))
+    if not optional:
+        why = f"Expected a npu device with a specified index or an integer, but got: {device}"
+        raise ValueError(with_trailer(why, "ERR00003"))
+    return current_device()
+
+
+def index_of(device: Any) -> int:
+    """Return the number of a device that exists. None and a negative number mean the current one."""
+    return current().index(_get_device_index(device, optional=True))
+
+
+def existing(device: Any, role: str = "device") -> int:
+    """Return a device's number as `index_of` does, but refuse a negative one."""
+    number = _get_device_index(device, optional=True)
+    if not 0 <= number < device_count():
+        why = f"Invalid {role} id {number}: this run has {device_count()}. Pass --devices for more"
+        raise BadDevice(with_trailer(why, "ERR00003"))
+    return number
+
+
 def set_device(device: Any) -> None:
     session = current()
-    session.thread.device = session.index(device)
+    session.thread.device = index_of(device)
     session.use(session.thread.device)
 
 
-@contextmanager
-def device(device: Any) -> Iterator[None]:
-    thread = current().thread
-    before = thread.device
-    thread.device = current().index(device)
-    try:
-        yield
-    finally:
-        thread.device = before
+class device(ContextDecorator):
+    """A scope in which a device is current. A negative number changes nothing."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = _get_device_index(device, optional=True)
+        self._before: list[int] = []
+
+    def __enter__(self) -> None:
+        self._before.append(current_device())
+        current().thread.device = index_of(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        current().thread.device = self._before.pop()
 
 
-def device_of(tensor: Any) -> Any:
-    return device(tensor.device if tensor.device.type == "npu" else None)
+_Scope = device
 
 
-def get_device_properties(device: Any = None) -> SimpleNamespace:
-    current().index(device)
+class device_of(device):
+    """A scope in which the device of a tensor or a storage is current, if that is an npu."""
+
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tensor.device if tensor.device.type == "npu" else -1)
+
+
+@dataclass(frozen=True)
+class _NPUDeviceProperties:
+    """A device's properties. The fields that only CUDA fills are None."""
+
+    name: str
+    total_memory: int
+    cube_core_num: int
+    vector_core_num: int
+    L2_cache_size: int
+    multi_processor_count: int
+    uuid: str
+    major: int | None = None
+    minor: int | None = None
+    warp_size: int | None = None
+    max_threads_per_multi_processor: int | None = None
+    is_integrated: int | None = None
+    is_multi_gpu_board: int | None = None
+    gcnArchName: str | None = None
+
+
+def get_device_properties(device: Any = None) -> _NPUDeviceProperties:
+    number = existing(device)
     chip = current().cluster.chip
-    units = chip.units()
-    return SimpleNamespace(
+    return _NPUDeviceProperties(
         name=chip.name,
         total_memory=chip.memory.size_bytes,
-        cube_core_num=units.get("cube", 0),
-        vector_core_num=units.get("vector", 0),
+        cube_core_num=chip.cores.cube,
+        vector_core_num=chip.cores.vector,
         L2_cache_size=chip.memory.l2_bytes,
+        multi_processor_count=chip.cores.vector or chip.cores.cube,
+        uuid=str(UUID(int=number)),
     )
 
 
 def get_device_name(device: Any = None) -> str:
-    return str(get_device_properties(device).name)
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int] | None:
+    text = os.environ.get(_CAPABILITY, "")
+    major, _, minor = text.partition(".")
+    if major.isdecimal() and minor.isdecimal():
+        return int(major), int(minor)
+    advice = f"Set {_CAPABILITY} to a pair such as 8.0 for code that needs one."
+    warnings.warn(f"torch.npu.get_device_capability isn't implemented: an npu has none. {advice}", stacklevel=2)
+    return None
+
+
+def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
+    return existing(device_id) != existing(peer_device_id, "peer device")
+
+
+def utilization(device: Any = None) -> int:
+    session = current()
+    session.use(existing(device))
+    return int(_utilization(session))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return current().cluster.chip.features.bf16
-
-
-def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16, torch.float32]
-
-
-def set_compile_mode(jit_compile: bool = False) -> None:
-    """Kernels are never compiled here, so there is nothing to choose."""
-
-
-def set_option(option: dict[str, Any]) -> None:
-    current().cluster.tell(f"torch.npu.set_option has no effect here: {', '.join(map(str, option))}")
-
-
-class mstx:
-    """Marks and ranges. They are spans of the host, whatever stream they name."""
-
-    @staticmethod
-    def mark(message: str, stream: Any = None, domain: str = "default") -> None:
-        _mark(current(), "mark", str(message))
-
-    @staticmethod
-    def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
-        return int(start_range(current(), "range", str(message)))
-
-    @staticmethod
-    def range_end(range_id: int, domain: str = "default") -> None:
-        stop_range(current(), range_id)
-
-    @staticmethod
-    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Any:
-        return _range(message)
-
-
-@contextmanager
-def _range(message: str) -> Iterator[None]:
-    number = mstx.range_start(message)
-    try:
-        yield
-    finally:
-        mstx.range_end(number)

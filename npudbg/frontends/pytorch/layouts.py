@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npudbg.diagnosis.trailers import with_trailer
+
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def _refusal(name: str, memory_format: Any) -> RuntimeError:
-    return RuntimeError(
+    why = (
         f"{name} does not support memory_format={memory_format} on the npu. Leave the memory format out, or use "
-        "torch.contiguous_format (ERR01007 OPS feature not supported)"
+        "torch.contiguous_format"
     )
+    return RuntimeError(with_trailer(why, "ERR01007"))
 
 
 def _is_on_npu(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

@@ -3,23 +3,33 @@
 import dis
 import sys
 from functools import cache, partial
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
+from npudbg.diagnosis import trailers
 from npudbg.frontends.pytorch import (
     Unsupported,
+    amp,
     backward,
+    casts,
+    compiling,
     devices,
     dispatch,
+    dormant,
+    forks,
     fused,
     memory,
+    npu_formats,
+    optimizers,
     patches,
+    profiler,
     randomness,
+    ranges,
     streams,
+    switches,
 )
-from npudbg.frontends.pytorch.session import current
 from npudbg.kernels.pytorch import private
 
 _STREAMS = "Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"
@@ -51,59 +61,70 @@ def _missing(module: str, name: str) -> Any:
         instead = f"Of the fused operators it has {', '.join(_FUSED)}."
         if _is_unguarded_import(sys._getframe(1)):
             return patches.refusal(f"torch_npu.{name}", instead)
-    elif module.endswith("profiler"):
-        instead = "Every run is recorded: see `npudbg report`."
     raise _Missing(f"{module}.{name}", instead)
 
 
-def _module(name: str, members: dict[str, Any]) -> ModuleType:
-    module = ModuleType(name)
-    vars(module).update(members, __all__=list(members), __getattr__=partial(_missing, name))
+def _filled(module: ModuleType, members: dict[str, Any]) -> ModuleType:
+    vars(module).update(members, __all__=list(members), __getattr__=partial(_missing, module.__name__))
     return module
 
 
-def _picked(source: ModuleType, names: Any) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in names}
+def _module(name: str, members: dict[str, Any]) -> ModuleType:
+    """Make a module that can be imported. What lies in `torch.npu` also lies in `torch_npu.npu`."""
+    module = _filled(ModuleType(name), members)
+    sys.modules[name] = sys.modules[name.replace("torch.npu.", "torch_npu.npu.")] = module
+    return module
 
 
-class _GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, dynamic: bool = True, **keywords: Any) -> None:
-        super().__init__("npu", *arguments, **keywords)
+def _picked(source: ModuleType, names: Any = None) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names or source.__all__}
 
 
-class _Autocast(torch.autocast):  # type: ignore[misc]
-    def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
-        super().__init__("npu", dtype, enabled, cache_enabled)
+def _members() -> dict[str, Any]:
+    """Return what `torch.npu` has."""
+    submodules = {
+        "memory": _picked(memory),
+        "random": _picked(randomness, _RANDOM),
+        "streams": _picked(streams, _STREAMS),
+        "utils": _picked(devices) | _picked(streams, _STREAMS),
+    }
+    members = _picked(switches) | amp.SWITCHES | casts.legacy_types()
+    for name, of_submodule in submodules.items():
+        members |= of_submodule
+        members[name] = _module(f"torch.npu.{name}", of_submodule)
+    members["amp"] = _module("torch.npu.amp", _picked(amp))
+    for name in ("autocast_mode", "grad_scaler"):
+        setattr(members["amp"], name, _module(f"torch.npu.amp.{name}", _picked(amp)))
+    members["_utils"] = _module("torch.npu._utils", _picked(devices, ["_get_device_index"]))
+    _module("torch.npu.mstx", {"mstx": ranges.mstx})
+    members["is_current_stream_capturing"] = bool
+    return members | {"mstx": ranges.mstx, "_initialized": True}
 
 
 @cache
 def _device_module() -> ModuleType:
-    amp: dict[str, Any] = {"GradScaler": _GradScaler, "autocast": _Autocast}
-    amp |= {name: partial(getattr(torch.amp, name), device_type="npu") for name in ("custom_fwd", "custom_bwd")}
-    members = _picked(devices, devices.__all__) | _picked(memory, memory.__all__)
-    members |= _picked(streams, _STREAMS) | _picked(randomness, _RANDOM)
-    members["memory"] = _module("torch.npu.memory", _picked(memory, memory.__all__))
-    members["amp"] = _module("torch.npu.amp", amp)
-    # Switches for precision and layout, which change nothing here.
-    members |= {name: SimpleNamespace(allow_hf32=False) for name in ("matmul", "conv")}
-    members["config"] = SimpleNamespace(allow_internal_format=False)
-    members["_utils"] = SimpleNamespace(_get_device_index=lambda device, *_, **__: current().index(device))
-    module = _module("torch.npu", members)
-    private.set_up_python_backend("npu", module, device_guard=backward.Guard())
+    module = _filled(dormant.register(), _members())
+    private.python_backend.register_python_privateuseone_hook(private.PythonHooks())
+    private.python_backend.register_python_privateuseone_device_guard(backward.Guard())
     backward.raise_again()
     dispatch.register()
     patches.apply()
+    casts.narrow_casts_to_float64()
+    compiling.run_eagerly()
+    trailers.current_device = devices.known_device
+    forks.watch(lambda: devices.device_count() if devices.is_initialized() else 0)
     return module
 
 
 def fill(module: ModuleType) -> None:
-    npu = _device_module()
-    vars(module).update(_picked(fused, _FUSED), npu=npu, __version__=torch.__version__.partition("+")[0])
-    vars(module)["__getattr__"] = partial(_missing, "torch_npu")
-    sys.modules["torch_npu.npu"] = npu
-    for name in ("profiler", "optim", "utils"):  # Scripts import these whether or not they use them.
-        vars(module)[name] = sys.modules[f"torch_npu.{name}"] = _module(f"torch_npu.{name}", {})
+    members = vars(module)
+    members["npu"] = sys.modules["torch_npu.npu"] = _device_module()
+    members["optim"] = _module("torch_npu.optim", _picked(optimizers))
+    members["profiler"] = _module("torch_npu.profiler", _picked(profiler))
+    members["profiler"].profiler = _module("torch_npu.profiler.profiler", _picked(profiler))
+    members["utils"] = _module("torch_npu.utils", {})
+    members |= _picked(fused, _FUSED) | npu_formats.members()
+    members["__version__"] = torch.__version__.partition("+")[0]
+    members["__getattr__"] = partial(_missing, "torch_npu")
     for name in _FUSED:
         setattr(torch.ops.npu, name, getattr(fused, name))
-    for owner in ("torch", "torch_npu"):
-        sys.modules.update({f"{owner}.npu.{name}": getattr(npu, name) for name in ("memory", "amp")})

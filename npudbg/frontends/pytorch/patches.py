@@ -20,6 +20,7 @@ from npudbg.frontends.pytorch import (
     lineage,
     memory,
     randomness,
+    ranges,
     streams,
     transfers,
 )
@@ -177,14 +178,14 @@ def _patch_ranges() -> None:
 
     def __enter__(self: Any) -> Any:
         if active_gate() is not None:
-            vars(self).setdefault("spans", []).append((current(), devices.start_range(current(), "range", self.name)))
+            vars(self).setdefault("spans", []).append((current(), ranges.start_range(current(), "range", self.name)))
         return enter(self)
 
     def __exit__(self: Any, *error: Any) -> Any:
         if spans := vars(self).get("spans"):
             session, number = spans.pop()
             if session.gate is active_gate():
-                devices.stop_range(session, number)
+                ranges.stop_range(session, number)
         return leave(self, *error)
 
     kind.__enter__ = __enter__
@@ -240,7 +241,6 @@ def apply() -> None:
         elif name in memory.__all__:
             setattr(torch.accelerator, name, getattr(memory, name))
     torch.backends.mha.set_fastpath_enabled(False)
-    torch.compile = refusal("torch.compile", "Run the model as it is.")
     instead = "Run one rank, or write the collectives with npudbg.hccl."
     torch.distributed.init_process_group = refusal("torch.distributed", instead)
     torch.distributed.is_hccl_available = lambda: False

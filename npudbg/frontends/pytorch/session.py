@@ -12,8 +12,9 @@ import torch
 
 from npudbg._core.calls import active_gate
 from npudbg.diagnosis.codes import Code
+from npudbg.diagnosis.trailers import with_trailer
 from npudbg.errors import NpudbgError, NpuError
-from npudbg.frontends.pytorch import environment
+from npudbg.frontends.pytorch import environment, forks
 from npudbg.frontends.pytorch.accounts import Account
 from npudbg.runtime.host.entries import Entry, needed_gate
 from npudbg.runtime.ops import devices, memory, streams
@@ -130,6 +131,7 @@ _latest: Session | None = None
 def current() -> Session:
     global _latest
     if _latest is None or _latest.gate is not active_gate():
+        forks.refuse_bad_fork()
         gate = needed_gate()
         if gate is None:
             raise NpudbgError("The npu device needs a simulation. Start the program with `npudbg run`.")
@@ -169,6 +171,7 @@ def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[
             kind, text = torch.OutOfMemoryError, error.shown
         except NpuError as error:
             kind, text = RuntimeError, f"NPU function error: {name}, error code is {error.code}\n{error.message}"
+            text = with_trailer(text, "ERR00100")
         raise kind(text)  # Outside the handlers, the exception keeps none of the failed call's tensors alive.
 
     return call

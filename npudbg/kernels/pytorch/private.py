@@ -10,7 +10,19 @@ from typing import Any
 import torch
 
 NAMES = {
-    "set_up_python_backend": "torch.utils.backend_registration:_setup_privateuseone_for_python_backend",
+    "python_backend": "torch._C:_acc",
+    "PythonHooks": "torch.utils.backend_registration:_DummyPrivateUse1Hook",
+    "register_device_module": "torch:_register_device_module",
+    "script_builtins": "torch.jit._builtins:_get_builtin_table",
+    "add_script_builtin": "torch.jit._builtins:_register_builtin",
+    "device_factories": "torch.utils._device:_device_constructors",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "LegacyStorage": "torch.storage:_LegacyStorage",
+    "storage_classes": "torch:_storage_classes",
+    "found_inf_by_device": "torch.amp:GradScaler._found_inf_per_device",
+    "lazy_parameters_methods": "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
+    "schema_of": "torch._C:_get_schema",
+    "look_up_backend": "torch._dynamo:lookup_backend",
     "DispatchKey": "torch._C:DispatchKey",
     "DispatchKeySet": "torch._C:DispatchKeySet",
     "without_dispatch_keys": "torch._C:_ExcludeDispatchKeyGuard",

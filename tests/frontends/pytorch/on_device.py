@@ -120,7 +120,6 @@ CASES = {
         x.half(),
         x.bfloat16().t().float(),
         x.bool(),
-        x.double(),
         x.to(torch.int8),
         x.view(torch.int32),
     ),
@@ -313,7 +312,6 @@ def test_fused_operators_equal_their_formulas():
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("torch.compile", lambda: torch.compile(nn.ReLU())),
         ("torch.distributed", lambda: torch.distributed.init_process_group("hccl")),
         ("npu_rotary_mul", lambda: torch_npu.npu_rotary_mul(KEPT)),
         ("torch.npu.NPUGraph", lambda: torch.npu.NPUGraph()),

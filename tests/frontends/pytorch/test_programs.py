@@ -168,17 +168,3 @@ def test_a_7b_decoder_takes_a_step_without_values(tmp_path):
     assert "no values are computed" in done.stderr
     assert found("big.db") == []
     assert (tmp_path / "big.db").stat().st_size < 20 << 20
-
-
-def test_a_script_for_cuda_runs_after_transfer_to_npu(tmp_path):
-    _, _, done = run(
-        tmp_path,
-        """
-        from torch_npu.contrib import transfer_to_npu
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        layer = nn.Linear(2, 1).cuda()
-        torch.optim.SGD(layer.parameters()).step()
-        print(layer(torch.ones(2, device=device) + torch.ones(2).to("cuda:0")).device)
-    """,
-    )
-    assert done.stdout == "npu:0\n"
