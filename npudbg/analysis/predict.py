@@ -36,7 +36,7 @@ def work_in(launch: Launch) -> Work | None:
         return None
     inputs = [operand for operand in operands if not operand.is_output]
     outputs = [operand for operand in operands if operand.is_output]
-    return describe(launch.plan.op_type, inputs, outputs)
+    return describe(launch.plan.op_type, inputs, outputs, launch.plan.attrs)
 
 
 def shapes_text(operands: Sequence[Operand], with_types: bool = True) -> str:

@@ -19,6 +19,8 @@ _RULES = [
     ("softmax", "softmax|crossentropy", 8),
     ("pool", "pool.*argmax", 45),
     ("pool", "pool|resize|upsample|gridsampl|roialign", 9),
+    ("reduce", "^npumoegatingtopk", 24),
+    ("norm", "^npu(dynamic|dequantswiglu)quant", 8),
     ("gather", "gather|embedding(?<!positionembedding)|scatter|^index|maskedselect|onehot|segment|moe", 1),
     ("reduce", "sort|topk|unique|median|kthvalue", 24),
     ("reduce", "reduce|^arg(max|min)|^cum|nonzero|loss|^(sum|mean|all|any|a?max|a?min|var|std|prod)$|biasaddgrad", 2),

@@ -1,14 +1,16 @@
 """What a kernel has to do, from its operator type, shapes, dtypes and formats alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from math import isqrt, prod
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from npudbg.chips.families import CUBE_FAMILIES, kind_of
 
 CUBE_STEP = 16
 _WEIGHT_LAYOUT_PASSES = 8  # FRACTAL_Z reorders all four axes of a filter, in runs as short as its window.
+_NAMES_OF_ENDS = (("actual_seq_qlen", "actual_seq_lengths"), ("actual_seq_kvlen", "actual_seq_lengths_kv"))
 _AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
 _CUBE_TYPES = ("float16", "bfloat16", "float32", "int8", "uint8", "int4", "hifloat8", "float8_e5m2", "float8_e4m3fn")
 
@@ -149,7 +151,64 @@ def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence
     return read, written
 
 
-def describe(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
+def _paged_attention(inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the multiply-adds and the bytes read of attention over a paged cache, or None if it has no block table.
+
+    Lengths that lie on the device are not known at the launch, so each sequence then counts as filling its table.
+    """
+    table = next((tensor for tensor in inputs[3:] if tensor.dtype == "int32" and len(tensor.shape) == 2), None)
+    if table is None or not inputs[1].shape:
+        return None
+    query, key, value = inputs[:3]
+    block_size = attrs.get("block_size") or key.shape[1]
+    names = "actual_seq_lengths_kv", "actual_seq_kvlen", "context_lens"
+    lengths = next((attrs[name] for name in names if attrs.get(name)), [table.shape[1] * block_size])
+    mean_length = sum(lengths) / len(lengths)
+    share_read = table.shape[0] * mean_length / max(key.shape[0] * block_size, 1)
+    return int(2 * _elements(query) * mean_length), _bytes([query, table]) + int(share_read * _bytes([key, value]))
+
+
+def _packed_attention(name: str, inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> int | None:
+    """Return the multiply-adds of attention over sequences that are packed into one axis, or None for others."""
+    ends = [attrs.get(one) or attrs.get(other) for one, other in _NAMES_OF_ENDS]
+    if not (str(attrs.get("input_layout")).upper().startswith("TND") and ends[0] and ends[1]):
+        return None
+    rows, columns = ([stop - start for start, stop in pairwise([0, *one])] for one in ends)
+    scores = sum(one * other for one, other in zip(rows, columns, strict=False))
+    products = 5 if re.search("grad|backward", name) else 2
+    return products * scores * prod(inputs[0].shape[1:]) // (2 if attrs.get("sparse_mode") else 1)
+
+
+def _fused(
+    name: str, work: Work, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any]
+) -> Work:
+    """Correct the work of those of torch_npu's operators whose shapes alone would mislead."""
+    if work.family == "attention" and len(inputs) > 2:
+        if paged := _paged_attention(inputs, attrs):
+            return work._replace(operations=paged[0], read_bytes=paged[1])
+        return work._replace(operations=_packed_attention(name, inputs, attrs) or work.operations)
+    if name == "npu::npu_transpose_batchmatmul" and outputs:
+        return work._replace(operations=_elements(inputs[0]) * _padded(outputs[0].shape[-1]))
+    if name == "npu::npu_grouped_matmul" and outputs:
+        # Each row meets one group's weight. Split along the inner axis, all groups together make one product.
+        counted = sum(prod(tensor.shape[-2:] if attrs.get("group_type") == 2 else tensor.shape) for tensor in outputs)
+        return work._replace(operations=counted * _padded(inputs[0].shape[-1]))
+    if re.search("cache$|scatter_nd_update_$", name):
+        stored = _bytes(inputs[:2] if "cache" in name else inputs[-1:])
+        elements = int(stored / item_bytes(work.dtype))
+        return work._replace(read_bytes=stored, written_bytes=stored, operations=elements, elements=elements)
+    return work
+
+
+def describe(
+    op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any] | None = None
+) -> Work:
+    """Return the work of a kernel. Only a few fused operators need their attributes for that."""
+    work = _by_shapes(op_type, inputs, outputs)
+    return _fused(op_type, work, inputs, outputs, attrs or {}) if op_type.startswith("npu::") and inputs else work
+
+
+def _by_shapes(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
     family, steps = kind_of(op_type)
     name = op_type.lower()
     data = [

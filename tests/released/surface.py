@@ -175,6 +175,8 @@ def attributes_set_by(constructor):
 
 def object_facts(owner, thing):
     yield owner
+    if isinstance(getattr(thing, "__dict__", {}).get("__signature__"), inspect.Signature):  # A fused operator.
+        yield from parameter_facts(owner, thing)
     if not is_ours(thing):
         return
     if inspect.isclass(thing):

@@ -7,45 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npudbg.frontends.pytorch.fused import fuse
-from npudbg.frontends.pytorch.session import current
-
-_aten = torch.ops.aten
-
-
-class _Draws:
-    """The random numbers of a forward pass, which its backward one draws again."""
-
-    state: Tensor | None = None
+from npudbg.kernels.pytorch import private
+from npudbg.kernels.pytorch.fused.attention import MOST_HEADS, WIDEST_HEAD
+from npudbg.kernels.pytorch.fused.definition import FLOATS
 
 
-def _by_formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: tuple[Any, ...]) -> Any:
-    dropout, is_causal, scale, enable_gqa, draws = settings
-    with torch.random.fork_rng([], enabled=bool(draws and draws.state is not None), device_type="npu"):
-        if draws:
-            if draws.state is None:
-                draws.state = torch.get_rng_state()
-            torch.set_rng_state(draws.state)
-        options = {"scale": scale, "enable_gqa": enable_gqa}
-        return _aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, **options)[:1]
-
-
-_fused_attention = fuse("aten::scaled_dot_product_attention", _by_formula)
-
-
-def _suits_the_cpus_kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
-) -> bool:
+def _can_be_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    """Whether a card runs attention as one kernel. That takes four dimensions, and a mask of bool or none."""
     for tensor in (query, key, value):
-        if tensor.dim() != 4 or not tensor.numel() or tensor.stride(3) != 1 or tensor.dtype != query.dtype:
+        if tensor.dim() != 4 or not tensor.numel() or tensor.dtype != query.dtype:
             return False
     batch, heads, _, width = query.shape
     key_batch, key_heads, _, key_width = key.shape
-    if key.shape != value.shape or (batch, width) != (key_batch, key_width):
+    if key.shape[:3] != value.shape[:3] or (batch, width) != (key_batch, key_width):
         return False
     if heads != key_heads and not (enable_gqa and heads % key_heads == 0):
         return False
-    return mask is None or (not mask.requires_grad and not is_causal and mask.dtype == query.dtype)
+    if query.dtype not in FLOATS or heads > MOST_HEADS or width > WIDEST_HEAD:
+        return False
+    return mask is None or mask.dtype == torch.bool
+
+
+def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+
+
+def _hidden_keys(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor | None:
+    """Return the mask as torch_npu's kernel takes it: true hides, and only the batch and the heads may be shared."""
+    batch, heads, rows, _ = query.shape
+    if is_causal:
+        return query.new_ones(rows, key.shape[2], dtype=torch.bool).triu_(1)
+    if mask is None:
+        return None
+    hidden = (~mask)[(None,) * (4 - mask.dim())]
+    leading = (batch, heads) if hidden.shape[1] > 1 else hidden.shape[:2]
+    return hidden.expand(*leading, rows, key.shape[2])
 
 
 def _attention(
@@ -59,18 +57,24 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Run attention as one kernel that keeps no square matrix: the CPU's own, or else the formula as one task."""
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -math.inf)
-    if not dropout_p and _suits_the_cpus_kernel(query, key, value, attn_mask, is_causal, enable_gqa):
-        mask = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
-        kernel = _aten._scaled_dot_product_flash_attention_for_cpu
-        return kernel(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
-    draws = _Draws() if dropout_p and not current().timing_only else None
-    settings = dropout_p, is_causal, scale, enable_gqa, draws
-    is_fused = query.dim() == 4 and not torch._C._are_functorch_transforms_active()
-    run = _fused_attention if is_fused else _by_formula
-    return run(query, key, value, attn_mask, settings)[0]
+    """Run attention as one kernel where a card does. Otherwise run its formula, which keeps the square of scores."""
+    is_usual = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
+    if is_usual and _can_be_fused(query, key, value, attn_mask, enable_gqa):
+        # The CPU's own fused kernel gives the CPU's last bits, but it has no dropout.
+        if not dropout_p and key.shape == value.shape and all(one.stride(3) == 1 for one in (query, key, value)):
+            mask = _additive(attn_mask, query.dtype)
+            mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+            return private.attention_of_the_cpu(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+        if not private.is_under_functorch():
+            settings = {
+                "atten_mask": _hidden_keys(query, key, attn_mask, is_causal),
+                "scale": query.shape[3] ** -0.5 if scale is None else scale,
+                "keep_prob": 1 - dropout_p,
+            }
+            return torch.ops.npu.npu_fusion_attention(query, key, value, query.shape[1], "BNSD", **settings)[0]
+    mask = _additive(attn_mask, query.dtype)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    return private.attention_by_formula(query, key, value, mask, dropout_p, is_causal, **options)[0]
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

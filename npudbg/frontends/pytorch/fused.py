@@ -1,156 +1,101 @@
-"""Fused operators, and torch_npu's own. Each is one task forwards and one backwards, from its formula."""
+"""Puts the fused operators into `torch_npu`, and does for them what must happen on the host before a launch.
 
-import math
+Their kernels are in `npudbg.kernels.pytorch.fused`, and reach the npu as any other operator does.
+"""
+
+import inspect
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npudbg.frontends.pytorch import Unsupported
-from npudbg.frontends.pytorch.operators import Operator
+from npudbg.kernels.pytorch import fused, private
+from npudbg.kernels.pytorch.fused import attention
+from npudbg.kernels.pytorch.fused.definition import Call, Refusal, require
 
-_UNLIMITED = 2**31 - 1
-_STATISTICS_WIDTH = 8
-_LAYOUTS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
-
-
-def fuse(name: str, formula: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
-    """Make a formula one differentiable operator.
-
-    The formula takes tensors or None, and then one tuple of settings. Gradients flow only from its first result.
-    """
-
-    def gradients(gradient: Tensor, *arguments: Any) -> list[Tensor]:
-        *given, settings, wanted = arguments
-        given = [one.detach().requires_grad_() if needs else one for one, needs in zip(given, wanted, strict=True)]
-        with torch.enable_grad():
-            result = formula(*given, settings)[0]
-        return list(
-            torch.autograd.grad(result, [one for one in given if one is not None and one.requires_grad], gradient)
-        )
-
-    forward_kernel = Operator(name, formula, tags=[torch.Tag.nondeterministic_seeded])
-    backward_kernel = Operator(f"{name}_backward", gradients)
-
-    def forward(context: Any, *arguments: Any) -> Any:
-        context.save_for_backward(*arguments[:-1])
-        context.settings = arguments[-1]
-        results = forward_kernel(*arguments)
-        context.mark_non_differentiable(*results[1:])
-        context.set_materialize_grads(False)
-        return results
-
-    def backward(context: Any, gradient: Tensor, *_: None) -> Any:
-        wanted = context.needs_input_grad[:-1]
-        found = iter(backward_kernel(gradient, *context.saved_tensors, context.settings, wanted))
-        return *(next(found) if needs else None for needs in wanted), None
-
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name.partition("::")[2].title().replace("_", ""), (torch.autograd.Function,), members)
-
-    def apply(*arguments: Any) -> Any:
-        if arguments[0].device.type != "npu":
-            raise NotImplementedError(f"{name} needs tensors on the npu, not on {arguments[0].device}")
-        return function.apply(*arguments)
-
-    return apply
+_ONLY_FOR_AUTOGRAD = ("npu_fusion_attention_backward", "npu_moe_token_permute_grad")
+_WORKSPACE_BYTES = 512
+"""The kernels need no workspace here, but programs pass one on, and may test that it is there."""
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _draw(device: torch.device, count: int) -> tuple[int, int]:
+    """Return a seed and an offset from which `count` random numbers follow."""
+    return int(torch.randint(1 << 62, (), device="cpu")), 0
 
 
-def _rms_norm(x: Tensor, gamma: Tensor, settings: tuple[float]) -> tuple[Tensor, ...]:
-    scale = (_wide(x).square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + settings[0]).rsqrt()
-    return (_wide(x) * scale * gamma).to(x.dtype), scale
+def _fusion_attention(name: str, call: Call) -> tuple[Any, ...]:
+    count = 0
+    if call.keep_prob < 1:
+        count = attention.score_count(call)
+        if call.dropout_mask is None and not (call.seed or call.offset or call.query.is_meta):
+            call.seed, call.offset = _draw(call.query.device, count)
+    out, peak, total = fused.overload(f"{name}.seeded")(**vars(call))
+    return out, peak, total, out.new_empty(0), call.seed, call.offset, count
 
 
-def _swiglu(x: Tensor, settings: tuple[int]) -> tuple[Tensor, ...]:
-    if x.size(settings[0]) % 2:
-        raise RuntimeError(f"npu_swiglu halves dimension {settings[0]}, but its size is {x.size(settings[0])}")
-    gate, value = _wide(x).chunk(2, settings[0])
-    return ((torch.nn.functional.silu(gate) * value).to(x.dtype),)
+def _infer_attention_out(name: str, call: Call) -> tuple[Tensor, ...]:
+    arguments = vars(call)
+    del arguments["workspace"]
+    results = tuple(arguments.pop("out"))
+    require(len(results) == 2, f"out must list the result and the softmax's lse, but has {len(results)} tensors")
+    fused.overload(name.replace(".out", ".into"))(attention_out=results[0], softmax_lse=results[1], **arguments)
+    return results
 
 
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, hidden: Tensor | None, settings: tuple[Any, ...]
-) -> tuple[Tensor, ...]:
-    heads, layout, scale, keep, band, seed = settings
-    order = _LAYOUTS[layout]
-    width = query.shape[-1] // heads
-    q, k, v = (_wide(x.unflatten(-1, (-1, width)) if "H" in layout else x).permute(order) for x in (query, key, value))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = (q @ k.mT + (0 if bias is None else bias)) * scale
-    if band:
-        before, after, from_the_end = band
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
-        diagonal = len(columns) - len(rows) if from_the_end else 0
-        ahead = columns - rows[:, None] - diagonal
-        scores = scores.masked_fill((ahead > after) | (-ahead > before), -math.inf)
-    elif hidden is not None:
-        scores = scores.masked_fill(hidden.bool(), -math.inf)
-    peak = scores.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
-    weights = (scores - peak).exp()
-    total = weights.sum(-1, keepdim=True)
-    weights = weights / total.clamp(min=1)
-    if keep < 1 and not weights.is_meta:
-        is_kept = torch.empty_like(weights).bernoulli_(keep, generator=torch.Generator().manual_seed(seed))
-        weights = weights * is_kept / keep
-    result = (weights @ v).permute([order.index(axis) for axis in range(4)]).to(query.dtype)
-    statistics = (x.float().expand(*x.shape[:3], _STATISTICS_WIDTH).contiguous() for x in (peak, total))
-    return (result.flatten(2) if "H" in layout else result).contiguous(), *statistics
+def _paged_attention(name: str, call: Call) -> None:
+    """Launch with the lengths where they are. Servers keep them on the host, where they are read at once."""
+    del call.workspace
+    is_on_host = call.context_lens.is_cpu
+    if is_on_host:
+        require(call.context_lens.dim() == 1, "context_lens must have one dimension")
+        call.context_lens = call.context_lens.tolist()
+    fused.overload(f"{name}.on_host" if is_on_host else f"{name}.on_device")(**vars(call))
 
 
-_run_rms_norm = fuse("npu::npu_rms_norm", _rms_norm)
-_run_swiglu = fuse("npu::npu_swiglu", _swiglu)
-_run_attention = fuse("npu::npu_fusion_attention", _attention)
+def _workspace(_: str, call: Call) -> Tensor:
+    return call.query.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
 
 
-def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Any:
-    return _run_rms_norm(self, gamma, (epsilon,))
+_ON_THE_HOST: dict[str, Callable[[str, Call], Any]] = {
+    "npu_fusion_attention": _fusion_attention,
+    "npu_fused_infer_attention_score.out": _infer_attention_out,
+    "npu_fused_infer_attention_score_v2.out": _infer_attention_out,
+    "_npu_fused_infer_attention_score_get_max_workspace": _workspace,
+    "_npu_fused_infer_attention_score_v2_get_max_workspace": _workspace,
+    "_npu_paged_attention": _paged_attention,
+    "_npu_paged_attention_get_workspace": _workspace,
+}
 
 
-def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
-    return _run_swiglu(self, (dim,))[0]
+def _run_on_the_host(schema: str, /, *arguments: Any, **keywords: Any) -> Any:
+    name = schema.partition("(")[0]
+    try:
+        return _ON_THE_HOST[name](name, fused.bind(schema, arguments, keywords))
+    except Refusal as error:
+        raise fused.refusal(schema, error) from None
 
 
-def npu_fusion_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    head_num: int,
-    input_layout: str,
-    pse: Tensor | None = None,
-    padding_mask: Tensor | None = None,
-    atten_mask: Tensor | None = None,
-    scale: float = 1.0,
-    keep_prob: float = 1.0,
-    pre_tockens: int = _UNLIMITED,
-    next_tockens: int = _UNLIMITED,
-    inner_precise: int = 0,
-    prefix: Any = None,
-    actual_seq_qlen: Any = None,
-    actual_seq_kvlen: Any = None,
-    sparse_mode: int = 0,
-    gen_mask_parallel: bool = True,
-    sync: bool = False,
-) -> tuple[Any, ...]:
-    """Compute attention. True in `atten_mask` hides a key; from sparse mode 2 on, the mode gives the pattern."""
-    # For each mode: how many keys before and after its own a query sees, and whether the last query sees the last key.
-    bands = {
-        0: None,
-        1: None,
-        2: (_UNLIMITED, 0, False),
-        3: (_UNLIMITED, 0, True),
-        4: (pre_tockens, next_tockens, True),
-    }
-    if input_layout.upper() not in _LAYOUTS or sparse_mode not in bands:
-        raise Unsupported(f"npu_fusion_attention with input_layout={input_layout!r} and sparse_mode={sparse_mode}")
-    if any(one is not None for one in (padding_mask, prefix, actual_seq_qlen, actual_seq_kvlen)):
-        raise Unsupported("npu_fusion_attention with padding_mask, prefix or actual_seq_qlen")
-    band = None if atten_mask is None else bands[sparse_mode]
-    seed = int(torch.randint(1 << 62, (), device="cpu")) if keep_prob < 1 else 0
-    settings = head_num, input_layout.upper(), scale, keep_prob, band, seed
-    result, peak, total = _run_attention(query, key, value, pse, atten_mask, settings)
-    return result, peak, total, result.new_empty(0), seed, 0, 0
+def _signature(schema: str) -> inspect.Signature:
+    parameters = []
+    for argument in private.parse_schema(schema).arguments:
+        kind = inspect.Parameter.KEYWORD_ONLY if argument.kwarg_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+        default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(argument.name, kind, default=default))
+    return inspect.Signature(parameters)
+
+
+@cache
+def members() -> dict[str, Any]:
+    """Register the operators, and return those that programs call, by name."""
+    library = fused.define()
+    for schema in fused.FRONTS:
+        library.impl(schema.partition("(")[0], partial(_run_on_the_host, schema), "CompositeImplicitAutograd")
+    found = {}
+    for schema in (*fused.FRONTS, *(operator.schema for operator in fused.OPERATORS.values())):
+        name = schema.partition("(")[0]
+        if "." not in name and name not in _ONLY_FOR_AUTOGRAD:
+            found[name] = getattr(torch.ops.npu, name)
+            found[name].__signature__ = _signature(schema)
+    return found

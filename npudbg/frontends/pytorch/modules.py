@@ -34,7 +34,6 @@ from npudbg.kernels.pytorch import private
 
 _STREAMS = "Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"
 _RANDOM = "manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state"
-_FUSED = "npu_rms_norm", "npu_swiglu", "npu_fusion_attention"
 
 
 class _Missing(Unsupported, AttributeError):
@@ -58,7 +57,7 @@ def _missing(module: str, name: str) -> Any:
     """
     instead = ""
     if module == "torch_npu" and name.startswith("npu_"):
-        instead = f"Of the fused operators it has {', '.join(_FUSED)}."
+        instead = "docs/fused-operators.md lists those that it has."
         if _is_unguarded_import(sys._getframe(1)):
             return patches.refusal(f"torch_npu.{name}", instead)
     raise _Missing(f"{module}.{name}", instead)
@@ -123,8 +122,6 @@ def fill(module: ModuleType) -> None:
     members["profiler"] = _module("torch_npu.profiler", _picked(profiler))
     members["profiler"].profiler = _module("torch_npu.profiler.profiler", _picked(profiler))
     members["utils"] = _module("torch_npu.utils", {})
-    members |= _picked(fused, _FUSED) | npu_formats.members()
+    members |= fused.members() | npu_formats.members()
     members["__version__"] = torch.__version__.partition("+")[0]
     members["__getattr__"] = partial(_missing, "torch_npu")
-    for name in _FUSED:
-        setattr(torch.ops.npu, name, getattr(fused, name))

@@ -26,6 +26,10 @@ NAMES = {
     "DispatchKey": "torch._C:DispatchKey",
     "DispatchKeySet": "torch._C:DispatchKeySet",
     "without_dispatch_keys": "torch._C:_ExcludeDispatchKeyGuard",
+    "parse_schema": "torch._C:parse_schema",
+    "is_under_functorch": "torch._C:_are_functorch_transforms_active",
+    "attention_by_formula": "torch:_scaled_dot_product_attention_math",
+    "attention_of_the_cpu": "torch:_scaled_dot_product_flash_attention_for_cpu",
     "is_view": "torch:Tensor._is_view",
 }
 

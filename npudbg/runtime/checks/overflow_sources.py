@@ -28,7 +28,7 @@ _ALARMING = (Cause.OVERFLOW, Cause.POLE, Cause.INVALID, Cause.UNMASKED, Cause.UP
 def only_moves(op_type: str) -> bool:
     """Whether an operator puts values elsewhere, and does no arithmetic on them."""
     is_moving = kind_of(op_type).family in _MOVING_FAMILIES or bool(_ALSO_MOVES.search(op_type))
-    return is_moving and not re.search("add|reduce|_bag", op_type, re.IGNORECASE)
+    return is_moving and not re.search("add|reduce|_bag|unpermute|finalize|_grad$", op_type, re.IGNORECASE)
 
 
 def writes_a_part(work: Work) -> bool:

@@ -54,7 +54,7 @@ def _program(cluster: Cluster, op_type: str, problem: Problem, cost: Cost) -> Pr
 
 def _draft_foreign(cluster: Cluster, request: Request, saturates: bool) -> Draft:
     op_type, inputs, outputs, attrs, foreign = request
-    workload = describe(op_type, [spec for spec in inputs if spec], outputs)
+    workload = describe(op_type, [spec for spec in inputs if spec], outputs, dict(attrs))
     if foreign and foreign.on_aicpu:
         workload = workload._replace(core="aicpu")
     name = f"{op_type}_{workload.dtype}"

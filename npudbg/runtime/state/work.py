@@ -22,6 +22,7 @@ MASK_SUMS = (
     "aten::sub_",
     "aten::_to_copy",
     "aten::copy_",
+    "npu::npu_top_k_top_p",
     "Add",
     "Sub",
     "Cast",

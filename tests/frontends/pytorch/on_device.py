@@ -23,6 +23,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(20, 16), nn.Linear(16, 4)
         layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.1, batch_first=True)
+        layer.self_attn.dropout = 0.0  # The fused kernel draws its own numbers, which are not the CPU's.
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
     def forward(self, ids):
@@ -299,8 +300,8 @@ def test_fused_operators_equal_their_formulas():
 
     both(lambda x, g: torch_npu.npu_rms_norm(x, g, 1e-5)[0], lambda x, g: F.rms_norm(x, (8,), g, 1e-5), (3, 8), 8)
     both(torch_npu.npu_swiglu, lambda x: F.silu(x[:, :4]) * x[:, 4:], (3, 8))
-    hidden = torch.ones(5, 5).triu(1).bool().npu()
     for layout, mode, shaped in (("BNSD", 0, lambda x: x), ("BSH", 2, lambda x: x.transpose(1, 2).flatten(2))):
+        hidden = torch.ones(2048 if mode else 5, 2048 if mode else 5, dtype=torch.bool).triu(1).npu()
         options = {"atten_mask": hidden, "scale": 1 / math.sqrt(4), "sparse_mode": mode}
         both(
             lambda *qkv, a=layout, f=shaped, k=options: torch_npu.npu_fusion_attention(*map(f, qkv), 3, a, **k)[0],
@@ -313,7 +314,7 @@ def test_fused_operators_equal_their_formulas():
     ("name", "call"),
     [
         ("torch.distributed", lambda: torch.distributed.init_process_group("hccl")),
-        ("npu_rotary_mul", lambda: torch_npu.npu_rotary_mul(KEPT)),
+        ("npu_ffn", lambda: torch_npu.npu_ffn(KEPT)),
         ("torch.npu.NPUGraph", lambda: torch.npu.NPUGraph()),
     ],
 )

@@ -1,0 +1,169 @@
+"""RMS normalisation, SwiGLU and the filter of logits, with their gradients."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from npudbg.kernels.pytorch.fused.definition import (
+    FLOATS,
+    INDICES,
+    Backward,
+    Call,
+    Fused,
+    Result,
+    check_indices,
+    like,
+    require,
+    require_one_type,
+    require_range,
+    require_rank,
+    require_shape,
+    require_type,
+    sum_to,
+    wide,
+)
+
+
+def _describe_norm(call: Call, name: str) -> tuple[Result, Result]:
+    x = getattr(call, name)
+    require_type(call, name, FLOATS)
+    require_type(call, "gamma", tuple(dict.fromkeys((x.dtype, torch.float32))))
+    axes = call.gamma.dim()
+    wrong = f"gamma has the shape {list(call.gamma.shape)}, but must equal the last axes of {list(x.shape)}"
+    require(axes and x.shape[-axes:] == call.gamma.shape, wrong)
+    return like(x), Result((*x.shape[:-axes], *[1] * axes), torch.float32)
+
+
+def _mean_like(values: Tensor, gamma: Tensor) -> Tensor:
+    return values.mean(tuple(range(-gamma.dim(), 0)), keepdim=True)
+
+
+def _normalised(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    rstd = (_mean_like(wide(x).square(), call.gamma) + call.epsilon).rsqrt()
+    return wide(x) * rstd * call.gamma, rstd
+
+
+def _describe_norm_gradients(call: Call) -> tuple[Result, Result]:
+    x, rstd = _describe_norm(call, "self")
+    require_shape(call, "dy", x.shape)
+    require_shape(call, "rstd", rstd.shape)
+    return x, like(call.gamma)
+
+
+def _norm_gradients(call: Call) -> tuple[Tensor, Tensor]:
+    unit = wide(call.self) * call.rstd
+    of_unit = wide(call.dy) * call.gamma
+    of_x = (of_unit - unit * _mean_like(of_unit * unit, call.gamma)) * call.rstd
+    return of_x, sum_to(wide(call.dy) * unit, call.gamma)
+
+
+def _norm_backward(call: Call, upstream: Tensor, _: None) -> dict[str, Tensor | None]:
+    of_x, of_gamma = torch.ops.npu.npu_rms_norm_backward(upstream, call.self, call.gamma, call.rstd)
+    return {"self": of_x, "gamma": of_gamma}
+
+
+def _describe_add_norm(call: Call) -> tuple[Result, ...]:
+    require_one_type(call, "x1 x2 gamma", FLOATS)
+    require_shape(call, "x2", call.x1.shape)
+    return *_describe_norm(call, "x1"), like(call.x1)
+
+
+def _add_norm(call: Call) -> tuple[Tensor, ...]:
+    x = call.x1 + call.x2
+    return *_normalised(x, call), x
+
+
+def _add_norm_backward(call: Call, of_y: Tensor | None, _: None, of_x: Tensor | None) -> dict[str, Tensor | None]:
+    of_gamma = None
+    if of_y is not None:
+        through_norm, of_gamma = torch.ops.npu.npu_rms_norm_backward(of_y, call.x, call.gamma, call.rstd)
+        of_x = through_norm if of_x is None else of_x + through_norm
+    return {"x1": of_x, "x2": of_x, "gamma": of_gamma}
+
+
+def _describe_swiglu(call: Call) -> Result:
+    require_type(call, "self", FLOATS)
+    require_range(call, "dim", -call.self.dim(), call.self.dim() - 1)
+    shape = list(call.self.shape)
+    require(shape[call.dim] % 2 == 0, f"it halves dimension {call.dim}, but its size is {shape[call.dim]}")
+    shape[call.dim] //= 2
+    return Result(shape, call.self.dtype)
+
+
+def _swiglu(call: Call) -> Tensor:
+    gate, value = wide(call.self).tensor_split(2, call.dim)
+    return torch.nn.functional.silu(gate) * value
+
+
+def _describe_swiglu_gradient(call: Call) -> Result:
+    require_shape(call, "grad_output", _describe_swiglu(call).shape)
+    return like(call.self)
+
+
+def _swiglu_gradient(call: Call) -> Tensor:
+    gate, value = wide(call.self).tensor_split(2, call.dim)
+    upstream = wide(call.grad_output)
+    opening = gate.sigmoid()
+    return torch.cat([upstream * value * opening * (1 + gate * (1 - opening)), upstream * gate * opening], call.dim)
+
+
+def _swiglu_backward(call: Call, upstream: Tensor) -> dict[str, Tensor | None]:
+    return {"self": torch.ops.npu.npu_swiglu_backward(upstream, call.self, call.dim)}
+
+
+def _describe_filter(call: Call) -> Result:
+    require_type(call, "logits p", FLOATS)
+    require_type(call, "k", INDICES)
+    require_rank(call, "logits", 2)
+    require_shape(call, "p k", call.logits.shape[:1])
+    require(call.p is not None or call.k is not None, "it needs p, k or both")
+    return like(call.logits)
+
+
+def _filtered(call: Call) -> Tensor:
+    ascending, order = wide(call.logits).sort(stable=True)
+    words = ascending.shape[1]
+    if call.k is not None:
+        check_indices("k", call.k, 1, words)
+        kth_largest = ascending.gather(1, words - call.k.long()[:, None])
+        ascending = ascending.masked_fill(ascending < kth_largest, -math.inf)
+    if call.p is not None:
+        is_dropped = ascending.softmax(1).cumsum(1) <= 1 - wide(call.p)[:, None]
+        is_dropped[:, -1:] = False
+        ascending = ascending.masked_fill(is_dropped, -math.inf)
+    return ascending.scatter(1, order, ascending)
+
+
+OPERATORS = (
+    Fused(
+        "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor y, Tensor rstd)",
+        lambda call: _describe_norm(call, "self"),
+        lambda call: _normalised(call.self, call),
+        Backward(("self", "gamma", "rstd"), _norm_backward, ("rstd",)),
+    ),
+    Fused(
+        "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+        _describe_norm_gradients,
+        _norm_gradients,
+    ),
+    Fused(
+        "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
+        "-> (Tensor y, Tensor rstd, Tensor x)",
+        _describe_add_norm,
+        _add_norm,
+        Backward(("x", "gamma", "rstd"), _add_norm_backward, ("rstd",)),
+    ),
+    Fused(
+        "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
+        _describe_swiglu,
+        _swiglu,
+        Backward(("self",), _swiglu_backward),
+    ),
+    Fused(
+        "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
+        _describe_swiglu_gradient,
+        _swiglu_gradient,
+    ),
+    Fused("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor", _describe_filter, _filtered),
+)
