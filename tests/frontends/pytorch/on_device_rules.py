@@ -154,7 +154,7 @@ def test_a_generic_stream_of_the_cpu_is_pytorchs_own():
     ("module", "name"),
     [
         (torch_npu, "npu_no_such_operator"),
-        (torch_npu, "npu_add_rms_norm"),
+        (torch_npu, "npu_mla_prolog"),
         (torch_npu, "install"),
         (torch_npu.profiler, "nothing"),
         (torch.npu, "NPUGraph"),
@@ -169,13 +169,13 @@ def test_hasattr_is_false_for_what_is_missing_and_its_use_is_refused_by_name(mod
 
 
 def test_an_import_of_a_missing_operator_fails_only_where_it_has_a_fallback():
-    from torch_npu import npu_rotary_mul
+    from torch_npu import npu_ffn
 
-    with pytest.raises(NotImplementedError, match="npu_rotary_mul"):
-        npu_rotary_mul()
-    with pytest.raises(ImportError, match="npu_add_rms_norm"):
-        from torch_npu import npu_add_rms_norm  # noqa: F401
-    assert not hasattr(torch_npu, "npu_rotary_mul")
+    with pytest.raises(NotImplementedError, match="npu_ffn"):
+        npu_ffn()
+    with pytest.raises(ImportError, match="npu_mla_prolog"):
+        from torch_npu import npu_mla_prolog  # noqa: F401
+    assert not hasattr(torch_npu, "npu_ffn")
 
 
 @pytest.mark.npudbg(suppress=["out-of-memory"])
