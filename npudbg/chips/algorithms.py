@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from math import ceil
 from typing import Literal, NamedTuple
 
 from npudbg.chips.topology import Route, Topology
@@ -15,6 +16,8 @@ class Step(NamedTuple):
 
     transfers: list[tuple[int, int, float]]
     reduced_bytes: float = 0
+    least_ns: int = 0
+    """The time of the transfers that are left out of `transfers`."""
 
 
 def _shifted(devices: Devices, shift: int, size_bytes: float) -> list[tuple[int, int, float]]:
@@ -123,6 +126,10 @@ def steps_for(
         return [Step([(devices[0], devices[1], size_bytes)])]
     if op_type == "AlltoAll":
         return [Step(_shifted(devices, shift, size_bytes / len(devices))) for shift in range(1, len(devices))]
+    if op_type == "Scatter":
+        return [Step([(devices[0], device, size_bytes / len(devices)) for device in devices[1:]])]
+    if op_type == "Gather":
+        return [Step([(device, devices[0], size_bytes / len(devices)) for device in devices[1:]])]
     if op_type == "AllGather":
         return _backwards(steps_of("ReduceScatter"))
     if op_type in ("AllReduce", "Barrier"):
@@ -137,6 +144,26 @@ def steps_for(
     between = steps_of(op_type, across[:1])
     within = steps_of(op_type, groups)
     return between + within if op_type == "Broadcast" else within + between
+
+
+def uneven_exchange(devices: Devices, sent_bytes: Sequence[Sequence[int]]) -> list[Step]:
+    """Return the steps of an AlltoAllV, given what each device sends to each."""
+    count = len(devices)
+    steps = []
+    for shift in range(1, count):
+        peers = [(at, (at + shift) % count) for at in range(count)]
+        steps.append(Step([(devices[at], devices[peer], sent_bytes[at][peer]) for at, peer in peers]))
+    return steps
+
+
+def as_one_device_sees(topology: Topology, steps: list[Step], device: int) -> list[Step]:
+    """Keep only the transfers from one device. The others take the time that they would on idle links."""
+    kept = []
+    for step in steps:
+        others = [topology.route(source, target).time_ns(size) for source, target, size in step.transfers]
+        own = [transfer for transfer in step.transfers if transfer[0] == device]
+        kept.append(Step(own, step.reduced_bytes, ceil(max(others, default=0))))
+    return kept
 
 
 def bus_factor(op_type: str, ranks: int) -> float:

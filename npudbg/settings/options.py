@@ -13,6 +13,7 @@ from npudbg.settings.policies import parse_policy
 from npudbg.text import size
 
 MAX_DEVICES = 128
+MAX_RANKS = 4096
 DEFAULT_MAX_DATA_BYTES = 1 << 30
 
 RunMode = Literal["host", "device"]
@@ -38,8 +39,14 @@ class Options(Struct, frozen=True):
     """Each model file that the program loads, with the one that takes its place."""
     server: Server | None = None
     """None stands for the chip's usual one."""
+    ranks: int = 0
+    """The size of a job of which only rank 0 runs, while the others are modelled as its twins. 0 is for no such job."""
 
     def __post_init__(self) -> None:
+        if not 0 <= self.ranks <= MAX_RANKS:
+            raise NpudbgError(f"Cannot model {self.ranks} ranks. Choose from 1 to {MAX_RANKS}.")
+        if self.ranks and not self.timing_only:
+            raise NpudbgError("--ranks models the other ranks, which then have no values. Add --timing-only.")
         parse_policy(self.allocator)
         if not 0 <= self.external_bytes <= self.chip.memory.size_bytes:
             total = size(self.chip.memory.size_bytes)
@@ -69,4 +76,4 @@ def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) ->
 
 
 def topology_of(options: Options) -> Topology:
-    return Topology(options.server or server_for(options.chip), options.devices)
+    return Topology(options.server or server_for(options.chip), max(options.devices, options.ranks))

@@ -1,28 +1,25 @@
 """Collectives on the devices: each rank's task waits at the head of its stream, the steps run, and all end together."""
 
-from collections.abc import Sequence
 from functools import partial, reduce
 from math import ceil
 from typing import cast
 
-import numpy as np
-
 from npudbg._core.clocks import Clock
 from npudbg._core.engine import Flag, Status, Task
-from npudbg.chips.algorithms import Step, bus_factor, steps_for
+from npudbg.chips.algorithms import Step, as_one_device_sees, bus_factor, steps_for, uneven_exchange
 from npudbg.chips.cost import reduce_ns_per_byte
 from npudbg.diagnosis.codes import Code
 from npudbg.kernels.operator import Foreign, KernelFault
-from npudbg.kernels.tensors import Array, Spec, widened
+from npudbg.kernels.tensors import Array, Spec
+from npudbg.runtime.device.collective_values import results_of
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.communicators import CollectiveCall, CollectiveInstance, Communicator, Communicators
-from npudbg.runtime.state.operands import arrays_of, check_addresses
+from npudbg.runtime.state.communicators import INIT, CollectiveCall, CollectiveInstance, Communicator, Communicators
+from npudbg.runtime.state.operands import check_addresses
 from npudbg.runtime.state.work import work_of
+from npudbg.text import duration
 from npudbg.trace import records
-
-REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 class RankSide:
@@ -69,15 +66,8 @@ class RankSide:
         """Return this rank's outputs. The first task to end computes those of all ranks, before any is written."""
         instance = self._ending
         if instance.results is None:
-            tasks = [instance.tasks[rank] for rank in instance.ranks]
-            given = [arrays_of(self._cluster, task)[0] for task in tasks if work_of(task).inputs]
-            results = _results(self._call, cast("list[Array]", given), len(tasks)) if given else []
-            instance.results = {
-                rank: [result]
-                for rank, result in zip(instance.ranks, results, strict=False)
-                if work_of(instance.tasks[rank]).outputs
-            }
-        return instance.results.get(self._rank, [])
+            instance.results = results_of(self._cluster, instance)
+        return instance.results[self._rank]
 
     def _over(self, task: Task) -> None:
         instance = self._instance_of.pop(task)
@@ -85,13 +75,14 @@ class RankSide:
             self._write(instance, task, instance.started_ns)
         elif not instance.is_over and (instance.started_ns is not None or task.status == Status.FAILED):
             fate = "failed" if task.status == Status.FAILED else "was dropped"
-            fault = KernelFault(f"rank {self._rank}'s task {task.id} {fate}", follows_task_id=task.id)
+            [rank] = self._communicator.known_as([self._rank])
+            fault = KernelFault(f"rank {rank}'s task {task.id} {fate}", follows_task_id=task.id)
             fail(self._cluster, instance, Code.SUSPECT_REMOTE_ERROR, fault)
 
     def _write(self, instance: CollectiveInstance, task: Task, started_ns: int) -> None:
         call = self._call
         communicator = self._communicator
-        ranks = instance.ranks
+        ranks = instance.ranks if call.is_pairwise else range(communicator.size)
         if call.is_pairwise:
             name = f"SendRecv_{communicator.id}_{ranks[0]}to{ranks[1]}_{instance.number}"
         else:
@@ -109,32 +100,78 @@ class RankSide:
             transit_ns=task.end_ns - started_ns,
             wait_ns=started_ns - task.start_ns,
             idle_ns=0,
-            size_bytes=round(_whole_bytes(call, len(ranks)) * bus_factor(call.op_type, len(ranks))),
+            size_bytes=round(_whole_bytes(call, len(ranks)) * bus_factor(call.op_type.removesuffix("V"), len(ranks))),
         )
         self._cluster.recording.write(row)
 
 
-def _results(call: CollectiveCall, given: Sequence[Array], ranks: int) -> Sequence[Array]:
-    """Return the result of each rank. Half-precision values are reduced in float32 and rounded once."""
-    if call.op_type == "AlltoAll":
-        return list(np.stack([one.reshape(ranks, -1) for one in given], 1).reshape(ranks, -1))
-    if call.reduction:
-        with np.errstate(all="ignore"):
-            whole = reduce(REDUCTIONS[call.reduction], map(widened, given)).astype(given[0].dtype)
-    else:
-        whole = np.concatenate(given)
-    return np.split(whole, ranks) if call.op_type == "ReduceScatter" else [whole] * ranks
-
-
 def _whole_bytes(call: CollectiveCall, ranks: int) -> int:
-    """Return the size of a rank's larger buffer."""
-    elements = max(size or 0 for size in call.sizes(0, ranks))
+    """Return the size of a rank's larger buffer. Parts that differ take as long as if all were the largest."""
+    if call.op_type in ("AllGatherV", "ReduceScatterV"):
+        elements = max(call.counts) * ranks
+    else:
+        elements = max(call.sizes(0 if call.is_pairwise else call.root or 0, ranks))
     return Spec(call.dtype, (elements,)).size_bytes
+
+
+def _steps(cluster: Cluster, instance: CollectiveInstance) -> list[Step]:
+    communicator = instance.communicator
+    call = instance.calls[instance.ranks[0]]
+    if call in communicator.steps:
+        return communicator.steps[call]
+    if communicator.has_twins:
+        devices = list(communicator.job_ranks)
+        devices[instance.ranks[0]] = communicator.devices[instance.ranks[0]]
+    else:
+        devices = [communicator.devices[rank] for rank in instance.ranks]
+    if call.op_type == "AlltoAllV":
+        item_bytes = Spec(call.dtype, (1,)).size_bytes
+        calls = [instance.calls.get(rank, call) for rank in range(len(devices))]
+        steps = uneven_exchange(devices, [[count * item_bytes for count in one.counts] for one in calls])
+    else:
+        first = 0 if call.is_pairwise else call.root or 0
+        op_type = "Barrier" if call.op_type == INIT else call.op_type.removesuffix("V")
+        from_root = devices[first:] + devices[:first]
+        steps = steps_for(
+            cluster.topology, op_type, from_root, _whole_bytes(call, len(devices)), communicator.algorithm
+        )
+    if communicator.has_twins:
+        steps = as_one_device_sees(cluster.topology, steps, devices[instance.ranks[0]])
+    if not (call.is_pairwise or call.counts):
+        communicator.steps[call] = steps
+    return steps
+
+
+def _has_waited_too_long(cluster: Cluster, instance: CollectiveInstance) -> bool:
+    """Fail the collective, if the rank that has just arrived comes after another's limit."""
+    communicator = instance.communicator
+    for rank, task in instance.tasks.items():
+        limit_ns = communicator.limits_ns.get(rank)
+        if limit_ns and rank in instance.arrived[:-1] and cluster.engine.now_ns - task.submit_ns > limit_ns:
+            waiting, late = communicator.known_as((rank, instance.arrived[-1]))
+            waited = duration(cluster.engine.now_ns - task.submit_ns)
+            why = f"rank {waiting} waited {waited} for rank {late}, and its limit is {duration(limit_ns)}"
+            fail(cluster, instance, Code.FFTS_PLUS_TIMEOUT, KernelFault(why))
+            return True
+    return False
+
+
+def time_out_hung(cluster: Cluster) -> bool:
+    """At a standstill, fail the waiting collectives of programs that act on timeouts. Return whether there were any."""
+    groups = [group for group in cluster.part(Communicators).by_id.values() if group.wants_timeouts]
+    hung = [one for group in groups for one in group.instances.values() if one.arrived and not one.failure]
+    if hung:
+        cluster.observer.standstill()
+    for instance in hung:
+        fault = KernelFault(f"{instance.title} could never end, so its time limit was not waited for", hung=True)
+        fail(cluster, instance, Code.FFTS_PLUS_TIMEOUT, fault)
+    return bool(hung)
 
 
 def _begin(cluster: Cluster, instance: CollectiveInstance) -> None:
     communicator = instance.communicator
-    call = instance.calls[instance.ranks[0]]
+    if communicator.limits_ns and _has_waited_too_long(cluster, instance):
+        return
     instance.started_ns = cluster.engine.now_ns
     for rank, task in instance.tasks.items():
         try:
@@ -142,15 +179,8 @@ def _begin(cluster: Cluster, instance: CollectiveInstance) -> None:
         except KernelFault as fault:
             fail(cluster, instance, Code.SYS_DMA, KernelFault(f"on rank {rank}, {fault}"))
             return
-    steps = communicator.steps.get(call)
-    if steps is None or call.is_pairwise:
-        first = 0 if call.is_pairwise else call.root or 0
-        devices = [communicator.devices[rank] for rank in instance.ranks[first:] + instance.ranks[:first]]
-        size_bytes = _whole_bytes(call, len(devices))
-        steps = steps_for(cluster.topology, call.op_type, devices, size_bytes, communicator.algorithm)
-        communicator.steps[call] = steps
     tasks = {communicator.devices[rank]: task for rank, task in instance.tasks.items()}
-    _run_step(cluster, instance, steps, 0, tasks)
+    _run_step(cluster, instance, _steps(cluster, instance), 0, tasks)
 
 
 def _run_step(
@@ -164,7 +194,7 @@ def _run_step(
         return
     injector = injector_of(cluster)
     now_ns = cluster.engine.now_ns
-    end_ns = now_ns
+    end_ns = now_ns + steps[index].least_ns
     for source, target, size_bytes in steps[index].transfers:
         if fault := injector.link_fault(source, target, tasks[source]):
             fail(cluster, instance, Code.LINK_ERROR, fault)

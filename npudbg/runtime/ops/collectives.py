@@ -1,6 +1,6 @@
 """Communicators, and the collective calls that ranks queue on their streams."""
 
-from typing import get_args
+from typing import Any, get_args
 
 from npudbg._core.engine import Action, Flag
 from npudbg.chips.algorithms import Algorithm
@@ -10,15 +10,19 @@ from npudbg.errors import NpuError
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import KernelFault, Problem
 from npudbg.kernels.tensors import EVERY_TYPE, Spec
-from npudbg.runtime.device.collectives import REDUCTIONS, RankSide, fail
+from npudbg.runtime.device.collective_values import REDUCTIONS
+from npudbg.runtime.device.collectives import RankSide, fail
 from npudbg.runtime.device.plans import Draft, plan_for, work_on
 from npudbg.runtime.ops import streams
 from npudbg.runtime.ops.recorded import operation
-from npudbg.runtime.state.communicators import CollectiveCall, Communicator, Communicators
+from npudbg.runtime.state.communicators import OP_TYPES, UNEVEN, CollectiveCall, Communicator, Communicators
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
 
+Pieces = tuple[tuple[int, int], ...]
+"""The parts of a buffer, in order: the device address and the number of elements of each."""
 _MOST_ELEMENTS = 1 << 48
+_MOST_SIDES = 20_000
 
 
 class _RankSides(dict[tuple[Communicator, int, CollectiveCall], RankSide]):
@@ -45,54 +49,111 @@ def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> No
         raise NpuError(Code.INVALID_PARAM, f"{group.name} has rank {rank}, or a rank on device {device}, already")
     group.size = size
     group.devices[rank] = device
+    group.processes[rank] = me.process
+
+
+@operation("communicators.describe")
+def describe(me: HostThread, group_id: int, title: str, job_ranks: tuple[int, ...]) -> None:
+    """Give a communicator a framework's name and ranks. Under --ranks, those that do not run are modelled."""
+    group = me.cluster.part(Communicators).by_id[group_id]
+    group.title = title
+    group.job_ranks = job_ranks
+    group.has_twins = bool(me.cluster.options.ranks)
+
+
+@operation("communicators.limit_waits")
+def limit_waits(me: HostThread, group_id: int, rank: int, limit_ns: int, wants_timeouts: bool) -> None:
+    """Make a rank's tasks fail once they have waited this long for the others."""
+    group = me.cluster.part(Communicators).joined(group_id, rank)
+    group.limits_ns[rank] = limit_ns
+    group.wants_timeouts |= wants_timeouts or bool(me.cluster.options.inject)
+
+
+@operation("communicators.take_stream")
+def take_stream(me: HostThread, stream_handle: int) -> None:
+    """Note that a stream is a group's own, which the program knows only through its `Work`."""
+    streams.find(me, stream_handle).serves_group = True
 
 
 def _check(group: Communicator, rank: int, call: CollectiveCall) -> None:
-    if call.dtype not in EVERY_TYPE or not 0 <= call.elements < _MOST_ELEMENTS:
-        raise NpuError(Code.INVALID_PARAM, f"{call.op_type} cannot take {call.elements} elements of {call.dtype}")
+    if call.op_type not in OP_TYPES:
+        raise NpuError(Code.INVALID_PARAM, f"{call.op_type!r} is no collective")
+    for elements in (call.elements, *call.counts):
+        if call.dtype not in EVERY_TYPE or not 0 <= elements < _MOST_ELEMENTS:
+            raise NpuError(Code.INVALID_PARAM, f"{call.op_type} cannot take {elements} elements of {call.dtype}")
+    lists = 2 if call.op_type == "AlltoAllV" else int(call.op_type in UNEVEN)
+    if len(call.counts) != lists * group.size:
+        raise NpuError(Code.INVALID_PARAM, f"{call.op_type} of {group.size} ranks has {len(call.counts)} counts")
     if call.reduction not in (None, *REDUCTIONS):
         raise NpuError(Code.INVALID_PARAM, f"{call.reduction!r} is no reduction. Choose {', '.join(REDUCTIONS)}")
     if call.root is not None and (not 0 <= call.root < group.size or (call.is_pairwise and call.root == rank)):
         raise NpuError(Code.INVALID_PARAM, f"rank {rank} of {group.size} cannot call {call}")
+    if call.is_pairwise and group.has_twins:
+        why = f"--ranks models every rank as a twin of this one, and {call} makes them differ, as in a pipeline"
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, f"{why}. Run all ranks under torchrun, with --timing-only alone")
 
 
-def _operands(call: CollectiveCall, place: Place, elements: int | None) -> tuple[Operand, ...]:
+def _whole(call: CollectiveCall, place: Place, elements: int) -> Pieces:
     if not elements:
         return ()
     if place.space != "device":
         raise NpuError(Code.INVALID_PARAM, f"{call.op_type} needs device memory, not {place.space} host memory")
-    return (Operand(Spec(call.dtype, (elements,)), "device", place.address),)
+    return ((place.address or 0, elements),)
+
+
+def _operands(call: CollectiveCall, pieces: Pieces, elements: int) -> tuple[Operand, ...]:
+    lengths = [length for _, length in pieces]
+    if sum(lengths) != elements or min(lengths, default=0) < 0:
+        raise NpuError(Code.INVALID_PARAM, f"{call} needs {elements:,} elements, and is given {sum(lengths):,}")
+    return tuple(Operand(Spec(call.dtype, (length,)), "device", address) for address, length in pieces if length)
 
 
 @operation("collectives.submit")
 def submit(
-    me: HostThread, group_id: int, rank: int, stream_handle: int, source: Place, target: Place, *arguments: object
+    me: HostThread, group_id: int, rank: int, stream_handle: int, source: Place, target: Place, *arguments: Any
 ) -> None:
     """Queue one rank's task of a collective. The `arguments` are the fields of a CollectiveCall."""
+    group = me.cluster.part(Communicators).joined(group_id, rank)
+    call = CollectiveCall(*arguments)
+    _check(group, rank, call)
+    gives, gets = call.sizes(rank, group.size)
+    submit_pieces(me, group_id, rank, stream_handle, _whole(call, source, gives), _whole(call, target, gets), *call)
+
+
+@operation("collectives.submit_pieces")
+def submit_pieces(
+    me: HostThread, group_id: int, rank: int, stream_handle: int, sources: Pieces, targets: Pieces, *arguments: Any
+) -> None:
+    """Do as `submit` does, with buffers that lie in pieces."""
     cluster = me.cluster
     group = cluster.part(Communicators).joined(group_id, rank)
-    call = CollectiveCall._make(arguments)
+    call = CollectiveCall(*arguments)
     stream = streams.find(me, stream_handle)
     _check(group, rank, call)
     if stream.context.device.number != group.devices[rank]:
         why = f"rank {rank} is on device {group.devices[rank]}, but {stream.full_name} is not"
         raise NpuError(Code.STREAM_CONTEXT, why)
     gives, gets = call.sizes(rank, group.size)
-    inputs = _operands(call, source, gives)
-    outputs = _operands(call, target, gets)
-    side = cluster.part(_RankSides).setdefault((group, rank, call), RankSide(cluster, group, rank, call))
+    inputs = _operands(call, sources, gives)
+    outputs = _operands(call, targets, gets)
+    sides = cluster.part(_RankSides)
+    if len(sides) >= _MOST_SIDES:
+        sides.clear()
+    side = sides.setdefault((group, rank, call), RankSide(cluster, group, rank, call))
+    specs = tuple(one.spec for one in inputs), tuple(one.spec for one in outputs)
 
     def draft() -> Draft:
         named = {"communicator": group_id, "rank": rank, "reduction": call.reduction, "root": call.root}
         attrs = {name: value for name, value in named.items() if value is not None}
-        problem = Problem([one.spec for one in inputs], attrs, [one.spec for one in outputs])
+        problem = Problem(specs[0], attrs, specs[1])
         return Draft(call.op_type, Recipe("collective", call.op_type, problem, foreign=side.kernel), Cost(None, 0, 1))
 
-    work = work_on(stream.context.share, plan_for(cluster, side, draft), inputs, outputs, action=Action.WAIT)
+    work = work_on(stream.context.share, plan_for(cluster, (side, specs), draft), inputs, outputs, action=Action.WAIT)
     work.on_submit = side.submitted
     work.on_start = side.arrived
     work.on_end = side.ended
     work.is_work = True
+    cluster.part(Communicators).latest_stacks[me.process] = me.call.stack_id
     streams.submit(me, stream, work, Flag())
 
 

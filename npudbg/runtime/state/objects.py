@@ -65,6 +65,8 @@ class Stream(engine.Stream):
     """The ids of the calls that were waiting for it at its last abort."""
     report_thread: int | None = None
     workspace: Allocation | None = None
+    serves_group = False
+    """Whether a framework runs a group's collectives on it, out of the program's sight."""
     after: Mapping[int, int] = MappingProxyType({})
     """For each other stream, how many of its tasks this stream's later ones are ordered after by events."""
 
