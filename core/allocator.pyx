@@ -31,6 +31,13 @@ cdef class Budget:
         self.next_address += min(round_up(wanted, PAGE), (self.end_address - start) // 2 // PAGE * PAGE)
         return start
 
+    def claim_from_top(self, uint64_t size):
+        """Take this many addresses from the end of the window. Return their start, or None if too few are left."""
+        if size > self.end_address - self.next_address:
+            return None
+        self.end_address -= size
+        return self.end_address
+
 
 cdef class Allocator:
     """The base of all allocators: it keeps the blocks, and a subclass chooses among them in `_take` and `_give`.

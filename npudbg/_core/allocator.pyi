@@ -17,6 +17,7 @@ class Budget:
     reserved_bytes: int
     peak_bytes: int
     def __new__(cls, capacity: int, base: int, window: int) -> Self: ...
+    def claim_from_top(self, size: int) -> int | None: ...
 
 @disjoint_base
 class Allocator:

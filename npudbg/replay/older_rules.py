@@ -15,7 +15,7 @@ _ONCE_REFUSED = {
     "copies.copy": (Code.PARAM_INVALID,),
     "copies.copy_2d": (Code.PARAM_INVALID, Code.FEATURE_NOT_SUPPORT),
     "devices.finalize": (Code.REPEAT_FINALIZE,),
-    "events.create": (Code.PARAM_INVALID,),
+    "events.create": (Code.PARAM_INVALID, Code.FEATURE_NOT_SUPPORT),
     "streams.configure": (Code.PARAM_INVALID,),
 }
 """The codes with which these operations refused arguments that they now accept, or refuse with another code."""

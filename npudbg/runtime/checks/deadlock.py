@@ -117,6 +117,10 @@ class _Chain:
             if late is None:
                 self._advice.append("Make all ranks take part, with the same call.")
             return late
+        if work.signal is None and work.plan.recipe.kind == "wait":
+            self._add_head(stream, head, "no task that can still run will release it")
+            self._advice.append("Queue what it waits for on another stream, before the synchronisation.")
+            return None
         if work.signal is None:
             self._add_head(stream, head, "its report thread has not run it to the end")
             self._advice.append(

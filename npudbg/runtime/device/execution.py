@@ -39,6 +39,8 @@ class Executor:
         self._computed_early: dict[int, KernelFault | None] = {}
         """The unfinished tasks that were computed at their launch, each with the fault that its end will bring."""
         self._origins = nonfinite.Origins()
+        self.after_write: Callable[[Task], None] | None = None
+        """Hears of each task that has written its outputs, once a stream has waited for a value in memory."""
 
     def take_effect(self, task: Task) -> None:
         """Give a task that has just ended its effect, or its fault."""
@@ -51,6 +53,8 @@ class Executor:
             resource = None if "on_host" in fault.details else work_of(task).plan.cost.resource
             task.code = fault_code(resource, timed_out="hangs" in fault.details)
             task.payload = fault
+        elif self.after_write:
+            self.after_write(task)
 
     def compute_at_launch(self, task: Task) -> None:
         """Compute the values now. The task's time, its fault and its accesses still come when the device runs it."""

@@ -59,7 +59,13 @@ def launch(me: HostThread, stream_handle: int, blocking: bool) -> Task:
     stream = streams.find(me, stream_handle)
     if stream.report_thread is None:
         raise NpuError(Code.STREAM_NO_CB_REG, f"{stream} has no report thread. Call subscribe_report first")
-    thread_id = stream.report_thread
+    return launch_on(me, stream_handle, blocking, stream.report_thread)
+
+
+@operation("callbacks.launch_on")
+def launch_on(me: HostThread, stream_handle: int, blocking: bool, thread_id: int) -> Task:
+    """Queue a callback for this thread to run, whether or not it is subscribed to the stream."""
+    stream = streams.find(me, stream_handle)
     name = "blocking callback" if blocking else "callback"
     launches = me.cluster.part(Plans).launches
     if name not in launches:

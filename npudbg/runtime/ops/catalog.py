@@ -2,6 +2,7 @@
 
 from npudbg.runtime.ops import (
     affinity,
+    branches,
     caches,
     callbacks,
     collectives,
@@ -14,12 +15,16 @@ from npudbg.runtime.ops import (
     memory,
     pools,
     spans,
+    steering,
     streams,
+    virtual_memory,
+    words,
 )
 from npudbg.runtime.ops.recorded import REGISTERED
 
 FAMILIES = (
     affinity,
+    branches,
     caches,
     callbacks,
     collectives,
@@ -32,7 +37,10 @@ FAMILIES = (
     memory,
     pools,
     spans,
+    steering,
     streams,
+    virtual_memory,
+    words,
 )
 """The modules that define operations. Importing one registers them."""
 OPERATIONS = REGISTERED

@@ -216,7 +216,7 @@ def copy_2d(
     _transfer(me, stream_handle, dst, src, (height, width), dst_pitch, src_pitch)
 
 
-def _fill_work(me: HostThread, stream: Stream, kind: str, name: str, place: Place, count: int, value: int) -> Work:
+def fill_work(me: HostThread, stream: Stream, kind: str, name: str, place: Place, count: int, value: int) -> Work:
     spec = Spec("uint8", (count,))
 
     def draft() -> Draft:
@@ -234,7 +234,7 @@ def memset(me: HostThread, place: Place, max_count: int, value: int, count: int,
     _check(place, max_count, place, count, ANY_KIND)
     stream = _stream(me, stream_handle)
     _check_place(me, place, count, write=True)
-    _run(me, stream, _fill_work(me, stream, "memset", "memset", place, count, value & 0xFF), [place])
+    _run(me, stream, fill_work(me, stream, "memset", "memset", place, count, value & 0xFF), [place])
 
 
 @operation("copies.read_overflow_status")
@@ -243,7 +243,7 @@ def read_overflow_status(me: HostThread, place: Place, count: int, stream_handle
     if place.space != "device" or count < OVERFLOW_STATUS_BYTES:
         raise NpuError(Code.INVALID_PARAM, f"the overflow status needs {OVERFLOW_STATUS_BYTES} bytes on the device")
     stream = streams.find(me, stream_handle)
-    work = _fill_work(me, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
+    work = fill_work(me, stream, "control", "overflow status", place, OVERFLOW_STATUS_BYTES, 0)
     work.change_outputs = _write_overflow_status
     streams.submit(me, stream, work)
 

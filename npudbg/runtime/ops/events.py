@@ -76,7 +76,10 @@ def close_signal(me: HostThread, signal: Signal) -> None:
     _write(me, signal, me.clock_ns)
 
 
-def _destroy(me: HostThread, signal: Signal) -> None:
+def _destroy(me: HostThread, handle: int, signal: Signal) -> None:
+    if handle != signal.handle or signal.context.share.process is not me.process:  # It was imported.
+        me.process.handles.remove(handle)
+        return
     close_signal(me, signal)
     me.cluster.observer.destroyed(signal)
 
@@ -127,8 +130,8 @@ def check_flag_combination(flavour: str, flags: int) -> None:
 def create(me: HostThread, flavour: str, flags: int) -> int:
     if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _CROSS_STREAM | _DEVICE_ONLY | _EXTERNAL | _IPC):
         raise NpuError(Code.PARAM_INVALID, f"{flags:#x} is no combination of event flags")
-    if flags & _IPC:
-        raise NpuError(Code.FEATURE_NOT_SUPPORT, "npudbg does not support events with ACL_EVENT_IPC")
+    if flags & _IPC and (flavour, flags) != ("ex", _IPC):
+        raise NpuError(Code.FEATURE_NOT_SUPPORT, "ACL_EVENT_IPC goes with no other flag, and only with an Ex event")
     device = me.require_context().device
     can_wait = bool(flags & ~(TIME_LINE | _PROGRESS))
     takes_id = can_wait or not me.cluster.chip.features.free_timing_events
@@ -137,6 +140,8 @@ def create(me: HostThread, flavour: str, flags: int) -> int:
     event.can_wait = can_wait
     event.takes_hardware_id = takes_id
     event.has_time = bool(flags & TIME_LINE)
+    event.is_external = flags == _EXTERNAL
+    event.is_exportable = flags == _IPC
     return event.handle
 
 
@@ -149,7 +154,7 @@ def create_internal(me: HostThread, flags: int) -> int:
 
 @operation("events.destroy")
 def destroy(me: HostThread, handle: int) -> None:
-    _destroy(me, _uncaptured(me, handle))
+    _destroy(me, handle, _uncaptured(me, handle))
 
 
 @operation("events.record")
@@ -182,13 +187,36 @@ def record(me: HostThread, handle: int, stream_handle: int) -> None:
 
 
 def _record_in_capture(me: HostThread, event: Event, stream: Stream) -> None:
-    if event.flavour != "ex":
+    is_built = stream.capture is not None and stream.capture.is_built
+    if event.flavour == "flagged" and (event.is_external or is_built):
+        _submit(me, stream, event, Action.SET, event.flag)
+        return
+    if event.flavour != "ex" and not is_built:
         raise NpuError(Code.FEATURE_NOT_SUPPORT, "a capture takes only events from create_event_ex_with_flag")
     flag = Flag()
     _submit(me, stream, event, Action.SET, flag)
     event.flag = flag
     event.captured_in = stream.capture
     event.last_record = None
+
+
+@operation("events.make_external")
+def make_external(me: HostThread, handle: int) -> None:
+    """Make the event one flag for life, which a graph shares with the streams outside it."""
+    event = me.process.handles.get(handle, Event)
+    event.flavour = "flagged"
+    event.is_external = True
+
+
+@operation("events.open_shared")
+def open_shared(me: HostThread, signal_id: int) -> int:
+    """Return a handle for an event or a notify that may be another process's."""
+    me.require_context()
+    for device in me.cluster.devices:
+        for context in device.contexts.values():
+            if signal_id in context.signals:
+                return me.process.handles.add(context.signals[signal_id])
+    raise NpuError(Code.PARAM_INVALID, "what was exported has been destroyed")
 
 
 def _waitable(me: HostThread, handle: int) -> Event:
@@ -199,17 +227,19 @@ def _waitable(me: HostThread, handle: int) -> Event:
 
 
 @operation("events.wait")
-def wait(me: HostThread, stream_handle: int, handle: int) -> None:
+def wait(me: HostThread, stream_handle: int, handle: int, limit_ns: int = 0) -> None:
+    """Make the stream wait for the event. Without `limit_ns`, the process's limit holds."""
+    limit_ns = limit_ns or me.process.wait_limit_ns
     event = _waitable(me, handle)
     stream = streams.find(me, stream_handle)
     if graphs.join_capture(me, stream, event):
-        _submit(me, stream, event, Action.WAIT, event.flag, me.process.wait_limit_ns)
+        _submit(me, stream, event, Action.WAIT, event.flag, limit_ns)
         return
     if event.last_record is None and event.flavour != "flagged":
         if event.flavour == "plain":
             raise NpuError(Code.PARAM_INVALID, f"the event {event.name} has not been recorded yet")
         return
-    event.waits[stream.id] = _submit(me, stream, event, Action.WAIT, event.flag, me.process.wait_limit_ns)
+    event.waits[stream.id] = _submit(me, stream, event, Action.WAIT, event.flag, limit_ns)
     if event.after:
         learned = {other: max(count, stream.after.get(other, 0)) for other, count in event.after.items()}
         stream.after = {**stream.after, **learned}
@@ -305,7 +335,7 @@ def create_notify(me: HostThread) -> int:
 
 @operation("events.destroy_notify")
 def destroy_notify(me: HostThread, handle: int) -> None:
-    _destroy(me, me.process.handles.get(handle, Notify))
+    _destroy(me, handle, me.process.handles.get(handle, Notify))
 
 
 @operation("events.record_notify")

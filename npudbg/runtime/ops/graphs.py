@@ -5,10 +5,10 @@ from contextlib import suppress
 from npudbg._core.engine import Flag
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.runtime.ops import executions, streams
+from npudbg.runtime.ops import executions, steering, streams
 from npudbg.runtime.ops.recorded import operation
 from npudbg.runtime.state.capture import GLOBAL, RELAXED, THREAD_LOCAL, Capture, CapturedTask
-from npudbg.runtime.state.objects import Event, Notify, Stream
+from npudbg.runtime.state.objects import Event, Stream
 from npudbg.runtime.state.process import HostThread
 
 NONE, ACTIVE, INVALIDATED = range(3)
@@ -37,6 +37,8 @@ def begin(me: HostThread, stream_handle: int, mode: int) -> None:
 
 def join_capture(me: HostThread, stream: Stream, event: Event) -> bool:
     """Return whether this wait belongs to a capture. A stream joins one by waiting for a captured record."""
+    if stream.capture and (stream.capture.is_built or event.is_external):
+        return True
     capture = event.captured_in if event.captured_in in me.process.captures else None
     if stream.capture and stream.capture is not capture:
         why = f"{stream} is being captured, but waits for the event {event.name}, whose record is not in that capture"
@@ -125,7 +127,7 @@ def end(me: HostThread, stream_handle: int) -> int:
 
 def _finished_graph(me: HostThread, handle: int) -> Capture:
     graph = me.process.handles.get(handle, Capture)
-    if graph in me.process.captures:
+    if graph in me.process.captures or any(stream.capture is graph for stream in graph.streams):
         raise NpuError(Code.MODEL_CAPTURED, f"{graph.name} is still being captured. End the capture first")
     return graph
 
@@ -136,10 +138,9 @@ def _submit_captured(me: HostThread, stream: Stream, captured: CapturedTask, fla
     if isinstance(payload, dict):
         streams.submit_with(me, stream, captured.work, payload)
         return
-    flag = captured.flag
-    if flag is not None and not isinstance(captured.work.signal, Notify):
-        flag = flags.setdefault(flag, Flag())
-    streams.submit(me, stream, captured.work, flag, captured.limit_ns).payload = payload
+    task = streams.submit(me, stream, captured.work, captured.flag_for_run(flags), captured.limit_ns)
+    task.payload = payload
+    captured.note_submitted(task)
 
 
 @operation("graphs.execute")
@@ -150,6 +151,9 @@ def execute(me: HostThread, handle: int, stream_handle: int) -> None:
     streams.refuse_if_captured(home)
     if home.context is not graph.streams[0].context:
         raise NpuError(Code.STREAM_CONTEXT, f"{graph.name} was captured in another context than that of {home}")
+    if graph.is_built or any(captured.starts_group for captured in graph.tasks):
+        steering.execute(me, graph, home)
+        return
     lanes = [home, *(streams.find(me, side) for side in graph.side_handles)]
     flags: dict[Flag, Flag] = {}
     own_stack_id = me.call.stack_id
@@ -180,6 +184,8 @@ def _release(me: HostThread, graph: Capture) -> None:
 @operation("graphs.destroy")
 def destroy(me: HostThread, handle: int) -> None:
     """Wait for the graph's runs, and release it."""
-    graph = _finished_graph(me, handle)
+    if (graph := me.process.handles.get(handle, Capture)).is_built:
+        steering.end_building(me, handle)
+    _finished_graph(me, handle)
     me.cluster.observer.destroyed(graph)
     _release(me, graph)

@@ -162,7 +162,7 @@ def submit_with(me: HostThread, stream: Stream, launch: Launch, on_host: dict[in
 
 
 def refuse_if_captured(stream: Stream) -> None:
-    if stream.capture:
+    if stream.capture and not stream.capture.is_built:
         raise NpuError(Code.STREAM_CAPTURED, f"{stream} is being captured, so it runs nothing. End the capture first")
 
 
@@ -184,6 +184,7 @@ def create(me: HostThread, priority: int, flags: int) -> int:
     priority = min(max(priority, 0), LOWEST_PRIORITY)
     stream = open_stream(me, me.require_context(), priority, is_default=False)
     me.cluster.observer.created(me, stream, "stream", stream.context)
+    stream.flags = flags
     if flags & _PERSISTENT:
         stream.persistent = True
         me.cluster.engine.hold(stream, True)

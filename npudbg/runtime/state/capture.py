@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 """The capture modes."""
+Position = tuple[int, int]
+"""A lane of a graph, and the index from which that lane's tasks are to run."""
 
 
 @dataclass(eq=False)
@@ -28,6 +31,22 @@ class CapturedTask:
     stack_id: int
     template: Task = field(default_factory=Task)
     """A task that never runs. The task of each replay gets its payload."""
+    turn: Callable[[], tuple[list[Position], bool]] | None = None
+    """If it is a branch: says, when it has run, which lanes it starts and whether its own goes on."""
+    starts_group: bool = False
+    """Whether it is the first of some tasks that the program may replace, even while a run is queued."""
+
+    def flag_for_run(self, flags: dict[Flag, Flag]) -> Flag | None:
+        """Return its flag in one run. `flags` has that run's own flag for each captured one."""
+        signal = self.work.signal
+        is_for_life = signal is not None and signal.flavour in ("notify", "flagged")
+        return self.flag if self.flag is None or is_for_life else flags.setdefault(self.flag, Flag())
+
+    def note_submitted(self, task: Task) -> None:
+        """Let the host wait for a record that a run has queued, if the event is one that it shares."""
+        signal = self.work.signal
+        if signal and signal.flavour == "flagged" and self.work.action == Action.SET:
+            signal.last_record = task
 
 
 @dataclass(eq=False)
@@ -45,6 +64,12 @@ class Capture:
     """Once it has ended: the streams on which the tasks of the streams that joined will run."""
     last_tasks: list[Task] = field(default_factory=list)
     """The last task of each run that may not be over."""
+    is_built: bool = False
+    """Whether the program binds streams to it, in place of capturing. Its first lane then has no tasks."""
+    heads: list[int] = field(default_factory=list)
+    """The lanes of a built graph that start with each run. Branches start the others."""
+    lanes: dict[int, Stream] = field(default_factory=dict)
+    """If it is built or has groups: the stream on which each lane's tasks run."""
 
     def take(self, me: HostThread, stream: Stream, work: Work, flag: Flag | None, limit_ns: int) -> Task:
         """Store a task in place of queueing it. The core calls this for a stream that is being captured."""

@@ -100,7 +100,7 @@ class Findings:
         outermost_first = [self.recording.frames(stack_id)[::-1] for stack_id in (one, other)]
         for a, b in zip(*outermost_first, strict=False):
             if a != b:
-                return (a, b) if (a.file, a.function) == (b.file, b.function) else None
+                return (a, b) if (a.file, a.function) == (b.file, b.function) and a.line else None
         return None
 
     def write_all(self) -> None:

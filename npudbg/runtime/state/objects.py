@@ -55,6 +55,7 @@ class Stream(engine.Stream):
     handle = 0
     created_ns = 0
     stack_id: int | None = None
+    flags = 0
     persistent = False
     saturates = False
     stop_on_failure = False
@@ -113,6 +114,9 @@ class Event(Signal):
     can_wait: bool = True
     takes_hardware_id: bool = True
     has_time: bool = True
+    is_external: bool = False
+    """Whether a graph shares it with the streams outside, in place of capturing it."""
+    is_exportable: bool = False
     last_reset: Task | None = None
     after: Mapping[int, int] = field(default_factory=dict)
     """What its latest record is ordered after, as in `Stream.after`."""

@@ -27,7 +27,7 @@ def check_addresses(cluster: Cluster, work: Work) -> None:
             continue
         if operand.space == "device":
             _check_device_address(cluster, work, position, operand)
-        elif work.is_kernel and cluster.options.run_mode != "device":
+        elif work.is_kernel and cluster.options.run_mode != "device" and not work.share.process.shows_host_memory:
             name = work.operand_name(position)
             raise _bad_address(
                 f"{name} is {operand.space} host memory or a wild pointer, which a kernel cannot reach. "

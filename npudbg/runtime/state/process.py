@@ -51,6 +51,10 @@ class Process(host.Process, Owner):
         self.kernel_limit_ns = cluster.chip.limits.kernel_timeout_s * 10**9
         self.wait_limit_ns = 0
         """How long a stream may wait for an event. Zero means for ever."""
+        self.aliases: dict[int, tuple[int, int]] = {}
+        """Further mappings of physical memory that is mapped already: by start, the stop and the first one's start."""
+        self.shows_host_memory = False
+        """Whether the program has mapped host memory for the devices, so that kernels may reach it."""
         self.captures: list[Capture] = []
         """The graph captures that are in progress."""
         self.give_context: Callable[[HostThread], None] | None = None
@@ -99,6 +103,9 @@ class Process(host.Process, Owner):
     def locate(self, pointer: int) -> Place:
         """Return the memory that one of the program's pointers leads to."""
         if self.cluster.device_at(pointer):
+            for start, (stop, home) in self.aliases.items():
+                if start <= pointer < stop:
+                    return Place("device", home + pointer - start)
             return Place("device", pointer)
         return self.host_memory.locate(pointer)
 
