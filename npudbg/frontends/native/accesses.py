@@ -1,17 +1,14 @@
 """What a native program does to memory by itself: its crashes, and its system calls on pinned buffers."""
 
-import signal
-
 from npudbg._core.calls import active_gate
 from npudbg.runtime.host.entries import Entry, Style
 from npudbg.runtime.host.threads import calling_thread
 from npudbg.runtime.state.process import HostThread
 
 
-def _note_crash(me: HostThread, number: int, address: int) -> None:
+def _note_crash(me: HostThread, address: int) -> None:
     cluster = me.cluster
-    name = signal.Signals(number).name
-    cluster.recording.meta("crash", f"{name} at {cluster.recording.site(me.call.stack_id)}")
+    cluster.recording.meta("crash", cluster.recording.site(me.call.stack_id))
     if cluster.device_at(address):
         cluster.observer.device_memory_touched(me, address)
     cluster.findings.write_all()
@@ -23,10 +20,10 @@ def _note_crash(me: HostThread, number: int, address: int) -> None:
 _crash = Entry("(crash)", _note_crash, "local", Style.CODE)
 
 
-def crashed(number: int, address: int) -> None:
+def crashed(address: int) -> None:
     """Record where the program has crashed, and the calls and tasks that were under way."""
     if active_gate():
-        _crash(number, address)
+        _crash(address)
 
 
 def transfers(pointer: int, size_bytes: int, is_filled: bool) -> None:

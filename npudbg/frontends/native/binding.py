@@ -84,8 +84,17 @@ def _entry(function: Function) -> Callable[..., Any]:
         entry: Entry = launch_entry(function.name, body, Style.RAISES, None)
     else:
         entry = Entry(function.name, body, function.cost)
-    before = function.before
-    return entry if before is None else lambda *arguments: entry(*before(*arguments))
+    return partial(_run_between, function, entry) if function.before or function.after else entry
+
+
+def _run_between(function: Function, entry: Entry, *arguments: object) -> object:
+    """Run the entry between what its function has the program's own process do before and after."""
+    if function.before:
+        arguments = tuple(function.before(*arguments))
+    result = entry(*arguments)
+    if function.after:
+        function.after(result, *arguments)
+    return result
 
 
 def bind(name: str) -> native.Binding:

@@ -6,7 +6,10 @@ from npudbg.frontends.native.declarations import FUNCTIONS, HEADERS, Function, H
 
 _MODULES = {
     "npudbg.frontends.native.hooks": ("hook_",),
-    "npudbg.frontends.acl": ("acl",),
+    "npudbg.frontends.native.api": ("acl",),
+    "npudbg.frontends.native.api.lower": ("rt",),
+    "npudbg.frontends.native.api.marks": ("mstx",),
+    "npudbg.frontends.native.api.unsimulated": ("acl",),
 }
 """Each declaring module, with how the names of its functions begin. A program loads only the modules that it needs."""
 
@@ -20,8 +23,8 @@ def all_headers() -> list[Header]:
 def find(name: str) -> Function | None:
     """Return the function of this name. One that is not simulated is returned only if no module simulates it."""
     for module, beginnings in _MODULES.items():
-        if name in FUNCTIONS and FUNCTIONS[name].body:
-            break
         if name.startswith(beginnings):
             import_module(module)
+            if name in FUNCTIONS and FUNCTIONS[name].body:
+                break
     return FUNCTIONS.get(name)

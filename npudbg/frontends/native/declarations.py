@@ -104,6 +104,8 @@ class Function:
     """Whether the body returns what a repeat needs, as for `acl.op.execute`."""
     before: Callable[..., Iterable[object]] | None = None
     """Makes the body's arguments of the call's, where the words of a prototype cannot say how to read them."""
+    after: Callable[..., object] | None = None
+    """Gets the body's result and its arguments once the call has succeeded. It runs as the program's own code."""
 
     @cached_property
     def parameters(self) -> list[Parameter]:

@@ -6,10 +6,12 @@ from npudbg.frontends.native.declarations import Header
 from npudbg.runtime.host.entries import Entry, Style
 
 HOOKS = table = Header("hooks.h", includes="<stdbool.h> <stddef.h> <stdint.h>", is_private=True)
-table.call("void hook_connected(bool is_native, void *switches, void *run_function)", program.connected)
+table.call(
+    "void hook_connected(bool is_native, void *switches, void *run_function, void *set_in_runtime)", program.connected
+)
 table.call("void hook_exits()", program.exits)
 table.call("void hook_logs(int level, const char *text)", Entry("aclAppLog", log, "local", Style.VALUE))
-table.call("void hook_crashed(int number, void *address)", accesses.crashed)
+table.call("void hook_crashed(void *address)", accesses.crashed)
 table.call("void hook_transfers(const void *buffer, size_t size, bool is_filled)", accesses.transfers)
 
 table.call("uint64_t hook_thread_starts()", threads.starts)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from npudbg._core import stacks
+from npudbg._core import guard, stacks
 from npudbg._core.calls import Gate, active_gate, when_inactive
 from npudbg.errors import NpudbgError
 from npudbg.frontends.native.symbols import Symbols
@@ -27,7 +27,7 @@ _CHIP_VARIABLE = "NPUDBG_CHIP"
 class Switches(ctypes.Structure):
     """The `switches` of c/library.h."""
 
-    _fields_ = (("has_threads", ctypes.c_bool), ("guards_memory", ctypes.c_bool))
+    _fields_ = (("has_threads", ctypes.c_bool), ("guard_count", ctypes.c_void_p))
 
 
 switches = Switches()
@@ -55,20 +55,26 @@ def _gate(_: str = "") -> Gate:
     return needed_gate() or LifelongSimulation(_unrecorded_options(), None).simulation.cluster.gate
 
 
-def connected(is_native: bool, switches_address: int, run_function: int) -> None:
+def connected(is_native: bool, switches_address: int, run_function: int, set_in_runtime: int) -> None:
     """Begin to serve the toolkit's library. `is_native` is false if the process is a Python program."""
     global switches, _run_function
     switches = Switches.from_address(switches_address)
+    switches.guard_count = guard.count_address()
     _run_function = _RUN_FUNCTION(run_function)
     if is_native:
         sys.argv = [os.fsdecode(word) for word in Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]]
         when_inactive(_gate)
     try:
-        recording = _gate().process.cluster.recording
+        gate = _gate()
     except NpudbgError as error:
         say(str(error))
         os._exit(2)
-    stacks.show_native_frames(Symbols(is_native, recording.keeps_data).frames, is_native)
+    cluster = gate.process.cluster
+    stacks.show_native_frames(Symbols(is_native, cluster.recording.keeps_data).frames, is_native, set_in_runtime)
+    if cluster.options.run_mode == "device":  # On a board, the program follows device pointers itself.
+        for device in cluster.devices:
+            device.memory.prefers_own_addresses = True
+            device.memory.pointer_to(device.memory.base, 1)
 
 
 class ProgramFunction:

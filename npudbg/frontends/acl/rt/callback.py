@@ -19,7 +19,7 @@ from npudbg.runtime.state.process import HostThread, Report
 _NO_VALUE = 0xFFFFFFFF
 
 
-def _thread_id(me: HostThread, os_id: int) -> int:
+def thread_id(me: HostThread, os_id: int) -> int:
     """Return a thread's logical id. A number that belongs to no live thread gets a negative one of its own."""
     known = state(me).thread_ids
     live = next((thread.id for thread in me.process.threads.values() if os_id in thread.os_ids), None)
@@ -29,7 +29,7 @@ def _thread_id(me: HostThread, os_id: int) -> int:
 
 
 def _by_thread(body: Body) -> Body:
-    return lambda me, os_id, stream: body(me, _thread_id(me, os_id), stream)
+    return lambda me, os_id, stream: body(me, thread_id(me, os_id), stream)
 
 
 def _call_and_print_errors(function: Callable[[], object]) -> None:
@@ -50,7 +50,7 @@ def _launch_callback(me: HostThread, function: object, argument: object, block_t
 _callback_returned = Entry("(callback returned)", callbacks.finish, "local", Style.CODE)
 
 
-def _run_reports(reports: list[Report]) -> None:
+def run_reports(reports: list[Report]) -> None:
     for task, function in reports:
         try:
             if function:
@@ -61,7 +61,7 @@ def _run_reports(reports: list[Report]) -> None:
 
 
 def _process_report(me: HostThread, timeout_ms: int) -> None:
-    me.call.after = partial(_run_reports, callbacks.collect(me, timeout_ms))
+    me.call.after = partial(run_reports, callbacks.collect(me, timeout_ms))
 
 
 @dataclass

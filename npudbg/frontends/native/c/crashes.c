@@ -16,7 +16,7 @@ static void on_crash(int number, siginfo_t *info, void *context) {
         struct itimerspec later = {.it_value.tv_sec = PATIENCE_S};
         timer_t timer;
         if (timer_create(CLOCK_MONOTONIC, &again, &timer) == 0) timer_settime(timer, 0, &later, NULL);
-        hook_crashed(number, info->si_code > 0 ? info->si_addr : NULL);
+        hook_crashed(info->si_code > 0 ? info->si_addr : NULL);
     }
     if (info->si_code <= 0) raise(number); /* A real fault comes again by itself, at its own instruction. */
 }

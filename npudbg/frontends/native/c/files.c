@@ -10,7 +10,7 @@
 #include "library.h"
 
 static void announce(const void *buffer, size_t size, bool is_filled) {
-    if (switches.guards_memory && is_program()) hook_transfers(buffer, size, is_filled);
+    if (guards_memory() && is_program()) hook_transfers(buffer, size, is_filled);
 }
 
 #define TRANSFER(result, name, parameters, arguments, size, is_filled) \

@@ -21,8 +21,8 @@
 
 /* Python sets these too, through the `Switches` of program.py. */
 struct switches {
-    bool has_threads;   /* More than one thread runs the program's code, so its locks count. */
-    bool guards_memory; /* Pinned pages may be protected, so a system call on them would fail. */
+    bool has_threads;       /* More than one thread runs the program's code, so its locks count. */
+    const int *guard_count; /* How many ranges of pinned pages are protected. */
 };
 
 extern struct switches switches;
@@ -41,13 +41,19 @@ uint64_t cross(void **slot, const char *name, const uint64_t *words);
 /* Whether the caller is the code of a native program whose simulation has begun. */
 static inline bool is_program(void) { return owns_python && !in_runtime; }
 
+static inline bool guards_memory(void) { return switches.guard_count && *switches.guard_count; }
+
 static inline double seconds_of(const struct timespec *time) { return time->tv_sec + time->tv_nsec * 1e-9; }
 
+/* The time that is left, rounded up to two digits. That is what the program asked for a moment ago, in every run. */
 static inline double seconds_until(clockid_t clock, const struct timespec *deadline) {
     struct timespec now;
     clock_gettime(clock, &now);
-    double left = seconds_of(deadline) - seconds_of(&now);
-    return left > 0 ? left : 0;
+    double left = (double)(deadline->tv_sec - now.tv_sec) + (deadline->tv_nsec - now.tv_nsec) * 1e-9;
+    if (left <= 0) return 0;
+    if (left > 1e9) return 1e9;
+    double unit = left > 0.1 ? 1e-2 : left > 0.01 ? 1e-3 : left > 0.001 ? 1e-4 : 1e-5;
+    return ((int64_t)(left / unit) + 1) * unit;
 }
 
 static inline uint64_t word_of_real(double real) {

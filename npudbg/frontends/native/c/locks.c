@@ -26,7 +26,7 @@ static bool is_seen(void) { return switches.has_threads && is_program(); }
 
 /* A thread that takes and releases one lock over and over, with nothing between, has nothing new to tell or learn. */
 static bool is_repeat(const void *address) {
-    return address == latest_released && crossings == crossings_at_release && !switches.guards_memory;
+    return address == latest_released && crossings == crossings_at_release && !guards_memory();
 }
 
 static void queue_at(const void *address) {
@@ -148,9 +148,10 @@ static bool is_seen_condition(pthread_cond_t *condition) {
 }
 
 static int await(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t clock, const struct timespec *deadline) {
+    double seconds = seconds_left(clock, deadline);
     queue_at(condition);
     release(mutex, unlock_mutex);
-    bool was_woken = park(condition, "a condition variable", seconds_left(clock, deadline));
+    bool was_woken = park(condition, "a condition variable", seconds);
     acquire(mutex, "a mutex", try_mutex, 0, NULL);
     return was_woken ? 0 : ETIMEDOUT;
 }

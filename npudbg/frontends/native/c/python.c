@@ -113,6 +113,12 @@ static uint64_t run_program_function(uint64_t (*function)(uint64_t, uint64_t, ui
     return result;
 }
 
+static int set_in_runtime(int wanted) {
+    bool was_in_runtime = in_runtime;
+    in_runtime = wanted;
+    return was_in_runtime;
+}
+
 static void connect_to_python(void) {
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     enum { SIGNAL_COUNT = sizeof signals / sizeof *signals };
@@ -128,7 +134,7 @@ static void connect_to_python(void) {
         give_up("cannot import npudbg", "it must be installed for the Python that this process runs");
     }
     release_interpreter(state);
-    hook_connected(owns_python, &switches, run_program_function);
+    hook_connected(owns_python, &switches, run_program_function, set_in_runtime);
 
     /* A handler in Python would run only at the next call, which may never come. */
     for (int i = 0; i < SIGNAL_COUNT && owns_python; i++) sigaction(signals[i], &actions[i], NULL);
