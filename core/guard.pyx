@@ -18,7 +18,7 @@ from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, mprotect
 from posix.signal cimport SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from npudbg._core.stacks cimport frames_here
+from npudbg._core.stacks cimport frames_here, set_in_runtime
 
 import sys
 import dis
@@ -142,7 +142,7 @@ cdef void on_fault(int number, siginfo_t *info, void *context) noexcept nogil:
     if index < 0:
         pass_on(number, info)
         return
-    cdef bint write = guards[index].protection == PROT_READ
+    cdef bint was_in_runtime, write = guards[index].protection == PROT_READ
     for i in range(min(fault_count, <int>MOST_FAULTS)):
         write |= faults[i].is_open and faults[i].thread == thread and faults[i].address - page < page_bytes
     i = take_number(&fault_count)
@@ -151,7 +151,9 @@ cdef void on_fault(int number, siginfo_t *info, void *context) noexcept nogil:
         return
     faults[i] = Fault(address, 1, thread, write, True, NULL)
     if PyGILState_GetThisThreadState() != NULL:
+        was_in_runtime = set_in_runtime(True)
         faults[i].frames = stack_of_fault()
+        set_in_runtime(was_in_runtime)
     mprotect(<void *>page, page_bytes, PROT_READ | PROT_WRITE if write else PROT_READ)
 
 
@@ -280,6 +282,11 @@ cdef int on_call(PyObject *token, PyFrameObject *frame, int event, PyObject *fun
     if event == PyTrace_C_RETURN and strcmp(name, "enable") == 0:  # faulthandler's takes the signal.
         install()
     return 0
+
+
+def count_address():
+    """Return where the number of guards lies, so that native code can see at no cost whether there are any."""
+    return <uintptr_t>&guard_count
 
 
 def hook(*_):

@@ -7,9 +7,9 @@ from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy, strlen
+from libc.string cimport memcpy, strlen, strncmp
 
-from npudbg._core.stacks cimport enter_native_call, leave_native_call
+from npudbg._core.stacks cimport enter_native_call, frames_here, leave_native_call
 
 cdef extern from *:
     """
@@ -43,6 +43,7 @@ cdef enum:
 
 cdef object find_function = None
 cdef object on_exception = None
+cdef object after_call = None
 cdef dict texts = {}
 cdef dict older_texts = {}
 
@@ -239,13 +240,17 @@ cdef class Binding:
 
 cdef uint64_t dispatch(void **slot, const char *name, const uint64_t *words) noexcept with gil:
     """Serve one call. `slot` is where the function's stub keeps its binding."""
+    cdef uint64_t result
     cdef PyObject *outer = enter_native_call()
     try:
         if slot[0] == NULL:
             binding = find_function(text_at(name))
             Py_INCREF(binding)
             slot[0] = <void *>binding
-        return (<Binding>slot[0]).call(words)
+        result = (<Binding>slot[0]).call(words)
+        if after_call is not None and strncmp(name, "hook_", 5) != 0:
+            after_call(frames_here())
+        return result
     except BaseException as error:
         return on_exception(text_at(name), error)
     finally:
@@ -257,6 +262,12 @@ def serve(find, failed):
     global find_function, on_exception
     find_function = find
     on_exception = failed
+
+
+def watch_calls(listener):
+    """Call the listener with the caller's frames after each call that the program makes. None ends that."""
+    global after_call
+    after_call = listener
 
 
 DISPATCH = PyCapsule_New(<void *>dispatch, "npudbg._core.native.DISPATCH", NULL)

@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 
 cdef list frames_here()
+cdef bint set_in_runtime(bint wanted) noexcept nogil
 cdef PyObject *enter_native_call() except? NULL
 cdef void leave_native_call(PyObject *outer) noexcept
 

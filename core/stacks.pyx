@@ -42,6 +42,9 @@ ctypedef struct Unwound:
     uintptr_t[MAX_DEPTH] addresses
     uintptr_t *slots[MAX_DEPTH]
 
+ctypedef bint (*Switch)(bint) noexcept nogil
+
+cdef Switch switch_to_runtime = NULL
 cdef object describe_native = None
 cdef bint is_native_program = False
 cdef dict paths = {}
@@ -133,19 +136,21 @@ cdef void leave_native_call(PyObject *outer) noexcept:
     native_caller = outer
 
 
-def show_native_frames(describe, bint is_native):
+cdef bint set_in_runtime(bint wanted) noexcept nogil:
+    """Tell the toolkit's library whether this thread runs npudbg's code, and return whether it did."""
+    return switch_to_runtime != NULL and switch_to_runtime(wanted)
+
+
+def show_native_frames(describe, bint is_native, uintptr_t switch):
     """Put native frames into stacks from now on. `describe` makes them of return addresses, innermost first.
 
     `is_native` says that the program is native code, which then has a stack outside the runtime's calls too.
+    `switch` is the address of the library's function for `set_in_runtime`.
     """
-    global describe_native, is_native_program
+    global describe_native, is_native_program, switch_to_runtime
+    switch_to_runtime = <Switch>switch
     describe_native = describe
     is_native_program = is_native
-
-
-def frames_now():
-    """Return the frames of the calling thread, innermost first."""
-    return frames_here()
 
 
 cdef int walk(Site *sites) noexcept:

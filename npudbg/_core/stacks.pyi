@@ -2,8 +2,9 @@ from collections.abc import Callable
 
 from typing_extensions import disjoint_base
 
-def show_native_frames(describe: Callable[[tuple[int, ...]], list[tuple[str, int, str]]], is_native: bool) -> None: ...
-def frames_now() -> list[tuple[str, int, str]]: ...
+def show_native_frames(
+    describe: Callable[[tuple[int, ...]], list[tuple[str, int, str]]], is_native: bool, switch: int
+) -> None: ...
 
 @disjoint_base
 class Stacks:

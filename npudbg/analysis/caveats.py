@@ -52,6 +52,8 @@ def _bad_ending(trace: Trace) -> Caveat | None:
     if trace.meta.get("status") != "complete":
         if status is not None and status > _FIRST_SIGNAL_STATUS:
             how = f"The program was killed by {_signal_name(status - _FIRST_SIGNAL_STATUS)}"
+            if site := _exception(trace, "crash"):
+                how += f" at {site}"
         elif is_being_written(trace.path):
             return Caveat("unfinished", "error", "The run is still being recorded, so findings may be missing.")
         else:
@@ -93,6 +95,9 @@ def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
             "See that it imports acl or torch_npu, and does not fall back to the CPU."
         )
         yield Caveat("device-unused", "warning", text)
+    if name := _exception(trace, "unsupported_call"):
+        text = f"The program called {name}, which npudbg does not simulate, so that call failed."
+        yield Caveat("unsupported-call", "warning", text)
     if not options_of(trace).checks:
         yield Caveat("no-checks", "warning", "The run was made with --no-checks, so only a deadlock could be found.")
     if any("findings_omitted" in one.meta for one in traces):

@@ -58,9 +58,9 @@ def _listed(numbers: list[int]) -> str:
 def _stack(dump: Dump, stack: list[dict[str, Any]], task_id: int | None = None) -> list[Line]:
     lines = []
     for fields in stack:
-        frame = Frame(**fields)
+        frame = Frame.from_json(fields)
         code = dump["source_lines"].get(f"{frame.file}:{frame.line}")
-        lines.append(Line(f"{frame.site} in {frame.function}", task_id, frame, code))
+        lines.append(Line(frame.title, task_id, frame, code))
     return lines
 
 
@@ -153,7 +153,7 @@ def _operands(dump: Dump) -> Iterator[Line]:
 
 def _verdict_sections(failure: dict[str, Any]) -> list[Section]:
     heading, texts = blame(failure)
-    frames = [Frame(**line["stack"][-1]) if line["stack"] else None for line in failure["lines"]]
+    frames = [Frame.from_json(line["stack"][-1]) if line["stack"] else None for line in failure["lines"]]
     return [
         ("The arithmetic", [Line(f"{failure['arithmetic']}.")]),
         (heading, [Line(text, frame=frame) for text, frame in zip(texts, frames, strict=True)]),
@@ -171,7 +171,7 @@ def _instruction_sections(dump: Dump) -> list[Section]:
     frame = Frame(instruction["file"], instruction["line"], instruction["function"])
     place = [
         Line(f"{instruction['instruction']}: {instruction['text']}", dump["task_id"]),
-        Line(f"{frame.site} in {frame.function}", dump["task_id"], frame, instruction["code"]),
+        Line(frame.title, dump["task_id"], frame, instruction["code"]),
     ]
     buffers = []
     for buffer in instruction["buffers"]:

@@ -11,11 +11,11 @@ from npudbg.text import counted, plain, plain_lines, suggestion
 from npudbg.trace.queries.memory import last_failed_request
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import is_standard_library
-from npudbg.trace.rows import Finding, Frame, Site
+from npudbg.trace.rows import HOW_TO_GET_LINES, Finding, Frame, Site
 
 Found = dict[str, Any]
 """A finding as `check --json` prints it."""
-_IGNORE_COMMENT = re.compile(r"#\s*npudbg:\s*ignore\b(?:\[(?P<kinds>[^\]]*)\])?")
+_IGNORE_COMMENT = re.compile(r"(?:#|//|/\*)\s*npudbg:\s*ignore\b(?:\[(?P<kinds>[^\]]*)\])?")
 _MOST_FRAMES_SHOWN = 6
 _MOST_LINE_DIGITS = 9
 
@@ -135,7 +135,7 @@ def describe(trace: Trace, finding: Finding) -> Found:
 
 def main_frame(site: dict[str, Any]) -> Frame | None:
     """Return the frame of a described site that best tells the user where it is."""
-    return Frame(**site["stack"][site["main_frame"]]) if site["stack"] else None
+    return Frame.from_json(site["stack"][site["main_frame"]]) if site["stack"] else None
 
 
 def tally(severities: Sequence[str]) -> str:
@@ -147,9 +147,9 @@ def tally(severities: Sequence[str]) -> str:
 def _stack_lines(site: dict[str, Any]) -> list[str]:
     lines = []
     for fields, code in zip(site["stack"], site["code"], strict=True):
-        frame = Frame(**fields)
+        frame = Frame.from_json(fields)
         if not is_standard_library(frame.file):
-            lines.append(f"      {frame.site} in {frame.function}" + (f":  {code}" if code else ""))
+            lines.append(f"      {frame.title}" + (f":  {code}" if code else ""))
     return lines[:_MOST_FRAMES_SHOWN]
 
 
@@ -165,4 +165,6 @@ def as_text(found: Found) -> str:
         what = "" if found["kind"] == "deadlock" else f": {site['text']}"  # A deadlock's summary has these texts.
         lines += [f"    {site['role']}{what}", *_stack_lines(site)]
     lines.append(f"  Fix: {found['advice']}")
+    if any(site["stack"] and site["stack"][0]["line"] is None for site in found["sites"]):
+        lines.append(f"  {HOW_TO_GET_LINES}")
     return "\n".join(map(plain, lines))

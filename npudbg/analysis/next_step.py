@@ -8,10 +8,10 @@ from npudbg.trace.rows import Frame, telling_depth
 
 def blamed_line(trace: Trace, dump: Dump) -> Line:
     """Return the program's own line that launched the failed task, or that asked for the memory."""
-    frames = [Frame(**frame) for frame in dump["launch_stack"] or ()]
+    frames = [Frame.from_json(frame) for frame in dump["launch_stack"] or ()]
     if frames:
         frame = frames[telling_depth(frames, trace.is_helper)]
-        return Line(f"{frame.site} in {frame.function}", dump["task_id"], frame, trace.code(frame))
+        return Line(frame.title, dump["task_id"], frame, trace.code(frame))
     if dump.get("line"):
         return Line(f"{dump['file']}, line {dump['line']}. A log cannot name the program's own line.")
     return Line("None is on record.")

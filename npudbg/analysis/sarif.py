@@ -31,7 +31,7 @@ def _location(frame: Frame, text: str) -> dict[str, Any]:
 def _stack(site: dict[str, Any]) -> dict[str, Any]:
     return {
         "message": _message(f"{site['role']}: {site['text']}"),
-        "frames": [{"location": _location(Frame(**frame), frame["function"])} for frame in site["stack"]],
+        "frames": [{"location": _location(Frame.from_json(frame), frame["function"])} for frame in site["stack"]],
     }
 
 

@@ -10,7 +10,7 @@ from npudbg.debugger.language import Debugger
 from npudbg.text import suggestion
 from npudbg.trace.queries import names, stops, structure, task_conditions
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import START, Frame
+from npudbg.trace.rows import START, Frame, is_native_source
 
 _TASKS_READ_FROM_EACH_END = 50_000
 
@@ -34,8 +34,18 @@ def _nearest(lines: set[int], line: int) -> int:
     return min(lines, key=lambda other: (abs(other - line), -other))
 
 
+def _native_line(trace: Trace, site: SourceLine) -> str | None:
+    """A live C or C++ program can stop only on a line that calls the runtime, and any call may lead there."""
+    copies = [trace.code(Frame(file, site.line, "")) or "" for file in names.source_files(trace) if site.is_in(file)]
+    if copies and "(" not in copies[0]:
+        return "In C and C++ it stops only on a line that calls the runtime, by itself or through other functions."
+    return None
+
+
 def _live_line(trace: Trace, site: SourceLine) -> str | None:
     """A live program can stop on any line that has code."""
+    if is_native_source(site.file):
+        return _native_line(trace, site)
     copies = [trace.source(file) for file in names.source_files(trace) if site.is_in(file)]
     beside_program = Path(trace.meta.get("program_file", "")).parent / site.file
     source = copies[0] if copies else beside_program.read_bytes() if beside_program.is_file() else None
@@ -65,7 +75,11 @@ def _recorded_line(trace: Trace, site: SourceLine) -> str | None:
     code = trace.code(nearest)
     text = f"It can never stop: that line launched no task. The nearest that did is {site.file}:{nearest.line}"
     text += f", `{code}`." if code else "."
-    return text if trace.is_imported else f"{text} Under `npudbg debug`, any line can stop the program."
+    return (
+        text
+        if trace.is_imported or is_native_source(site.file)
+        else f"{text} Under `npudbg debug`, any line can stop the program."
+    )
 
 
 def _names_for(trace: Trace, kind: str) -> list[str]:

@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npudbg.runner.native_stops import NativeStops
 from npudbg.runner.orders import LinePause
 from npudbg.runner.variables import SCALARS, variables_of
 from npudbg.trace.recording import is_own_frame
+from npudbg.trace.rows import is_native_source
 
 _PLAIN_MODULES = ("numpy", "math", "time", "json", "random", "os")
 _BUILTINS_THAT_RUN_CODE = ("exec", "eval", "next", "__build_class__", "super", "globals", "locals", "vars")
@@ -115,8 +117,11 @@ class LineStops:
         self._wanted: list[tuple[str, int]] = []
         self._lines_by_file: dict[str, set[int]] = {}
         self._running: dict[FrameType, Running] = {}
+        self._native = NativeStops(task_count, pause)
 
     def watch(self, wanted: list[tuple[str, int]]) -> None:
+        self._native.watch(wanted)
+        wanted = [(ending, line) for ending, line in wanted if not is_native_source(ending)]
         if wanted != self._wanted:
             self._wanted = wanted
             self._lines_by_file = {}

@@ -13,9 +13,9 @@ import msgspec
 import xxhash
 
 from npudbg._core.records import Recorder
-from npudbg.text import storable
+from npudbg.text import encoding_of, storable
 from npudbg.trace.records import TABLES
-from npudbg.trace.rows import Frame, site_text, telling_depth
+from npudbg.trace.rows import Frame, is_native_source, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 13
@@ -38,6 +38,16 @@ def is_own_frame(file: str) -> bool:
 
 def is_standard_library(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+
+
+def _native_text(file: str) -> str:
+    """Return the text of a C or C++ file, which unlike Python's does not name its encoding."""
+    try:
+        with open(file, "rb") as opened:
+            data = opened.read(_LONGEST_SOURCE + 1)
+    except OSError:
+        return ""
+    return data.decode("ascii" if data.isascii() else encoding_of(data), "replace").replace("\r\n", "\n")
 
 
 class Recording:
@@ -124,7 +134,8 @@ class Recording:
         below_runner = takewhile(lambda frame: _TEST_RUNNER not in frame[0], frames)
         own = tuple(frame for frame in below_runner if not (is_own_frame(frame[0]) or frame[0].startswith(self.hidden)))
         if own not in self._stacks:
-            stack_id = self._stacks[own] = self.add("_stack", *(own[0][:2] if own else (None, None)))
+            file, line, _ = own[0] if own else (None, None, None)
+            stack_id = self._stacks[own] = self.add("_stack", file, line or None)
             self._sites[stack_id] = own
             for frame, caller in pairwise(own):
                 if self._callers.setdefault(frame, caller) != caller:
@@ -150,7 +161,7 @@ class Recording:
     def keep_source(self, file: str) -> None:
         if self.reads_sources and file not in self._sources:
             self._sources.add(file)
-            text = "".join(linecache.getlines(file))
+            text = _native_text(file) if is_native_source(file) else "".join(linecache.getlines(file))
             if 0 < len(text) <= _LONGEST_SOURCE:
                 self.source(file, text)
 

@@ -206,6 +206,14 @@ class Span(NamedTuple):
     stack_id: int | None
 
 
+HOW_TO_GET_LINES = "For files and lines in place of offsets, build with -g, or with CC=npudbg-cc and CXX=npudbg-c++."
+_NATIVE_SOURCE = re.compile(r"\.(c|cc|cpp|cxx|c\+\+|h|hh|hpp|hxx|inc|inl|asc|cce)$", re.IGNORECASE)
+
+
+def is_native_source(file: str) -> bool:
+    return bool(_NATIVE_SOURCE.search(file))
+
+
 class Frame(NamedTuple):
     file: str
     line: int
@@ -219,6 +227,18 @@ class Frame(NamedTuple):
     @property
     def site(self) -> str:
         return self.function if self.has_only_offset else f"{self.file.rpartition('/')[2]}:{self.line}"
+
+    @property
+    def title(self) -> str:
+        """The site with its function, or with its binary if that is all there is."""
+        return f"{self.site} in {self.file.rpartition('/')[2] if self.has_only_offset else self.function}"
+
+    def as_json(self) -> dict[str, object]:
+        return self._asdict() | {"line": None if self.has_only_offset else self.line}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Frame":
+        return cls(fields["file"], fields["line"] or 0, fields["function"])
 
 
 class MemoryAction(IntEnum):
@@ -331,7 +351,7 @@ def site_text(frames: Sequence[Frame], depth: int, with_caller: bool) -> str:
     if depth > 0:
         return frame.site
     callers = [
-        other for other in frames if not is_installed(other) and (other.file, other.line) != (frame.file, frame.line)
+        other for other in frames if not is_installed(other) and (other.file, other.site) != (frame.file, frame.site)
     ]
     shown = [caller for caller in callers if caller.file != frame.file] or (callers if with_caller else [])
     return f"{frame.site} from {shown[0].site}" if shown else frame.site

@@ -10,7 +10,7 @@ from npudbg.debugger import expressions, variables
 from npudbg.debugger.commands import inside
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
-from npudbg.trace.rows import Frame
+from npudbg.trace.rows import HOW_TO_GET_LINES, Frame
 
 Rows = list[dict[str, Any]]
 
@@ -70,10 +70,13 @@ def _backtrace(debugger: Debugger, _: str) -> Reply:
         frames = (in_kernel.opened.frame(in_kernel.number), *frames)
     lines = []
     for depth, frame in enumerate(frames):
-        lines.append(f"#{depth} {frame.file}:{frame.line} in {frame.function}")
+        place = frame.file if frame.has_only_offset else f"{frame.file}:{frame.line}"
+        lines.append(f"#{depth} {place} in {frame.function}")
         if code := trace.code(frame):
             lines.append(f"     {code}")
-    data = {"task_id": task.id if task else None, "stack": [frame._asdict() for frame in frames]}
+    if frames and frames[0].has_only_offset:
+        lines.append(HOW_TO_GET_LINES)
+    data = {"task_id": task.id if task else None, "stack": [frame.as_json() for frame in frames]}
     return Reply(data, "\n".join(lines) or "No stack was recorded.")
 
 

@@ -61,7 +61,7 @@ def _stopped_at_line(debugger: Debugger, line: LinePause, data: dict[str, Any], 
     why += " The line has run, and launched nothing." if line.has_run else " The line has yet to run."
     if debugger.interactive:
         return Reply(data, why)
-    place = f"{frame.site} in {frame.function}:  {debugger.trace.code(frame) or ''}".rstrip()
+    place = f"{frame.title}:  {debugger.trace.code(frame) or ''}".rstrip()
     return Reply(data, "\n".join([why, place, *variables.as_lines(debugger.trace, line)]))
 
 

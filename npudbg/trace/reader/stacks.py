@@ -1,4 +1,4 @@
-"""Python stacks, and the source files that they pass through."""
+"""Stacks, and the source files that they pass through."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -20,7 +20,7 @@ class StackLookups(TraceFile):
         return tuple(self.all(Frame, sql, stack_id))
 
     def stack_json(self, stack_id: int | None) -> list[dict[str, Any]]:
-        return [frame._asdict() for frame in self.stack(stack_id)]
+        return [frame.as_json() for frame in self.stack(stack_id)]
 
     def stack_at(self, moment: Moment, task: Task | None) -> int | None:
         """Return the id of the stack of an allocation that failed at the moment, or else of the task's stack."""

@@ -9,7 +9,7 @@ from npudbg.diagnosis.codes import meaning
 from npudbg.runner.orders import LinePause
 from npudbg.text import counted, duration, size
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Operand, Plan, Task
+from npudbg.trace.rows import Operand, Plan, Task, is_native_source
 from npudbg.tui.messages import Execute, Go
 from npudbg.tui.session import Scene
 from npudbg.tui.widgets.lines import STATE_MARKS, Line, cut, dotted, line, meter, resource_ink
@@ -166,6 +166,8 @@ def _details(scene: Scene, task: Task, is_roomy: bool) -> list[Line]:
 def _variable_lines(scene: Scene, pause: LinePause) -> Iterator[Line]:
     if note := variables.queued_note(scene.trace):
         yield line(note, "warn")
+    if is_native_source(pause.frames[0][0]):
+        yield line("npudbg reads no variables of C or C++. gdb does.", "muted")
     for variable in sorted(pause.variables, key=lambda variable: variable.address is None):
         target = Execute(f"print {variable.name}")
         ink = "accent" if variable.address else ""

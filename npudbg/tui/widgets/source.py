@@ -13,7 +13,7 @@ from pygments.token import Token, is_token_subtype
 from textual.app import SuspendNotSupported
 from textual.binding import BindingType
 
-from npudbg.trace.rows import Frame
+from npudbg.trace.rows import Frame, is_native_source
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Tell
 from npudbg.tui.session import Scene
@@ -35,15 +35,15 @@ _LONGEST_HIGHLIGHTED = 200_000
 
 
 @lru_cache(16)
-def highlighted(text: str, in_colour: bool) -> list[list[Span]]:
-    """Return the spans of each line of Python source."""
+def highlighted(text: str, in_colour: bool, is_native: bool) -> list[list[Span]]:
+    """Return the spans of each line of source, which is Python or else C++."""
     text = text.expandtabs(4).removesuffix("\n")
     if len(text) > _LONGEST_HIGHLIGHTED or not in_colour:
         return [[(row, "")] for row in text.split("\n")]
-    from pygments.lexers.python import PythonLexer
+    from pygments.lexers import get_lexer_by_name
 
     rows: list[list[Span]] = [[]]
-    for _, token, value in PythonLexer().get_tokens_unprocessed(text):
+    for _, token, value in get_lexer_by_name("cpp" if is_native else "python").get_tokens_unprocessed(text):
         ink = next((ink for kind, ink in _INKS.items() if is_token_subtype(token, kind)), "")
         first, *others = value.split("\n")
         rows[-1].append((first, ink))
@@ -78,8 +78,8 @@ class Source(ListPane):
         if "pygments.lexers.python" not in sys.modules:
             await asyncio.sleep(_COLOUR_AFTER_S)
         self._in_colour = True
-        if text := self.frame and self.text_of(self.frame.file):
-            self._rows = highlighted(text, True)
+        if self.frame and (text := self.text_of(self.frame.file)):
+            self._rows = highlighted(text, True, is_native_source(self.frame.file))
             self.refresh()
 
     @property
@@ -143,15 +143,15 @@ class Source(ListPane):
         frame = self.frame
         self._skip = 0
         text = frame and self.text_of(frame.file)
-        self._rows = highlighted(text, self._in_colour) if text else []
+        self._rows = highlighted(text, self._in_colour, is_native_source(frame.file)) if frame and text else []
         self.set_count(max(len(self._rows) or len(self.frames), 1))
         if frame is None:
             self.set_titles("Source")
             return
-        name = f"{frame.site} in {frame.function}" if self._points_at_line else frame.site.partition(":")[0]
+        name = frame.title if self._points_at_line else frame.site.partition(":")[0]
         has_levels = self._points_at_line and not self._label and len(self.frames) > 1
         levels = f"frame {self.depth + 1} of {len(self.frames)} · [ out  ] in" if has_levels else ""
-        self.set_titles(dotted(self._label, name), levels)
+        self.set_titles(dotted(self._label, name), "build with -g for lines" if frame.has_only_offset else levels)
         self.highlight(frame.line - 1 if self._rows else self.depth, centre=True)
 
     def on_resize(self) -> None:
@@ -199,7 +199,7 @@ class Source(ListPane):
             )
         frame = self.frames[index]
         here = index == self.depth
-        spans = [("▶ " if here else "  ", "accent"), (frame.site, ""), (f" in {frame.function}", "muted")]
+        spans = [("▶ " if here else "  ", "accent"), (frame.site, ""), (frame.title.removeprefix(frame.site), "muted")]
         return Line(spans, ink="here" if here else "")
 
     def row(self, index: int) -> Line:
