@@ -7,16 +7,9 @@ from pathlib import Path
 
 from support import npudbg
 
-PRELUDE = r"""#include <acl/acl.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#define EXPECT(call, wanted) do { long long got_ = (long long)(call); if (got_ != (long long)(wanted)) { \
-    const char *why_ = aclGetRecentErrMsg(); \
-    fprintf(stderr, "line %d: %s gave %lld. %s\n", __LINE__, #call, got_, why_ ? why_ : ""); exit(3); } } while (0)
-#define OK(call) EXPECT(call, 0)
-"""
-"""`OK(call)` and `EXPECT(call, value)` end the program with status 3, and say why, if the call gives something else."""
+PROGRAMS = Path(__file__).parent / "programs" / "native"
+PRELUDE = '#include "expect.h"\n'
+"""That header has `OK(call)` and `EXPECT(call, value)`, and includes `acl/acl.h` and the C library's usual headers."""
 
 
 class Toolkit:
@@ -25,7 +18,14 @@ class Toolkit:
     def __init__(self, root, folder):
         self.root = Path(root)
         self.folder = Path(folder)
-        self.flags = [f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64", "-lascendcl", "-pthread"]
+        self.flags = [
+            f"-I{PROGRAMS}",
+            f"-I{root}/include",
+            f"-L{root}/lib64",
+            f"-Wl,-rpath,{root}/lib64",
+            "-lascendcl",
+            "-pthread",
+        ]
 
     def compile(self, source, *flags, output=None):
         """Build a source file, and return the executable."""
