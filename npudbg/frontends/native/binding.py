@@ -25,6 +25,7 @@ from npudbg.frontends.native.declarations import (
 )
 from npudbg.frontends.native.structs import Layout, ctype_of
 from npudbg.runtime.host.entries import Entry, Style
+from npudbg.runtime.ops.recorded import NO_OPERATION
 from npudbg.runtime.state.process import HostThread
 
 _STATUS = "!"
@@ -58,10 +59,12 @@ def _with_own_codes(header: Header, body: Body) -> Body:
     if status_of is None:
         return body
 
-    def translated(*arguments: object) -> object:
+    def translated(me: HostThread, *arguments: object) -> object:
         try:
-            return body(*arguments)
+            return body(me, *arguments)
         except NpuError as error:
+            if status_of(error.code) != error.code and not me.call.submitted:
+                me.call.operation_id = NO_OPERATION  # A replay would get the runtime's code, and see a difference.
             raise NpuError(status_of(error.code), error.message) from None
 
     return translated

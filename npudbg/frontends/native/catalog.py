@@ -8,6 +8,7 @@ _MODULES = {
     "npudbg.frontends.native.hooks": ("hook_",),
     "npudbg.frontends.native.api": ("acl",),
     "npudbg.frontends.native.api.lower": ("rt",),
+    "npudbg.frontends.native.hccl.calls": ("Hccl",),
     "npudbg.frontends.native.api.marks": ("mstx",),
     "npudbg.frontends.native.api.unsimulated": ("acl",),
 }

@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from npudbg._core.clocks import Clock
 from npudbg._core.engine import Action, Flag
 from npudbg.chips.algorithms import Algorithm
 from npudbg.chips.cost import Cost
@@ -23,10 +24,15 @@ Pieces = tuple[tuple[int, int], ...]
 """The parts of a buffer, in order: the device address and the number of elements of each."""
 _MOST_ELEMENTS = 1 << 48
 _MOST_SIDES = 20_000
+_MOST_RANKS_NAMED = 8
 
 
 class _RankSides(dict[tuple[Communicator, int, CollectiveCall], RankSide]):
     """A cluster's sides, by communicator, rank and call, so that a repeated call finds its plan again."""
+
+
+class _Arrivals(dict[Communicator, list[tuple[HostThread, Clock | None]]]):
+    """The threads that have come to wait for all ranks of each communicator, with what they had seen."""
 
 
 @operation("communicators.create")
@@ -50,6 +56,21 @@ def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> No
     group.size = size
     group.devices[rank] = device
     group.processes[rank] = me.process
+
+
+@operation("communicators.await_ranks")
+def await_ranks(me: HostThread, group_id: int) -> None:
+    """Block until all ranks have joined. What each knew to be over by then, all do afterwards."""
+    group = me.cluster.part(Communicators).by_id[group_id]
+    arrivals = me.cluster.part(_Arrivals).setdefault(group, [])
+    for thread, _ in arrivals:
+        thread.wake_now()
+    arrivals.append((me, me.seen))
+    while len(arrivals) < group.size:
+        missing = [str(rank) for rank in range(group.size) if rank not in group.devices][:_MOST_RANKS_NAMED]
+        me.cluster.gate.wait(me, f"the other ranks to join {group.name} (missing: {', '.join(missing)})")
+    for _, seen in arrivals:
+        me.learn(seen)
 
 
 @operation("communicators.describe")

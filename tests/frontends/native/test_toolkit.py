@@ -38,7 +38,7 @@ def test_every_release_finds_its_folders(toolkit):
     machine = os.uname().machine
     paths = ["lib64/libacl_rt.so", "lib64/libruntime.so", "lib64/libacl_op_compiler.so", "lib64/libc_sec.so"]
     paths += [f"{machine}-linux/include/acl/acl.h", f"{machine}-linux/lib64/libascendcl.so"]
-    paths += ["runtime/include/acl/acl_prof.h", "acllib/lib64/stub/libascendcl.so", "compiler/lib64/stub/libacl_rt.so"]
+    paths += ["runtime/include/acl/acl_prof.h", "acllib/lib64/stub/libascendcl.so", "compiler/lib64/stub/libhccl.so"]
     assert [path for path in paths if not (toolkit.root / path).exists()] == []
 
 

@@ -1,0 +1,1 @@
+"""HCCL in C, with a thread or a process for each rank."""
