@@ -78,7 +78,7 @@ cdef class Task:
     cdef readonly Stream stream
     cdef readonly Launch launch
     cdef readonly Flag flag
-    cdef public object payload, thread, execution
+    cdef public object payload, thread, execution, numbers
     cdef public int64_t ordinal
     cdef public bint cancelled
     cdef int64_t visible_ns, limit_ns, ticket

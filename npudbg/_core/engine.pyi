@@ -80,6 +80,7 @@ class Task:
     launch: Launch
     flag: Flag | None
     payload: Any
+    numbers: Any
     thread: Any
     execution: Any
     ordinal: int

@@ -5,36 +5,40 @@ forwards on scratch memory. Each result is checked against the hash that the run
 run's own or is reported as not recorded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from npudbg._core.memory import SparseMemory
-from npudbg.analysis.work import Work, operand_of, work_of
+from npudbg.analysis.work import Work, operand_of, pytorch_for, work_of
 from npudbg.errors import NpudbgError
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.operator import KernelFault
+from npudbg.kernels.pytorch import foreign
 from npudbg.kernels.tensors import NUMPY_TYPES, Array
 from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
 from npudbg.text import size
-from npudbg.trace import rows
+from npudbg.trace import progress, rows
 from npudbg.trace.format import CHECKPOINT_PAGE_BYTES
 from npudbg.trace.queries import values as queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import PIECE_BYTES
-from npudbg.trace.rows import START, Moment, Task
+from npudbg.trace.rows import Moment, Task
 from npudbg.trace.run_options import options_of
 
 LARGEST_BYTES = 2 << 30
+_STEPS_PER_REPORT = 128
 OVER_BUDGET = "not recorded: the run's data budget was used up. Record it again with a larger --max-data"
 TIMING_ONLY = "not recorded: the run was made with --timing-only. Record it again without"
 _UNMAPPED = "not recorded: these addresses are outside the device's memory"
 _HOST = "not recorded: host memory is kept only where a task read it"
 _NOT_REPRODUCED = "not recorded: running a task again gave another result than the run's"
+_NEEDS_PYTORCH = f"not recorded: it is computed again on request, and {foreign.MISSING}"
 _ROUNDED = "recomputed on this machine, so the last bits of floats may differ from the run's"
 _UNWRITTEN = {
     "failed": "not written: the task failed",
@@ -101,6 +105,8 @@ class _Rebuild:
         """Why the addresses in `unknown` could not be rebuilt."""
         self.rounded = False
         """Whether a result was accepted although its floats were rounded otherwise than in the run."""
+        self.pytorch: str | None = None
+        """PyTorch's arithmetic here, once it has been needed. It is empty if PyTorch is missing."""
 
     def _memory(self, address: int, size_bytes: int) -> SparseMemory | None:
         """Return the scratch memory that holds these bytes, or None if no device does."""
@@ -119,35 +125,56 @@ class _Rebuild:
 
     def bring_to(self, moment: Moment, wanted: Ranges) -> None:
         """Make the wanted addresses hold what they held at the moment. This changes `wanted`."""
+        steps: list[Callable[[], None]] = []
         checkpoint = queries.checkpoint_by(self.trace, moment)
-        start = Moment(checkpoint.time_ns, checkpoint.task_id) if checkpoint else START
-        needed = []
         for task in self.trace.tasks_from(moment, False):
-            if not wanted or task.moment <= start:
+            while checkpoint and wanted and task.moment <= Moment(checkpoint.time_ns, checkpoint.task_id):
+                steps += self._loads(checkpoint, wanted)
+                checkpoint = queries.checkpoint_before(self.trace, checkpoint)
+            if not wanted:
                 break
             work = work_of(self.trace, task.launch_id)
             if task.status == "ok" and wanted.overlaps(work.writes):
-                needed.append(task)
                 wanted.remove(work.writes)
-                if not work.recipe.is_users:  # The outputs of a user's own code are recorded, and need no inputs.
+                is_stored = self._is_stored(task, work)
+                if not is_stored:
                     wanted.add(work.reads)
-        if checkpoint:
-            for page in _pages_of(wanted):
-                self._load_page(page, checkpoint)
-        for task in reversed(needed):
-            self._apply(task, work_of(self.trace, task.launch_id))
+                steps.append(partial(self._apply, task, work, is_stored))
+        try:
+            for done, step in enumerate(reversed(steps), 1):
+                if done % _STEPS_PER_REPORT == 0:
+                    progress.report(f"computing values again: {done:,} of {len(steps):,}")
+                step()
+        finally:
+            progress.report("")
 
-    def _load_page(self, page: int, checkpoint: queries.Checkpoint) -> None:
-        stored = queries.page_at(self.trace, page, checkpoint)
-        if stored is None:
-            return
-        address = page * CHECKPOINT_PAGE_BYTES
+    def _is_stored(self, task: Task, work: Work) -> bool:
+        """Whether a task's outputs are to be read from the trace, so that its inputs are not needed."""
+        if work.recipe.is_pytorchs:
+            return queries.stored_output_count(self.trace, task.id) == len(work.outputs)
+        return work.recipe.is_users
+
+    def _loads(self, checkpoint: queries.Checkpoint, wanted: Ranges) -> list[Callable[[], None]]:
+        """Return the steps that load the wanted pages of a checkpoint. Only those that it left out stay wanted."""
+        steps: list[Callable[[], None]] = []
+        for page in _pages_of(wanted):
+            stored = queries.page_at(self.trace, page, checkpoint)
+            address = page * CHECKPOINT_PAGE_BYTES
+            if stored is None or any(stored):
+                wanted.remove([(address, address + CHECKPOINT_PAGE_BYTES)])
+            if stored is not None and any(stored):
+                steps.append(partial(self._load_page, address, stored))
+        return steps
+
+    def _load_page(self, address: int, stored: queries.Page) -> None:
         data = self.trace.blob(stored.blob_id) if stored.blob_id else self._page_from_task(address, stored.task_id)
         memory = self._memory(address, len(data)) if data else None
+        page = [(address, address + CHECKPOINT_PAGE_BYTES)]
         if data is None or memory is None:
-            self.unknown.add([(address, address + CHECKPOINT_PAGE_BYTES)])
+            self.unknown.add(page)
         else:
             memory.view(address, len(data))[:] = data
+            self.unknown.remove(page)
 
     def _page_from_task(self, address: int, task_id: int | None) -> bytes | None:
         """Return the bytes of a page that one memset or upload covered."""
@@ -162,11 +189,15 @@ class _Rebuild:
         pieces = self.trace.data_pieces(task.id, False, 0)[first_piece : first_piece + piece_count]
         return b"".join(map(self.trace.blob, pieces))[offset : offset + CHECKPOINT_PAGE_BYTES] or None
 
-    def _input(self, task: Task, slot: int, operand: Operand) -> Array | None:
+    def _input(self, task: Task, work: Work, slot: int, operand: Operand) -> Array | None:
         if operand.space == "constant" or operand.size_bytes == 0:
             return operand.over(operand.spec.constant)
-        array = recorded(self.trace, task, False, slot, operand)
-        if array is None and operand.space == "device" and not self.unknown.overlaps(operand.ranges()):
+        array = None if work.recipe.is_pytorchs else recorded(self.trace, task, False, slot, operand)
+        if (
+            array is None
+            and operand.space == "device"
+            and not (self.unknown and self.unknown.overlaps(operand.ranges()))
+        ):
             return self.view(operand)
         return array
 
@@ -174,23 +205,40 @@ class _Rebuild:
         """Return a task's inputs, with None for an optional one that was not given, or None if any is unknown."""
         arrays: list[Array | None] = []
         for slot, operand in enumerate(work.inputs):
-            array = None if operand is None else self._input(task, slot, operand)
+            array = None if operand is None else self._input(task, work, slot, operand)
             if array is None and operand is not None:
                 return None
             arrays.append(array)
         return arrays
 
-    def outputs(self, task: Task, work: Work) -> Sequence[Array] | None:
+    def _run_again(self, task: Task, work: Work) -> effects.Result | None:
+        """Compute a task's outputs, or return None if something that this needs is missing."""
+        inputs = self._inputs(task, work)
+        if inputs is None:
+            return None
+        if not work.recipe.is_pytorchs:
+            return effects.evaluate(work.recipe, inputs)
+        targets = [self.view(operand) for operand in work.outputs]
+        if (self.unknown and self.unknown.overlaps(work.reads)) or any(target is None for target in targets):
+            return None
+        if self.pytorch is None:
+            self.pytorch = pytorch_for(self.trace)
+        if not self.pytorch:
+            self.why = _NEEDS_PYTORCH
+            return None
+        return effects.evaluate(
+            work.recipe, inputs, cast("list[Array]", targets), queries.numbers_of(self.trace, task.id)
+        )
+
+    def outputs(self, task: Task, work: Work, is_stored: bool = False) -> Sequence[Array] | None:
         """Return what a task wrote, or None if that is unknown. The scratch memory must stand just before the task."""
-        can_run_again = task.digest is not None and not work.recipe.is_users
-        inputs = self._inputs(task, work) if can_run_again else None
         result = None
-        if inputs is not None:
+        if task.digest is not None and not is_stored:
             try:
-                result = effects.evaluate(work.recipe, inputs)
+                result = self._run_again(task, work)
             except KernelFault:
                 self.why = _NOT_REPRODUCED
-            if result and effects.digest(work.recipe, result.outputs) == task.digest:
+            if result and effects.digest(work.recipe, result.parts) == task.digest:
                 return result.outputs
         stored = [recorded(self.trace, task, True, slot, operand) for slot, operand in enumerate(work.outputs)]
         if all(array is not None for array in stored):
@@ -201,18 +249,24 @@ class _Rebuild:
             self.rounded = True
             return result.outputs
         self.why = _NOT_REPRODUCED
+        if self._has_other_pytorch():
+            self.why += f". The run had {self.trace.meta['pytorch']}, and this is {self.pytorch}"
         return None
+
+    def _has_other_pytorch(self) -> bool:
+        return bool(self.pytorch) and self.pytorch != self.trace.meta.get("pytorch", self.pytorch)
 
     def _is_only_rounding(self, task: Task, work: Work, magnitude_bits: int) -> bool:
         """Return whether this machine's arithmetic explains why a task gave other outputs than in the run."""
-        if self.trace.meta.get("arithmetic") == effects.arithmetic():
+        # PyTorch's last bits also depend on settings that no trace holds, such as its threads at that moment.
+        if self.trace.meta.get("arithmetic") == effects.arithmetic() and not self.pytorch:
             return False
         if magnitude_bits < 0:  # Outputs that are not floats may follow from floats that were rounded differently.
             return self.rounded
         return effects.only_rounding_apart(work.recipe, magnitude_bits, task.magnitude)
 
-    def _apply(self, task: Task, work: Work) -> None:
-        outputs = self.outputs(task, work)
+    def _apply(self, task: Task, work: Work, is_stored: bool) -> None:
+        outputs = self.outputs(task, work, is_stored)
         if outputs is None:
             self.unknown.add(work.writes)
             return
@@ -225,7 +279,8 @@ class _Rebuild:
                     memory.fill(operand.address or 0, output.size, output[0])
                 else:
                     operand.over(memory.view(operand.address or 0, operand.size_bytes))[...] = output
-        self.unknown.remove(work.writes)
+        if self.unknown:
+            self.unknown.remove(work.writes)
 
 
 def _refuse_if_too_large(operand: Operand) -> None:

@@ -3,21 +3,27 @@
 import weakref
 from typing import Any, NamedTuple, NoReturn
 
+import msgspec
+
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
+from npudbg.kernels.pytorch import calls
+from npudbg.kernels.pytorch.foreign import has_pytorch, imitate, kernel_of
 from npudbg.kernels.tensors import STORED_TYPES, Spec
 from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.trace import rows
+from npudbg.trace import progress, rows
 from npudbg.trace.queries import values as queries
 from npudbg.trace.ranges import Range
 from npudbg.trace.reader import Trace
 
-_MOST_SLOTS = 4096
+_MOST_SLOTS = 1 << 16
+_MOST_THREADS = 256
 _MOST_CACHED = 20_000
 _CACHES: "weakref.WeakKeyDictionary[Trace, dict[int, Work]]" = weakref.WeakKeyDictionary()
 _KERNELS: "weakref.WeakKeyDictionary[Trace, dict[int, TiledKernel | None]]" = weakref.WeakKeyDictionary()
+_FOREIGN: "weakref.WeakKeyDictionary[Trace, dict[int, Foreign]]" = weakref.WeakKeyDictionary()
 
 
 class Work(NamedTuple):
@@ -27,7 +33,7 @@ class Work(NamedTuple):
     inputs: tuple[Operand | None, ...]
     outputs: tuple[Operand, ...]
     reads: list[Range]
-    """The device addresses of the inputs."""
+    """The device addresses of the inputs, and of the outputs that are changed in place."""
     writes: list[Range]
     """The device addresses of the outputs."""
 
@@ -90,6 +96,28 @@ def _code_is_missing(*_: object) -> NoReturn:
     raise KernelFault("its code is not in the trace")
 
 
+def _foreign(trace: Trace, plan: rows.Plan) -> Foreign | None:
+    """Return the kernel of a plan whose code is not in the trace. Only a pure operator of PyTorch can be run."""
+    kernels = _FOREIGN.setdefault(trace, {})
+    if plan.id not in kernels and queries.is_foreign(trace, plan.id):
+        text = queries.call_of(trace, plan.id)
+        try:
+            call = None if text is None else calls.decode(text)
+        except msgspec.DecodeError as error:
+            raise trace.damaged(f"the call of {plan.name} cannot be read: {error}") from None
+        if call and not call.is_pure:
+            raise trace.damaged(f"it would run {call.name}, which is not among the operators that a trace may run")
+        kernels[plan.id] = kernel_of(call) if call else Foreign(_code_is_missing, plan.resource == "aicpu")
+    return kernels.get(plan.id)
+
+
+def pytorch_for(trace: Trace) -> str:
+    """Load PyTorch to compute as the run did, and return its arithmetic here. That is empty if it is not installed."""
+    progress.report("loading PyTorch")
+    threads = trace.meta.get("pytorch_threads", "")
+    return imitate(min(int(threads), _MOST_THREADS) if threads.isdecimal() else None) if has_pytorch() else ""
+
+
 def _load(trace: Trace, launch: rows.Launch) -> Work:
     plan = launch.plan
     given = {row.slot: operand_of(trace, row) for row in launch.operands if not row.is_output}
@@ -100,11 +128,13 @@ def _load(trace: Trace, launch: rows.Launch) -> Work:
     attrs = {name: frozen(value) for name, value in plan.attrs.items()}
     problem = Problem(specs, attrs, declared)
     tiled = _tiled(trace, plan.id, [*specs, *declared]) if plan.kind == "kernel" else None
-    foreign = Foreign(_code_is_missing, plan.resource == "aicpu") if queries.is_foreign(trace, plan.id) else None
+    foreign = _foreign(trace, plan)
     if plan.op_type is not None and not foreign and (tiled is None or tiled.program.is_built_in):
         try:
             problem = registry.problem_for(plan.op_type, specs, attrs, declared)
         except NpuError as error:
             raise trace.damaged(error.message.partition(" It has:")[0]) from None
     recipe = Recipe(plan.kind, plan.op_type, problem, bool(plan.saturates), tiled, foreign)
-    return Work(recipe, inputs, outputs, _device_ranges(inputs), _device_ranges(outputs))
+    updated = foreign.call.updated if foreign and foreign.call else ()
+    read = inputs + tuple(output for slot, output in enumerate(outputs) if slot in updated)
+    return Work(recipe, inputs, outputs, _device_ranges(read), _device_ranges(outputs))

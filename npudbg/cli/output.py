@@ -144,7 +144,7 @@ class ProgressLine:
 
     def show(self, text: str) -> None:
         """Show the text, unless the work has only just begun or the last text is still fresh."""
-        if not self._enabled or monotonic() < self._due:
+        if not (text and self._enabled) or monotonic() < self._due:
             return
         self._due = monotonic() + _PROGRESS_EVERY_S
         try:

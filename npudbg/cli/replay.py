@@ -53,9 +53,11 @@ def _verdict(result: dict[str, Any], output: Path | None) -> str:
         lines.append("It ends in a deadlock.")
     if codes:
         lines.append(f"It fails with {codes}.")
+    if result["pytorch_note"]:
+        lines.append(result["pytorch_note"])
     if result["outputs_not_compared"]:
         skipped = counted(result["outputs_not_compared"], "task")
-        lines.append(f"The outputs of {skipped} were not compared, since their input data is not recorded.")
+        lines.append(f"The outputs of {skipped} were not compared, since they could not be computed again.")
     return "\n".join(lines)
 
 

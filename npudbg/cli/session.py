@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npudbg.cli.output import json_option, require_terminal, say, say_json
+from npudbg.cli.output import ProgressLine, json_option, require_terminal, say, say_json
+from npudbg.trace import progress
 
 if TYPE_CHECKING:
     from npudbg.debugger.language import Debugger
@@ -47,7 +48,8 @@ def drive(debugger: "Debugger", batch: bool, lines: Sequence[str], as_json: bool
         from npudbg.debugger.commands import execute
 
         for line in lines:
-            reply = execute(debugger, line)
+            with ProgressLine() as status, progress.listening(status.show):
+                reply = execute(debugger, line)
             if as_json:
                 say_json({"command": line} | reply.data)
             else:

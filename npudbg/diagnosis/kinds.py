@@ -16,6 +16,7 @@ KINDS = {
     "collective-mismatch": "Ranks differ in a collective's operation, count, type or order, or one never calls",
     "no-context": "A call from a thread that has no live context",
     "wrong-context": "A call on a stream of another context",
+    "sync-in-capture": "A call waits for a stream that is being captured into a graph, and so runs nothing",
     "resource-exhausted": "A device has no stream, event or notify left",
     "pipe-hazard": "Inside a kernel, two pipes or two blocks use the same bytes, one writes, and nothing orders them",
     "overflow": "A kernel overflows or clamps its results, or an Inf or NaN reaches a model's weights or outputs",

@@ -1,12 +1,13 @@
 """What a task does to its operands. A live run, a replay and the debugger's view of memory all compute here."""
 
+import json
 import math
 import os
 import platform
 import struct
-from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -18,24 +19,46 @@ from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
 
+T = TypeVar("T")
+_json_of = lru_cache(4096)(json.dumps)
 _BYTE = np.dtype(np.uint8)
 _MOST_PIECES = 1 << 14
+_LARGE_TABLE_BYTES = 1 << 20
 
 
-class Operand(NamedTuple):
-    """A tensor and where it lies. `space` is device, pinned, pageable or constant.
-
-    `pitch` is the distance between the rows of a 2-D copy. `strides` are given for a view that is not contiguous.
-    They count bytes, and none is negative.
-    """
-
+class _OperandFields(NamedTuple):
     spec: Spec
     space: str
     address: int | None = None
     pitch: int | None = None
     strides: tuple[int, ...] | None = None
 
-    @property
+
+class _remembered(Generic[T]):
+    """A property that is computed once. Python 3.11's `cached_property` takes a lock, which costs more than these."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, owner: Any, kind: type | None = None) -> T:
+        value = owner.__dict__[self._compute.__name__] = self._compute(owner)
+        return value
+
+
+class Operand(_OperandFields):
+    """A tensor and where it lies. `space` is device, pinned, pageable or constant.
+
+    `pitch` is the distance between the rows of a 2-D copy. `strides` are given for a view that is not contiguous.
+    They count bytes, and none is negative. Launches that share one object share what has been worked out for it.
+    """
+
+    view: Array | None = None
+    """An array over its bytes in a run's device memory, once a task has needed one."""
+    mapped_at = -1
+    """The engine's epoch when its addresses were last found mapped."""
+
+    @_remembered
     def size_bytes(self) -> int:
         """The distance from its first byte to just past its last, with any gaps."""
         if self.strides and self.spec.elements:
@@ -46,8 +69,16 @@ class Operand(NamedTuple):
         height, width = self.spec.shape
         return (height - 1) * self.pitch + width
 
+    @_remembered
+    def columns(self) -> tuple[object, ...]:
+        """Its row in a trace from `dtype` to `pitch`, and then the JSON of its strides."""
+        spec = self.spec
+        place = self.space, self.address, self.size_bytes, self.pitch
+        return spec.dtype, _json_of(spec.shape), spec.format, *place, _json_of(self.strides) if self.strides else None
+
+    @_remembered
     def runs(self) -> list[tuple[int, int, int, int]]:
-        """Return the bytes that it covers, as evenly spaced rows: (start, width, pitch, rows).
+        """The bytes that it covers, as evenly spaced rows: (start, width, pitch, rows).
 
         A view that falls into too many pieces counts as one row, gaps included.
         """
@@ -79,7 +110,7 @@ class Operand(NamedTuple):
         """Return the (start, stop) addresses of each row that it covers."""
         return [
             (start + row * pitch, start + row * pitch + width)
-            for start, width, pitch, rows in self.runs()
+            for start, width, pitch, rows in self.runs
             for row in range(rows)
         ]
 
@@ -106,7 +137,14 @@ class Recipe(NamedTuple):
     @property
     def is_users(self) -> bool:
         """Whether a user wrote the kernel. It may leave outputs as they were, so they are recorded as data."""
-        return self.foreign is not None or (self.tiled is not None and not self.tiled.program.is_built_in)
+        if self.foreign:
+            return self.foreign.call is None
+        return self.tiled is not None and not self.tiled.program.is_built_in
+
+    @property
+    def is_pytorchs(self) -> bool:
+        """Whether it is an operator that PyTorch's own kernel can compute again."""
+        return self.foreign is not None and self.foreign.call is not None
 
     @property
     def indexing(self) -> Indexing | None:
@@ -137,6 +175,8 @@ class Result(NamedTuple):
     """What `evaluate` computed."""
 
     outputs: Sequence[Array]
+    parts: Sequence[Array]
+    """What `written_parts` gives for the outputs."""
     magnitude: float | None = None
     """The sum of the float outputs' absolute values: it tells rounding from a real difference."""
     overflowed: int = 0
@@ -159,13 +199,33 @@ def _run_tiled(recipe: Recipe, run: Run, arrays: Sequence[Array | None]) -> list
         raise
 
 
-def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Array] = ()) -> Result:
-    """Compute a task's outputs. `before` is what the outputs held, which only a user's kernel needs."""
+def is_sparse_write(recipe: Recipe) -> bool:
+    """Whether a task writes a few rows of a large table, so that only those rows are hashed and looked at."""
+    how = recipe.indexing
+    if how is None or not recipe.is_pytorchs or len(recipe.problem.inputs) not in how.tables:
+        return False
+    return recipe.problem.outputs[0].size_bytes >= _LARGE_TABLE_BYTES
+
+
+def written_parts(recipe: Recipe, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> Sequence[Array]:
+    """Return what stands for a task's outputs in its hash and its magnitude."""
+    if not is_sparse_write(recipe):
+        return outputs
+    picks = picks_of(recipe, inputs)
+    return [array[picks[at]] if at in picks else array for at, array in enumerate(outputs, len(inputs))]
+
+
+def evaluate(
+    recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Array] = (), numbers: tuple[int | float, ...] = ()
+) -> Result:
+    """Compute a task's outputs. `before` is what the outputs held, which only a foreign or a user's kernel needs."""
     if recipe.kind == "copy":
-        return Result([np.asarray(arrays[0])])
+        copied = [np.asarray(arrays[0])]
+        return Result(copied, copied)
     if recipe.op_type is None:  # A memset.
         value = np.uint8(recipe.problem.attrs["value"])
-        return Result([np.broadcast_to(value, recipe.problem.outputs[0].shape)])
+        filled = [np.broadcast_to(value, recipe.problem.outputs[0].shape)]
+        return Result(filled, filled)
     run = None
     if recipe.tiled:
         before = before or [np.zeros(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in recipe.problem.outputs]
@@ -173,28 +233,32 @@ def evaluate(recipe: Recipe, arrays: Sequence[Array | None], before: Sequence[Ar
     with np.errstate(all="ignore"):
         outputs: Sequence[Array]
         if recipe.foreign:
-            outputs = recipe.foreign.run(recipe.problem, arrays, before)
+            problem = recipe.problem
+            if numbers:
+                problem = Problem(problem.inputs, problem.attrs, problem.outputs, numbers)
+            outputs = recipe.foreign.run(problem, arrays, before)
         elif run:
             outputs = _run_tiled(recipe, run, arrays)
         else:
             outputs = registry.compute(recipe.op_type, recipe.problem, arrays)
-        magnitude = magnitude_of(recipe, outputs)
+        parts = written_parts(recipe, arrays, outputs)
+        magnitude = magnitude_of(recipe, parts)
         overflowed = 0
         if magnitude is not None and not math.isfinite(magnitude):
-            overflowed = sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in outputs)
+            overflowed = sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in parts)
         if overflowed and recipe.saturates:
             pairs = zip(recipe.problem.outputs, outputs, strict=True)
             outputs = [_saturated(array) if spec.dtype in FLOATS else array for spec, array in pairs]
-            magnitude = magnitude_of(recipe, outputs)
-    return Result(outputs, magnitude, overflowed, run)
+            parts = written_parts(recipe, arrays, outputs)
+            magnitude = magnitude_of(recipe, parts)
+    return Result(outputs, parts, magnitude, overflowed, run)
 
 
 def magnitude_of(recipe: Recipe, outputs: Sequence[Array]) -> float | None:
     """Return the sum of the float outputs' absolute values, or None if no output is a float."""
-    floats = [array for at, array in enumerate(outputs) if recipe.problem.outputs[at].dtype in FLOATS]
-    total = 0.0
-    for array in floats:
-        total += absolute_sum(widened(array).ravel())
+    specs = recipe.problem.outputs
+    floats = [array for at, array in enumerate(outputs) if specs[at].dtype in FLOATS]
+    total = absolute_sum(floats)
     if math.isinf(total) and all(np.isfinite(array).all() for array in floats):
         return float(np.finfo(np.float64).max)  # Only the sum overflowed.
     return total if floats else None

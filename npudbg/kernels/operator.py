@@ -14,6 +14,7 @@ from npudbg.kernels.indexing import Indexing
 from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
 
 if TYPE_CHECKING:
+    from npudbg.kernels.pytorch.calls import Call
     from npudbg.kernels.tile.define import Tiling
 
 Attrs = Mapping[str, Any]
@@ -25,6 +26,10 @@ class KernelFault(Exception):
     def __init__(self, message: str, **details: object) -> None:
         super().__init__(message)
         self.details = details
+
+
+def too_large() -> KernelFault:
+    return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
 
 
 class UnknownValue(Exception):
@@ -41,6 +46,8 @@ class Problem:
     inputs: Sequence[Spec | None]
     attrs: Attrs
     outputs: Sequence[Spec] = ()
+    numbers: tuple[int | float, ...] = ()
+    """The plain numbers of one task of a framework, such as a learning rate or a seed."""
 
     def input(self, slot: int) -> Spec:
         spec = self.optional(slot)
@@ -84,7 +91,7 @@ Compute = Callable[[Problem, Sequence[Any]], Sequence[Array]]
 
 @dataclass(frozen=True, eq=False)
 class Foreign:
-    """A kernel whose code no trace holds, so what it writes is recorded as data.
+    """A kernel whose code no trace holds. Unless it has a `call`, what it writes is recorded as data.
 
     `run` takes the problem, the inputs and what the outputs hold, and returns the outputs.
     """
@@ -94,6 +101,8 @@ class Foreign:
     indexing: Indexing | None = None
     weights: tuple[int, ...] = ()
     """The slots of the outputs that are a model's parameters."""
+    call: "Call | None" = None
+    """The operator of PyTorch that it is, if that is one which may run again from a trace."""
 
 
 @dataclass(frozen=True)

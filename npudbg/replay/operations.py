@@ -33,7 +33,7 @@ class RecordedOperations:
         for task in queries.tasks_as_submitted(trace):
             self._tasks[task.call_id].append(task)
         self._addresses = Addresses(trace)
-        self._data = HostData(trace, cluster)
+        self.data = HostData(trace, cluster)
         self._late_frees = queries.late_frees(trace)
         self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self.stack = cache(lambda stack_id: cluster.recording.stack(trace.stack(stack_id)))
@@ -43,7 +43,7 @@ class RecordedOperations:
         return self._tasks.get(call.id, [])
 
     def run(self, me: HostThread, call: Call, name: str, arguments: tuple[Any, ...]) -> None:
-        self._data.expect(me.call.id, self.tasks_of(call))
+        self.data.expect(me.call.id, self.tasks_of(call))
         if name == COMPOUND:
             _run_steps(me, self, call, arguments)
         else:
@@ -96,7 +96,9 @@ class RecordedOperations:
         work = work_of(self._trace, launch_id)
         recipe = work.recipe
         problem = recipe.problem
-        foreign = self._data.kernels[recipe.foreign.on_aicpu] if recipe.foreign else None
+        foreign = recipe.foreign
+        if foreign and not foreign.call:
+            foreign = self.data.kernels[foreign.on_aicpu]
         attrs = tuple(sorted(problem.attrs.items()))
         request = launches.Request(recipe.op_type or "", tuple(problem.inputs), tuple(problem.outputs), attrs, foreign)
         operands = (*work.inputs, *work.outputs)

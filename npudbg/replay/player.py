@@ -74,6 +74,11 @@ class Player:
             cluster.on_pause_point = self._apply_holds
             cluster.engine.on_task = lambda task: self._apply_holds("task")
 
+    @property
+    def pytorch(self) -> str | None:
+        """PyTorch's arithmetic here if the replay has needed it. That is empty if PyTorch is missing."""
+        return self._operations.data.pytorch
+
     def _apply_holds(self, reason: str) -> None:
         for progress, when, device, number, held in self._script.holds:
             if (progress, when) == (self._cluster.engine.progress, reason):

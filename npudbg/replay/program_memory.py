@@ -8,6 +8,7 @@ from typing import cast
 from npudbg._core.engine import Task
 from npudbg._core.memory import SparseMemory
 from npudbg.analysis import values
+from npudbg.analysis.work import pytorch_for
 from npudbg.kernels import effects
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array
@@ -18,6 +19,7 @@ from npudbg.runtime.state.operands import arrays_of
 from npudbg.runtime.state.work import work_of
 from npudbg.trace import rows
 from npudbg.trace.queries import replay as queries
+from npudbg.trace.queries import values as value_queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
 
@@ -93,6 +95,8 @@ class HostData:
         self.kernels = {on_aicpu: Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)}
         """What stands in for code that is not in the trace."""
         self._unknown = Ranges()
+        self.pytorch: str | None = None
+        """PyTorch's arithmetic here, once it has been needed. It is empty if PyTorch is missing."""
         self._executor = executor_of(cluster)
         self._executor.compute = self._compute
 
@@ -105,20 +109,46 @@ class HostData:
             raise self._outputs
         return self._outputs
 
+    def _has_same_inputs(self, task: Task, recorded: rows.Task) -> bool:
+        work = work_of(task)
+        if work.share.computes_at_launch:  # Then the order of launches alone decides the inputs.
+            return True
+        digest = effects.input_digest(arrays_of(self._cluster, task)[: len(work.inputs)])
+        return queries.input_digest(self._trace, recorded.id) == digest
+
     def _recall(self, task: Task, recorded: rows.Task) -> bool:
-        """Fetch what a foreign kernel did in the recording. Return whether that is known, for these inputs."""
+        """Fetch what a foreign kernel did in the recording. Return whether that is known."""
         trace = self._trace
         work = work_of(task)
-        if not work.share.has_framework:  # In a framework the order of launches alone decides the inputs.
-            digest = effects.input_digest(arrays_of(self._cluster, task)[: len(work.inputs)])
-            if queries.input_digest(trace, recorded.id) != digest:
-                return False
         if (error := trace.error_of(recorded)) and "injected" not in (details := trace.parse(error.details)):
             self._outputs = KernelFault(details.pop("cause", error.message), **details)
             return True
         found = [values.recorded(trace, recorded, True, slot, operand) for slot, operand in enumerate(work.outputs)]
         self._outputs = [array for array in found if array is not None]
         return len(self._outputs) == len(found)
+
+    def _can_run_pytorch(self) -> bool:
+        if self.pytorch is None:
+            self.pytorch = pytorch_for(self._trace)
+        return bool(self.pytorch)
+
+    def _compute_operator(self, task: Task, recorded: rows.Task | None, is_known: bool) -> bool:
+        """Compute an operator of PyTorch, or else take its fault or its outputs from the recording, with no hash."""
+        work = work_of(task)
+        call = work.plan.recipe.foreign and work.plan.recipe.foreign.call
+        updated = [part for slot in (call.updated if call else ()) for part in work.outputs[slot].ranges()]
+        if recorded and is_known and not self._unknown.overlaps(updated) and self._can_run_pytorch():
+            task.numbers = value_queries.numbers_of(self._trace, recorded.id)
+            self._executor.compute_values(task)
+            return True
+        if recorded is None or not self._recall(task, recorded):
+            return False
+        targets = cast("list[Array]", arrays_of(self._cluster, task)[len(work.inputs) :])
+        outputs = self._as_recorded()
+        for slot, output in enumerate(outputs):
+            self._executor.kept.keep_data(task, True, slot, output)
+        self._executor.write(task, targets, outputs)
+        return True
 
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
         """Write the recorded bytes into the inputs that came from the host. Return whether all inputs are known."""
@@ -128,8 +158,9 @@ class HostData:
             if operand is None or operand.space == "constant" or operand.size_bytes == 0:
                 continue
             on_device = operand.space == "device"
+            is_unknown = on_device and bool(self._unknown) and self._unknown.overlaps(operand.ranges())
             data = None
-            if recorded and (host_writes_device or not on_device):
+            if recorded and (host_writes_device or is_unknown or not on_device):
                 data = values.recorded(self._trace, recorded, False, slot, operand)
             if data is not None:
                 if not on_device and task.payload[slot].bytes_past_end(operand.size_bytes):
@@ -137,9 +168,9 @@ class HostData:
                 target = arrays_of(self._cluster, task, writable=True)[slot]
                 assert target is not None
                 target[...] = data
-                if on_device and operand.ranges()[0] not in work.device.exposed:
+                if on_device and not is_unknown and operand.ranges()[0] not in work.device.exposed:
                     work.device.exposed += operand.ranges()
-            elif not on_device or (self._unknown and self._unknown.overlaps(operand.ranges())):
+            elif is_unknown or not on_device:
                 return False
         return True
 
@@ -148,15 +179,20 @@ class HostData:
         of_call = self._recorded.get(task.call_id, [])
         recorded = of_call[task.ordinal] if task.ordinal < len(of_call) else None
         is_known = self._supply(task, recorded)
-        if is_known and work.plan.recipe.foreign:
-            is_known = recorded is not None and self._recall(task, recorded)
-        if is_known:
-            self._executor.compute_values(task)
-            if not self._unknown:
-                return
+        if work.plan.recipe.is_pytorchs:
+            is_known = self._compute_operator(task, recorded, is_known)
+        else:
+            if is_known and work.plan.recipe.foreign:
+                is_known = (
+                    recorded is not None and self._has_same_inputs(task, recorded) and self._recall(task, recorded)
+                )
+            if is_known:
+                self._executor.compute_values(task)
+        if is_known and not self._unknown:
+            return
         written = [part for output in work.outputs if output.space == "device" for part in output.ranges()]
         if is_known:
             self._unknown.remove(written)
         else:
             self._unknown.add(written)
-            self._executor.checkpoints.active = False
+            self._executor.kept.checkpoints.active = False

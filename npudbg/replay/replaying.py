@@ -15,6 +15,7 @@ from npudbg.analysis.compare import TaskComparison
 from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError
+from npudbg.kernels.pytorch.foreign import MISSING
 from npudbg.replay.player import Player, Progress
 from npudbg.replay.script import Script
 from npudbg.runtime.host.simulation import in_this_process
@@ -82,6 +83,15 @@ def play(
     return player
 
 
+def _pytorch_note(trace: Trace, arithmetic: str | None) -> str | None:
+    """Return what the person must know of the PyTorch that the replay has needed, if anything."""
+    if arithmetic == "":
+        return f"PyTorch's operators were not computed again: {MISSING}"
+    if arithmetic and arithmetic != trace.meta.get("pytorch", arithmetic):
+        return f"The run had {trace.meta['pytorch']} and this is {arithmetic}, so the last bits of floats may differ."
+    return None
+
+
 def check_output(trace: Trace, output: Path | None) -> None:
     if output and output.exists() and output.samefile(trace.path):
         raise NpudbgError(f"{output} is the trace that is replayed. Choose another name with -o.")
@@ -132,6 +142,7 @@ def replay(
                 "span_ns": end_ns - start_ns,
                 "compared": [aspect for aspect, is_compared in aspects.items() if is_compared],
                 "outputs_not_compared": comparison.unchecked,
+                "pytorch_note": _pytorch_note(trace, player.pytorch),
                 "seed": options.seed,
                 "chip": options.chip.name,
                 "source": "simulated",

@@ -70,6 +70,15 @@ def add_card_kernels(db: Database) -> None:
             db.execute("INSERT INTO _card_kernel VALUES (?, ?, ?, ?)", [plan_id, *card])
 
 
+@_STEPS()
+def add_calls_of_operators(db: Database) -> None:
+    """Make room for PyTorch's operators as data. A trace of format 1 has none: it holds what each one wrote."""
+    if _format_of(db) > 1:
+        return
+    db.table("_foreign").add_column("call", str)
+    db.execute("CREATE TABLE _task_numbers (task_id INTEGER PRIMARY KEY, numbers BLOB NOT NULL)")
+
+
 def _make_room(db: Database) -> None:
     """Drop npudbg's views, all triggers, and whatever a user has added under a name that npudbg now needs."""
     old_names = definitions.fingerprints_of(_format_of(db))

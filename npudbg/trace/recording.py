@@ -14,7 +14,7 @@ import xxhash
 
 from npudbg._core.records import Recorder
 from npudbg.text import encoding_of, storable
-from npudbg.trace.records import TABLES
+from npudbg.trace.records import DELETION, MANY, TABLES
 from npudbg.trace.rows import Frame, is_native_source, site_text, telling_depth
 
 PIECE_BYTES = 1 << 20
@@ -56,6 +56,7 @@ class Recording:
     def __init__(self, recorder: Recorder | None, max_data_bytes: int) -> None:
         self.recorder = recorder
         self.data_left = max_data_bytes
+        self.has_left_data_out = False
         self._encode = msgspec.msgpack.Encoder().encode
         self._ids: defaultdict[str, int] = defaultdict(int)
         self._known: dict[Hashable, int] = {}
@@ -84,7 +85,7 @@ class Recording:
         """Add a row, or replace the one with the same key."""
         self._put(table, values)
 
-    def _put(self, table: str, values: tuple[object, ...]) -> None:
+    def _put(self, table: str, values: Sequence[object]) -> None:
         if self.recorder is None:
             return
         try:
@@ -112,6 +113,14 @@ class Recording:
     def write(self, record: tuple[object, ...]) -> None:
         """Add a row of a type from records.py, or replace the one with the same key."""
         self._put(TABLES[type(record)], record)
+
+    def write_many(self, kind: type, values: list[object]) -> None:
+        """Add new rows of a type from records.py, whose values lie end to end."""
+        self._put(MANY + TABLES[kind], values)
+
+    def delete(self, kind: type, key: tuple[object, ...]) -> None:
+        """Delete the row of a type from records.py that has this primary key. No later row may have the same."""
+        self._put(DELETION + TABLES[kind], key)
 
     def meta(self, key: str, value: object) -> None:
         self.row("_meta", key, str(value))
@@ -181,21 +190,33 @@ class Recording:
             if len(stored) > self.data_left:
                 return None
             self.data_left -= len(stored)
+        if len(self._blobs) >= _MOST_REMEMBERED:
+            self._blobs.clear()
         blob_id = self._blobs[key] = self.add("_blob", len(data), stored)
         return blob_id
 
-    def pieces(self, data: memoryview) -> list[int] | None:
+    def own_blob(self, data: memoryview) -> tuple[int, int]:
+        """Store bytes that nothing else will share, so that they can be deleted. Return the id and the stored size."""
+        stored = _compressed(data)
+        return self.add("_blob", len(data), stored), len(stored)
+
+    def pieces(self, data: memoryview, budgeted: bool = True) -> list[int] | None:
         """Return the ids of blobs that hold the bytes in order, or None if they were not recorded."""
         if not self.keeps_data:
             return None
         found = []
         for start in range(0, len(data), PIECE_BYTES):
-            blob_id = self.blob(data[start : start + PIECE_BYTES])
+            blob_id = self.blob(data[start : start + PIECE_BYTES], budgeted)
             if blob_id is None:
-                self.meta("data_budget", "exceeded")
+                if not self.has_left_data_out:
+                    self.meta("data_budget", "exceeded")
+                self.has_left_data_out = True
                 return None
             found.append(blob_id)
         return found
+
+    def numbers(self, task_id: int, numbers: tuple[int | float, ...]) -> None:
+        self._put("_task_numbers", (task_id, self._encode(numbers)))
 
 
 def _compressed(data: bytes | memoryview) -> bytes | memoryview:

@@ -63,6 +63,7 @@ class ProgramLine(NamedTuple):
 
 class ForeignPlan(NamedTuple):
     plan_id: int
+    call_json: str | None
 
 
 class Launch(NamedTuple):
@@ -123,6 +124,12 @@ class Request(NamedTuple):
     call_id: int | None
     error: str | None
     stack_id: int
+
+
+class Blob(NamedTuple):
+    id: int
+    size_bytes: int
+    data: bytes | memoryview
 
 
 class Checkpoint(NamedTuple):
@@ -230,7 +237,12 @@ class Collective(NamedTuple):
     size_bytes: int
 
 
+MANY = "*"
+"""Stands before the name of a table in a record that holds several rows."""
+DELETION = "-"
+"""Stands before the name of a table in a record that deletes a row."""
 TABLES: dict[type, str] = {
+    Blob: "_blob",
     CallMessage: "_call_message",
     Candidate: "_candidate",
     CardKernel: "_card_kernel",

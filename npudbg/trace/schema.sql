@@ -70,8 +70,9 @@ CREATE TABLE _program (plan_id INTEGER PRIMARY KEY, blob_id INTEGER NOT NULL);
 
 CREATE TABLE _program_line (line INTEGER, file TEXT, plan_id INTEGER, PRIMARY KEY (line, file, plan_id)) WITHOUT ROWID;
 
--- Plans whose outputs are recorded as data, because the code that computes them is not in the trace.
-CREATE TABLE _foreign (plan_id INTEGER PRIMARY KEY);
+-- Plans whose code is not in the trace. `call` is a kernels.pytorch.calls.Call in JSON, which PyTorch can run again.
+-- Without one, the outputs are recorded as data.
+CREATE TABLE _foreign (plan_id INTEGER PRIMARY KEY, call TEXT);
 
 -- A plan on particular operands, or on an event or notify.
 CREATE TABLE _launch (id INTEGER PRIMARY KEY, plan_id INTEGER NOT NULL, signal_id INTEGER);
@@ -119,6 +120,9 @@ CREATE TABLE _task_data (
     PRIMARY KEY (task_id, is_output, slot, piece)
 ) WITHOUT ROWID;
 
+-- The numbers that a PyTorch task was given, such as a learning rate or a seed, as an array in MessagePack.
+CREATE TABLE _task_numbers (task_id INTEGER PRIMARY KEY, numbers BLOB NOT NULL);
+
 -- A hash of the inputs of a foreign plan's task. It tells a replay whether the recorded outputs still hold.
 CREATE TABLE _task_input (task_id INTEGER PRIMARY KEY, digest INTEGER NOT NULL);
 
@@ -136,7 +140,7 @@ CREATE TABLE _request (
 );
 
 -- Device memory just after a task. A checkpoint has the 64 KiB pages that were written since the one before:
--- each as a blob, or as the upload or memset that covered it.
+-- each as a blob, or as the upload or memset that covered it, or with neither as a hole.
 CREATE TABLE _checkpoint (
     time_ns INTEGER, task_id INTEGER, number INTEGER NOT NULL, PRIMARY KEY (time_ns, task_id)
 ) WITHOUT ROWID;

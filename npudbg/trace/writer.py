@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -20,6 +20,7 @@ from npudbg.text import storable
 from npudbg.trace import checksum
 from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, require_recent_sqlite, uri
 from npudbg.trace.processes import command_line
+from npudbg.trace.records import DELETION, MANY
 from npudbg.trace.rows import FIRST_PROCESS
 from npudbg.trace.side_files import RecorderLock, is_being_written
 
@@ -107,6 +108,12 @@ def replace_rows(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[obj
     """Insert rows, each in place of any with the same key. Columns beyond the end of a row get their defaults."""
     for width, same_width in groupby(rows, len):
         db.executemany(_insert_statement("REPLACE", table, _columns_of(db, table)[:width], 1), same_width)
+
+
+def _delete_rows(db: sqlite3.Connection, table: str, keys: Sequence[Sequence[object]]) -> None:
+    """Delete rows by the values of their first columns."""
+    condition = " AND ".join(f"{column} = ?" for column in _columns_of(db, table)[: len(keys[0])])
+    db.executemany(f"DELETE FROM {table} WHERE {condition}", keys)
 
 
 def create_tables(db: sqlite3.Connection) -> None:
@@ -225,8 +232,15 @@ class TraceWriter:
             tables[table].append(row)
         if "_allocation" in tables:  # Most are freed within the batch, and only the later row needs writing.
             tables["_allocation"] = list({row[0]: row for row in tables["_allocation"]}.values())
+        deletions = {table: tables.pop(table) for table in list(tables) if table.startswith(DELETION)}
         for table, packed_rows in tables.items():
-            replace_rows(self._db, table, packed_rows)
+            if table.startswith(MANY):
+                name = table.removeprefix(MANY)
+                insert_flat(self._db, name, _columns_of(self._db, name), list(chain.from_iterable(packed_rows)))
+            else:
+                replace_rows(self._db, table, packed_rows)
+        for table, keys in deletions.items():
+            _delete_rows(self._db, table.removeprefix(DELETION), keys)
         for table, rows, on_conflict in fixed_size_rows:
             insert_flat(self._db, table, *rows.flat(_columns_of(self._db, table)), on_conflict)
         self.task_count += batch.tasks.count

@@ -154,6 +154,9 @@ def class_facts(owner, kind):
     for base in kind.__mro__[1:]:
         if issubclass(base, BaseException):
             yield f"{owner}: is a {base.__name__}"
+    for base in kind.__mro__:
+        if base.__module__ == "torch" and base.__name__ in ("Stream", "Event"):  # They stand on PyTorch's own.
+            yield from (f"{owner}.{name}" for name in vars(base) if name[0] != "_" or name in PROTOCOL_METHODS)
     for base in filter(is_ours, kind.__mro__):
         fields = [*vars(base).get("__annotations__", ()), *attributes_set_by(vars(base).get("__init__"))]
         for name in [*vars(base), *fields]:

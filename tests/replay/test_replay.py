@@ -210,7 +210,9 @@ def test_runs_that_were_cut_off_or_lack_data_are_not_called_different(tmp_path):
     cut_off = "x = upload(np.ones(4, np.float32)); launch('Add', [x, x], x, s1); import os; os._exit(0)"
     assert replayed(record(tmp_path, cut_off)[0])["identical"]
     bad = "x = upload(np.array([9], np.int32)); launch('Gather', [x, x], x, s1)"
-    assert replayed(record(tmp_path, bad, "--max-data", "0")[0], status=1)["first_difference"]["kind"] == "data"
+    without_data = replayed(record(tmp_path, bad, "--max-data", "0")[0])
+    assert without_data["codes"] == [507035]  # A fault's operands are kept whatever the budget.
+    assert without_data["outputs_not_compared"] == 1
 
 
 def test_a_memset_of_managed_memory_keeps_its_own_time(card):

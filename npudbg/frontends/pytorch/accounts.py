@@ -7,7 +7,6 @@ class Account:
     def __init__(self, share: DeviceShare) -> None:
         assert share.books is not None
         self.share = share
-        self.device = share.device
-        self.device.memory.prefers_own_addresses = True  # So that `data_ptr()` is the address that the trace shows.
+        self.memory = share.device.memory
+        self.memory.prefers_own_addresses = True  # So that `data_ptr()` is the address that the trace shows.
         self.keep_history = share.books.keep_history
-        self.out_of_memory = share.books.out_of_memory

@@ -16,13 +16,19 @@ from npudbg.kernels.pytorch.fused import attention
 from npudbg.kernels.pytorch.fused.definition import Call, Refusal, require
 
 _ONLY_FOR_AUTOGRAD = ("npu_fusion_attention_backward", "npu_moe_token_permute_grad")
+_OFFSET_STEP = 4
 _WORKSPACE_BYTES = 512
 """The kernels need no workspace here, but programs pass one on, and may test that it is there."""
 
 
-def _draw(device: torch.device, count: int) -> tuple[int, int]:
-    """Return a seed and an offset from which `count` random numbers follow."""
-    return int(torch.randint(1 << 62, (), device="cpu")), 0
+def _draw(device: torch.device) -> tuple[int, int]:
+    """Return a seed and an offset from the device's generator."""
+    generator = torch.npu.default_generators[device.index] if device.type == "npu" else None
+    if generator is None:
+        return int(torch.randint(1 << 62, (), device="cpu")), 0
+    offset = generator.get_offset() + _OFFSET_STEP  # A seed and an offset that are both 0 mean that none was given.
+    generator.set_offset(offset)
+    return generator.initial_seed() % (1 << 63), offset
 
 
 def _fusion_attention(name: str, call: Call) -> tuple[Any, ...]:
@@ -30,7 +36,7 @@ def _fusion_attention(name: str, call: Call) -> tuple[Any, ...]:
     if call.keep_prob < 1:
         count = attention.score_count(call)
         if call.dropout_mask is None and not (call.seed or call.offset or call.query.is_meta):
-            call.seed, call.offset = _draw(call.query.device, count)
+            call.seed, call.offset = _draw(call.query.device)
     out, peak, total = fused.overload(f"{name}.seeded")(**vars(call))
     return out, peak, total, out.new_empty(0), call.seed, call.offset, count
 

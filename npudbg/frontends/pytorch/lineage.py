@@ -3,22 +3,23 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from npudbg._core.calls import active_gate
-from npudbg.frontends.pytorch.session import Forward, Session, current
-from npudbg.frontends.pytorch.storage import view_of
+from npudbg.frontends.pytorch.extension import extension
+from npudbg.frontends.pytorch.session import Session, current
 from npudbg.kernels.effects import Operand
+from npudbg.kernels.pytorch import private
+from npudbg.kernels.pytorch.calls import TensorArgument
+from npudbg.runtime.ops.framework import Origin, note_model_output
 
-_MOST_FORWARDS = 200_000
-_next_sequence = torch._C._autograd._get_sequence_nr
-_autograd_node = torch._C._current_autograd_node
+_MOST_FORWARDS = 50_000
+_next_sequence = private.next_sequence_number
+_autograd_node = private.current_autograd_node
 _names: WeakKeyDictionary[torch.nn.Module, dict[int, str]] = WeakKeyDictionary()
 
 
@@ -45,11 +46,18 @@ def _path(outer: torch.nn.Module | None, module: torch.nn.Module) -> str:
     return f"{_calls.path}.{names.setdefault(id(module), type(module).__name__)}".rstrip(".")
 
 
-def _operands_in(result: Any) -> list[Operand]:
-    """Return the device tensors among what a module returns. One that torch.func has wrapped has no storage."""
-    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.device.type == "npu"]
-    views = [view_of(current(), tensor) for tensor in tensors if torch._C._has_storage(tensor)]
-    return [view.operand for view in views if view.operand]
+def _note_outputs(model: str, result: Any) -> None:
+    """Show the checks the float tensors that a model returns. One that torch.func has wrapped has no storage."""
+    for leaf in private.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor) and leaf.is_npu and private.has_storage(leaf) and leaf.is_floating_point():
+            session = current()
+            device = leaf.get_device()
+            address = session.accounts[device].memory.address_of(leaf.data_ptr()) if device in session.accounts else 0
+            tensor = TensorArgument(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), leaf.stride())
+            if address and tensor.elements and tensor.can_be_stored:
+                operand = Operand(tensor.spec, "device", address, None, tensor.byte_strides)
+                handle = session.handle_of(device, extension.current_stream(device))
+                note_model_output(session.gate.current(), model, operand, handle, session.gate.stacks.capture())
 
 
 @contextmanager
@@ -77,31 +85,27 @@ def follow_modules() -> None:
         finally:
             _calls.module = outer
             _calls.path = outer_path
-        if outer is None and (gate := active_gate()):
-            observer = gate.process.cluster.observer
-            observer.model_returned(type(self).__name__, partial(_operands_in, result), gate.stacks.capture)
+        if outer is None and active_gate() is not None:
+            _note_outputs(type(self).__name__, result)
         return result
 
     torch.nn.Module.__call__ = __call__
 
 
-def origin(session: Session, stack_id: int | None = None) -> tuple[str | None, int | None]:
-    """Return the running operator's module path and, in a backward pass, the stack of its forward operator.
-
-    If the operator has made an autograd node, its origin is noted for that node's backward operators.
-    """
+def origin(session: Session) -> Origin:
+    """Return the running operator's origin. If it has made an autograd node, note the origin of that node's."""
     thread = session.thread
-    path = _calls.path
-    forward_stack_id = None
-    node = _autograd_node()
-    if node is not None and path is None and (forward := thread.forwards.get(node._sequence_nr())):
-        path = forward.path
-        forward_stack_id = forward.stack_id
+    node = None if _calls.path else _autograd_node()
+    found = (node and thread.forwards.get(private.sequence_number_of(node))) or Origin(_calls.path, None)
     newest_node = _next_sequence() - 1
     if newest_node != thread.last_noted_node:
         if len(thread.forwards) >= _MOST_FORWARDS:
             thread.forwards = dict(islice(thread.forwards.items(), _MOST_FORWARDS // 2, None))
-        stack_id = forward_stack_id or stack_id or session.gate.stacks.capture()
-        thread.forwards[newest_node] = Forward(path, stack_id, thread.streams)
+        thread.forwards[newest_node] = Origin(found.path, found.forward_stack_id or session.gate.stacks.capture())
         thread.last_noted_node = newest_node
-    return path, forward_stack_id
+    return found
+
+
+def note_view() -> None:
+    """Note the origin of a view, which has no task but may have some in the backward pass."""
+    origin(current())

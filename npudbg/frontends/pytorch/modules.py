@@ -12,14 +12,16 @@ from npudbg.diagnosis import trailers
 from npudbg.frontends.pytorch import (
     Unsupported,
     amp,
-    backward,
     casts,
     compiling,
     devices,
     dispatch,
     dormant,
+    events,
     forks,
     fused,
+    graphed_callables,
+    graphs,
     memory,
     npu_formats,
     optimizers,
@@ -30,10 +32,6 @@ from npudbg.frontends.pytorch import (
     streams,
     switches,
 )
-from npudbg.kernels.pytorch import private
-
-_STREAMS = "Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"
-_RANDOM = "manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state"
 
 
 class _Missing(Unsupported, AttributeError):
@@ -83,9 +81,10 @@ def _members() -> dict[str, Any]:
     """Return what `torch.npu` has."""
     submodules = {
         "memory": _picked(memory),
-        "random": _picked(randomness, _RANDOM),
-        "streams": _picked(streams, _STREAMS),
-        "utils": _picked(devices) | _picked(streams, _STREAMS),
+        "random": _picked(randomness),
+        "streams": _picked(streams) | _picked(events),
+        "graphs": _picked(graphs) | _picked(graphed_callables),
+        "utils": _picked(devices) | _picked(streams) | _picked(events),
     }
     members = _picked(switches) | amp.SWITCHES | casts.legacy_types()
     for name, of_submodule in submodules.items():
@@ -96,16 +95,12 @@ def _members() -> dict[str, Any]:
         setattr(members["amp"], name, _module(f"torch.npu.amp.{name}", _picked(amp)))
     members["_utils"] = _module("torch.npu._utils", _picked(devices, ["_get_device_index"]))
     _module("torch.npu.mstx", {"mstx": ranges.mstx})
-    members["is_current_stream_capturing"] = bool
     return members | {"mstx": ranges.mstx, "_initialized": True}
 
 
 @cache
 def _device_module() -> ModuleType:
     module = _filled(dormant.register(), _members())
-    private.python_backend.register_python_privateuseone_hook(private.PythonHooks())
-    private.python_backend.register_python_privateuseone_device_guard(backward.Guard())
-    backward.raise_again()
     dispatch.register()
     patches.apply()
     casts.narrow_casts_to_float64()

@@ -1,81 +1,83 @@
-"""The npu's random numbers.
+"""The npu's random numbers. Each device has a generator of its own, apart from the CPU's."""
 
-Until a device gets a seed of its own it draws from the CPU's generator, so that a seeded run equals the CPU's.
-"""
-
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from npudbg.frontends.pytorch.session import DEVICE_TYPES, current
+from npudbg.frontends.pytorch import devices
+from npudbg.frontends.pytorch.extension import extension
 
-_Generator = torch.Generator
-_states: dict[int, torch.Tensor] = {}
-_seeds: dict[int, int] = {}
+__all__ = [
+    "default_generators",
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "manual_seed",
+    "manual_seed_all",
+    "seed",
+    "seed_all",
+    "set_rng_state",
+    "set_rng_state_all",
+]
 
-
-def has_own_state(number: int) -> bool:
-    return number in _states
-
-
-@contextmanager
-def of_device(number: int) -> Iterator[None]:
-    """Make the CPU's generator draw the device's numbers, within the block."""
-    state_of_cpu = torch.get_rng_state()
-    torch.set_rng_state(_states[number])
-    try:
-        yield
-    finally:
-        _states[number] = torch.get_rng_state()
-        torch.set_rng_state(state_of_cpu)
+_MOST_DEVICES = 128
 
 
-def _seed(numbers: range, seed: int) -> None:
-    state = _Generator().manual_seed(int(seed)).get_state()
-    for number in numbers:
-        _seeds[number] = seed
-        set_rng_state(state, number)
+class _DefaultGenerators:
+    """A sequence with the generator of each device. How many there are is known only once a simulation runs."""
+
+    def __len__(self) -> int:
+        return devices.device_count()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(extension.default_generator, range(len(self)))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return tuple(self)[index]
+
+
+default_generators = _DefaultGenerators()
+
+
+def _generator_of(device: Any) -> Any:
+    return extension.default_generator(devices.index_of(device))
 
 
 def manual_seed(seed: int) -> None:
-    number = current().thread.device
-    _seed(range(number, number + 1), seed)
+    extension.default_generator(extension.current_device()).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    if sys._getframe(1).f_globals.get("__name__") == "torch.random":  # torch.manual_seed, which seeds the CPU next.
-        _states.clear()
-    else:
-        _seed(range(len(current().process.visible)), seed)
+    """Seed all devices. `torch.manual_seed` calls this, also in processes that must not start a simulation for it."""
+    for number in range(_MOST_DEVICES):
+        extension.default_generator(number).manual_seed(int(seed))
+
+
+def seed() -> None:
+    _generator_of(None).seed()
+
+
+def seed_all() -> None:
+    manual_seed_all(_generator_of(None).seed())
 
 
 def initial_seed() -> int:
-    number = current().thread.device
-    return _seeds[number] if has_own_state(number) and number in _seeds else int(torch.initial_seed())
+    return int(_generator_of(None).initial_seed())
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
-    number = current().index(device)
-    return _states[number].clone() if has_own_state(number) else torch.get_rng_state()
+def get_rng_state(device: Any = "npu") -> torch.Tensor:
+    return _generator_of(device).get_state()
 
 
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    number = current().index(device)
-    _states[number] = new_state.clone()
-    if new_state.equal(torch.get_rng_state()):
-        del _states[number]
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [generator.get_state() for generator in default_generators]
 
 
-class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _Generator)
+def set_rng_state(new_state: torch.Tensor, device: Any = "npu") -> None:
+    _generator_of(device).set_state(new_state.contiguous())
 
 
-class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
-    """Stands in for `torch.Generator`. A generator for the npu is really one for the CPU."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        return _Generator("cpu" if torch.device(device).type in DEVICE_TYPES else device)
+def set_rng_state_all(new_states: Sequence[torch.Tensor]) -> None:
+    for number, state in enumerate(new_states):
+        set_rng_state(state, number)

@@ -5,55 +5,41 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from npudbg._core.calls import active_gate
-from npudbg.diagnosis.codes import Code
 from npudbg.diagnosis.trailers import with_trailer
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.frontends.pytorch import environment, forks
 from npudbg.frontends.pytorch.accounts import Account
+from npudbg.frontends.pytorch.extension import extension
 from npudbg.runtime.host.entries import Entry, needed_gate
 from npudbg.runtime.ops import devices, memory, streams
+from npudbg.runtime.ops.framework import Origin, OutOfMemory
 from npudbg.runtime.ops.recorded import compound
+from npudbg.runtime.state import objects
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread, Process
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
-class OutOfMemory(NpuError):
-    """A failed allocation. The trace records `message`, and the program gets `shown`, in torch_npu's form."""
-
-    def __init__(self, message: str, shown: str) -> None:
-        super().__init__(Code.MEMORY_ALLOCATION, message)
-        self.shown = shown
-
-
-class Forward(NamedTuple):
-    """Where an autograd node was made: the module's path, the stack, and the streams that were current."""
-
-    path: str | None
-    stack_id: int
-    streams: dict[int, Any]
-
-
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        torch._C._set_multithreading_enabled(False)  # So that a backward pass runs on the thread that asked for it.
-        self.device = 0
-        self.streams: dict[int, Any] = {}
-        """The current stream of each device on which that is not the default one."""
-        self.forwards: dict[int, Forward] = {}
-        """The origin of each autograd node, by its sequence number."""
+        self.forwards: dict[int, Origin] = {}
+        """The origin of the backward operators of each autograd node, by its sequence number."""
         self.last_noted_node = -1
-        self.last_followed_node = -1
-        """The node whose forward streams a backward pass has last switched to."""
-        self.streams_before_backward: dict[int, Any] | None = None
-        """The streams to return to, while a backward pass runs on others."""
+
+    @property
+    def device(self) -> int:
+        return int(extension.current_device())
+
+    @device.setter
+    def device(self, number: int) -> None:
+        extension.set_device(number)
 
 
 class Session:
@@ -70,8 +56,12 @@ class Session:
         """The allocator's account for each device that is in use."""
         self.dropped: list[tuple[Place, int]] = []
         """Memory whose last tensor has died, with the stack. That can happen anywhere, so the next call frees it."""
-        self.views: dict[Hashable, Any] = {}
         self.stream_handles: dict[tuple[int, int], int] = {}
+        """The runtime's handle of each stream, by its device and PyTorch's id for it."""
+        self.capturing: Any = None
+        """The graph that is being captured, if one is."""
+        self.postponed: Callable[[], None] | None = None
+        """What is to be done before the next call that uses a device."""
         self.branches: Counter[int] = Counter()
         """How often each stack has read a flag from the device under --timing-only."""
         self.spent_events: list[int] = []
@@ -79,11 +69,19 @@ class Session:
         self.history_length: int | None = None
         self.cluster.recording.hidden += (_TORCH_FOLDER,)
         process.before_end.append(self.settle)
+        extension.reset_thread()
+        extension.set_capturing(False)
 
     def settle(self) -> None:
         """Free the memory of tensors that have died since the last call."""
+        self._catch_up()
         if self.dropped:
             _free_now(self)
+
+    def _catch_up(self) -> None:
+        if action := self.postponed:
+            self.postponed = None
+            action()
 
     def index(self, device: Any = None) -> int:
         """Return the number of a device that is given in any of the forms that PyTorch takes."""
@@ -102,7 +100,11 @@ class Session:
 
     def use(self, number: int) -> Account:
         """Make the device's context the thread's current one, and return the device's account."""
+        if self.postponed:
+            self._catch_up()
         account = self.accounts.get(number)
+        if account is None:
+            self.index(number)
         if account is None or self.gate.current().context is not account.share.default_context:
             _set_device(number)
         if account is None:
@@ -114,10 +116,19 @@ class Session:
             account.keep_history(self.history_length)
         return account
 
+    def handle_of(self, device: int, stream_id: int) -> int:
+        """Return the runtime's handle of a stream, and make its device's context the thread's current one."""
+        self.use(device)
+        if not stream_id:
+            return 0
+        if (device, stream_id) not in self.stream_handles:
+            self.stream_handles[device, stream_id] = _new_stream(self, self.stops_on_failure)
+        return self.stream_handles[device, stream_id]
+
 
 @compound
 def _take_over_device(me: HostThread, allocator: str, stops_on_failure: bool) -> None:
-    devices.attach_framework(me, allocator)
+    devices.attach_framework(me, allocator, True)
     if stops_on_failure and me.cluster.chip.features.default_stream_failure_mode:
         streams.configure(me, 0, "stop_on_failure", 1)
 
@@ -139,13 +150,20 @@ def current() -> Session:
     return _latest
 
 
-def _free_dropped(session: Session, me: HostThread) -> None:
-    """Free the dropped memory as part of the current call, each block under the stack at which its tensor died."""
+def check_device(number: int) -> None:
+    current().index(number)
+
+
+def is_in_use(number: int) -> bool:
+    return _latest is not None and _latest.gate is active_gate() and number in _latest.accounts
+
+
+def _free_dropped(me: HostThread, dropped: list[tuple[Place, int]]) -> None:
+    """Free memory as part of the current call, each block under the stack at which its tensor died."""
     call = me.call
     own_stack_id = call.stack_id
     try:
-        while session.dropped:
-            place, call.stack_id = session.dropped.pop(0)
+        for place, call.stack_id in dropped:
             if place.space == "device":
                 memory.free(me, place)
             else:
@@ -154,19 +172,21 @@ def _free_dropped(session: Session, me: HostThread) -> None:
         call.stack_id = own_stack_id
 
 
-def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
-    """Return a function of (session, *arguments) that runs `body(session, me, *arguments)` as one recorded call."""
+def plain_entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
+    """Return a function of (session, *arguments) that runs `body(me, *arguments)` as one recorded call."""
 
-    def whole(me: HostThread, session: Session, *arguments: Any) -> Any:
-        if session.dropped:
-            _free_dropped(session, me)
-        return body(session, me, *arguments)
+    def whole(me: HostThread, dropped: list[tuple[Place, int]], *arguments: Any) -> Any:
+        if dropped:
+            _free_dropped(me, dropped)
+        return body(me, *arguments)
 
     recorded = Entry(name, compound(whole), cost)
 
-    def call(*arguments: Any) -> Any:
+    def call(session: Session, *arguments: Any) -> Any:
+        dropped = session.dropped
+        session.dropped = []
         try:
-            return recorded(*arguments)
+            return recorded(dropped, *arguments)
         except OutOfMemory as error:
             kind, text = torch.OutOfMemoryError, error.shown
         except NpuError as error:
@@ -177,9 +197,13 @@ def entry(name: str, body: Callable[..., Any], cost: str = "query") -> Callable[
     return call
 
 
-def plain_entry(name: str, operation: Callable[..., Any], cost: str = "query") -> Callable[..., Any]:
-    """Return a recorded call that is just one operation of the runtime."""
-    return entry(name, lambda session, me, *arguments: operation(me, *arguments), cost)
+def _create_stream(me: HostThread, stops_on_failure: bool) -> int:
+    handle = streams.create(me, 0, 0)  # Every stream has the same priority, whichever pool it is of.
+    if stops_on_failure:
+        streams.configure(me, handle, "stop_on_failure", 1)
+    me.cluster.observer.taken_over(me.process.handles.get(handle, objects.Stream))
+    return handle
 
 
-_free_now = entry("torch.npu.free", lambda session, me: None, "local")
+_new_stream = plain_entry("torch.npu.Stream", _create_stream, "local")
+_free_now = plain_entry("torch.npu.free", lambda me: None, "local")

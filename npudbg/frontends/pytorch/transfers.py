@@ -1,126 +1,95 @@
-"""Making tensors on the device, and copies to, from and between devices."""
+"""Copies to, from and between devices."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npudbg.frontends.pytorch import Unsupported, lineage, placeholders, storage, streams
-from npudbg.frontends.pytorch.operators import Operator
-from npudbg.frontends.pytorch.session import Session, current, entry, plain_entry
-from npudbg.frontends.pytorch.storage import CPU, META, factories, is_dense, view_of
+from npudbg.frontends.pytorch import Unsupported, lineage, placeholders, streams
+from npudbg.frontends.pytorch.extension import extension
+from npudbg.frontends.pytorch.session import Session, current, plain_entry
+from npudbg.kernels.pytorch import private
 from npudbg.runtime.ops import copies, devices
 from npudbg.runtime.ops import streams as runtime_streams
 from npudbg.runtime.state.host_memory import Place, Region
 from npudbg.runtime.state.process import HostThread
 
-_COPY = torch.ops.aten.copy_.default
-_copy_kernel = Operator("aten::copy_", _COPY._op, _COPY._schema)
-_cast_kernel = Operator(
-    "aten::_to_copy", lambda source, keywords: torch.ops.aten._to_copy.default._op(source, **dict(keywords))
-)
+CPU = torch.device("cpu")
+META = torch.device("meta")
+factories = private.factories
 _allow_peer = plain_entry("torch.npu.enable_peer_access", devices.set_peer_access)
 
-
-def new_storage(device: Any, size_bytes: int) -> Any:
-    session = current()
-    number = session.index(device)
-    return storage.new_storage(session, number, streams.current_handle(session, number), size_bytes)
-
-
-def like(model: Tensor, device: Any) -> Tensor:
-    """Return a new tensor on the device, with the type and layout of the meta tensor `model`."""
-    memory = new_storage(device, model.untyped_storage().nbytes())
-    return storage.over(memory, memory.device, model.dtype, model.shape, model.stride())
+# aten's own `copy_` and `_to_copy` lead here. These twins have no kernel, so they reach the device's fallback.
+_twins = torch.library.Library("npudbg", "FRAGMENT")
+_twins.define("copy_(Tensor(a!) self, Tensor src) -> Tensor(a!)")
+_twins.define("_to_copy(Tensor self, *, ScalarType? dtype=None, MemoryFormat? memory_format=None) -> Tensor")
+for _key in ("Conjugate", "Negative", "AutogradPrivateUse1", "ADInplaceOrView"):
+    _twins.impl("copy_", torch.library.fallthrough_kernel, _key)
+_copy_kernel = torch.ops.npudbg.copy_.default
+_cast_kernel = torch.ops.npudbg._to_copy.default
 
 
-def _check_options(layout: Any, pin_memory: bool | None) -> None:
+def _check_layout(layout: Any) -> None:
     if layout not in (None, torch.strided):
         raise Unsupported(f"{layout} tensors on the npu")
-    if pin_memory:
-        raise RuntimeError("Only dense CPU tensors can be pinned")
-
-
-def empty(
-    size: list[int],
-    dtype: Any = None,
-    layout: Any = None,
-    device: Any = None,
-    pin_memory: bool | None = None,
-    memory_format: Any = None,
-) -> Tensor:
-    _check_options(layout, pin_memory)
-    return like(factories.empty(size, dtype=dtype, device=META, memory_format=memory_format), device)
-
-
-def empty_strided(
-    size: list[int],
-    stride: list[int],
-    dtype: Any = None,
-    layout: Any = None,
-    device: Any = None,
-    pin_memory: bool | None = None,
-) -> Tensor:
-    _check_options(layout, pin_memory)
-    return like(factories.empty_strided(size, stride, dtype=dtype, device=META), device)
-
-
-def resize_storage(memory: Any, size_bytes: int) -> None:
-    fresh = new_storage(memory.device, size_bytes)
-    kept_bytes = min(size_bytes, memory.nbytes())
-    source, target = (storage.over(one, one.device, torch.uint8, (kept_bytes,), (1,)) for one in (memory, fresh))
-    copy(source, target)
-    storage.exchange(memory, fresh)
-
-
-def resize(tensor: Tensor, size: list[int], memory_format: Any = None) -> Tensor:
-    if list(tensor.shape) == list(size) and memory_format is None:
-        return tensor
-    model = factories.empty(size, dtype=tensor.dtype, device=META, memory_format=memory_format)
-    memory = tensor.untyped_storage()
-    offset = tensor.storage_offset()
-    if model.numel() and (needed := (offset + model.numel()) * model.itemsize) > memory.nbytes():
-        resize_storage(memory, needed)
-    return storage.point(tensor, memory, offset, model.shape, model.stride())
 
 
 def clear(tensor: Tensor) -> Tensor:
-    return storage.point(tensor, new_storage(tensor.device, 0), 0, (0,), (1,))
+    return tensor.set_(torch.UntypedStorage(device=tensor.device), 0, (0,), (1,))
+
+
+def _host_place(session: Session, pointer: int, size_bytes: int, owner: object) -> Place:
+    place = session.process.host_memory.locate(pointer)
+    return place if place.space == "pinned" else Place("pageable", None, pointer, Region(pointer, size_bytes, owner))
+
+
+def _device_place(session: Session, device: int, pointer: int) -> Place | None:
+    address = session.use(device).memory.address_of(pointer)
+    return None if address is None else Place("device", address)
 
 
 def _place(session: Session, tensor: Tensor) -> Place:
-    if not tensor.is_cpu:
-        operand = view_of(session, tensor).operand
-        return Place("device", operand and operand.address)
-    pointer = tensor.data_ptr()
-    place = session.process.host_memory.locate(pointer)
-    if place.space == "pinned":
-        return place
-    return Place("pageable", None, pointer, Region(pointer, tensor.nbytes, tensor))
+    if tensor.is_cpu:
+        return _host_place(session, tensor.data_ptr(), tensor.nbytes, tensor)
+    storage = tensor.untyped_storage()
+    if tensor.storage_offset() * tensor.itemsize + tensor.nbytes > storage.nbytes():
+        raise RuntimeError(f"A tensor of shape {list(tensor.shape)} reaches past its storage, which was shrunk")
+    place = _device_place(session, tensor.get_device(), tensor.data_ptr())
+    if place is None:  # It has outlived its simulation. Resizing moves it into this one.
+        storage.resize_(storage.nbytes())
+        return _place(session, tensor)
+    return place
 
 
-def _move_bytes(
-    session: Session, me: HostThread, source: Place, target: Place, count: int, handle: int, waits: bool
-) -> None:
-    lineage.origin(session, me.call.stack_id)
+def _move_bytes(me: HostThread, source: Place, target: Place, count: int, handle: int, waits: bool) -> None:
     copies.copy(me, target, count, source, count, copies.ANY_KIND, handle)
     if waits and "pinned" in (source.space, target.space):
         runtime_streams.synchronize(me, handle, -1)
 
 
-_copy_call = entry("aten::copy_", _move_bytes, "launch")
-_item_call = entry("aten::item", _move_bytes, "launch")
+_copy_call = plain_entry("aten::copy_", _move_bytes, "launch")
+_item_call = plain_entry("aten::item", _move_bytes, "launch")
+
+
+def copy_bytes(source: int, target: int, count: int, device: int) -> None:
+    """Copy the bytes of a storage into its new block. The old one may be from an earlier simulation."""
+    session = current()
+    origin = _device_place(session, device, source) or _host_place(session, source, count, None)
+    handle = session.handle_of(device, extension.current_stream(device))
+    _copy_call(session, origin, _device_place(session, device, target), count, handle, False)
 
 
 def _move(source: Tensor, target: Tensor, waits: bool, call: Any = _copy_call) -> None:
     """Copy the bytes between two tensors of one layout, on the current stream of the first that is on a device."""
     session = current()
     places = _place(session, source), _place(session, target)
-    handle = streams.current_handle(session, (target if source.is_cpu else source).get_device())
+    device = (target if source.is_cpu else source).get_device()
+    handle = session.handle_of(device, extension.current_stream(device))
     if session.timing_only and target.is_cpu:
         placeholders.warn(session)
         if places[1].space == "pageable":
             target.detach().zero_()
+    lineage.origin(session)
     call(session, *places, source.nbytes, handle, waits)
 
 
@@ -137,7 +106,8 @@ def _between_devices(source: Tensor, target: Tensor) -> None:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    is_dense = tensor.is_contiguous() or private.is_dense(tensor)
+    return is_dense and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _have_same_layout(source: Tensor, target: Tensor) -> bool:
@@ -148,7 +118,7 @@ def _have_same_layout(source: Tensor, target: Tensor) -> bool:
 
 def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     """Copy between any two tensors. What differs in type or layout goes through a kernel on the device."""
-    _check_options(source.layout, None)
+    _check_layout(source.layout)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if source.shape != target.shape:
@@ -166,13 +136,13 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
         else:
             _between_devices(source, target)
     elif target.is_cpu and _is_plain(target):
-        staged = copy(source, like(factories.empty_like(target, device=META), source.device))
+        staged = copy(source, factories.empty_like(target, device=source.device))
         copy(staged, target, non_blocking)
     elif target.is_cpu:
         target.copy_(copy(source, factories.empty(target.shape, dtype=target.dtype, device=CPU)))
     else:
         source = source if _is_plain(source) else source.resolve_conj().resolve_neg().contiguous()
-        staged = like(factories.empty_like(source, device=META), target.device)
+        staged = factories.empty_like(source, device=target.device)
         _copy_kernel(target, copy(source, staged, non_blocking))
     return target
 
@@ -186,22 +156,16 @@ def to_copy(
     non_blocking: bool = False,
     memory_format: Any = None,
 ) -> Tensor:
-    _check_options(layout, None)
+    _check_layout(layout)
     source = source.data if torch.nn.parameter.is_lazy(source) else source  # A lazy parameter hides its shape.
     device = device or source.device
-    options = {"dtype": dtype, "memory_format": memory_format}
+    if device.type == "npu" and device.index is None:
+        device = torch.device("npu", extension.current_device())
     if device == source.device and dtype not in (None, source.dtype):
-        return _cast_kernel(source, tuple(options.items()))
-    model = factories.empty_like(source, device=META, **options)
-    if device.type == "meta":
-        return model
-    if device.type != "cpu":
-        target = like(model, device)
-    elif non_blocking or pin_memory:
-        target = storage.pinned_like(current(), model)
-    else:
-        target = factories.empty_like(model, device=CPU)
-    return copy(source, target, non_blocking)
+        return _cast_kernel(source, dtype=dtype, memory_format=memory_format)
+    is_pinned = device.type == "cpu" and bool(non_blocking or pin_memory)
+    target = factories.empty_like(source, dtype=dtype, device=device, memory_format=memory_format, pin_memory=is_pinned)
+    return target if target.is_meta else copy(source, target, non_blocking)
 
 
 def item(tensor: Tensor) -> Any:
@@ -215,7 +179,3 @@ def item(tensor: Tensor) -> Any:
     else:
         copy(tensor, target)
     return target.flatten()[0].item()
-
-
-def pin(tensor: Tensor, device: Any = None) -> Tensor:
-    return storage.pinned_like(current(), tensor).copy_(tensor)

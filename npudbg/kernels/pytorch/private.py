@@ -10,8 +10,6 @@ from typing import Any
 import torch
 
 NAMES = {
-    "python_backend": "torch._C:_acc",
-    "PythonHooks": "torch.utils.backend_registration:_DummyPrivateUse1Hook",
     "register_device_module": "torch:_register_device_module",
     "script_builtins": "torch.jit._builtins:_get_builtin_table",
     "add_script_builtin": "torch.jit._builtins:_register_builtin",
@@ -30,8 +28,31 @@ NAMES = {
     "is_under_functorch": "torch._C:_are_functorch_transforms_active",
     "attention_by_formula": "torch:_scaled_dot_product_attention_math",
     "attention_of_the_cpu": "torch:_scaled_dot_product_flash_attention_for_cpu",
+    "with_dispatch_keys": "torch._C:_ForceDispatchKeyGuard",
+    "inference_mode": "torch._C:_InferenceMode",
+    "no_torch_function": "torch._C:DisableTorchFunction",
+    "factories": "torch._C:_VariableFunctions",
+    "negative_view": "torch:_neg_view",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "operator_names": "torch._C:_dispatch_get_all_op_names",
+    "takes_numbers_as_tensors": "torch._C:_should_allow_numbers_as_tensors",
+    "uses_new_cxx_abi": "torch._C:_GLIBCXX_USE_CXX11_ABI",
+    "next_sequence_number": "torch._C:_autograd._get_sequence_nr",
+    "current_autograd_node": "torch._C:_current_autograd_node",
+    "has_storage": "torch._C:_has_storage",
+    "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
+    "tree_unflatten": "torch.utils._pytree:tree_unflatten",
+    "tensor_text": "torch._tensor_str:_tensor_str",
+    "printing": "torch:_tensor_str",
     "is_view": "torch:Tensor._is_view",
 }
+
+
+def sequence_number_of(autograd_node: Any) -> int:
+    """Return a node's number. Nodes share no class that has this method, so it cannot be among the names."""
+    return int(autograd_node._sequence_nr())
 
 
 def __getattr__(name: str) -> Any:

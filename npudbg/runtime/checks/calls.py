@@ -71,6 +71,19 @@ def wrong_context(me: HostThread, stream: Stream, current: Context, model: str) 
         )
 
 
+def waited_in_capture(me: HostThread, stream: Stream, what: str) -> None:
+    if finding := me.cluster.findings.first("sync-in-capture", me.call.stack_id):
+        here = at(me.call.stack_id)
+        capture = stream.capture
+        finding.tell(
+            f"{what} ({here}) fails, because {stream.full_name} is being captured since {at(capture.stack_id)} "
+            "and runs nothing meanwhile.",
+            f"Move {here} out of the capture. Reading a value, as `.item()` and `nonzero` do, waits too, and so does "
+            "a copy from or to memory that is not pinned.",
+            [call_site(me, "sync", "the call waits"), Site("captured", capture.stack_id, "the capture begins")],
+        )
+
+
 def exhausted(me: HostThread, device: Device, plural: str, limit: int) -> None:
     finding = _first(me, "resource-exhausted")
     if finding is None:

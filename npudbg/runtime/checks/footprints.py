@@ -26,9 +26,11 @@ _UNKNOWN_KEPT = 100_000
 
 def footprint_of(work: Work) -> Footprint:
     uses = []
+    input_count = len(work.inputs)
     for position, operand in enumerate(work.operands):
         if operand and operand.address:
-            uses += [(position, work.is_output(position), *run) for run in operand.runs()]
+            for run in operand.runs:
+                uses.append((position, position >= input_count, *run))
     return Footprint(uses, work.plan.recipe.indexing is not None)
 
 
@@ -58,7 +60,6 @@ class TouchedRows:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._computed_early: dict[int, Touched] = {}
         self._without_values: dict[int, Touched] = {}
         """Under --timing-only, the rows by launch. They are known only where the indices are constants."""
         self._unknown: set[int] = set()
@@ -78,11 +79,6 @@ class TouchedRows:
                 return {}
         return touched
 
-    def note_early(self, task: Task) -> None:
-        """Note the rows of a task that is computed at its launch. By its end, its indices may be gone."""
-        if work_of(task).plan.recipe.indexing:
-            self._computed_early[task.id] = self._read_now(task)
-
     def _read_now(self, task: Task) -> Touched:
         work = work_of(task)
         if self._cluster.options.timing_only:
@@ -97,7 +93,7 @@ class TouchedRows:
 
     def at_end(self, task: Task) -> Touched:
         """Return what a task that is ending touches of its tables. It is empty if that is not known."""
-        touched = self._computed_early.pop(task.id) if task.id in self._computed_early else self._read_now(task)
+        touched = self._read_now(task)
         if not touched:
             if len(self._unknown) >= _UNKNOWN_KEPT:
                 self._forgotten_up_to = max(self._unknown)

@@ -2,6 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
+from npudbg._core.caching import FIRST_PRIVATE_STREAM
 from npudbg._core.engine import Task
 from npudbg.runtime.checks.accesses import (
     HostAccess,
@@ -139,7 +140,8 @@ class CapturedBuffers:
     def remember(self, captured: CapturedTask) -> None:
         owners = self._owners[captured] = {}
         for position, operand in enumerate(captured.work.operands):
-            if operand and operand.address and (owner := self._memory.live_at(operand.address)):
+            owner = self._memory.live_at(operand.address) if operand and operand.address else None
+            if owner and owner.stream_key < FIRST_PRIVATE_STREAM:  # A private pool keeps its blocks for its graphs.
                 owners[position] = owner
 
     def check(self, captured: CapturedTask, graph: str, stack_id: int) -> None:
@@ -156,6 +158,11 @@ class CapturedBuffers:
             )
             use = Site("captured", captured.stack_id, f"{graph} captures its address")
             advice = f"Keep it until {graph} is destroyed, or capture anew."
+            if old.is_frameworks:
+                advice = (
+                    f"Keep the tensor for as long as {graph}. A graph reads the captured address, so binding the name "
+                    "to a new tensor changes nothing: put new values into the old one with `copy_`."
+                )
             _tell_lifetime(self._memory, finding, old, use, summary, advice)
             finding.tell(finding.summary, finding.advice, [*finding.sites, Site("executed", stack_id, f"{graph} runs")])
 

@@ -1,6 +1,6 @@
 """Leads each thing that happens in a run to the checks that look at it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from npudbg._core.engine import Task
@@ -46,6 +46,9 @@ class CallChecks(Observer):
     def wrong_context(self, me: HostThread, stream: Stream, current: Context, model: str = "") -> None:
         calls.wrong_context(me, stream, current, model)
 
+    def waited_in_capture(self, me: HostThread, stream: Stream, what: str) -> None:
+        calls.waited_in_capture(me, stream, what)
+
     def exhausted(self, me: HostThread, device: Device, plural: str, limit: int) -> None:
         calls.exhausted(me, device, plural, limit)
 
@@ -80,8 +83,8 @@ class CallChecks(Observer):
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
         self._overflows.check(task, inputs, outputs, overflowed)
 
-    def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:
-        self._overflows.model_returned(name, outputs, stack)
+    def model_returned(self, name: str, output: Operand, stack_id: int, next_task_id: int) -> None:
+        self._overflows.model_returned(name, output, stack_id, next_task_id)
 
     def loss_is_scaled(self) -> None:
         self._overflows.sources.scales_loss = True
@@ -195,9 +198,6 @@ class AllChecks(CallChecks):
 
     def work_created(self, work: Work) -> None:
         work.footprint = footprint_of(work)
-
-    def computing_early(self, task: Task) -> None:
-        self.memory.rows.note_early(task)
 
     def host_operands_submitted(self, task: Task) -> None:
         self._pinned.submitted(task)

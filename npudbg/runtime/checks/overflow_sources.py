@@ -86,19 +86,11 @@ class Sources:
         return found
 
     def _was_written(self, task: Task, address: int) -> bool:
-        """Whether a task before this one wrote the address. A framework's may be computed, and yet not have ended."""
+        """Whether a task has written the address since it was allocated. That is taken for true once it is freed."""
         if self._memory is None:
             return True
         owner = self._memory.owner(address, task.id)
-        if owner is None or self._memory.shadow.is_written(address):
-            return True
-        for stream in self._memory.cluster.streams.values():
-            for other in stream.unfinished():
-                if owner.tasks_before_alloc < other.id < task.id:
-                    for output in work_of(other).outputs:
-                        if output.address and output.address <= address < output.address + output.size_bytes:
-                            return True
-        return False
+        return owner is None or owner.free_ns is not None or self._memory.shadow.is_written(address)
 
     def _of_inputs(
         self, task: Task, inputs: Sequence[Array | None], picks: dict[int, Pick], count: int

@@ -5,12 +5,12 @@ them on purpose and then select them away. They are reported when they reach a m
 A NaN or an infinite gradient is also reported at the end of the run, unless the last task that read it dropped it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from npudbg._core.engine import Task
-from npudbg.kernels.effects import Operand, picks_of
+from npudbg.kernels.effects import Operand, is_sparse_write, picks_of
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, float_limits
 from npudbg.runtime.checks.carriers import Carrier, Cause, Source, Worst, worst_of
 from npudbg.runtime.checks.memory import WatchedMemory
@@ -20,7 +20,6 @@ from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.work import Work, work_of
 
 _MOST_UNSETTLED = 10_000
-_ANY_LATER_TASK = 1 << 62
 
 
 def _matters(source: Source) -> bool:
@@ -94,6 +93,8 @@ class Overflows:
         work = work_of(task)
         if self._unsettled:
             self._settle_dropped(task, work)
+        if is_sparse_write(work.plan.recipe):  # Its other rows were not looked at.
+            return
         for operand in work.outputs:
             self._leave(operand, None, task)
 
@@ -185,16 +186,13 @@ class Overflows:
             elif is_due_at_the_end and len(self._unsettled) < _MOST_UNSETTLED:
                 self._unsettled[source] = None
 
-    def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:
-        """Judge the outputs of a framework's model. A part of a larger result may be its finite part, and is left."""
-        if not self._carriers:
-            return
-        for operand in outputs():
-            start = operand.address or 0
-            for carrier in self.sources.carriers_in(operand, _ANY_LATER_TASK):
-                is_inside = start <= carrier.start and carrier.stop <= start + operand.size_bytes
-                if is_inside and _is_dense(operand) and _matters(carrier.source):
-                    report(self._findings, carrier.source, Reached(f"the output of {name}", stack(), None))
+    def model_returned(self, name: str, output: Operand, stack_id: int, next_task_id: int) -> None:
+        """Judge an output of a framework's model. A part of a larger result may be its finite part, and is left."""
+        start = output.address or 0
+        for carrier in self.sources.carriers_in(output, next_task_id):
+            is_inside = start <= carrier.start and carrier.stop <= start + output.size_bytes
+            if is_inside and _is_dense(output) and _matters(carrier.source):
+                report(self._findings, carrier.source, Reached(f"the output of {name}", stack_id, None))
 
     def run_ended(self) -> None:
         for source in self._unsettled:

@@ -93,8 +93,6 @@ class PinnedGuard:
             is_too_large = self._cluster.options.timing_only and operand.size_bytes > _LARGEST_HASHED_WITHOUT_VALUES
             if not (write or is_too_large):
                 self._digests[task.id, position] = _digest(operand, place), region
-            if write and work.share.has_framework:  # Its bytes are there already, ahead of earlier readers.
-                self._digests = {key: known for key, known in self._digests.items() if known[1] is not region}
             self._add_use(region, place.pointer, stop, write, task.stream.slot, task.id)
 
     def _add_use(self, region: Region, start: int, stop: int, write: bool, slot: int, task_id: int) -> None:

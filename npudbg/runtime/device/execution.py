@@ -2,26 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import cast
 
 from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import fault_code
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
-from npudbg.kernels.operator import KernelFault
+from npudbg.kernels.operator import KernelFault, too_large
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.device import nonfinite
-from npudbg.runtime.device.checkpoints import Checkpoints
+from npudbg.runtime.device.kept_values import KeptValues
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.objects import Stream
-from npudbg.runtime.state.operands import arrays_of, check_addresses
+from npudbg.runtime.state.operands import arrays_of, check_addresses, views_of
 from npudbg.runtime.state.work import Work, work_of
 from npudbg.trace import records
-
-
-def too_large() -> KernelFault:
-    return KernelFault("this machine has too little memory to compute it; try --timing-only", on_host=True)
 
 
 def executor_of(cluster: Cluster) -> "Executor":
@@ -33,7 +30,7 @@ class Executor:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.checkpoints = Checkpoints(cluster.recording, [device.memory for device in cluster.devices])
+        self.kept = KeptValues(cluster)
         self.compute: Callable[[Task], None] = self.compute_values
         """A replay puts its own function here, which first supplies the bytes that came from the host."""
         self._computed_early: dict[int, KernelFault | None] = {}
@@ -57,10 +54,18 @@ class Executor:
             self.after_write(task)
 
     def compute_at_launch(self, task: Task) -> None:
-        """Compute the values now. The task's time, its fault and its accesses still come when the device runs it."""
-        self._cluster.observer.computing_early(task)
+        """Compute the values now, as older traces had them. The task's time and its fault come when it runs."""
         self._computed_early[task.id] = self._run(task)
         work_of(task).idle_at = -1
+
+    def keep_operands(self, task: Task) -> None:
+        """Keep what a kernel that has just failed was given."""
+        work = work_of(task)
+        if work.is_kernel and not self._cluster.options.timing_only and work.plan.recipe.problem.inputs:
+            with suppress(KernelFault, MemoryError):  # Its addresses may be the fault.
+                check_addresses(self._cluster, work)
+                views = views_of(self._cluster, work)
+                self.kept.keep_operands(task, views[: len(work.inputs)])
 
     def _run(self, task: Task) -> KernelFault | None:
         cluster = self._cluster
@@ -90,29 +95,35 @@ class Executor:
         arrays = arrays_of(self._cluster, task)
         inputs = arrays[: len(work.inputs)]
         targets = cast("list[Array]", arrays[len(work.inputs) :])
-        if task.payload or work.device.exposed:
-            self._record_host_inputs(task, inputs)
+        is_in_trace = self._record_host_inputs(task, inputs) if task.payload or work.device.exposed else True
+        if task.numbers:
+            self._cluster.recording.numbers(task.id, task.numbers)
 
-        if recipe.foreign and not work.share.has_framework:
-            outputs, magnitude, overflowed, run = self._evaluate_foreign(task, inputs, targets)
+        is_users = recipe.is_users
+        if recipe.foreign and is_users and not work.share.computes_at_launch:
+            result = self._evaluate_foreign(task, inputs, targets)
         else:
-            outputs, magnitude, overflowed, run = effects.evaluate(recipe, inputs, targets if recipe.is_users else ())
+            result = effects.evaluate(recipe, inputs, targets if recipe.foreign or is_users else (), task.numbers)
+        outputs, parts, magnitude, overflowed, run = result
         if run:
             self._cluster.observer.tiles_ran(task, run.kernel, run.offset_of)
         if work.change_outputs:
             outputs = [output.copy() for output in outputs]
             work.change_outputs(task, outputs)
+            parts = outputs
             magnitude = None if magnitude is None else effects.magnitude_of(recipe, outputs)
-        if work.change_outputs or recipe.is_users:
+        if work.change_outputs or is_users:
             for slot, output in enumerate(outputs):
-                self._record_data(task, True, slot, output)
+                self.kept.keep_data(task, True, slot, output)
+        elif recipe.foreign and parts is outputs:
+            self.kept.keep_latest(task, outputs, targets)
 
         if magnitude is not None and not math.isfinite(magnitude):
             magnitude = math.inf if self._origins.is_origin(work, inputs, outputs) else math.nan
         self._note_results(task, inputs, outputs, overflowed if recipe.kind == "kernel" else 0)
-        task.digest = effects.digest(recipe, outputs)
+        task.digest = effects.digest(recipe, parts)
         task.magnitude = effects.magnitude_bits(magnitude)
-        self._write(task, targets, outputs)
+        self.write(task, targets, outputs, is_in_trace)
 
     def _evaluate_foreign(self, task: Task, inputs: list[Array | None], targets: list[Array]) -> effects.Result:
         """Evaluate a kernel whose code is not in the trace. If it crashes the process, the trace names it."""
@@ -124,7 +135,7 @@ class Executor:
         where = recording.site(task.stack_id)
         recording.meta("in_kernel", f"the kernel {recipe.op_type} of task {task.id}, launched at {where}")
         try:
-            return effects.evaluate(recipe, inputs, targets)
+            return effects.evaluate(recipe, inputs, targets, task.numbers)
         finally:
             recording.meta("in_kernel", "")
 
@@ -135,24 +146,21 @@ class Executor:
             stream = cast(Stream, task.stream)
             if stream.overflow_switch:
                 stream.overflowed = True
-            if work_of(task).share.has_framework and any(self._computed_early.values()):
-                return  # It may have read what a failed task before it never wrote.
         self._cluster.observer.computed(task, inputs, outputs, overflowed)
 
-    def _record_host_inputs(self, task: Task, inputs: Sequence[Array | None]) -> None:
+    def _record_host_inputs(self, task: Task, inputs: Sequence[Array | None]) -> bool:
+        """Return whether the trace has room for all that the task reads from the host."""
         work = work_of(task)
+        has_all = True
         for slot, (operand, array) in enumerate(zip(work.inputs, inputs, strict=True)):
             if operand and array is not None and _is_from_host(work, operand):
-                self._record_data(task, False, slot, array)
+                has_all &= self.kept.keep_data(task, False, slot, array)
+        return has_all
 
-    def _record_data(self, task: Task, is_output: bool, slot: int, array: Array) -> None:
-        recording = self._cluster.recording
-        for piece, blob_id in enumerate(recording.pieces(effects.raw_bytes(array)) or ()):
-            recording.write(records.TaskData(task.id, is_output, slot, piece, blob_id))
-
-    def _write(self, task: Task, targets: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def write(self, task: Task, targets: Sequence[Array], outputs: Sequence[Array], is_in_trace: bool = False) -> None:
+        """Put a task's outputs in their places. `is_in_trace` says that the trace holds its inputs from the host."""
         work = work_of(task)
-        checkpoints = self.checkpoints
+        checkpoints = self.kept.checkpoints
         is_memset = work.plan.recipe.kind == "memset"
         for operand, target, output in zip(work.outputs, targets, outputs, strict=True):
             address = operand.address or 0
@@ -161,10 +169,10 @@ class Executor:
             elif target is not output:
                 target[...] = output
             if checkpoints.active and operand.space == "device" and target.size:
-                is_in_trace = is_memset or (work.plan.name == "H2D" and operand.pitch is None)
-                checkpoints.note_write(address, operand.size_bytes, task.id if is_in_trace else None)
+                covers = is_memset or (is_in_trace and work.plan.name == "H2D" and operand.pitch is None)
+                checkpoints.note_write(address, operand.size_bytes, task.id if covers else None)
         if checkpoints.active:
-            checkpoints.after(task, self._cluster.engine.now_ns)
+            checkpoints.after(task)
 
 
 def _is_from_host(work: Work, operand: Operand) -> bool:

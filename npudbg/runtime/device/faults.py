@@ -8,6 +8,7 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import FATAL, Code, fault_code, meaning
 from npudbg.errors import NpuError
 from npudbg.kernels.operator import KernelFault
+from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.objects import Context, Stream
@@ -68,6 +69,7 @@ def on_fault(cluster: Cluster, task: Task) -> None:
     fault_id = cluster.recording.next_id(rows.Error)
     fault = Fault(fault_id, task, _describe(task, cause), cause.details, process.exception_callback is not None)
     _write(cluster, fault, None)
+    executor_of(cluster).keep_operands(task)
     log = process.part(FaultLog)
     log.failed_tasks[stream.context.device.number, stream.number, task.hardware_id] = task
     cluster.observer.task_failed(fault)

@@ -12,6 +12,7 @@ from npudbg.chips.cost import Cost
 from npudbg.diagnosis.codes import Code
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
+from npudbg.kernels.pytorch import calls
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
@@ -94,7 +95,8 @@ def _write_plan(recording: Recording, plan: Plan) -> None:
     if recipe.tiled:
         _write_program(recording, plan.id, recipe.tiled)
     if recipe.foreign:
-        recording.write(records.ForeignPlan(plan.id))
+        call = recipe.foreign.call
+        recording.write(records.ForeignPlan(plan.id, calls.encode(call).decode() if call else None))
     if any(cost.traffic):
         recording.write(records.PlanTraffic(plan.id, *cost.traffic))
 
@@ -141,24 +143,37 @@ def work_on(
     action: Action = Action.RUN,
 ) -> Work:
     """Return the launch of the plan that reads and writes these operands."""
-    cluster = share.process.cluster
-    launches = cluster.part(Plans).launches
+    launches = share.process.cluster.part(Plans).launches
     key = plan, share, inputs, outputs, node, forward_stack_id
     work = launches.get(key)
     if work is None:
-        work = new_work(share, plan, action)
-        work.inputs = inputs
-        work.outputs = outputs
-        if node or forward_stack_id:
-            work.node = node
-            work.forward_stack_id = forward_stack_id
-            cluster.recording.write(records.Node(work.id, node, forward_stack_id))
-        _set_behaviour(cluster, work)
-        cluster.observer.work_created(work)
-        _write_operands(cluster.recording, work)
         if len(launches) >= _MOST_CACHED:
             launches.clear()
-        launches[key] = work
+        work = launches[key] = new_work_on(share, plan, inputs, outputs, node, forward_stack_id, action)
+    return work
+
+
+def new_work_on(
+    share: DeviceShare,
+    plan: Plan,
+    inputs: tuple[Operand | None, ...],
+    outputs: tuple[Operand, ...],
+    node: str | None,
+    forward_stack_id: int | None,
+    action: Action = Action.RUN,
+) -> Work:
+    """Return a new launch of the plan on these operands. The caller keeps it for its repeats."""
+    cluster = share.process.cluster
+    work = new_work(share, plan, action)
+    work.inputs = inputs
+    work.outputs = outputs
+    if node or forward_stack_id:
+        work.node = node
+        work.forward_stack_id = forward_stack_id
+        cluster.recording.write(records.Node(work.id, node, forward_stack_id))
+    _set_behaviour(cluster, work)
+    cluster.observer.work_created(work)
+    _write_operands(cluster.recording, work)
     return work
 
 
@@ -214,23 +229,14 @@ def _pace(cluster: Cluster, crossings: list[Crossing], task: Task, duration_ns: 
 
 
 def _write_operands(recording: Recording, work: Work) -> None:
+    """Write the rows of `records.Operand`, all in one record, since an optimiser's launch has hundreds."""
+    values: list[object] = []
     for is_output, operands in ((False, work.inputs), (True, work.outputs)):
         for slot, operand in enumerate(operands):
-            if operand is None:
-                continue
-            spec = operand.spec
-            row = records.Operand(
-                work.id,
-                is_output,
-                slot,
-                spec.dtype,
-                json.dumps(spec.shape),
-                spec.format,
-                operand.space,
-                operand.address,
-                operand.size_bytes,
-                operand.pitch,
-                None if spec.constant is None else recording.blob(spec.constant, budgeted=False),
-                json.dumps(operand.strides) if operand.strides else None,
-            )
-            recording.write(row)
+            if operand is not None:
+                constant = operand.spec.constant
+                blob_id = None if constant is None else recording.blob(constant, budgeted=False)
+                values += work.id, is_output, slot, *operand.columns
+                values.insert(-1, blob_id)
+    if values:
+        recording.write_many(records.Operand, values)

@@ -17,6 +17,7 @@ from npudbg.kernels.effects import arithmetic
 from npudbg.runtime.checks import deadlock
 from npudbg.runtime.checks.observers import AllChecks, CallChecks
 from npudbg.runtime.device import faults
+from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.device.sampling import Sampler
 from npudbg.runtime.host import threads
@@ -121,6 +122,7 @@ class Simulation:
         if message := deadlock.find(self.cluster):
             self.ended_well = False
             self.cluster.findings.write_all()
+            executor_of(self.cluster).kept.write_latest()
             self.cluster.recording.meta("drained", "yes")
             self.write_unfinished()
             self._on_deadlock(message)
@@ -145,6 +147,7 @@ class Simulation:
             for stream in self._held_streams():
                 cluster.engine.hold(stream, False)
             cluster.engine.run()
+            executor_of(cluster).kept.write_latest()
             cluster.recording.meta("drained", "yes")
             if not self._has_ended:
                 self._has_ended = True

@@ -110,11 +110,15 @@ def set_device(me: HostThread, number: int) -> None:
 
 
 @operation("devices.attach_framework")
-def attach_framework(me: HostThread, allocator: str) -> None:
+def attach_framework(me: HostThread, allocator: str, is_asynchronous: bool = False) -> None:
     """Let a framework take over the current device. It brings its allocator, unless one is in use or caches."""
     share = me.require_context().share
     share.has_framework = True
-    executor_of(me.cluster).checkpoints.active = False
+    share.computes_at_launch = not is_asynchronous
+    if is_asynchronous:
+        executor_of(me.cluster).kept.prepare_for_training()
+    else:
+        executor_of(me.cluster).kept.checkpoints.active = False
     if not (share.main.caches or share.main.allocator.reserved_bytes):
         share.use_allocator(allocator)
         me.cluster.recording.meta("framework_allocator", allocator)
@@ -172,7 +176,7 @@ def synchronize(me: HostThread, timeout_ms: int) -> None:
     deadline_ns = me.deadline(timeout_ms)
     last_tasks = {stream: stream.tail() for stream in me.require_context().streams.values()}
     for stream in last_tasks:
-        streams.refuse_if_captured(stream)
+        streams.refuse_sync_if_captured(me, stream)
     for stream, last in last_tasks.items():
         streams.wait_for(me, stream, last, deadline_ns)
     errors = []

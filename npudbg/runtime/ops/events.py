@@ -26,7 +26,7 @@ _PROGRESS = 0x2
 _CROSS_STREAM = 0x4
 TIME_LINE = 0x8
 _DEVICE_ONLY = 0x10
-_EXTERNAL = 0x20
+EXTERNAL = 0x20
 _IPC = 0x40
 
 _KINDS_AND_VERBS = {
@@ -121,14 +121,14 @@ def _take_event_id(me: HostThread, device: Device, may_block: bool) -> int:
 
 def check_flag_combination(flavour: str, flags: int) -> None:
     """Refuse the flags that must stand alone. Traces of format 1 hold such events, so `create` accepts them."""
-    if flags & (_DEVICE_ONLY | _EXTERNAL) and (flavour == "ex" or flags not in (_DEVICE_ONLY, _EXTERNAL)):
-        why = f"the event flags {_DEVICE_ONLY:#x} and {_EXTERNAL:#x} go with no other flag, and with no Ex event"
+    if flags & (_DEVICE_ONLY | EXTERNAL) and (flavour == "ex" or flags not in (_DEVICE_ONLY, EXTERNAL)):
+        why = f"the event flags {_DEVICE_ONLY:#x} and {EXTERNAL:#x} go with no other flag, and with no Ex event"
         raise NpuError(Code.PARAM_INVALID, why)
 
 
 @operation("events.create")
 def create(me: HostThread, flavour: str, flags: int) -> int:
-    if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _CROSS_STREAM | _DEVICE_ONLY | _EXTERNAL | _IPC):
+    if flags <= 0 or flags & ~(SYNC | TIME_LINE | _PROGRESS | _CROSS_STREAM | _DEVICE_ONLY | EXTERNAL | _IPC):
         raise NpuError(Code.PARAM_INVALID, f"{flags:#x} is no combination of event flags")
     if flags & _IPC and (flavour, flags) != ("ex", _IPC):
         raise NpuError(Code.FEATURE_NOT_SUPPORT, "ACL_EVENT_IPC goes with no other flag, and only with an Ex event")
@@ -140,7 +140,7 @@ def create(me: HostThread, flavour: str, flags: int) -> int:
     event.can_wait = can_wait
     event.takes_hardware_id = takes_id
     event.has_time = bool(flags & TIME_LINE)
-    event.is_external = flags == _EXTERNAL
+    event.is_external = flags == EXTERNAL
     event.is_exportable = flags == _IPC
     return event.handle
 

@@ -10,6 +10,7 @@ from npudbg.runtime.ops.recorded import operation
 from npudbg.runtime.state.capture import GLOBAL, RELAXED, THREAD_LOCAL, Capture, CapturedTask
 from npudbg.runtime.state.objects import Event, Stream
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import in_engine
 
 NONE, ACTIVE, INVALIDATED = range(3)
 """The capture statuses of a stream."""
@@ -29,7 +30,8 @@ def begin(me: HostThread, stream_handle: int, mode: int) -> None:
     if stream_handle == 0:
         raise NpuError(Code.STREAM_CAPTURE_IMPLICIT, "the default stream cannot be captured. Create a stream")
     streams.refuse_if_captured(stream)
-    capture = stream.capture = Capture(f"graph {me.cluster.recording.new_id('graph')}", me, mode, [stream])
+    name = f"graph {me.cluster.recording.new_id('graph')}"
+    capture = stream.capture = Capture(name, me, mode, [stream], me.call.stack_id)
     capture.handle = me.process.handles.add(capture)
     me.process.captures.append(capture)
     stream.context.on_close[capture] = lambda: _forget(me, capture)
@@ -55,6 +57,7 @@ def join_capture(me: HostThread, stream: Stream, event: Event) -> bool:
 def refuse_blocking_copy(me: HostThread, stream: Stream) -> None:
     """Fail if a capture in progress bars this thread from a copy that waits."""
     if stream.capture:
+        me.cluster.observer.waited_in_capture(me, stream, "A copy that waits for its stream")
         raise stream.capture.invalidate(Code.PARAM_INVALID, "a captured copy needs pinned host memory. Use malloc_host")
     if me.capture_mode == RELAXED:
         return
@@ -132,14 +135,30 @@ def _finished_graph(me: HostThread, handle: int) -> Capture:
     return graph
 
 
+@in_engine
+def newest_captured(me: HostThread, stream_handle: int) -> int | None:
+    """Return the index of the latest task in the stream's capture, or None if the stream is not being captured."""
+    capture = streams.find(me, stream_handle).capture
+    return len(capture.tasks) - 1 if capture in me.process.captures else None
+
+
+@in_engine
+def listing(me: HostThread, handle: int) -> list[str]:
+    """Return a line for each task of a graph."""
+    site = me.cluster.recording.site
+    tasks = _finished_graph(me, handle).tasks
+    return [f"stream {task.lane}: {task.work.plan.title}, captured at {site(task.stack_id)}" for task in tasks]
+
+
 def _submit_captured(me: HostThread, stream: Stream, captured: CapturedTask, flags: dict[Flag, Flag]) -> None:
     """Queue one task of a graph. `flags` has this run's own flag for each captured event record."""
     payload = captured.template.payload
     if isinstance(payload, dict):
-        streams.submit_with(me, stream, captured.work, payload)
-        return
-    task = streams.submit(me, stream, captured.work, captured.flag_for_run(flags), captured.limit_ns)
-    task.payload = payload
+        task = streams.submit_with(me, stream, captured.work, payload)
+    else:
+        task = streams.submit(me, stream, captured.work, captured.flag_for_run(flags), captured.limit_ns)
+        task.payload = payload
+    task.numbers = captured.template.numbers
     captured.note_submitted(task)
 
 

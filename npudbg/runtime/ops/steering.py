@@ -42,6 +42,8 @@ class _Run:
         self._call_id = me.call.id
         self._submitted = me.call.submitted
         self._flags: dict[Flag, Flag] = {}
+        self._numbers = {captured: captured.template.numbers for captured in graph.tasks}
+        """Each task's numbers as they were at the call. A later run gives random operators others."""
         self._running_lanes = 0
         self._seen: Clock | None = None
 
@@ -95,6 +97,7 @@ class _Run:
         task.ordinal = self._submitted
         self._submitted += 1
         task.payload = captured.template.payload
+        task.numbers = self._numbers.get(captured, captured.template.numbers)
         self._execution.add(task)
         captured.note_submitted(task)
         if work.on_submit:
@@ -226,6 +229,7 @@ def begin_update(me: HostThread, stream_handle: int, handle: int) -> None:
 
 @operation("steering.end_update")
 def end_update(me: HostThread, stream_handle: int) -> None:
+    """Replace the group's tasks, once the stream has finished what it has queued."""
     stream = streams.find(me, stream_handle)
     group = me.process.part(_OpenGroups).get(stream)
     if not isinstance(group, TaskGroup):
@@ -235,6 +239,13 @@ def end_update(me: HostThread, stream_handle: int) -> None:
     stream.capture = None
     if tasks and len(tasks) != len(group.tasks):
         raise NpuError(Code.MODEL_UPDATE_FAILED, f"the group has {len(group.tasks)} tasks, and the update {len(tasks)}")
+    if last := stream.tail():
+        last.when_over(partial(_replace, group, tasks))
+    else:
+        _replace(group, tasks)
+
+
+def _replace(group: TaskGroup, tasks: list[CapturedTask]) -> None:
     for old, new in zip(group.tasks, tasks, strict=False):
         new.lane = old.lane
         new.starts_group = old.starts_group

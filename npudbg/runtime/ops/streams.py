@@ -154,7 +154,7 @@ def submit_with(me: HostThread, stream: Stream, launch: Launch, on_host: dict[in
     task = submit(me, stream, launch)
     task.payload = on_host
     if stream.capture is None:
-        if stream.context.share.has_framework:
+        if stream.context.share.computes_at_launch:
             executor_of(me.cluster).compute_at_launch(task)
         if on_host:
             me.cluster.observer.host_operands_submitted(task)
@@ -164,6 +164,12 @@ def submit_with(me: HostThread, stream: Stream, launch: Launch, on_host: dict[in
 def refuse_if_captured(stream: Stream) -> None:
     if stream.capture and not stream.capture.is_built:
         raise NpuError(Code.STREAM_CAPTURED, f"{stream} is being captured, so it runs nothing. End the capture first")
+
+
+def refuse_sync_if_captured(me: HostThread, stream: Stream) -> None:
+    if stream.capture:
+        me.cluster.observer.waited_in_capture(me, stream, "A sync")
+        refuse_if_captured(stream)
 
 
 def wait_for(me: HostThread, stream: Stream, last: Task | None, deadline_ns: int = -1) -> None:
@@ -240,7 +246,7 @@ def abort(me: HostThread, handle: int) -> None:
 @operation("streams.synchronize")
 def synchronize(me: HostThread, handle: int, timeout_ms: int) -> None:
     stream = find(me, handle, any_context=True)
-    refuse_if_captured(stream)
+    refuse_sync_if_captured(me, stream)
     me.cluster.observer.stream_synchronizing(me, stream)
     wait_for(me, stream, stream.tail(), me.deadline(timeout_ms))
     faults.report(me, stream)

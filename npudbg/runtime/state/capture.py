@@ -30,7 +30,7 @@ class CapturedTask:
     limit_ns: int
     stack_id: int
     template: Task = field(default_factory=Task)
-    """A task that never runs. The task of each replay gets its payload."""
+    """A task that never runs. The task of each replay gets its payload and its numbers."""
     turn: Callable[[], tuple[list[Position], bool]] | None = None
     """If it is a branch: says, when it has run, which lanes it starts and whether its own goes on."""
     starts_group: bool = False
@@ -57,6 +57,8 @@ class Capture:
     mode: int
     streams: list[Stream]
     """The stream on which it began, and then those that joined."""
+    stack_id: int = 0
+    """Where it began."""
     handle: int = 0
     tasks: list[CapturedTask] = field(default_factory=list)
     invalidated_by: str | None = None

@@ -105,6 +105,8 @@ class DeviceShare:
         self.peers: set[int] = set()
         self.saturates = not process.cluster.chip.features.inf_nan
         self.has_framework = False
+        self.computes_at_launch = False
+        """True in the replay of a trace from the time when a framework's values did not wait for their tasks."""
         """A framework needs each result's shape at once, so its tasks are computed at their launch."""
 
     @property

@@ -7,7 +7,7 @@ return code, a value or the schedule.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -71,6 +71,9 @@ class Observer:
     def wrong_context(self, me: HostThread, stream: Stream, current: Context, model: str = "") -> None:
         """The call uses a stream of another context, or the named model of that stream's context."""
 
+    def waited_in_capture(self, me: HostThread, stream: Stream, what: str) -> None:
+        """A call would wait for a stream that is being captured. `what` names the kind of call."""
+
     def exhausted(self, me: HostThread, device: Device, plural: str, limit: int) -> None:
         """The device has no more `streams`, `events` or `notifies`."""
 
@@ -131,17 +134,14 @@ class Observer:
     def host_operands_reached(self, task: Task) -> None:
         """Such a task is about to take effect."""
 
-    def computing_early(self, task: Task) -> None:
-        """A framework's task is about to be computed at its launch."""
-
     def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
         """A tiled kernel has run. Without values there are no `offsets` for addresses that depend on them."""
 
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
         """A task's outputs are about to be written. `overflowed` of them came out as Inf or NaN, or were clamped."""
 
-    def model_returned(self, name: str, outputs: Callable[[], Sequence[Operand]], stack: Callable[[], int]) -> None:
-        """A framework's outermost module has returned. Its outputs and the stack are worked out only on demand."""
+    def model_returned(self, name: str, output: Operand, stack_id: int, next_task_id: int) -> None:
+        """A framework's outermost module has returned an output, which tasks before `next_task_id` have made."""
 
     def loss_is_scaled(self) -> None:
         """The program uses a GradScaler, which makes overflow in backward passes expected."""

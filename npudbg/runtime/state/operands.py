@@ -22,8 +22,9 @@ def _bad_address(message: str, operand: str, **details: object) -> KernelFault:
 
 def check_addresses(cluster: Cluster, work: Work) -> None:
     """Raise the fault that the device gives if it cannot reach one of the operands."""
+    epoch = cluster.engine.epoch
     for position, operand in enumerate(work.operands):
-        if operand is None or operand.space == "constant" or operand.size_bytes == 0:
+        if operand is None or operand.mapped_at == epoch or operand.space == "constant" or operand.size_bytes == 0:
             continue
         if operand.space == "device":
             _check_device_address(cluster, work, position, operand)
@@ -50,6 +51,8 @@ def _check_device_address(cluster: Cluster, work: Work, position: int, operand: 
         nearest = _nearest(owner, address)
         why = f"{name} reaches the unmapped address {unmapped:#x}; {_describe_miss(cluster, operand, nearest)}"
         raise _bad_address(why, name, address=unmapped, allocation_id=nearest.id if nearest else None)
+    if owner is work.device:
+        operand.mapped_at = cluster.engine.epoch
 
 
 def _nearest(device: Device, address: int) -> Allocation | None:
@@ -82,9 +85,15 @@ def _describe_miss(cluster: Cluster, operand: Operand, nearest: Allocation | Non
 def arrays_of(cluster: Cluster, task: Task, writable: bool = False) -> list[Array | None]:
     """Return arrays over a task's inputs and then its outputs, whose addresses must have been checked."""
     work = work_of(task)
+    views = work.views or views_of(cluster, work)
+    return _with_host_views(work, views, task.payload, writable) if task.payload else views
+
+
+def views_of(cluster: Cluster, work: Work) -> list[Array | None]:
+    """Return arrays over a launch's operands, with None for those in host memory."""
     if work.views is None:
         work.views = [_view(cluster, operand) for operand in work.operands]
-    return _with_host_views(work, work.views, task.payload, writable) if task.payload else work.views
+    return work.views
 
 
 def _view(cluster: Cluster, operand: Operand | None) -> Array | None:
@@ -92,9 +101,11 @@ def _view(cluster: Cluster, operand: Operand | None) -> Array | None:
         return None
     if operand.space == "constant" or operand.size_bytes == 0:
         return operand.over(operand.spec.constant)
-    address = operand.address or 0
-    memory = cast(Device, cluster.device_at(address)).memory
-    return operand.over(memory.view(address, operand.size_bytes))
+    if operand.view is None:
+        address = operand.address or 0
+        memory = cast(Device, cluster.device_at(address)).memory
+        operand.view = operand.over(memory.view(address, operand.size_bytes))
+    return operand.view
 
 
 def _with_host_views(

@@ -1,7 +1,7 @@
 """An open trace: the tabs, and the one cursor that they share."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
@@ -16,6 +16,7 @@ from npudbg.debugger.cursor import Position
 from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import plain_lines
+from npudbg.trace import progress
 from npudbg.tui.messages import Ask, Execute, Go, Light, Tell
 from npudbg.tui.screens import trace_keys
 from npudbg.tui.screens.dialogs import Dialog
@@ -79,6 +80,10 @@ class TraceScreen(SettlingScreen):
         self._question = Ask("")
         self._visits: list[Visit] = []
         self._tabs_picked = 0
+        self._listening = ExitStack()
+        self._progress = ""
+        """What long work on another thread has last said of itself."""
+        self._shown_progress = ""
         self._first_lines = first_lines
         self._can_leave = can_leave
 
@@ -94,6 +99,7 @@ class TraceScreen(SettlingScreen):
             yield self.key_bar
 
     async def on_mount(self) -> None:
+        self._listening.enter_context(progress.listening(self._note_progress))
         self.settle()
         self._redraw()
         await self._open_where_the_data_is()
@@ -115,10 +121,22 @@ class TraceScreen(SettlingScreen):
         self.tell("\n".join(trace.import_notes()[:_LINES_IN_A_NOTE]))
 
     def on_unmount(self) -> None:
+        self._listening.close()
         self.session.close()
+
+    def _note_progress(self, text: str) -> None:
+        self._progress = text
+
+    def _show_progress(self) -> None:
+        """Show the progress in the note. At its end, leave a note alone that has taken its place."""
+        text = self._progress
+        if text != self._shown_progress and (text or str(self.note.content) == self._shown_progress):
+            self.tell(text)
+        self._shown_progress = text
 
     def _tick(self) -> None:
         """Redraw a trace that grows by itself, and show that a slow command is running."""
+        self._show_progress()
         if {self.scene.state, self.session.state()} & {"recording", "running"}:
             self._redraw()
         elif self.session.queued:

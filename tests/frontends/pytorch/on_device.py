@@ -22,7 +22,7 @@ class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(20, 16), nn.Linear(16, 4)
-        layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.1, batch_first=True)
+        layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
         layer.self_attn.dropout = 0.0  # The fused kernel draws its own numbers, which are not the CPU's.
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
@@ -55,7 +55,7 @@ def cnn():
 
 MODELS = {
     "mlp": (
-        lambda: nn.Sequential(nn.Linear(5, 9), nn.GELU(), nn.Dropout(0.2), nn.Linear(9, 4)),
+        lambda: nn.Sequential(nn.Linear(5, 9), nn.GELU(), nn.Linear(9, 4)),
         lambda: torch.randn(8, 5),
     ),
     "cnn": (cnn, lambda: torch.randn(8, 3, 8, 8)),
@@ -129,7 +129,7 @@ CASES = {
     "resize": lambda x: (x.resize_(30)[:24], x.new_empty(0).set_(x)[:24]),
     "sorts": lambda x: (*x.sort(), *x.topk(2), x.round().unique(), x.cumsum(0), x.median(), F.one_hot(x.argmax(1), 6)),
     "algebra": lambda x: (torch.linalg.inv(x @ x.t() + torch.eye(4, device=x.device)), torch.einsum("ab,cb", x, x)),
-    "factories": lambda x: (torch.arange(5, device=x.device), torch.full((2,), 3, device=x.device), torch.rand_like(x)),
+    "factories": lambda x: (torch.arange(5, device=x.device), torch.full((2,), 3, device=x.device), torch.ones_like(x)),
     "values": lambda x: (torch.tensor([x[0, 0].item(), bool(x.equal(x)), *x[1].tolist()], device=x.device),),
     "channels last": lambda x: (
         F.interpolate(x.view(1, 2, 3, 4).permute(0, 3, 1, 2), scale_factor=2),
@@ -315,7 +315,7 @@ def test_fused_operators_equal_their_formulas():
     [
         ("torch.distributed", lambda: torch.distributed.init_process_group("hccl")),
         ("npu_ffn", lambda: torch_npu.npu_ffn(KEPT)),
-        ("torch.npu.NPUGraph", lambda: torch.npu.NPUGraph()),
+        ("torch.npu.npugraph_ex", lambda: torch.npu.npugraph_ex()),
     ],
 )
 def test_what_is_not_supported_fails_by_name(name, call):

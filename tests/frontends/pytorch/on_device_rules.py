@@ -157,7 +157,7 @@ def test_a_generic_stream_of_the_cpu_is_pytorchs_own():
         (torch_npu, "npu_mla_prolog"),
         (torch_npu, "install"),
         (torch_npu.profiler, "nothing"),
-        (torch.npu, "NPUGraph"),
+        (torch.npu, "npugraph_ex"),
         (torch.npu.memory, "nothing"),
         (torch.npu.amp, "nothing"),
     ],
