@@ -8,6 +8,7 @@ CUBE_FAMILIES = ("matmul", "convolution", "attention")
 
 # The first pattern that fits wins. Steps are vector instructions per element, counted from each formula.
 _RULES = [
+    ("layout", "^transmatmulweight", 2),
     ("attention", "attention|flashattn|mlaprolog", 0),
     ("convolution", r"conv[123]d|^conv$|convolution|^deconv", 0),
     ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add|int|scaled|grouped)?b?mm$|^(add)?mv$|^ffn$", 0),
@@ -32,7 +33,7 @@ _RULES = [
         "|asstrided|viewcopy|^tile|repeat|^tri[ul]|cache",
         1,
     ),
-    ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zero|^ones|^full|^arange", 1),
+    ("fill", "memset|like$|^fill|broadcast|^expand|^range|^zero|^ones|^one$|^full|^arange", 1),
     ("copy", "tensormove|identity|^assign$|copy|memcpy", 1),
     ("cast", "cast|quant", 1),
     ("elementwise", "(glu|gelu|silu|swish).*(grad|back)", 14),

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from npudbg.chips.families import CUBE_FAMILIES, kind_of
 
 CUBE_STEP = 16
+WORKSPACE = "WORKSPACE"
+"""The format of the last output of a task to which the program has given a workspace. It is no result."""
 _WEIGHT_LAYOUT_PASSES = 8  # FRACTAL_Z reorders all four axes of a filter, in runs as short as its window.
 _NAMES_OF_ENDS = (("actual_seq_qlen", "actual_seq_lengths"), ("actual_seq_kvlen", "actual_seq_lengths_kv"))
 _AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
@@ -204,6 +206,7 @@ def describe(
     op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any] | None = None
 ) -> Work:
     """Return the work of a kernel. Only a few fused operators need their attributes for that."""
+    outputs = [tensor for tensor in outputs if tensor.format != WORKSPACE]
     work = _by_shapes(op_type, inputs, outputs)
     return _fused(op_type, work, inputs, outputs, attrs or {}) if op_type.startswith("npu::") and inputs else work
 

@@ -237,6 +237,22 @@ FATAL = (Code.HBM_MULTI_BIT_ECC_ERROR, Code.LOST_HEARTBEAT)
 """The faults after which the whole device stops."""
 
 
+class AclnnCode(IntEnum):
+    """A code of aclnn's functions, without `ACLNN_ERR_`."""
+
+    PARAM_NULLPTR = 161001
+    PARAM_INVALID = 161002
+    RUNTIME_ERROR = 361001
+    INNER = 561000
+    INNER_INFERSHAPE_ERROR = 561001
+    INNER_TILING_ERROR = 561002
+    INNER_FIND_KERNEL_ERROR = 561003
+    INNER_CREATE_EXECUTOR = 561101
+    INNER_NULLPTR = 561103
+    INNER_OPP_PATH_NOT_FOUND = 561107
+    INNER_OPP_KERNEL_PKG_NOT_FOUND = 561112
+
+
 def meaning(code: int | None) -> str:
     try:
         return "no code given" if code is None else Code(code).meaning

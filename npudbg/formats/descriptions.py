@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npudbg.chips.workload import WORKSPACE
 from npudbg.trace.importing.records import Tensor, Work
 from npudbg.trace.rows import Launch, Operand
 
@@ -156,7 +157,8 @@ def about_launch(launch: Launch) -> dict[str, str]:
         "Mix Block Num": plan.attrs.get("mix blocks"),
         "HF32 Eligible": plan.attrs.get("hf32"),
     }
+    tensors = [operand for operand in launch.operands if operand.format != WORKSPACE]
     for side in _SIDES:
-        if operands := [operand for operand in launch.operands if operand.is_output == (side == "Output")]:
+        if operands := [operand for operand in tensors if operand.is_output == (side == "Output")]:
             about |= _tensor_columns(side, operands)
     return {key: str(value) for key, value in about.items() if value is not None}

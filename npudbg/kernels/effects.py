@@ -154,6 +154,12 @@ class Recipe(NamedTuple):
         operator = registry.OPERATORS.get(self.op_type or "")
         return operator.indexing if operator else None
 
+    @property
+    def kept_inputs(self) -> tuple[int, ...]:
+        """The inputs that the kernel only changes in part and passes on."""
+        operator = registry.OPERATORS.get(self.op_type or "")
+        return operator.kept_inputs if operator else ()
+
 
 def picks_of(recipe: Recipe, inputs: Sequence[Array | None]) -> dict[int, Pick]:
     """Return the part that a task touches of each of its tables, by position. Nothing is listed if that is unknown."""

@@ -106,7 +106,7 @@ def _infer_cast(problem: Problem) -> list[Spec]:
 def _cast(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     x, target = widened(arrays[0]), problem.outputs[0].dtype
     if x.dtype.kind == "f" and target in INTEGERS:
-        return [_float_to_integer(x, NUMPY_TYPES[target])]
+        return [float_to_integer(x, NUMPY_TYPES[target])]
     if problem.attrs["truncate"] and x.dtype.kind == "f" and target in FLOATS:
         nearest = x.astype(NUMPY_TYPES[target])
         bits = nearest.view(f"u{nearest.itemsize}")
@@ -116,7 +116,7 @@ def _cast(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     return [x]
 
 
-def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
+def float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
     """Round towards zero, clamp to the type's range, and make NaN 0. NumPy leaves such cases to the processor."""
     limits = np.iinfo(dtype)
     wide = np.nan_to_num(x.astype(np.float64), nan=0.0)
@@ -161,6 +161,20 @@ OPERATORS = [
     _operator("Log", 1, FLOATS, np.log),
     _operator("Sin", 1, FLOATS, np.sin),
     _operator("Cos", 1, FLOATS, np.cos),
+    _operator("Tan", 1, FLOATS, np.tan),
+    _operator("Asin", 1, FLOATS, np.arcsin),
+    _operator("Acos", 1, FLOATS, np.arccos),
+    _operator("Atan", 1, FLOATS, np.arctan),
+    _operator("Sinh", 1, FLOATS, np.sinh),
+    _operator("Cosh", 1, FLOATS, np.cosh),
+    _operator("Expm1", 1, FLOATS, np.expm1),
+    _operator("Log1p", 1, FLOATS, np.log1p),
+    _operator("Log2", 1, FLOATS, np.log2),
+    _operator("Log10", 1, FLOATS, np.log10),
+    _operator("Rsqrt", 1, FLOATS, lambda x: 1 / np.sqrt(x)),
+    _operator("Swish", 1, FLOATS, lambda x: x / (1 + np.exp(-x))),
+    _operator("Round", 1, FLOATS, np.rint),
+    _operator("Trunc", 1, FLOATS, np.trunc),
     _operator("Floor", 1, FLOATS, np.floor),
     _operator("Ceil", 1, FLOATS, np.ceil),
     _operator("Reciprocal", 1, FLOATS, np.reciprocal),
@@ -176,6 +190,7 @@ OPERATORS = [
     _operator("Minimum", 2, NUMBERS, np.minimum),
     _operator("ClipByValue", 3, NUMBERS, lambda x, low, high: np.minimum(np.maximum(x, low), high)),
     _operator("Equal", 2, EVERY_TYPE, np.equal, "bool"),
+    _operator("NotEqual", 2, EVERY_TYPE, np.not_equal, "bool"),
     _operator("Less", 2, NUMBERS, np.less, "bool"),
     _operator("LessEqual", 2, NUMBERS, np.less_equal, "bool"),
     _operator("Greater", 2, NUMBERS, np.greater, "bool"),

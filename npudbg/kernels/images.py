@@ -77,6 +77,8 @@ def _max_pool(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
 
 def _average_pool(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     x = widened(arrays[0])
+    if divisor := problem.attrs.get("divisor_override"):
+        return [_slide(problem, x, np.add, 0, 0) / divisor]
     weight_of_padding = 0 if problem.attrs["exclusive"] else 1
     counts = _slide(problem, np.ones((1, 1, *x.shape[2:]), x.dtype), np.add, weight_of_padding, 0)
     return [_slide(problem, x, np.add, 0, 0) / counts]
@@ -98,7 +100,13 @@ def _batch_norm(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
 OPERATORS = [
     Operator(("MaxPool",), (1, 1), FLOATS, _infer_pool, _max_pool, {"ceil_mode": False}, _WINDOW_ATTRS),
     Operator(
-        ("AvgPool",), (1, 1), FLOATS, _infer_pool, _average_pool, {"ceil_mode": False, "exclusive": True}, _WINDOW_ATTRS
+        ("AvgPool",),
+        (1, 1),
+        FLOATS,
+        _infer_pool,
+        _average_pool,
+        {"ceil_mode": False, "exclusive": True},
+        (*_WINDOW_ATTRS, "divisor_override"),
     ),
     Operator(("BNInfer",), (5, 5), FLOATS, _infer_norm, _batch_norm, {"epsilon": 1e-5}),
 ]

@@ -131,6 +131,8 @@ class Operator:
     """Whether it also takes the tiled formats, such as FRACTAL_NZ."""
     indexing: Indexing | None = None
     """Which part of an input it reads, if not all."""
+    kept_inputs: tuple[int, ...] = ()
+    """The inputs that it only changes in part and passes on, so that they need not have been written."""
     tiling: Callable[[Chip, Problem], "Tiling"] | None = None
     foreign: Foreign | None = None
 

@@ -53,7 +53,17 @@ def register(operator: Operator) -> None:
     OPERATORS[name] = operator
 
 
+def _add_from_aclnn(op_type: str) -> None:
+    """Add an operator of aclnn when it is first asked for, so that only its users load them."""
+    from npudbg.kernels.aclnn import DEFINITIONS
+
+    if op_type in DEFINITIONS:
+        OPERATORS[op_type] = DEFINITIONS[op_type].operator
+
+
 def find(op_type: str) -> Operator:
+    if op_type not in OPERATORS and op_type.startswith("aclnn"):
+        _add_from_aclnn(op_type)
     if op_type not in OPERATORS:
         raise NpuError(
             Code.OP_NOT_FOUND,
@@ -73,7 +83,7 @@ def problem_for(op_type: str, inputs: Sequence[Spec | None], attrs: Attrs, outpu
     for slot, spec in enumerate(inputs):
         if spec:
             check_spec(op_type, operator, f"in{slot}", spec)
-    leading = inputs[operator.typed_by]
+    leading = inputs[operator.typed_by] if inputs else None
     if leading and leading.dtype not in operator.dtypes:
         raise bad_type(f"{op_type} has no {leading.dtype} kernel. It takes {', '.join(operator.dtypes)}")
     for name, value in attrs.items():
@@ -144,7 +154,8 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     operands = (*problem.inputs, *problem.outputs)
     if not chip.features.bf16 and any(spec and spec.dtype == "bfloat16" for spec in operands):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
-    dtype = (problem.inputs[operator.typed_by] or problem.outputs[0]).dtype
+    leading = problem.inputs[operator.typed_by] if problem.inputs else None
+    dtype = (leading or problem.outputs[0]).dtype
     work = describe(op_type, [spec for spec in problem.inputs if spec], problem.outputs)
     on_aicpu = work.core == "aicpu"
     name = "_".join(filter(None, (op_type, dtype, "aicpu" if on_aicpu else operator.variant(problem))))

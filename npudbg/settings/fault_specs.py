@@ -71,4 +71,5 @@ def operator_names(word: str) -> list[str]:
     names = [word + suffix for suffix in ("", "v2", "v3", "v2d", "2d")]
     if len(word) > 2:  # Otherwise `ad` would mean Add.
         names.append(f"{word}d")
-    return [*names, f"onnx.{word}", f"aten::{word}", f"aten::{word}_", f"npu::{word}"]
+    in_aclnn = f"aclnn{word}", f"aclnninplace{word}"
+    return [*names, f"onnx.{word}", f"aten::{word}", f"aten::{word}_", f"npu::{word}", *in_aclnn]

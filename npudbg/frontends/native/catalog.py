@@ -10,6 +10,7 @@ _MODULES = {
     "npudbg.frontends.native.api.lower": ("rt",),
     "npudbg.frontends.native.hccl.calls": ("Hccl",),
     "npudbg.frontends.native.api.marks": ("mstx",),
+    "npudbg.frontends.native.aclnn": ("acl", "Acl"),
     "npudbg.frontends.native.api.unsimulated": ("acl",),
 }
 """Each declaring module, with how the names of its functions begin. A program loads only the modules that it needs."""

@@ -86,6 +86,9 @@ def _freed_early(memory: WatchedMemory, old: Allocation, task: Task, writes: boo
     stream = stream_of(task)
     free = at(old.free_stack_id)
     use = f"{name_of(task)} ({at(task.stack_id)}) {verb(writes)}"
+    workspace = work_of(task).workspace
+    if workspace and old.address <= (workspace.address or 0) < old.end:
+        use = f"{name_of(task)} ({at(task.stack_id)}), as its workspace, {verb(writes)}"
     if may_be_ordered:
         summary = f"{use} {buffer_name(old)}, which is freed at {free}. {CANNOT_SEE}"
     else:
@@ -220,7 +223,8 @@ def on_stray(memory: WatchedMemory, task: Task, position: int, start: int, stop:
         return stop
 
     writes = work.is_output(position)
-    who = f"{work.operand_name(position)} of {name_of(task)}"
+    is_workspace = work.workspace is not None and position == len(work.operands) - 1
+    who = f"{'the workspace' if is_workspace else work.operand_name(position)} of {name_of(task)}"
     if work.node and (operand := work.operands[position]):
         who += f", which is {operand.spec} and needs {counted(operand.size_bytes, 'byte')},"
     use = site_of(task, writes)
@@ -266,6 +270,8 @@ def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int,
         return
     if work.share.has_framework and memory.cluster.options.timing_only:
         return  # What a framework writes may depend on values that read as 0 here.
+    if position in work.plan.recipe.kept_inputs:
+        return
     is_whole = count >= operand.spec.size_bytes
     indexing = work.plan.recipe.indexing
     if not (is_whole or is_picked) and (work.plan.recipe.is_users or (indexing and position in indexing.tables)):

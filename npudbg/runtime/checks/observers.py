@@ -8,7 +8,7 @@ from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.hazards import Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.runtime.checks import calls, deadlock, faults, lifetimes, races
+from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, races
 from npudbg.runtime.checks.footprints import footprint_of
 from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.checks.memory import WatchedMemory
@@ -69,6 +69,15 @@ class CallChecks(Observer):
 
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         calls.buffer_too_small(me, what, why, buffer)
+
+    def dead_object_used(self, me: HostThread, noun: str, stack_id: int, how: str, is_destroying: bool) -> None:
+        executors.dead_object_used(me, noun, stack_id, how, is_destroying)
+
+    def workspace_too_small(self, me: HostThread, op_type: str, given_bytes: int, needed_bytes: int) -> None:
+        executors.workspace_too_small(me, op_type, given_bytes, needed_bytes)
+
+    def workspace_overlaps(self, me: HostThread, op_type: str, parameter: str) -> None:
+        executors.workspace_overlaps(me, op_type, parameter)
 
     def out_of_memory(self, me: HostThread, message: str, injected: bool) -> None:
         calls.out_of_memory(me, message, injected)

@@ -18,7 +18,9 @@ from npudbg.runtime.state.work import MASK_SUMS, SCALER, Work, work_of
 
 _MOVING_FAMILIES = ("gather", "slice", "fill", "copy", "transpose", "layout", "cast")
 _ALSO_MOVES = re.compile(r"where|select|masked_?fill|reshape|clone|scalar_tensor|sort|topk", re.IGNORECASE)
-_LOGARITHM = re.compile(r"(^|::|_|\.)(x?log(?!ical)|ctc_loss|a(rc)?tanh|erfinv|lgamma|digamma)", re.IGNORECASE)
+_LOGARITHM = re.compile(
+    r"(^|::|_|\.|aclnn|inplace)(x?log(?!ical)|ctc_loss|a(rc)?tanh|erfinv|lgamma|digamma)", re.IGNORECASE
+)
 _DIVISION = re.compile(r"div|reciprocal|rsqrt|pow", re.IGNORECASE)
 _PARTIAL_WRITE = re.compile(r"aten::(masked_fill|masked_scatter|fill_diagonal|tri[ul])_")
 _ALARMING = (Cause.OVERFLOW, Cause.POLE, Cause.INVALID, Cause.UNMASKED, Cause.UPLOADED, Cause.ASKED_FOR)

@@ -86,10 +86,19 @@ class Observer:
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         """A model's input or output, named by `what`, does not fit into its buffer."""
 
+    def dead_object_used(self, me: HostThread, noun: str, stack_id: int, how: str, is_destroying: bool) -> None:
+        """The call uses or destroys a host object of aclnn's that died at that stack, as `how` says."""
+
     def out_of_memory(self, me: HostThread, message: str, injected: bool) -> None:
         """An allocation has failed."""
 
     # Mistakes that a card tolerates.
+
+    def workspace_too_small(self, me: HostThread, op_type: str, given_bytes: int, needed_bytes: int) -> None:
+        """An operator is launched with less workspace than its first phase asked for."""
+
+    def workspace_overlaps(self, me: HostThread, op_type: str, parameter: str) -> None:
+        """An operator is launched with a workspace that overlaps one of its own tensors."""
 
     def host_overread(self, me: HostThread, held_bytes: int, size_bytes: int) -> None:
         """A copy reads more bytes from a pageable host buffer than that holds."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from npudbg._core.engine import Launch, Task
 from npudbg.chips.cost import Cost
+from npudbg.chips.workload import WORKSPACE
 from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.tensors import Array
 
@@ -23,6 +24,7 @@ MASK_SUMS = (
     "aten::_to_copy",
     "aten::copy_",
     "npu::npu_top_k_top_p",
+    *("aclnnAdd", "aclnnInplaceAdd", "aclnnSub", "aclnnInplaceSub", "aclnnCast", "aclnnInplaceCopy"),
     "Add",
     "Sub",
     "Cast",
@@ -72,6 +74,11 @@ class Work(Launch):
     def operands(self) -> tuple[Operand | None, ...]:
         """The inputs and then the outputs. An operand's position is its index here."""
         return *self.inputs, *self.outputs
+
+    @property
+    def workspace(self) -> Operand | None:
+        """The workspace that the program has given it, which is its last output."""
+        return self.outputs[-1] if self.outputs and self.outputs[-1].spec.format == WORKSPACE else None
 
     def is_output(self, position: int) -> bool:
         return position >= len(self.inputs)
