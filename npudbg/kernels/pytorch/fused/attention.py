@@ -32,8 +32,6 @@ _STATISTICS_WIDTH = 8
 MOST_HEADS = 256
 WIDEST_HEAD = 768
 _COMPRESSED_PREFIX_MASK = (3072, 2048)
-_DRAWS_PER_OFFSET = 4
-"""Philox gives four numbers for each step of its counter."""
 
 _BAND = f"int pre_tockens={UNLIMITED}, int next_tockens={UNLIMITED}, int inner_precise=0"
 _MODES = (
@@ -157,12 +155,11 @@ def _hidden(call: Call, problem: _Problem, at: int) -> Tensor | None:
 
 def _dropout_factors(call: Call, problem: _Problem) -> Iterator[Tensor | float]:
     """Yield what dropout multiplies each sequence's probabilities by. The seed and the offset alone decide that."""
-    counter = call.offset // _DRAWS_PER_OFFSET % 2**64
-    generator = np.random.Generator(np.random.Philox(key=call.seed % 2**64, counter=counter))
+    generator = np.random.default_rng([call.seed % 2**64, call.offset % 2**64]) if call.keep_prob < 1 else None
     start = 0
     for rows, columns in problem.lengths:
         shape = problem.query.heads, rows, columns
-        if call.keep_prob == 1:
+        if generator is None:
             yield 1.0
         elif call.dropout_mask is None:
             yield torch.from_numpy(generator.random(shape, np.float32) < call.keep_prob) / call.keep_prob
