@@ -38,7 +38,8 @@ static void give_up(const char *what, const char *why) {
 void *next_function(const char *name) {
     /* Asked without a version, older releases of glibc answer with the condition variables of 2002. */
     void *found = strncmp(name, "pthread_cond_", 13) == 0 ? dlvsym(RTLD_NEXT, name, "GLIBC_2.3.2") : NULL;
-    return found ? found : dlsym(RTLD_NEXT, name);
+    if (!found) found = dlsym(RTLD_NEXT, name);
+    return found ? found : dlsym(RTLD_DEFAULT, name); /* Then the C library comes before this one. */
 }
 
 static void *python_function(const char *name) {
