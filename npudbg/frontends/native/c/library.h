@@ -36,6 +36,7 @@ void start_runtime(void);
 void keep_thread_state(void);
 void drop_thread_state(void);
 void catch_crashes(void);
+void stand_in_front(void);
 uint64_t cross(void **slot, const char *name, const uint64_t *words);
 
 /* Whether the caller is the code of a native program whose simulation has begun. */

@@ -126,6 +126,7 @@ static void connect_to_python(void) {
     struct sigaction actions[SIGNAL_COUNT];
     for (int i = 0; i < SIGNAL_COUNT; i++) sigaction(signals[i], NULL, &actions[i]);
 
+    stand_in_front(); /* Again, for the libraries that the program has opened since its start. */
     if (!has_python()) start_python();
     int state = take_interpreter();
     if (PYTHON(void *(*)(const char *), "PyImport_ImportModule")("npudbg.frontends.native.binding"))
