@@ -29,7 +29,7 @@ class Demo(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return Path(__file__).with_name(self.file)
+        return Path(__file__).parent / self.file
 
 
 _FIXED = ("--fixed",)
@@ -126,6 +126,7 @@ DEMOS = {
             "leak-fixed", "leak.py", "Its fixed twin.", "Press 2 for the memory.", arguments=_FIXED, hbm_bytes=64 << 20
         ),
         *_twins("race", "race.py", "Two streams with no event between them. This run is lucky.", "both accesses"),
+        *_twins("cpp-race", "cpp_race/main.cpp", "C++ refills a buffer that a kernel may still read.", "both lines"),
         *_twins("refill", "refill.py", "The host refills a pinned buffer that an upload still needs.", "the write"),
         *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),

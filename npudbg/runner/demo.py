@@ -6,6 +6,7 @@ from pathlib import Path
 
 from npudbg.demos import DEMOS, TOUR
 from npudbg.errors import NpudbgError
+from npudbg.frontends.native import toolkit
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options, chip_with
 from npudbg.text import suggestion
@@ -21,7 +22,7 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     options = Options(chip_with(demo.chip, demo.hbm_bytes), demo.devices, inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(
-            str(demo.path),
+            str(toolkit.executable_of(demo.path) if demo.path.suffix == ".cpp" else demo.path),
             demo.arguments,
             options,
             output or folder / f"{name}.db",

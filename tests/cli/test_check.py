@@ -9,6 +9,7 @@ from npudbg.demos import DEMOS
 
 RACE = DEMOS["race"].path
 ERRORS = {
+    "cpp-race": "stream-race",
     "stale-read": "host-race",
     "bad-index": "out-of-bounds",
     "fragmentation": "out-of-memory",

@@ -120,3 +120,15 @@ def root() -> Path:
         _compile(folder)
 
     return built_folder("toolkit", "the toolkit for C and C++", [repr(files), repr(links), repr(_FLAGS)], build)
+
+
+def executable_of(source: Path) -> Path:
+    """Return a C++ file's program, built against the toolkit into the user's cache."""
+    toolkit = root()
+    flags = ["-g", f"-I{toolkit}/include", f"-L{toolkit}/lib64", f"-Wl,-rpath,{toolkit}/lib64", "-lascendcl"]
+
+    def build(folder: Path) -> None:
+        run_compilers([[*compiler("C++"), source, "-o", folder / source.stem, *flags]])
+
+    inputs = [str(source), source.read_bytes(), *flags]
+    return built_folder("program", f"{source.parent.name}/{source.name}", inputs, build) / source.stem
