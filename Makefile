@@ -6,7 +6,7 @@ TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-models test-sanitized lint bench screenshots docs surface setup setup-tests clean
+.PHONY: demo test test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -19,15 +19,25 @@ test-models: $(TORCH_READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[models]'
 	$(BIN)/pytest -s tests/downloads
 
-# The fuzzers, on a second build of the core with AddressSanitizer and UBSan. It needs Linux and GCC.
+# TensorFlow gets an environment of its own, which finds npudbg and its dependencies after its own packages.
+TENSORFLOW ?= build/tensorflow
+test-tensorflow: $(READY)
+	test -e $(TENSORFLOW) || $(BIN)/python -m venv $(TENSORFLOW)
+	$(TENSORFLOW)/bin/python -m pip install --quiet --disable-pip-version-check tensorflow-cpu
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		>"$$($(TENSORFLOW)/bin/python -c 'import site; print(site.getsitepackages()[0])')/npudbg.pth"
+	TENSORFLOW_PYTHON="$(abspath $(TENSORFLOW))/bin/python" $(BIN)/python -m pytest tests/tensorflow
+
+# The fuzzers, on a second build of the core and the toolkit with AddressSanitizer and UBSan. It needs Linux and GCC.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=undefined
-FUZZERS := tests/faults/test_fuzz.py tests/faults/test_damage.py tests/formats/test_untidy.py tests/core
+FUZZERS := tests/faults/test_fuzz.py tests/faults/test_damage.py tests/formats/test_untidy.py tests/core \
+	tests/frontends/native/test_calls.py tests/frontends/native/test_ranks.py
 test-sanitized: $(READY)
 	CFLAGS="-O1 -g $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build \
 		--build-base build/sanitized --build-lib build/sanitized/lib
 	LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH="$(abspath build/sanitized/lib)" \
-		$(BIN)/pytest -n auto $(FUZZERS)
+		CC="cc -g $(SANITIZERS)" $(BIN)/pytest -n auto $(FUZZERS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,11 +1,12 @@
 """Builds C and C++ programs against the stand-in toolkit, for the tests."""
 
 import json
+import os
 import subprocess
 import textwrap
 from pathlib import Path
 
-from support import npudbg
+from support import ROOT, npudbg
 
 PROGRAMS = Path(__file__).parent / "programs" / "native"
 PRELUDE = '#include "expect.h"\n'
@@ -54,3 +55,13 @@ def assert_clean(*command):
     done = npudbg("check", "--json", "--strict", *command)
     assert json.loads(done.stdout)["findings"] == []
     return done.stderr
+
+
+def build_example(toolkit, name, python):
+    """Build one of `examples/` into the current folder, for this Python. Return its main program."""
+    folder = ROOT / "examples" / name
+    path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        [folder / "build.sh"], env=os.environ | {"PATH": path, "ASCEND_HOME_PATH": str(toolkit.root)}, check=True
+    )
+    return folder / "main.py"
