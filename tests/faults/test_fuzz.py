@@ -13,3 +13,15 @@ def test_random_calls_from_several_threads_give_codes_or_refuse_their_arguments(
     assert float(share_of_calls_reached) > 0.8
     assert {0, 100000, 107000, 107017} <= set(map(int, codes))
     assert sql("t.db", "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.parametrize("seed", range(DEPTH))
+def test_random_calls_of_the_c_api_give_codes(seed, toolkit):
+    program, model = Path(__file__).with_name("fuzz_c.py"), ROOT / "traces/format-1.om"
+    library = toolkit.root / "lib64/libascendcl.so"
+    done = npudbg("run", "-o", "t.db", "--hbm", "64MiB", "--devices", 2, program, seed, 4000, library, model)
+    assert "Traceback" not in done.stderr, done.stderr
+    share_of_calls_that_succeeded, *codes = done.stdout.split()
+    assert float(share_of_calls_that_succeeded) > 0.6
+    assert {0, 100000, 107000, 107017} <= set(map(int, codes))
+    assert sql("t.db", "PRAGMA integrity_check") == [("ok",)]

@@ -1,10 +1,14 @@
 """Reads and writes the program's structs, as dicts of their fields."""
 
 import ctypes
+import mmap
 import re
 from functools import cache
 from typing import Any
 
+from npudbg._core.memory import host_accessible
+from npudbg.diagnosis.codes import Code
+from npudbg.errors import NpuError
 from npudbg.frontends.native.declarations import FUNCTION, POINTER, STRUCT, STRUCTS, TEXT, letter_of
 
 _FIELD = re.compile(r"(.*?)(\w+)((?:\[\d+\])*)")
@@ -33,7 +37,13 @@ def ctype_of(c_type: str) -> Any:
 
 def read_array(c_type: str, address: int, count: int) -> list[Any]:
     """Return the values of an array in the program's memory. It is empty if the pointer is null."""
-    return _plain((ctype_of(c_type) * count).from_address(address)) if address and count > 0 else []
+    if address == 0 or count <= 0:
+        return []
+    size_bytes = count * ctypes.sizeof(ctype_of(c_type))
+    if size_bytes > mmap.PAGESIZE and not host_accessible(address, size_bytes, False):
+        raise NpuError(Code.INVALID_PARAM, f"an array is shorter than the {count:,} elements that it is said to have")
+    values: list[Any] = _plain((ctype_of(c_type) * count).from_address(address))
+    return values
 
 
 def _plain(value: Any) -> Any:
