@@ -337,10 +337,9 @@ cdef bint is_same(tuple given, tuple parsed) except -1:
     for i in range(len(given)):
         one = given[i]
         other = parsed[i]
-        if type(other) is not tuple:
-            if one is not other:
-                return False
-        elif type(one) is not list or len(<list>one) != len(<tuple>other):
+        if one is other:
+            continue
+        if type(other) is not tuple or type(one) is not list or len(<list>one) != len(<tuple>other):
             return False
         else:
             for j in range(len(<list>one)):

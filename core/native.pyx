@@ -40,6 +40,8 @@ cdef extern from *:
 cdef enum:
     LONGEST_ARRAY = 1 << 20
     TEXTS_KEPT = 4096
+    LONGEST_KEY = 1024
+    ARGUMENTS_KEPT = 20_000
 
 cdef object find_function = None
 cdef object on_exception = None
@@ -171,6 +173,27 @@ cdef class Argument:
             raise _Refused(False, f"{self.name} cannot have {<int64_t>count:,} elements")
         return tuple([self._load(place + i * self.size_bytes) for i in range(count)])
 
+    cdef Py_ssize_t add_to_key(self, const uint64_t *words, char *key, Py_ssize_t length) noexcept:
+        """Append the bytes that decide the argument's value. Return the key's new length, or -1 if that cannot be."""
+        cdef const char *place = <const char *>words[self.index]
+        cdef uint64_t size = 0, count = words[self.count_index] if self.count_index >= 0 else 1
+        if self.is_indirect and place != NULL:
+            if self.letter in "sS" or count > LONGEST_KEY:
+                return -1
+            size = count * self.size_bytes
+        elif self.letter == "s" and place != NULL:
+            size = count = strlen(place)
+        elif self.is_indirect or self.letter == "s":
+            count = ~count
+        else:
+            count = words[self.index]
+        if length + sizeof(count) + size > LONGEST_KEY:
+            return -1
+        memcpy(key + length, &count, sizeof(count))
+        if size:
+            memcpy(key + length + sizeof(count), place, size)
+        return length + sizeof(count) + size
+
     cdef int write(self, const uint64_t *words, object value) except -1:
         cdef char *place = <char *>words[self.index]
         cdef uint64_t i, room
@@ -195,15 +218,16 @@ cdef class Binding:
 
     A `result` of "!" is a status: 0, or the code of the `failure_type` that the entry raises. `refuse(is_null, why)`
     stands in for the entry when an argument cannot be read, and raises one. A function with no status returns the
-    entry's value, or else `fallback`.
+    entry's value, or else `fallback`. If it `repeats`, equal arguments reach the entry as the same objects again.
     """
 
     cdef object entry, refuse, fallback
     cdef tuple inputs, outputs
     cdef Py_UCS4 result
     cdef object failure_type
+    cdef dict known_arguments
 
-    def __init__(self, entry, refuse, tuple inputs, tuple outputs, str result, fallback, failure_type):
+    def __init__(self, entry, refuse, tuple inputs, tuple outputs, str result, fallback, failure_type, bint repeats):
         self.entry = entry
         self.refuse = refuse
         self.inputs = inputs
@@ -211,12 +235,30 @@ cdef class Binding:
         self.result = result
         self.fallback = fallback
         self.failure_type = failure_type
+        self.known_arguments = {} if repeats else None
+
+    cdef tuple _read(self, const uint64_t *words):
+        cdef Argument argument
+        cdef char[LONGEST_KEY] raw
+        cdef Py_ssize_t length = -1 if self.known_arguments is None else 0
+        for argument in self.inputs:
+            if length >= 0:
+                length = argument.add_to_key(words, raw, length)
+        key = raw[:length] if length >= 0 else None
+        cdef tuple arguments = None if key is None else self.known_arguments.get(key)
+        if arguments is None:
+            arguments = tuple([argument.read(words) for argument in self.inputs])
+            if key is not None:
+                if len(self.known_arguments) >= ARGUMENTS_KEPT:
+                    self.known_arguments.clear()
+                self.known_arguments[key] = arguments
+        return arguments
 
     cdef object _run(self, const uint64_t *words):
         cdef Argument argument
         cdef Py_ssize_t i
         try:
-            arguments = tuple([argument.read(words) for argument in self.inputs])
+            arguments = self._read(words)
             for argument in self.outputs:
                 if words[argument.index] == 0:
                     argument._null()

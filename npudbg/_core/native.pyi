@@ -28,6 +28,7 @@ class Binding:
         result: str,
         fallback: object,
         failure_type: type[Exception],
+        repeats: bool,
     ) -> None: ...
 
 def serve(find: Callable[[str], Binding], failed: Callable[[str, BaseException], int]) -> None: ...

@@ -4,12 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
 import features
+import from_c
 import scale
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
+USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch native"
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():
-        (getattr(scale, name, None) or getattr(features, name))(Path(scratch))
+        next(getattr(module, name) for module in (scale, features, from_c) if hasattr(module, name))(Path(scratch))

@@ -4,7 +4,7 @@ import ctypes
 import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from npudbg._core import native
@@ -70,6 +70,7 @@ def _with_own_codes(header: Header, body: Body) -> Body:
     return translated
 
 
+@cache
 def _refuser(function: Function) -> Entry:
     """Return what takes the place of the function when its arguments cannot be read."""
 
@@ -93,7 +94,10 @@ def _entry(function: Function) -> Callable[..., Any]:
 def _run_between(function: Function, entry: Entry, *arguments: object) -> object:
     """Run the entry between what its function has the program's own process do before and after."""
     if function.before:
-        arguments = tuple(function.before(*arguments))
+        try:
+            arguments = tuple(function.before(*arguments))
+        except NpuError as error:
+            _refuser(function)(False, error.message)
     result = entry(*arguments)
     if function.after:
         function.after(result, *arguments)
@@ -113,6 +117,7 @@ def bind(name: str) -> native.Binding:
         _STATUS if function.has_status else letter_of(function.result),
         function.fallback,
         NpuError,
+        function.is_launch,
     )
 
 
