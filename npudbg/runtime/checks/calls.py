@@ -9,9 +9,12 @@ from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Allocation, Context, Notify, Signal, Stream
 from npudbg.runtime.state.process import HostThread
 from npudbg.text import sentence
-from npudbg.trace.rows import Site
+from npudbg.trace.rows import Site, is_native_source
 
 _HOLDERS_SHOWN = 3
+_SET_DEVICE = "acl.rt.set_device"
+_SET_CONTEXT = "acl.rt.set_context"
+_NAMES_IN_C = {_SET_DEVICE: "aclrtSetDevice", _SET_CONTEXT: "aclrtSetCurrentContext"}
 
 
 def _first(me: HostThread, kind: str) -> Finding | None:
@@ -21,6 +24,13 @@ def _first(me: HostThread, kind: str) -> Finding | None:
 
 def _failing_site(me: HostThread, as_role: str = "call") -> Site:
     return call_site(me, as_role, "the call fails")
+
+
+def _spelled(me: HostThread, in_python: str) -> str:
+    """Return a function's name as the caller's language has it."""
+    frames = me.cluster.recording.frames(me.call.stack_id)
+    is_native = bool(frames) and (is_native_source(frames[0].file) or frames[0].has_only_offset)
+    return _NAMES_IN_C[in_python] if is_native else in_python
 
 
 def _made_site(context: Context) -> Site:
@@ -36,7 +46,7 @@ def no_context(me: HostThread) -> None:
     here = at(me.call.stack_id)
     sites = [_failing_site(me)]
     summary = f"The thread {me.name!r} has no context, so its call at {here} fails with 107002."
-    advice = f"Call acl.rt.set_device before {here}."
+    advice = f"Call {_spelled(me, _SET_DEVICE)} before {here}."
     live = [one for share in me.process.shares for one in share.device.contexts.values() if one.share is share]
     gone = me.context or me.lost_context
     if gone:
@@ -48,8 +58,8 @@ def no_context(me: HostThread) -> None:
         made = _made_site(context)
         sites.append(made)
         summary += f" The thread {context.made_by!r} made one at {at(made.stack_id)}, but a new thread inherits none."
-        other_way = f", or acl.rt.set_device({context.share.number})" if context.is_default else ""
-        advice = f"Call acl.rt.set_context with it{other_way} on this thread before {here}."
+        other_way = f", or {_spelled(me, _SET_DEVICE)}({context.share.number})" if context.is_default else ""
+        advice = f"Call {_spelled(me, _SET_CONTEXT)} with it{other_way} on this thread before {here}."
     in_finaliser = any(frame.function == "__del__" for frame in me.cluster.recording.frames(me.call.stack_id))
     finding.tell(summary, advice, sites, is_error=not (in_finaliser and gone))
 
@@ -62,7 +72,7 @@ def wrong_context(me: HostThread, stream: Stream, current: Context, model: str) 
             f"The call at {here} fails with 107003: {model or stream.full_name} ({at(stream.stack_id)}) belongs to "
             f"context {own.id}, but the thread {me.name!r} is in context {current.id} "
             f"({at(current.default_stream.stack_id)}).",
-            f"Call acl.rt.set_context with context {own.id} before {here}.",
+            f"Call {_spelled(me, _SET_CONTEXT)} with context {own.id} before {here}.",
             [
                 _failing_site(me),
                 Site("created", stream.stack_id, f"context {own.id} gets its stream", time_ns=stream.created_ns),

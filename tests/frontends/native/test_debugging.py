@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from native_programs import PROGRAMS, findings
+from native_programs import PROGRAMS, assert_clean, findings
 from support import batch, line_of, npudbg, sql
 
 BUGS = PROGRAMS / "bugs.cpp"
@@ -77,6 +77,11 @@ def test_following_a_device_pointer_is_reported_at_its_line(bugs):
     assert places(found)[0] == [("main", at("dereference"))]
 
 
+def test_advice_names_the_calls_as_c_does(bugs):
+    (found,) = findings(bugs, "no-context", status=1)
+    assert "Call aclrtSetCurrentContext with it, or aclrtSetDevice(0)" in found["message"]
+
+
 def test_a_crash_keeps_every_call_and_names_its_line(bugs):
     npudbg("run", "-o", "abort.db", bugs, "abort", status=128 + signal.SIGABRT)
     assert [name for (name,) in sql("abort.db", "SELECT name FROM api_calls")][-2:] == ["aclrtMemsetAsync", "(crash)"]
@@ -122,3 +127,24 @@ def test_threads_that_hand_over_properly_are_clean_and_run_the_same_every_time(t
     npudbg("run", "-o", "two.db", program)
     calls = "SELECT thread, name, start_ns FROM api_calls"
     assert sql("one.db", calls) == sql("two.db", calls)
+
+
+FILLER = """
+#include <thread>
+extern "C" void fill_twice() {
+    void *buffer;
+    aclrtContext context;
+    OK(aclrtSetDevice(0) || aclrtGetCurrentContext(&context) || aclrtMalloc(&buffer, 64, ACL_MEM_MALLOC_HUGE_FIRST));
+    for (int round = 0; round < 2; round++)
+        std::thread([&] { OK(aclrtSetCurrentContext(context) || aclrtMemset(buffer, 64, 0, 64)); }).join();
+    OK(aclrtFree(buffer));
+}
+"""
+
+
+def test_threads_are_seen_when_only_a_library_of_the_program_links_with_the_toolkit(toolkit, tmp_path):
+    library = toolkit.build("filler.cpp", FILLER, "-g", "-shared", "-fPIC", "-Wl,-z,now")
+    (tmp_path / "host.c").write_text("void fill_twice(void); int main(void) { fill_twice(); }")
+    subprocess.run(["cc", "host.c", library, "-o", "host"], check=True)
+    assert_clean("-o", "host.db", "./host")
+    assert sql("host.db", "SELECT value FROM meta WHERE key = 'thread_order'") == []

@@ -45,6 +45,8 @@ int main(int, char **arguments) {
         OK(aclrtFreeHost(result));
     } else if (bug == "dereference") {
         printf("%d\n", *static_cast<volatile char *>(buffer + 8));  // dereference
+    } else if (bug == "no-context") {
+        std::thread([] { aclrtSynchronizeDevice(); }).join();
     } else if (bug == "abort") {
         abort();  // abort
     } else if (bug == "deadlock") {
