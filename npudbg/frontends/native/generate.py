@@ -6,6 +6,12 @@ from collections.abc import Iterable
 from npudbg.frontends.native.declarations import NOTHING, STRUCT, Function, Header, Parameter, letter_of
 
 _REALS = ("f", "d")
+_KEEP_CALLER = """/* A call that ends a function may become a jump, and lose its line. Only clang can forbid that. */
+#if defined(__clang__) && !defined(NPUDBG_CALL)
+#define NPUDBG_CALL __attribute__((not_tail_called))
+#elif !defined(NPUDBG_CALL)
+#define NPUDBG_CALL
+#endif"""
 
 
 def _prototype(function: Function) -> str:
@@ -22,11 +28,14 @@ def _include(path: str, header: Header) -> str:
 
 def header_text(header: Header) -> str:
     guard = "NPUDBG_" + re.sub(r"\W", "_", header.path).upper()
-    declared = [_prototype(one) + (";" if one.body else "; /* Not simulated. */") for one in header.functions]
+    declared = [
+        f"NPUDBG_CALL {_prototype(one)};{'' if one.body else ' /* Not simulated. */'}" for one in header.functions
+    ]
     sections = [
         "/* npudbg's simulated stand-in for the vendor's header of this name. It is generated, so do not edit it. */",
         f"#ifndef {guard}\n#define {guard}",
         "\n".join(_include(path, header) for path in header.includes.split()),
+        _KEEP_CALLER if declared else "",
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         *header.parts,
         "\n".join(declared),

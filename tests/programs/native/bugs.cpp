@@ -46,7 +46,7 @@ int main(int, char **arguments) {
     } else if (bug == "dereference") {
         printf("%d\n", *static_cast<volatile char *>(buffer + 8));  // dereference
     } else if (bug == "no-context") {
-        std::thread([] { aclrtSynchronizeDevice(); }).join();
+        std::thread([] { EXPECT(aclrtSynchronizeDevice(), ACL_ERROR_RT_CONTEXT_NULL); }).join();
     } else if (bug == "abort") {
         abort();  // abort
     } else if (bug == "deadlock") {
