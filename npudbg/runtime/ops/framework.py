@@ -99,7 +99,9 @@ class _Known:
             for layout in self._layouts.values():
                 layout.clear()
         share = stream.context.share
-        plan = launches.plan(share.process.cluster, form.request, stream.saturates)
+        plan = launches.plan(
+            share.process.cluster, form.request._replace(core_limits=stream.core_caps), stream.saturates
+        )
         inputs = tuple([layout[addresses[at]] for at, layout in form.inputs])
         outputs = tuple([layout[addresses[at]] for at, layout in form.outputs])
         return new_work_on(share, plan, inputs, outputs, *origin)
@@ -151,7 +153,7 @@ def launch(
                 new.append(allocate(me, size_bytes, stream_handle))
         if form.inputs or form.outputs:
             stream = streams.find(me, stream_handle)
-            key = (text, origin, stream.saturates, *addresses, *new)
+            key = (text, origin, stream.saturates, stream.core_caps, *addresses, *new)
             work = known.launches.get(key)
             if work is None:
                 work = known.launches[key] = known.new_launch(stream, form, addresses + new, origin)

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
+from npudbg.chips.chip import Chip
 from npudbg.chips.cost import Cost, kernel_cost
 from npudbg.chips.workload import describe
 from npudbg.diagnosis.codes import Code
@@ -38,6 +41,8 @@ class Request(NamedTuple):
     attrs: tuple[tuple[str, Any], ...]
     foreign: Foreign | None = None
     """A kernel that is not in the registry."""
+    core_limits: tuple[tuple[str, int], ...] = ()
+    """The most cube or vector cores that it may use, where its stream has such a limit."""
 
 
 def _program(cluster: Cluster, op_type: str, problem: Problem, cost: Cost) -> Program | None:
@@ -52,8 +57,17 @@ def _program(cluster: Cluster, op_type: str, problem: Problem, cost: Cost) -> Pr
     return builtin.program_for(cluster.chip, op_type, problem)
 
 
+def _limited_chip(cluster: Cluster, request: Request) -> Chip:
+    chip = cluster.chip
+    return (
+        structs.replace(chip, cores=structs.replace(chip.cores, **dict(request.core_limits)))
+        if request.core_limits
+        else chip
+    )
+
+
 def _draft_foreign(cluster: Cluster, request: Request, saturates: bool) -> Draft:
-    op_type, inputs, outputs, attrs, foreign = request
+    op_type, inputs, outputs, attrs, foreign, _ = request
     workload = describe(op_type, [spec for spec in inputs if spec], outputs, dict(attrs))
     if foreign and foreign.on_aicpu:
         workload = workload._replace(core="aicpu")
@@ -61,13 +75,13 @@ def _draft_foreign(cluster: Cluster, request: Request, saturates: bool) -> Draft
     if workload.core == "aicpu":
         name += "_aicpu"
     recipe = Recipe("kernel", op_type, Problem(inputs, dict(attrs), outputs), saturates, None, foreign)
-    return Draft(name, recipe, kernel_cost(cluster.chip, workload))
+    return Draft(name, recipe, kernel_cost(_limited_chip(cluster, request), workload))
 
 
 def _draft_registered(cluster: Cluster, request: Request, saturates: bool) -> Draft:
     op_type = request.op_type
     problem = registry.problem_for(op_type, request.inputs, dict(request.attrs), request.outputs)
-    name, cost, workspace_bytes = registry.pick(cluster.chip, op_type, problem)
+    name, cost, workspace_bytes = registry.pick(_limited_chip(cluster, request), op_type, problem)
     if foreign := registry.find(op_type).foreign:
         return _draft_foreign(cluster, request._replace(foreign=foreign), saturates)
     program = _program(cluster, op_type, problem, cost)
@@ -126,7 +140,7 @@ def launch(
     """
     stream = streams.find(me, stream_handle)
     share = stream.context.share
-    planned = plan(me.cluster, request, stream.saturates)
+    planned = plan(me.cluster, request._replace(core_limits=stream.core_caps), stream.saturates)
     foreign = planned.recipe.foreign
     if foreign and not request.foreign and request.op_type not in stream.context.kernels:
         raise NpuError(Code.OP_NOT_FOUND, f"{request.op_type} is from a library that this context has not loaded")

@@ -76,6 +76,12 @@ class Stream(engine.Stream):
         """The most cube or vector cores that its operators may use."""
         return {}
 
+    @property
+    def core_caps(self) -> tuple[tuple[str, int], ...]:
+        """Its limits together with its device's."""
+        of_device = self.context.share.core_limits
+        return tuple((of_device | self.core_limits).items()) if of_device or self.core_limits else ()
+
     def __str__(self) -> str:
         return "a synchronous call" if self.number is None else f"stream {self.number}"
 

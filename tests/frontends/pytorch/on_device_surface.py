@@ -170,6 +170,20 @@ def test_a_sleep_keeps_the_stream_busy_for_its_cycles():
     assert elapsed_ms(lambda: torch.npu._sleep(18_000_000)) == pytest.approx(10, rel=0.01)  # At 1,800 MHz.
 
 
+def test_a_limit_on_the_cores_slows_a_product():
+    stream = torch.npu.current_stream()
+    x = torch.ones(1024, 1024, device="npu")
+    with_all = elapsed_ms(lambda: x @ x)
+    torch.npu.set_device_limit(0, vector_num=8)
+    torch.npu.set_stream_limit(stream, cube_num=2)
+    assert torch.npu.get_stream_limit(stream) == {"cube_core_num": 2, "vector_core_num": 8}
+    assert elapsed_ms(lambda: x @ x) > 4 * with_all
+    torch.npu.reset_stream_limit(stream)
+    assert elapsed_ms(lambda: x @ x) < 2 * with_all
+    with pytest.raises(RuntimeError, match="20 cube cores, not 21"):
+        torch.npu.set_stream_limit(stream, 21)
+
+
 @pytest.mark.parametrize(
     ("call", "dtype"),
     [
