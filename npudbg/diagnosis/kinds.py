@@ -14,6 +14,7 @@ KINDS = {
     "leak": "Memory, streams or events that the program never gives back",
     "deadlock": "No host thread and no stream can make progress",
     "collective-mismatch": "Ranks differ in a collective's operation, count, type or order, or one never calls",
+    "replica-drift": "Weights that the ranks of a data-parallel job should hold alike come to differ",
     "no-context": "A call from a thread that has no live context",
     "wrong-context": "A call on a stream of another context",
     "sync-in-capture": "A call waits for a stream that is being captured into a graph, and so runs nothing",

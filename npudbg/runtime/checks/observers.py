@@ -16,9 +16,10 @@ from npudbg.runtime.checks.mismatches import Mismatches
 from npudbg.runtime.checks.overflows import Overflows
 from npudbg.runtime.checks.pinned import PinnedGuard
 from npudbg.runtime.checks.pipes import PipeHazards
+from npudbg.runtime.checks.replicas import Replicas
 from npudbg.runtime.state.capture import CapturedTask
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.communicators import CollectiveInstance
+from npudbg.runtime.state.communicators import CollectiveInstance, Comparison
 from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.objects import Allocation, Context, Stream
@@ -133,6 +134,15 @@ class AllChecks(CallChecks):
         self._pinned = PinnedGuard(self.memory)
         self._leaks = Leaks(cluster.findings, cluster.gate)
         self._graphs = lifetimes.CapturedBuffers(self.memory)
+        self._replicas = Replicas(cluster)
+
+    def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
+        self._overflows.check(task, inputs, outputs, overflowed)
+        if self._replicas.latest:
+            self._replicas.note(task)
+
+    def replicas_should_agree(self, comparison: Comparison, stream: Stream) -> None:
+        self._replicas.compare(comparison, stream)
 
     def thread_adopted(self, thread: HostThread) -> None:
         self.memory.thread_adopted(thread)

@@ -103,6 +103,27 @@ class CollectiveCall(NamedTuple):
         }.get(self.op_type.removesuffix("V"), (0, 0))
 
 
+class Replica(NamedTuple):
+    """One rank's copy of weights that all ranks of a communicator should hold alike."""
+
+    name: str
+    address: int
+    size_bytes: int
+    is_certain: bool
+    """Whether that is sure to be meant, and not only likely."""
+
+
+class Comparison(NamedTuple):
+    """One rank's call for its replicas to be compared with the others', at one kind of place in the program."""
+
+    communicator: "Communicator"
+    rank: int
+    kind: str
+    moment: str
+    stack_id: int
+    replicas: dict[tuple[int, int], Replica]
+
+
 @dataclass(eq=False)
 class CollectiveInstance:
     """The nth collective of a communicator, or the nth transfer between two of its ranks."""

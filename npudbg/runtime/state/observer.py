@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from npudbg.kernels.tile.hazards import Offsets
     from npudbg.kernels.tile.interpreter import TiledKernel
     from npudbg.runtime.state.capture import CapturedTask
-    from npudbg.runtime.state.communicators import CollectiveInstance
+    from npudbg.runtime.state.communicators import CollectiveInstance, Comparison
     from npudbg.runtime.state.devices import Device
     from npudbg.runtime.state.host_memory import Place
     from npudbg.runtime.state.objects import Allocation, Context, Stream
@@ -171,6 +171,9 @@ class Observer:
 
     def collective_waits(self, instance: CollectiveInstance) -> None:
         """A rank's task has reached the head of its stream, and must wait for other ranks."""
+
+    def replicas_should_agree(self, comparison: Comparison, stream: Stream) -> None:
+        """Once the stream has done what it has queued, all ranks should hold these weights alike."""
 
     # The end.
 
