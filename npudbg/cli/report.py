@@ -62,6 +62,8 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
     span = f", {duration(profile.span_ns)}" if profile.span_ns else ""
     step = "" if profile.step is None else f", step {profile.step}"
     say(f"{title}{step}: {result['source']}{chip}{span}.")
+    if result["modelled"]:
+        say(result["modelled"])
     if len(profile.steps) > 1:
         say(describe_steps(profile.steps) + (" --step N narrows to one." if profile.step is None else ""))
     if profile.served:

@@ -44,6 +44,8 @@ def _closing_notes(path: Path, options: Options) -> None:
         severities = [finding.severity for finding in findings.shown(trace)]
         if severities:
             note(f"The checks found {findings.tally(severities)}. Details: npudbg check {quote(str(path))}")
+        if modelled := trace.meta.get("modelled"):
+            note(modelled)
         extra = f", {counted(faults, 'crash dump')}" if faults else ""
         note(
             f"Recorded {counted(count, 'task')}{extra} in {duration(end_ns)} on a simulated {options.chip.name}. "

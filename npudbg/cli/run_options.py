@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import structs
 
 from npudbg.chips.catalog import DEFAULT_CHIP, chip_names
 from npudbg.chips.topology import load_server
 from npudbg.cli.output import among, force_option, output_option
 from npudbg.errors import NpudbgError
 from npudbg.runner.programs import MODULE
-from npudbg.settings.options import Options, chip_with
+from npudbg.settings.options import MAX_RANKS, Options, chip_with, topology_of
 from npudbg.text import parse_duration, parse_size
 
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}
@@ -59,6 +60,12 @@ _DECORATORS = [
     ),
     click.option("--sample-interval", metavar="TIME", help="Sample HBM and link bandwidth this often, such as 100us."),
     click.option("--timing-only", is_flag=True, help="Compute and record no tensor values."),
+    click.option(
+        "--ranks",
+        type=click.IntRange(1, MAX_RANKS),
+        metavar="N",
+        help="With --timing-only: run rank 0 of a job of N, and model the others as its twins.",
+    ),
     click.option(
         "--max-data",
         metavar="SIZE",
@@ -131,6 +138,7 @@ def runs_a_program(command: Command) -> Command:
         sample_interval: str | None,
         models: tuple[str, ...],
         topology: str | None,
+        ranks: int | None,
         is_module: bool,
         **rest: Any,
     ) -> Any:
@@ -152,7 +160,10 @@ def runs_a_program(command: Command) -> Command:
             sample_interval_ns=0 if sample_interval is None else max(parse_duration(sample_interval), 1),
             models=tuple(map(_substitution, models)),
             server=None if topology is None else load_server(topology),
+            ranks=ranks or 0,
         )
+        if ranks:  # Programs ask how many devices their server has.
+            options = structs.replace(options, devices=max(devices, min(ranks, topology_of(options).server.devices)))
         return command(options=options, **rest)
 
     decorated: Command = with_options

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npudbg.errors import NpudbgError
+from npudbg.runtime.host.run_folder import MODELLED_RANKS
+from npudbg.settings.options import Options
 
 MODULE = "-m"
 """Stands in the program's place when the first argument is a module to run."""
@@ -33,6 +35,13 @@ class Program(NamedTuple):
 def with_standins(environment: Mapping[str, str]) -> dict[str, str]:
     """Return an environment in which Python finds the stand-ins for `acl` and `torch_npu`."""
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, (STANDINS, environment.get("PYTHONPATH"))))}
+
+
+def as_first_rank(options: Options) -> dict[str, str]:
+    """Return the variables that a launcher would give rank 0 of the job that --ranks describes."""
+    places = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
+    sizes = {"WORLD_SIZE": options.ranks, "LOCAL_WORLD_SIZE": min(options.ranks, options.devices)}
+    return {name: str(value) for name, value in {**places, **sizes, MODELLED_RANKS: options.ranks}.items()}
 
 
 def on_search_path(name: str) -> str | None:

@@ -19,7 +19,7 @@ import msgspec
 from npudbg.errors import NpudbgError
 from npudbg.runner.descendants import Descendants
 from npudbg.runner.job import Descriptors, Job
-from npudbg.runner.programs import find_program, with_standins
+from npudbg.runner.programs import as_first_rank, find_program, with_standins
 from npudbg.runtime.host.run_folder import RUN_FOLDER, TRACE, pid_behind, socket_address
 from npudbg.settings.options import Options
 from npudbg.trace.run_options import run_meta
@@ -61,6 +61,8 @@ class Run:
         self.descendants = Descendants(self.path, options, meta, replace)
         streams["env"] = {**streams.get("env", os.environ), RUN_FOLDER: str(self.descendants.folder)}
         streams["env"][TRACE] = str(self.path.absolute())
+        if options.ranks:
+            streams["env"] |= as_first_rank(options)
         self._door = socket.socket(socket.AF_UNIX)
         with socket_address(str(self.descendants.folder)) as address:
             self._door.bind(address)

@@ -18,7 +18,10 @@ RULES = "2"
 def run_meta(options: Options) -> dict[str, object]:
     """Return what a trace says about a run before the run starts."""
     options = structs.replace(options, server=topology_of(options).server)
-    return {"source": "simulated", "chip": options.chip.name, "options": json.encode(options).decode(), "rules": RULES}
+    meta: dict[str, object] = {"source": "simulated", "chip": options.chip.name, "rules": RULES}
+    if options.ranks:
+        meta["modelled"] = f"Only rank 0 of {options.ranks} ran. Its peers are modelled, as twins that are never late."
+    return meta | {"options": json.encode(options).decode()}
 
 
 def options_of(trace: "Trace") -> Options:

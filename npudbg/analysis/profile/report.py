@@ -176,6 +176,7 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
     total_ns = max(sum(group.total_ns for group in groups), 1)
     return {
         "source": trace.meta.get("source"),
+        "modelled": trace.meta.get("modelled"),
         "chip": profile.chip.name if profile.chip and not profile.is_inferred else None,
         "step": profile.step,
         "span_ns": profile.span_ns or None,

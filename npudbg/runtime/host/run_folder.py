@@ -33,5 +33,7 @@ def pid_behind(connection: socket.socket) -> int:
     return int(_CREDENTIALS.unpack(credentials)[0])
 
 
+MODELLED_RANKS = "NPUDBG_RANKS"
+"""The environment variable that holds the size of the job under --ranks."""
 TRACE = "NPUDBG_TRACE"
 """The environment variable that holds the path of the run's trace."""

@@ -71,6 +71,8 @@ class TitleBar(Bar):
     def show(self, scene: Scene, current: str, has_comparison: bool, is_busy: bool) -> None:
         trace = scene.trace
         notes = [(f" · {trace.meta.get('source')}", "muted")]
+        if "modelled" in trace.meta:
+            notes.append((" · peers modelled", "muted"))
         if scene.state:
             notes.append((f" · {scene.state}", "ok strong" if scene.state == "running" else "warn"))
         elif trace.meta.get("status") != "complete":
