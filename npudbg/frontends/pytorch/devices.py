@@ -7,13 +7,14 @@ from contextlib import ContextDecorator
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
+from weakref import WeakSet
 
 import torch
 
 from npudbg._core.calls import active_gate
 from npudbg.diagnosis.trailers import with_trailer
 from npudbg.frontends.pytorch import forks
-from npudbg.frontends.pytorch.session import DEVICE_TYPES, current, plain_entry
+from npudbg.frontends.pytorch.session import DEVICE_TYPES, Session, current, plain_entry
 from npudbg.runtime.ops import cores
 from npudbg.settings.visible_devices import VARIABLE
 
@@ -39,6 +40,7 @@ __all__ = [
 ]
 
 _CAPABILITY = "TORCH_NPU_DEVICE_CAPABILITY"
+_have_chosen: WeakSet[Session] = WeakSet()
 _utilization = plain_entry("torch.npu.utilization", cores.utilization)
 
 
@@ -121,8 +123,14 @@ def existing(device: Any, role: str = "device") -> int:
     return number
 
 
+def chosen_device(rank: int) -> int:
+    """Return the device that the program has chosen or, as torch_npu guesses for a barrier, that of its rank."""
+    return current_device() if current_device() or current() in _have_chosen else rank % device_count()
+
+
 def set_device(device: Any) -> None:
     session = current()
+    _have_chosen.add(session)
     session.thread.device = index_of(device)
     session.use(session.thread.device)
 

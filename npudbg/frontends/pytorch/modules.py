@@ -32,6 +32,7 @@ from npudbg.frontends.pytorch import (
     streams,
     switches,
 )
+from npudbg.frontends.pytorch.distributed import backend, fused_collectives
 
 
 class _Missing(Unsupported, AttributeError):
@@ -105,6 +106,7 @@ def _device_module() -> ModuleType:
     patches.apply()
     casts.narrow_casts_to_float64()
     compiling.run_eagerly()
+    backend.register()
     trailers.current_device = devices.known_device
     forks.watch(lambda: devices.device_count() if devices.is_initialized() else 0)
     return module
@@ -117,6 +119,10 @@ def fill(module: ModuleType) -> None:
     members["profiler"] = _module("torch_npu.profiler", _picked(profiler))
     members["profiler"].profiler = _module("torch_npu.profiler.profiler", _picked(profiler))
     members["utils"] = _module("torch_npu.utils", {})
-    members |= fused.members() | npu_formats.members()
+    members["_C"] = _module(
+        "torch_npu._C", {"_distributed_c10d": _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)}
+    )
+    members["distributed"] = _module("torch_npu.distributed", _picked(backend, ["is_hccl_available"]))
+    members |= fused.members() | fused_collectives.members() | npu_formats.members()
     members["__version__"] = torch.__version__.partition("+")[0]
     members["__getattr__"] = partial(_missing, "torch_npu")

@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed
 
 from npudbg._core.calls import active_gate
 from npudbg.frontends.pytorch import Unsupported, autocast, layouts, lineage, memory, ranges
@@ -91,7 +90,5 @@ def apply() -> None:
         setattr(torch.accelerator, name, getattr(memory, name))
     torch.accelerator.get_memory_info = memory.mem_get_info
     torch.backends.mha.set_fastpath_enabled(False)
-    instead = "Run one rank, or write the collectives with npudbg.hccl."
-    torch.distributed.init_process_group = refusal("torch.distributed", instead)
-    torch.distributed.is_hccl_available = lambda: False
+    instead = "Use DistributedDataParallel under torchrun."
     torch.nn.DataParallel.__init__ = refusal("torch.nn.DataParallel", instead)

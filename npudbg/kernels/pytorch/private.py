@@ -47,12 +47,23 @@ NAMES = {
     "tensor_text": "torch._tensor_str:_tensor_str",
     "printing": "torch:_tensor_str",
     "is_view": "torch:Tensor._is_view",
+    "backend_of": "torch.distributed:ProcessGroup._get_backend",
+    "make_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
+    "verify_replicas": "torch.distributed:_verify_params_across_processes",
+    "assign_buckets": "torch.distributed:_compute_bucket_assignment_by_size",
+    "rebuild_buckets": "torch.distributed:Reducer._rebuild_buckets",
+    "fake_backend": "torch.testing._internal.distributed.fake_pg",
 }
 
 
 def sequence_number_of(autograd_node: Any) -> int:
     """Return a node's number. Nodes share no class that has this method, so it cannot be among the names."""
     return int(autograd_node._sequence_nr())
+
+
+def communication_hooks(ddp: Any) -> list[Any]:
+    """Return the hooks that have been given to a DistributedDataParallel. Only its instances have that attribute."""
+    return [hook for hook, _ in ddp._comm_hooks]
 
 
 def __getattr__(name: str) -> Any:

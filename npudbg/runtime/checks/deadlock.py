@@ -13,6 +13,7 @@ from npudbg._core.engine import Action, Status, Task
 from npudbg._core.locks import Lock
 from npudbg.runtime.checks import mismatches
 from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.communicators import Communicators
 from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Signal, Stream
 from npudbg.runtime.state.process import WAITS_FOR_REPORT, HostThread
@@ -198,7 +199,8 @@ def find(cluster: Cluster) -> str | None:
     chain = _Chain(cluster)
     for waiter in waiters[:1] if causes else waiters:
         chain.follow(waiter)
-    finding = chain.tell(_HEADING, is_error=True)
+    is_of_a_group = bool(causes) and any(group.title for group in cluster.part(Communicators).by_id.values())
+    finding = None if is_of_a_group else chain.tell(_HEADING, is_error=True)
     if causes:
         message = "\n".join([_HEADING, *(f"{cause.summary}\n{cause.advice}" for cause in causes)])
     else:
@@ -212,5 +214,5 @@ def report_stranded_streams(cluster: Cluster) -> None:
     for stream in cluster.streams.values():
         if not stream.persistent and (head := stream.head()) and work_of(head).signal:
             chain.follow(stream)
-    if chain.sites and not cluster.findings.has("deadlock"):
+    if chain.sites and not (cluster.findings.has("deadlock") or cluster.findings.has("collective-mismatch")):
         chain.tell("The program ended with streams that could never finish.", is_error=False)

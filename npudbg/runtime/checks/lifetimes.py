@@ -108,11 +108,14 @@ def reused_early(
         stream = stream_of(task)
         free = at(old.free_stack_id)
         other = stream.full_name if stream else "that thread"
+        advice = f"Call record_stream on it with {other} before {free}, or make its own stream wait for {other} there."
+        if stream and stream.serves_group:
+            advice = f"Call wait() on the collective's work before {free}, while the tensor's own stream is current."
         finding.tell(
             f"The address of {buffer_name(old)} was reused at {at(owner.alloc_stack_id)} while {name_of(task)} "
             f"({at(task.stack_id)}) still had to {role(writes)} it. The free at {free} waits only for the "
             "buffer's own stream.",
-            f"Call record_stream on it with {other} before {free}, or make its own stream wait for {other} there.",
+            advice,
             [site_of(task, writes, "submitted"), allocation_site(old), free_site(old), _reuse_site(owner), new_use],
         )
 

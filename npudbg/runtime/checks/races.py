@@ -25,6 +25,10 @@ def _advice(memory: WatchedMemory, first: Access, second: Access, on_host: bool)
         if on_host:
             return f"{wait}, or use another buffer meanwhile."
         return f"{wait}. A synchronous copy or memset waits for no stream."
+    if one.serves_group:
+        return f"Call wait() on the work of the collective at {after} before {before}, with the same stream current."
+    if other.serves_group:
+        return f"A collective waits only for the current stream. Make that wait for {one.full_name} before {before}."
     if one.context.share.has_framework:
         advice = f"Make {other.full_name} wait for {one.full_name} with wait_stream, after {after} and before {before}."
     else:

@@ -16,7 +16,7 @@ from npudbg.errors import DeadlockError, NpudbgError
 from npudbg.kernels.effects import arithmetic
 from npudbg.runtime.checks import deadlock
 from npudbg.runtime.checks.observers import AllChecks, CallChecks
-from npudbg.runtime.device import faults
+from npudbg.runtime.device import collectives, faults
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.device.sampling import Sampler
@@ -119,6 +119,8 @@ class Simulation:
                 return True
         if self._outsider_may_call():
             return False
+        if collectives.time_out_hung(self.cluster):
+            return True
         if message := deadlock.find(self.cluster):
             self.ended_well = False
             self.cluster.findings.write_all()

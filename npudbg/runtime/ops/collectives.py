@@ -52,7 +52,10 @@ def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> No
     if not 0 <= rank < size or group.size not in (0, size):
         raise NpuError(Code.INVALID_PARAM, f"rank {rank} of {size} does not fit into a group of {group.size or size}")
     if rank in group.devices or device in group.devices.values():
-        raise NpuError(Code.INVALID_PARAM, f"{group.name} has rank {rank}, or a rank on device {device}, already")
+        why = f"{group.name} has rank {rank}, or a rank on device {device}, already"
+        if group.title:
+            why += ". Give each rank a device of its own, as with torch.npu.set_device(LOCAL_RANK)"
+        raise NpuError(Code.INVALID_PARAM, why)
     group.size = size
     group.devices[rank] = device
     group.processes[rank] = me.process
@@ -191,6 +194,12 @@ def abort(me: HostThread, group_id: int, why: str) -> None:
     """Make the collectives of this communicator, and of all made after it, fail in place of waiting."""
     for group in list(me.cluster.part(Communicators).by_id.values()):
         if group.id >= group_id:
-            group.aborted_by = why
-            for instance in list(group.instances.values()):
-                fail(me.cluster, instance, Code.SUSPECT_REMOTE_ERROR, KernelFault(why))
+            abort_one(me, group.id, why)
+
+
+@operation("collectives.abort_one")
+def abort_one(me: HostThread, group_id: int, why: str) -> None:
+    group = me.cluster.part(Communicators).by_id[group_id]
+    group.aborted_by = why
+    for instance in list(group.instances.values()):
+        fail(me.cluster, instance, Code.SUSPECT_REMOTE_ERROR, KernelFault(why))

@@ -213,6 +213,21 @@ def record_stream(me: HostThread, place: Place, stream_handle: int) -> None:
         allocation.users.append(stream)
 
 
+@operation("memory.erase_stream")
+def erase_stream(me: HostThread, address: int, stream_handle: int) -> None:
+    """Take back a mark of `record_stream`. A freed block that waited only for that stream can be reused at once."""
+    stream = me.process.handles.get(stream_handle, Stream)
+    share = stream.context.share
+    waiting = next((entry for entry in share.deferred if entry[0].address == address), None)
+    allocation = waiting[0] if waiting else share.allocation_from(address)
+    if allocation and stream in allocation.users:
+        allocation.users.remove(stream)
+        if waiting and not allocation.users:
+            share.deferred.remove(waiting)
+            ledger.note_block(me, allocation, MemoryAction.FREE)
+            ledger.give_back(me, allocation)
+
+
 @operation("memory.empty_cache")
 def empty_cache(me: HostThread) -> None:
     share = me.require_context().share

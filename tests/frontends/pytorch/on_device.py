@@ -313,7 +313,7 @@ def test_fused_operators_equal_their_formulas():
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("torch.distributed", lambda: torch.distributed.init_process_group("hccl")),
+        ("torch.nn.DataParallel", lambda: nn.DataParallel(nn.ReLU())),
         ("npu_ffn", lambda: torch_npu.npu_ffn(KEPT)),
         ("torch.npu.npugraph_ex", lambda: torch.npu.npugraph_ex()),
     ],

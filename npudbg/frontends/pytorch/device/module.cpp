@@ -5,6 +5,7 @@
 #include "generators.cpp"
 #include "memory.cpp"
 #include "operators.cpp"
+#include "process_group.cpp"
 #include "streams.cpp"
 
 namespace npudbg {
@@ -107,6 +108,7 @@ static py::object wrapped_default_generator(int device) {
 
 PYBIND11_MODULE(npudbg_device, module) {
     using namespace npudbg;
+    bind_process_group(module);
     module.def("register_device", register_device);
     module.def("claim", claim);
     module.def("dtype_numbers", dtype_numbers);

@@ -1,0 +1,1 @@
+"""torch.distributed's backend `hccl`, as a translation onto the runtime's collectives."""
