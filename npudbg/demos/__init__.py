@@ -139,6 +139,21 @@ DEMOS = {
             "torch",
         ),
         Demo(
+            "paged-serving",
+            "paged_serving.py",
+            "A PyTorch server with a paged cache, experts and a graph forgets a block.",
+            "Press c to run to the fault, then o to see who wrote the bad block id.",
+            needs="torch",
+        ),
+        Demo(
+            "paged-serving-fixed",
+            "paged_serving.py",
+            "Its fixed twin, whose tokens are the CPU's.",
+            "Press n to step through the graph's fused operators, and 5 for their times.",
+            arguments=_FIXED,
+            needs="torch",
+        ),
+        Demo(
             "poisoned-request",
             "poisoned_request.py",
             "A batching server gets one bad request, which fails alone.",

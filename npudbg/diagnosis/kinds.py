@@ -21,6 +21,7 @@ KINDS = {
     "resource-exhausted": "A device has no stream, event or notify left",
     "pipe-hazard": "Inside a kernel, two pipes or two blocks use the same bytes, one writes, and nothing orders them",
     "overflow": "A kernel overflows or clamps its results, or an Inf or NaN reaches a model's weights or outputs",
+    "bad-mask": "Attention in a sparse mode gets another mask than the triangle that the kernel counts on",
     "out-of-memory": "An allocation fails",
     "device-fault": "A task fails for a reason that no other kind covers",
     "unseen-error": "A task fails, and no call ever returns its code to the program",

@@ -22,6 +22,7 @@ ERRORS = {
     "poisoned-request": "out-of-bounds",
     "mismatch": "collective-mismatch deadlock",
     "record-stream": "use-after-free",
+    "paged-serving": "out-of-bounds",
     "tour": "out-of-bounds",
 }
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from npudbg.diagnosis.trailers import with_trailer
+from npudbg.kernels.pytorch import fused
 
 DTYPE_NUMBERS = {"hifloat8": 290, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296}
 """torch_npu's names for types that only later chips have. Libraries put them in tables as they are imported."""
@@ -75,7 +76,14 @@ def empty_with_format(size: Any, *, acl_format: int = Format.ND, **options: Any)
 @cache
 def members() -> dict[str, Any]:
     """Return the names that `torch_npu` has of all this, and put the functions in `torch.ops.npu` too."""
-    functions = {one.__name__: one for one in (get_npu_format, npu_format_cast, npu_format_cast_, empty_with_format)}
+    functions: dict[str, Any] = {one.__name__: one for one in (get_npu_format, empty_with_format)}
     for name, function in functions.items():
         setattr(torch.ops.npu, name, function)
+    library = fused.define()
+    for cast, tensor in ((npu_format_cast, "Tensor"), (npu_format_cast_, "Tensor(a!)")):
+        name = cast.__name__
+        for overload, parameters in (("", "int acl_format, int? customize_dtype=None"), (".Tensor", "Tensor other")):
+            library.define(f"{name}{overload}({tensor} self, {parameters}) -> {tensor}")
+            library.impl(name + overload, cast, "CompositeImplicitAutograd")
+        functions[name] = getattr(torch.ops.npu, name)
     return {**functions, **DTYPE_NUMBERS, "Format": Format}

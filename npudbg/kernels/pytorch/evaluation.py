@@ -6,7 +6,7 @@ A live run, a replay and the debugger all compute a PyTorch task here.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import count
 from operator import or_
 from typing import Any
@@ -112,6 +112,10 @@ def _apply(call: Call, values: list[Any], numbers: Numbers) -> Any:
     if call.name == "aten::native_dropout" and not values[0].is_meta:
         return _dropout(values[0], values[1], values[2], _generator(numbers))
     operator = operator_named(call.name, call.overload)
+    if call.name.startswith("npu::"):
+        from npudbg.kernels.pytorch import fused
+
+        operator = partial(fused.for_the_device, operator)
     if not call.keyword_count:
         return operator(*values)
     split = len(values) - call.keyword_count

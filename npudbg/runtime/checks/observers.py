@@ -8,7 +8,7 @@ from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.hazards import Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, races
+from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, races
 from npudbg.runtime.checks.footprints import footprint_of
 from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.checks.memory import WatchedMemory
@@ -26,6 +26,8 @@ from npudbg.runtime.state.objects import Allocation, Context, Stream
 from npudbg.runtime.state.observer import Observer
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import Fault, Work
+
+_QUERY_KEY_AND_VALUE = 3
 
 
 class CallChecks(Observer):
@@ -92,6 +94,8 @@ class CallChecks(Observer):
 
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
         self._overflows.check(task, inputs, outputs, overflowed)
+        if len(inputs) > _QUERY_KEY_AND_VALUE:
+            masks.check(task, inputs)
 
     def model_returned(self, name: str, output: Operand, stack_id: int, next_task_id: int) -> None:
         self._overflows.model_returned(name, output, stack_id, next_task_id)

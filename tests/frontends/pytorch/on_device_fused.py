@@ -51,6 +51,9 @@ def test_each_is_an_operator_of_the_dispatcher_that_a_trace_may_run_again():
         assert getattr(torch_npu, name).default.namespace == "npu"
     assert not hasattr(torch_npu, "npu_no_such_operator")
     assert torch_npu.npu_swiglu(torch.empty(3, 8, device="meta")).shape == (3, 4)
+    assert torch_npu.npu_format_cast.default is torch.ops.npu.npu_format_cast.default
+    with pytest.raises(NotImplementedError, match="npu_swiglu needs tensors on the npu"):
+        torch_npu.npu_swiglu(torch.ones(3, 8))
 
 
 def test_norms():

@@ -28,6 +28,15 @@ def test_operators_that_index_touch_only_their_rows():
     assert with_other_findings_than_named(found) == {}
 
 
+def test_fused_operators_touch_only_their_rows_and_name_a_bad_index():
+    found = run_cases("cases_of_fused.py")
+    assert len(found) > 15
+    assert with_other_findings_than_named(found) == {}
+    for name, findings in found.items():
+        if name.endswith("out-of-bounds"):
+            assert name.rpartition(": ")[0] in findings[0]["message"]
+
+
 def test_inf_and_nan_are_reported_where_they_begin():
     found = run_cases("cases_of_overflow.py")
     assert len(found) > 40

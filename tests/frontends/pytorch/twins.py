@@ -7,6 +7,7 @@ import json
 import runpy
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,7 +23,8 @@ def findings_of(case, path):
     with simulate(trace=path, **options):
         torch.manual_seed(0)
         function()
-        torch.npu.synchronize()
+        with suppress(RuntimeError):  # A fault is among the findings.
+            torch.npu.synchronize()
     with Trace(path) as trace:
         return [findings.describe(trace, finding) for finding in findings.shown(trace)]
 

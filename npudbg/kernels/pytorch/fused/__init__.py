@@ -6,6 +6,7 @@ PyTorch, and `fused_access.py` says which bytes they touch.
 """
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -36,6 +37,8 @@ OPERATORS: dict[str, Fused] = {
 
 FRONTS = (*attention.FRONTS, *serving.FRONTS, *caches.FRONTS)
 """The schemas of the overloads that do something on the host first. The front end gives them their kernels."""
+
+_is_for_the_device = ContextVar("is_for_the_device", default=False)
 
 
 def overload(name: str) -> Any:
@@ -96,10 +99,19 @@ def _on_meta(operator: Fused, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _on_cpu(operator: Fused, /, *arguments: Any, **keywords: Any) -> Any:
+    if not _is_for_the_device.get():
+        raise NotImplementedError(f"npu::{operator.name.partition('.')[0]} needs tensors on the npu, not on the cpu")
     call = bind(operator.schema, arguments, keywords)
-    described = _describe(operator, call)
-    with torch.autocast("cpu", enabled=False):
-        return _filled(described, operator.compute(call))
+    return _filled(_describe(operator, call), operator.compute(call))
+
+
+def for_the_device(operator: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Run an operator on CPU tensors over a device's bytes. A program's own CPU tensors are refused, as on a card."""
+    token = _is_for_the_device.set(True)
+    try:
+        return operator(*arguments, **keywords)
+    finally:
+        _is_for_the_device.reset(token)
 
 
 def _register_backward(library: Any, operator: Fused, backward: Backward) -> None:
