@@ -107,7 +107,7 @@ def _columns_of(db: sqlite3.Connection, table: str) -> tuple[str, ...]:
 def replace_rows(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[object]]) -> None:
     """Insert rows, each in place of any with the same key. Columns beyond the end of a row get their defaults."""
     for width, same_width in groupby(rows, len):
-        db.executemany(_insert_statement("REPLACE", table, _columns_of(db, table)[:width], 1), same_width)
+        insert_flat(db, table, _columns_of(db, table)[:width], list(chain.from_iterable(same_width)), "REPLACE")
 
 
 def _delete_rows(db: sqlite3.Connection, table: str, keys: Sequence[Sequence[object]]) -> None:
