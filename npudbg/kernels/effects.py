@@ -214,11 +214,9 @@ def is_sparse_write(recipe: Recipe) -> bool:
 
 
 def written_parts(recipe: Recipe, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> Sequence[Array]:
-    """Return what stands for a task's outputs in its hash and its magnitude."""
-    if not is_sparse_write(recipe):
-        return outputs
-    picks = picks_of(recipe, inputs)
-    return [array[picks[at]] if at in picks else array for at, array in enumerate(outputs, len(inputs))]
+    """Return what stands for a task's outputs in its hash and its magnitude, each as its elements in order."""
+    picks = picks_of(recipe, inputs) if is_sparse_write(recipe) else {}
+    return [(array[picks[at]] if at in picks else array).ravel() for at, array in enumerate(outputs, len(inputs))]
 
 
 def evaluate(
@@ -289,7 +287,7 @@ def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
         hasher.update(f"{outputs[0].size} bytes of {outputs[0].flat[0]}".encode())
     else:
         for output in outputs:
-            hasher.update(raw_bytes(output))
+            hasher.update(output if output.flags.c_contiguous else output.ravel())
     return hasher.intdigest() >> 1
 
 

@@ -4,8 +4,7 @@ A live run, a replay and the debugger all compute a PyTorch task here.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
 from itertools import count
 from operator import or_
@@ -19,7 +18,7 @@ from torch import Tensor
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.pytorch import blame, private
 from npudbg.kernels.pytorch.calls import Argument, Call, Device, Generator, Number, Numbers, TensorArgument
-from npudbg.kernels.tensors import NUMPY_TYPES, Array
+from npudbg.kernels.tensors import Array
 
 CPU = torch.device("cpu")
 factories = private.factories
@@ -39,20 +38,29 @@ _results_ahead: dict[int, Any] = {}
 _tickets = count(1)
 
 
-@contextmanager
-def isolated(default_dtype: str) -> Iterator[None]:
-    """Leave the program's modes, such as autocast or a dispatch mode. A task ends inside any of the program's calls."""
-    own_dtype = torch.get_default_dtype()
-    wanted_dtype = getattr(torch, default_dtype)
-    with private.inference_mode(False), private.with_dispatch_keys(_INCLUDED, _EXCLUDED), private.no_torch_function():
-        if wanted_dtype is own_dtype:
-            yield
-            return
-        torch.set_default_dtype(wanted_dtype)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(own_dtype)
+class isolated:
+    """Leaves the program's modes, such as autocast or a dispatch mode. A task may end inside any of its calls."""
+
+    def __init__(self, default_dtype: str) -> None:
+        self._wanted_dtype = getattr(torch, default_dtype)
+        self._own_dtype = torch.get_default_dtype()
+        self._guards = (
+            private.inference_mode(False),
+            private.with_dispatch_keys(_INCLUDED, _EXCLUDED),
+            private.no_torch_function(),
+        )
+
+    def __enter__(self) -> None:
+        for guard in self._guards:
+            guard.__enter__()
+        if self._wanted_dtype is not self._own_dtype:
+            torch.set_default_dtype(self._wanted_dtype)
+
+    def __exit__(self, *_: object) -> None:
+        if self._wanted_dtype is not self._own_dtype:
+            torch.set_default_dtype(self._own_dtype)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def _generator(numbers: Numbers) -> Any:
@@ -138,7 +146,9 @@ def result_of(call: Call, values: list[Any], numbers: Numbers) -> Any:
 
 
 def leaves_of(result: Any) -> list[Any]:
-    if isinstance(result, list | tuple):
+    if isinstance(result, (list, tuple)):
+        if all(type(item) is Tensor for item in result):
+            return list(result)
         return [leaf for item in result for leaf in leaves_of(item)]
     return [result]
 
@@ -157,13 +167,14 @@ def tensor_over(array: Array, argument: TensorArgument) -> Tensor:
     return private.negative_view(tensor) if argument.is_negative else tensor
 
 
-def _array_over(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
-    if tensor.is_complex():
+def _array_over(tensor: Tensor, planned: TensorArgument, dtype: np.dtype[Any]) -> Array:
+    if planned.is_complex:
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if dtype.isbuiltin == _ADDED_BY_ML_DTYPES:
-        tensor = tensor.view(_SAME_SIZE[dtype.itemsize][1])
-    array: Array = tensor.numpy(force=True)
-    return array if array.dtype is dtype else array.view(dtype)
+    if dtype.isbuiltin != _ADDED_BY_ML_DTYPES:
+        array: Array = tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
+        return array
+    array = tensor.view(_SAME_SIZE[dtype.itemsize][1]).numpy(force=True)
+    return array.view(dtype)
 
 
 def without_bytes(argument: TensorArgument) -> Tensor:
@@ -181,13 +192,12 @@ def keep_ahead(result: Any) -> int:
 
 def _as_planned(leaf: Any, planned: TensorArgument, target: Array) -> Array:
     """Return a result as the array for its output. A meta kernel may have planned one that the CPU's leaves empty."""
-    if leaf is None or not leaf.numel():
-        return np.zeros_like(target)
-    if leaf.shape != planned.shape:
+    if leaf is None or leaf.shape != planned.shape:
+        if leaf is None or not leaf.numel():
+            return np.zeros_like(target)
         raise KernelFault(f"its result has the shape {list(leaf.shape)}, but {list(planned.shape)} was allocated")
-    if not leaf.untyped_storage().resizable():  # It is a view of an operand, whose bytes will change.
-        leaf = leaf.clone()
-    return _array_over(leaf.to(getattr(torch, planned.dtype)), NUMPY_TYPES[planned.spec.dtype])
+    dtype = getattr(torch, planned.dtype)
+    return _array_over(leaf if leaf.dtype is dtype else leaf.to(dtype), planned, target.dtype)
 
 
 def run(call: Call, inputs: Sequence[Array | None], targets: Sequence[Array], numbers: Numbers) -> list[Array]:
@@ -195,8 +205,9 @@ def run(call: Call, inputs: Sequence[Array | None], targets: Sequence[Array], nu
 
     def tensor_for(argument: TensorArgument) -> Tensor:
         if argument.output is not None:
-            return tensor_over(targets[argument.output], argument)
-        array = None if argument.input is None else inputs[argument.input]
+            array: Array | None = targets[argument.output]
+        else:
+            array = None if argument.input is None else inputs[argument.input]
         return without_bytes(argument) if array is None else tensor_over(array, argument)
 
     outputs = list(targets)

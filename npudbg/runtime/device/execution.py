@@ -115,8 +115,8 @@ class Executor:
         if work.change_outputs or is_users:
             for slot, output in enumerate(outputs):
                 self.kept.keep_data(task, True, slot, output)
-        elif recipe.foreign and parts is outputs:
-            self.kept.keep_latest(task, outputs, targets)
+        elif recipe.foreign and not effects.is_sparse_write(recipe):
+            self.kept.keep_latest(task, parts)
 
         if magnitude is not None and not math.isfinite(magnitude):
             magnitude = math.inf if self._origins.is_origin(work, inputs, outputs) else math.nan

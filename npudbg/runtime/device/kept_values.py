@@ -5,11 +5,11 @@ Checkpoints only shorten a rebuild. A framework's run also keeps its latest outp
 then be shown at once and without the framework.
 """
 
-from collections import deque
 from collections.abc import Sequence
 
 from npudbg._core.engine import Task
-from npudbg.kernels import effects
+from npudbg._core.latest import Latest
+from npudbg.kernels.effects import raw_bytes
 from npudbg.kernels.pytorch import foreign
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.device.checkpoints import Checkpoints
@@ -19,34 +19,18 @@ from npudbg.trace import records
 
 _LATEST_OUTPUT_BYTES = 96 << 20
 _MOST_LATEST = 4096
+_MOST_PAST_BUDGET = 100_000
 _FAULTS_KEPT = 8
 _TASKS_PER_LOOK = 1024
 _BYTES_OF_A_FAULT = 256 << 20
-
-
-class _Latest:
-    """The latest arrays that it was given, up to a number of bytes, each with its task, side and slot."""
-
-    def __init__(self, room_bytes: int = 0, most: int | None = None) -> None:
-        self.room_bytes = room_bytes
-        self.items: deque[tuple[int, bool, int, Array]] = deque()
-        self._most = most
-        self._held_bytes = 0
-
-    def add(self, task_id: int, is_output: bool, slot: int, array: Array) -> None:
-        items = self.items
-        items.append((task_id, is_output, slot, array))
-        self._held_bytes += array.nbytes
-        while self._held_bytes > self.room_bytes or (self._most and len(items) > self._most):
-            self._held_bytes -= items.popleft()[3].nbytes
 
 
 class KeptValues:
     def __init__(self, cluster: Cluster) -> None:
         self._recording = cluster.recording
         self.checkpoints = Checkpoints(cluster)
-        self._outputs = _Latest()
-        self._past_budget = _Latest()
+        self._outputs = Latest(0, 0)
+        self._past_budget = Latest(0, 0)
         """The latest of the data for which the budget had no room."""
         self._missed_bytes = 0
         """How much of that there has been since a checkpoint was last asked for."""
@@ -59,13 +43,13 @@ class KeptValues:
         recording = self._recording
         if recording.keeps_data and not self._outputs.room_bytes:
             budget_bytes = recording.data_left
-            self._outputs = _Latest(min(_LATEST_OUTPUT_BYTES, budget_bytes // 4), _MOST_LATEST)
-            self._past_budget = _Latest(budget_bytes // 16)
+            self._outputs = Latest(min(_LATEST_OUTPUT_BYTES, budget_bytes // 4), _MOST_LATEST)
+            self._past_budget = Latest(budget_bytes // 16, _MOST_PAST_BUDGET)
             recording.data_left -= self._outputs.room_bytes + self._past_budget.room_bytes
             self.checkpoints.prepare_for_training(budget_bytes // 8)
 
-    def _write(self, task_id: int, is_output: bool, slot: int, array: Array, budgeted: bool) -> bool:
-        pieces = self._recording.pieces(effects.raw_bytes(array), budgeted)
+    def _write(self, task_id: int, is_output: bool, slot: int, data: memoryview, budgeted: bool) -> bool:
+        pieces = self._recording.pieces(data, budgeted)
         for piece, blob_id in enumerate(pieces or ()):
             self._recording.write(records.TaskData(task_id, is_output, slot, piece, blob_id))
         return pieces is not None
@@ -74,19 +58,19 @@ class KeptValues:
         """Keep bytes that no rebuild could compute. Return whether they are in the trace for good."""
         while self._recording.data_left < array.nbytes and self.checkpoints.give_room():
             pass
-        if self._write(task.id, is_output, slot, array, budgeted=True):
+        data = raw_bytes(array)
+        if self._write(task.id, is_output, slot, data, budgeted=True):
             return True
         if self._past_budget.room_bytes:
-            if array.nbytes <= self._past_budget.room_bytes:
-                self._past_budget.add(task.id, is_output, slot, array.copy())
+            self._past_budget.add((task.id, is_output, slot), data)
             self._missed_bytes += array.nbytes
             if self._missed_bytes > self._past_budget.room_bytes // 2:
                 self._missed_bytes = 0
                 self.checkpoints.is_wanted = True
         return False
 
-    def keep_latest(self, task: Task, outputs: Sequence[Array], targets: Sequence[Array]) -> None:
-        """Hold on to a task's outputs until later ones take their room. Those that are `targets` will change."""
+    def keep_latest(self, task: Task, outputs: Sequence[Array]) -> None:
+        """Hold on to a task's outputs, which must be flat, until later ones take their room."""
         latest = self._outputs
         if task.id >= self._next_look_at:
             self._next_look_at = task.id + _TASKS_PER_LOOK
@@ -94,7 +78,7 @@ class KeptValues:
                 self._recording.meta(key, value)
         for slot, output in enumerate(outputs):
             if output.nbytes <= latest.room_bytes // 4:
-                latest.add(task.id, True, slot, output.copy("K") if output is targets[slot] else output)
+                latest.add((task.id, True, slot), output)
 
     def keep_operands(self, task: Task, inputs: Sequence[Array | None]) -> None:
         """Keep the inputs of a failed task whatever the budget says, the smallest first."""
@@ -105,10 +89,11 @@ class KeptValues:
         for slot, array in sorted(arrays.items(), key=lambda item: item[1].nbytes):
             room_bytes -= array.nbytes
             if room_bytes > 0:
-                self._write(task.id, False, slot, array, budgeted=False)
+                self._write(task.id, False, slot, raw_bytes(array), budgeted=False)
 
     def write_latest(self) -> None:
         """Write what has only been held so far. The run is over."""
         for latest in (self._past_budget, self._outputs):
-            while latest.items:
-                self._write(*latest.items.pop(), budgeted=False)
+            while latest:
+                (task_id, is_output, slot), data = latest.pop()
+                self._write(task_id, is_output, slot, memoryview(data), budgeted=False)
