@@ -46,6 +46,27 @@ def _needs_values(session: Session, operator: Operator, call: Call) -> bool:
     return operator.waits(call) and not session.timing_only
 
 
+def _learn_from_values(
+    operator: Operator, call: Call, addresses: list[int], numbers: Numbers, device: int, stream_id: int
+) -> tuple[Signature, Numbers]:
+    """Wait for the stream, and return the signature that the call has with the values that it then reads."""
+    session = current()
+    streams.wait_for_stream(device, stream_id)
+    call = replace(call, has_run_ahead=operator.is_users)
+    with evaluation.isolated(call.default_dtype):
+        try:
+            trial = _with_real_values(session, device, call, addresses, numbers)
+        except (IndexError, KernelFault) as error:  # A bad index, which the task will meet again and fail on.
+            if operator.is_users:
+                raise
+            try:
+                trial = shapes.without_values(session, operator, call, numbers)
+            except shapes.RefusedValues:
+                raise error from None
+    ticket = (evaluation.keep_ahead(trial.result),) if call.has_run_ahead else ()
+    return signature_from(operator, call, *trial), numbers + ticket
+
+
 def _learn(
     session: Session, text: bytes, addresses: list[int], numbers: Numbers, device: int, stream_id: int
 ) -> tuple[Signature, Numbers]:
@@ -57,19 +78,16 @@ def _learn(
     if operator.is_unmodelled:
         session.cluster.tell(f"{operator.name} has no cost model: its time counts only its memory traffic.")
     if _needs_values(session, operator, call):
-        streams.wait_for_stream(device, stream_id)
-        call = replace(call, has_run_ahead=operator.is_users)
+        return _learn_from_values(operator, call, addresses, numbers, device, stream_id)
+    try:
         with evaluation.isolated(call.default_dtype):
-            try:
-                trial = _with_real_values(session, device, call, addresses, numbers)
-            except (IndexError, KernelFault):  # A bad index, which the task will meet again and fail on.
-                if operator.is_users:
-                    raise
-                trial = shapes.without_values(session, operator, call, numbers)
-        ticket = (evaluation.keep_ahead(trial.result),) if call.has_run_ahead else ()
-        return signature_from(operator, call, *trial), numbers + ticket
-    with evaluation.isolated(call.default_dtype):
-        signature = signature_from(operator, call, *_without_values(session, operator, call, numbers))
+            signature = signature_from(operator, call, *_without_values(session, operator, call, numbers))
+    except shapes.RefusedValues as refusal:
+        if session.timing_only or session.capturing:
+            raise refusal.args[0] from None
+        signature = None
+    if signature is None:
+        return _learn_from_values(operator, call, addresses, numbers, device, stream_id)
     if len(_known) >= _MOST_KNOWN:
         _known.clear()
     _known[(text, numbers) if operator.shapes_follow_numbers else text] = signature

@@ -35,6 +35,10 @@ class Trial(NamedTuple):
     result: Any
 
 
+class RefusedValues(Exception):
+    """The CPU's kernel has raised this error for made-up values, and may not for the real ones."""
+
+
 def tried(call: Call, numbers: Numbers, tensor_for: Callable[[TensorArgument], Tensor], device: Any) -> Trial:
     values = evaluation.values_of(call, tensor_for, numbers, device)
     return Trial(values, evaluation.result_of(call, values, numbers))
@@ -68,14 +72,20 @@ def _on_meta(call: Call, numbers: Numbers) -> Trial:
 
 
 def _on_cpu(call: Call, numbers: Numbers) -> Trial:
-    """Try the CPU's kernel. An error that comes with zeros and with ones is the call's, not the values'."""
+    """Try the CPU's kernel on zeros, and then on ones, since it may refuse either as a divisor or as an index."""
     try:
         return tried(call, numbers, _zeros, evaluation.CPU)
     except (RuntimeError, IndexError, KernelFault) as error:
         is_too_large = "can't allocate memory" in str(error)
         with suppress(RuntimeError, IndexError, KernelFault):
             return _on_meta(call, numbers) if is_too_large else tried(call, numbers, _ones, evaluation.CPU)
-        raise error from None
+        try:
+            _on_meta(call, numbers)
+        except NotImplementedError:
+            pass
+        except Exception:
+            raise error from None  # The shapes alone show it.
+        raise RefusedValues(error) from None
 
 
 def _layouts(trial: Trial) -> list[Any]:

@@ -214,8 +214,8 @@ def _outside_all(memory: WatchedMemory, use: Site, who: str, writes: bool, start
 def on_stray(memory: WatchedMemory, task: Task, position: int, start: int, stop: int) -> int:
     """Judge an operand that is not inside one live allocation. Return how far it counts as an ordinary access."""
     work = work_of(task)
-    if work.share.has_framework and work.plan.recipe.foreign:
-        return stop  # Its tensors were alive at its launch, and have been freed in stream order.
+    if work.share.has_framework and (work.plan.recipe.foreign or task.execution):
+        return stop  # Its tensors were alive at its launch or capture. `CapturedBuffers` judges a graph's runs.
     owner = memory.owner(start, task.id)
     if owner is None and memory.cluster.device_at(start) is None:
         return start  # A null or wild pointer, which the device refuses itself.

@@ -129,6 +129,7 @@ CASES = {
     "resize": lambda x: (x.resize_(30)[:24], x.new_empty(0).set_(x)[:24]),
     "sorts": lambda x: (*x.sort(), *x.topk(2), x.round().unique(), x.cumsum(0), x.median(), F.one_hot(x.argmax(1), 6)),
     "algebra": lambda x: (torch.linalg.inv(x @ x.t() + torch.eye(4, device=x.device)), torch.einsum("ab,cb", x, x)),
+    "refuses zeros": lambda x: (torch.linalg.cholesky(x @ x.t() + 1), 7 // (x.abs().long() + 1)),
     "factories": lambda x: (torch.arange(5, device=x.device), torch.full((2,), 3, device=x.device), torch.ones_like(x)),
     "values": lambda x: (torch.tensor([x[0, 0].item(), bool(x.equal(x)), *x[1].tolist()], device=x.device),),
     "channels last": lambda x: (

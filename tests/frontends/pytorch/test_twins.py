@@ -37,6 +37,10 @@ def test_fused_operators_touch_only_their_rows_and_name_a_bad_index():
             assert name.rpartition(": ")[0] in findings[0]["message"]
 
 
+def test_mistakes_with_graphs_are_found():
+    assert with_other_findings_than_named(run_cases("cases_of_graphs.py")) == {}
+
+
 def test_inf_and_nan_are_reported_where_they_begin():
     found = run_cases("cases_of_overflow.py")
     assert len(found) > 40
