@@ -9,9 +9,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import features
 import from_c
 import scale
+import training
 
-USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch native"
+USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
+USUAL += " training native"
+MODULES = (scale, features, from_c, training)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():
-        next(getattr(module, name) for module in (scale, features, from_c) if hasattr(module, name))(Path(scratch))
+        next(getattr(module, name) for module in MODULES if hasattr(module, name))(Path(scratch))
