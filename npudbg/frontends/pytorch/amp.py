@@ -50,6 +50,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
 
     def step(self, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         if self.is_enabled() and "closure" not in keywords:
+            private.require_scale(self, "step")
             if id(optimizer) not in self._unscaled:
                 self.unscale_(optimizer)
             if self._has_overflow:

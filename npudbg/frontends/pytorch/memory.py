@@ -23,6 +23,7 @@ __all__ = [
     "caching_allocator_delete",
     "change_current_allocator",
     "empty_cache",
+    "empty_host_cache",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "max_memory_allocated",
@@ -85,6 +86,12 @@ def empty_cache() -> None:
         for number in list(current().accounts):
             streams.synchronize(number)
             _empty_cache(_on(number))
+
+
+def empty_host_cache() -> None:
+    """Pinned memory is not cached here, so this only frees that of tensors which have died."""
+    if devices.is_initialized():
+        current().settle()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:

@@ -31,6 +31,7 @@ from npudbg.frontends.pytorch import (
     ranges,
     streams,
     switches,
+    sync_debugging,
 )
 from npudbg.frontends.pytorch.distributed import backend, fused_collectives
 
@@ -87,7 +88,7 @@ def _members() -> dict[str, Any]:
         "graphs": _picked(graphs) | _picked(graphed_callables),
         "utils": _picked(devices) | _picked(streams) | _picked(events),
     }
-    members = _picked(switches) | amp.SWITCHES | casts.legacy_types()
+    members = _picked(switches) | _picked(sync_debugging) | amp.SWITCHES | casts.legacy_types()
     for name, of_submodule in submodules.items():
         members |= of_submodule
         members[name] = _module(f"torch.npu.{name}", of_submodule)
@@ -96,7 +97,7 @@ def _members() -> dict[str, Any]:
         setattr(members["amp"], name, _module(f"torch.npu.amp.{name}", _picked(amp)))
     members["_utils"] = _module("torch.npu._utils", _picked(devices, ["_get_device_index"]))
     _module("torch.npu.mstx", {"mstx": ranges.mstx})
-    return members | {"mstx": ranges.mstx, "_initialized": True}
+    return members | {"mstx": ranges.mstx, "OutOfMemoryError": torch.OutOfMemoryError, "_initialized": True}
 
 
 @cache

@@ -89,6 +89,8 @@ def apply() -> None:
     for name in set(torch.accelerator.__all__) & set(memory.__all__):
         setattr(torch.accelerator, name, getattr(memory, name))
     torch.accelerator.get_memory_info = memory.mem_get_info
+    for name in torch.accelerator.memory.__all__:
+        setattr(torch.accelerator.memory, name, getattr(torch.accelerator, name))
     torch.backends.mha.set_fastpath_enabled(False)
     instead = "Use DistributedDataParallel under torchrun."
     torch.nn.DataParallel.__init__ = refusal("torch.nn.DataParallel", instead)

@@ -13,6 +13,7 @@ from npudbg.diagnosis.trailers import with_trailer
 from npudbg.frontends.pytorch.events import Event
 from npudbg.frontends.pytorch.extension import extension
 from npudbg.frontends.pytorch.session import Session, current, plain_entry
+from npudbg.frontends.pytorch.sync_debugging import note_sync
 from npudbg.runtime.ops import devices, graphs, streams
 
 __all__ = [
@@ -59,6 +60,7 @@ def is_stream_captured(device: int, stream_id: int) -> bool:
 
 
 def wait_for_stream(device: int, stream_id: int) -> None:
+    note_sync()
     _await_stream(current(), stream_handle(device, stream_id), -1)
 
 

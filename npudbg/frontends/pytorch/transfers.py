@@ -8,6 +8,7 @@ from torch import Tensor
 from npudbg.frontends.pytorch import Unsupported, lineage, placeholders, streams
 from npudbg.frontends.pytorch.extension import extension
 from npudbg.frontends.pytorch.session import Session, current, plain_entry
+from npudbg.frontends.pytorch.sync_debugging import note_sync
 from npudbg.kernels.pytorch import private
 from npudbg.runtime.ops import copies, devices
 from npudbg.runtime.ops import streams as runtime_streams
@@ -81,6 +82,8 @@ def copy_bytes(source: int, target: int, count: int, device: int) -> None:
 
 def _move(source: Tensor, target: Tensor, waits: bool, call: Any = _copy_call) -> None:
     """Copy the bytes between two tensors of one layout, on the current stream of the first that is on a device."""
+    if waits:
+        note_sync()
     session = current()
     places = _place(session, source), _place(session, target)
     device = (target if source.is_cpu else source).get_device()

@@ -18,6 +18,7 @@ NAMES = {
     "LegacyStorage": "torch.storage:_LegacyStorage",
     "storage_classes": "torch:_storage_classes",
     "found_inf_by_device": "torch.amp:GradScaler._found_inf_per_device",
+    "require_scale": "torch.amp:GradScaler._check_scale_growth_tracker",
     "lazy_parameters_methods": "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
     "schema_of": "torch._C:_get_schema",
     "look_up_backend": "torch._dynamo:lookup_backend",

@@ -142,6 +142,8 @@ class Books:
 
     def out_of_memory(self, size_bytes: int) -> str:
         """Return torch_npu's message for a failed request. It names the segment that the request needed."""
+        if size_bytes >= 1 << 60:
+            return "NPU out of memory. Tried to allocate more than 1EB memory."
         allocator = self.share.main.allocator
         total_bytes = self.cluster.chip.memory.size_bytes
         allowed = ""

@@ -158,6 +158,26 @@ def test_a_pool_holds_its_segments_while_it_lives():
     assert torch.npu.memory_reserved() == 0
 
 
+def test_the_accelerators_host_cache_can_be_emptied():
+    pinned = torch.ones(4).pin_memory()
+    torch.accelerator.empty_host_cache()
+    torch.accelerator.memory.empty_host_cache()
+    assert pinned.tolist() == [1] * 4
+
+
+def test_the_sync_debug_mode_shows_the_calls_that_wait():
+    x = torch.ones(2).npu()
+    torch.npu.set_sync_debug_mode("error")
+    try:
+        x.to("cpu", non_blocking=True)
+        for call in (x.cpu, x.nonzero, x[0].item, torch.npu.current_stream().synchronize):
+            with pytest.raises(RuntimeError, match="synchronizing"):
+                call()
+    finally:
+        torch.npu.set_sync_debug_mode(0)
+    torch.npu.synchronize()
+
+
 def elapsed_ms(work):
     start, end = (torch.npu.Event(enable_timing=True) for _ in range(2))
     start.record()
