@@ -200,7 +200,7 @@ table.values(
 )
 table.value(
     "get_tensor_desc_name",
-    "const char *aclGetTensorDescName(aclTensorDesc *desc)",
+    "const char *aclGetTensorDescName(const aclTensorDesc *desc)",
     _getter(TensorDesc, lambda desc: desc.name),
     "",
 )

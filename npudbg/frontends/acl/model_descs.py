@@ -114,10 +114,10 @@ def _declare_side(table: Table, side: str) -> None:
     get = f"aclmdlGet{side.title()}"
     one = "const aclmdlDesc *desc, size_t index"
     count = _getter(lambda desc: len(desc.sides[side]))
-    table.value(f"get_num_{side}s", f"size_t aclmdlGetNum{side.title()}s(aclmdlDesc *desc)", count)
+    table.value(f"get_num_{side}s", f"size_t aclmdlGetNum{side.title()}s(const aclmdlDesc *desc)", count)
     table.value(
         f"get_{side}_size_by_index",
-        f"size_t {get}SizeByIndex(aclmdlDesc *desc, size_t index)",
+        f"size_t {get}SizeByIndex({one})",
         _of_entry(side, lambda entry: entry.size_bytes),
     )
     table.value(

@@ -33,7 +33,7 @@ def limit(me: HostThread, stream_handle: int | None, cube: int, vector: int) -> 
 
 
 @operation("cores.reset_limit")
-def reset_limit(me: HostThread, stream_handle: int) -> None:
+def reset_limit(me: HostThread, stream_handle: int | None) -> None:
     _limits_of(me, stream_handle).clear()
 
 

@@ -8,9 +8,9 @@ from npudbg.chips.catalog import chip_names, load_chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.rt.base import with_last
+from npudbg.frontends.native.declarations import Body
 from npudbg.frontends.native.headers import BASE, RT
-from npudbg.runtime.ops import devices, streams
-from npudbg.runtime.state.objects import Stream
+from npudbg.runtime.ops import cores, devices, streams
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import FaultLog
 
@@ -36,9 +36,7 @@ _OPTIONS = range(3)
 class _Settings:
     """What a process has set that changes nothing in the simulation, and that it may ask for again."""
 
-    core_limits: dict[tuple[object, int], int] = field(default_factory=dict)
-    """By device share or stream, and kind of core."""
-    limiting_streams: dict[HostThread, Stream] = field(default_factory=dict)
+    limiting_streams: dict[HostThread, int] = field(default_factory=dict)
     options: dict[tuple[object, int], int] = field(default_factory=dict)
     """By context, or None for the process, and option."""
 
@@ -93,42 +91,40 @@ def _device_fact(me: HostThread, number: int, fact: int) -> int:
     return (chip.cores.cube, chip.cores.vector, chip.memory.l2_bytes)[fact]
 
 
-def _cores(me: HostThread, kind: int) -> int:
+def _check_kind(kind: int) -> int:
     if kind not in (_CUBE, _VECTOR):
         raise NpuError(Code.PARAM_INVALID, f"{kind} is no kind of core")
-    return me.cluster.chip.cores.cube if kind == _CUBE else me.cluster.chip.cores.vector
+    return kind
 
 
-def _set_limit(me: HostThread, owner: object, kind: int, cores: int) -> None:
-    if cores > _cores(me, kind):
-        raise NpuError(Code.PARAM_INVALID, f"the device has {_cores(me, kind)} such cores, not {cores}")
-    me.process.part(_Settings).core_limits[owner, kind] = cores
+def _set_stream_limit(me: HostThread, stream: int | None, kind: int, count: int) -> None:
+    wanted = (count, -1) if _check_kind(kind) == _CUBE else (-1, count)
+    cores.limit(me, stream, *wanted)
 
 
-def _limit(me: HostThread, kind: int, *owners: object) -> int:
-    """Return the limit of the first of these that has one."""
-    limits = me.process.part(_Settings).core_limits
-    return next((limits[owner, kind] for owner in owners if (owner, kind) in limits), _cores(me, kind))
+def _stream_limit(me: HostThread, stream: int | None, kind: int) -> int:
+    return cores.limits(me, stream)[_check_kind(kind)]
 
 
-def _reset_limits(me: HostThread, owner: object) -> None:
-    for kind in (_CUBE, _VECTOR):
-        me.process.part(_Settings).core_limits.pop((owner, kind), None)
+def _of_device(body: Body) -> Body:
+    """Return the call for a device's limit, given that for a stream's. The device must be the thread's."""
 
+    def call(me: HostThread, number: int, *rest: int) -> object:
+        if me.process.share(number) is not me.require_context().share:
+            raise NpuError(Code.INVALID_DEVICEID, f"device {number} is not the thread's. Set it first")
+        return body(me, None, *rest)
 
-def _stream_limit(me: HostThread, handle: int, kind: int) -> int:
-    stream = streams.find(me, handle)
-    return _limit(me, kind, stream, stream.context.share)
+    return call
 
 
 def _thread_limit(me: HostThread, kind: int) -> int:
-    return _limit(me, kind, me.process.part(_Settings).limiting_streams.get(me), me.require_context().share)
+    return _stream_limit(me, me.process.part(_Settings).limiting_streams.get(me), kind)
 
 
 def _use_stream_limits(me: HostThread, handle: int, is_used: bool) -> None:
-    stream = streams.find(me, handle)
+    streams.find(me, handle)
     if is_used:
-        me.process.part(_Settings).limiting_streams[me] = stream
+        me.process.part(_Settings).limiting_streams[me] = handle
     else:
         me.process.part(_Settings).limiting_streams.pop(me, None)
 
@@ -200,21 +196,13 @@ RT.call("aclrtGetUserDevIdByLogicDevId(int32_t logicDevId, out int32_t *userDevi
 for _name in ("LogicDevIdByPhyDevId", "PhyDevIdByLogicDevId"):
     RT.call(f"aclrtGet{_name}(int32_t id, out int32_t *otherId)", lambda me, id: me.cluster.device(id).number, "local")
 
-RT.call(
-    "aclrtSetDeviceResLimit(int32_t deviceId, aclrtDevResLimitType type, uint32_t value)",
-    lambda me, number, kind, cores: _set_limit(me, me.process.share(number), kind, cores),
-)
-RT.call(
-    "aclrtGetDeviceResLimit(int32_t deviceId, aclrtDevResLimitType type, out uint32_t *value)",
-    lambda me, number, kind: _limit(me, kind, me.process.share(number)),
-)
-RT.call("aclrtResetDeviceResLimit(int32_t deviceId)", lambda me, number: _reset_limits(me, me.process.share(number)))
-RT.call(
-    "aclrtSetStreamResLimit(aclrtStream stream, aclrtDevResLimitType type, uint32_t value)",
-    lambda me, stream, kind, cores: _set_limit(me, streams.find(me, stream), kind, cores),
-)
-RT.call("aclrtGetStreamResLimit(aclrtStream stream, aclrtDevResLimitType type, out uint32_t *value)", _stream_limit)
-RT.call("aclrtResetStreamResLimit(aclrtStream stream)", lambda me, stream: _reset_limits(me, streams.find(me, stream)))
+_LIMIT = "aclrtDevResLimitType type"
+RT.call(f"aclrtSetDeviceResLimit(int32_t deviceId, {_LIMIT}, uint32_t value)", _of_device(_set_stream_limit))
+RT.call(f"aclrtGetDeviceResLimit(int32_t deviceId, {_LIMIT}, out uint32_t *value)", _of_device(_stream_limit))
+RT.call("aclrtResetDeviceResLimit(int32_t deviceId)", _of_device(cores.reset_limit))
+RT.call(f"aclrtSetStreamResLimit(aclrtStream stream, {_LIMIT}, uint32_t value)", _set_stream_limit)
+RT.call(f"aclrtGetStreamResLimit(aclrtStream stream, {_LIMIT}, out uint32_t *value)", _stream_limit)
+RT.call("aclrtResetStreamResLimit(aclrtStream stream)", cores.reset_limit)
 RT.call("aclrtUseStreamResInCurrentThread(aclrtStream stream)", with_last(_use_stream_limits, True))
 RT.call("aclrtUnuseStreamResInCurrentThread(aclrtStream stream)", with_last(_use_stream_limits, False))
 RT.call("aclrtGetResInCurrentThread(aclrtDevResLimitType type, out uint32_t *value)", _thread_limit)

@@ -73,7 +73,20 @@ aclopUpdateParams(const char *opType, int numInputs, const aclTensorDesc *const 
     const aclTensorDesc *const outputDesc[], const aclopAttr *attr);
 aclTransTensorDescFormat(const aclTensorDesc *srcDesc, aclFormat dstFormat, aclTensorDesc **dstDesc);
 """)
+MDL.enum(
+    "aclmdlConfigAttr",
+    "ACL_MDL_",
+    """PRIORITY_INT32 LOAD_TYPE_SIZET PATH_PTR MEM_ADDR_PTR MEM_SIZET WEIGHT_ADDR_PTR WEIGHT_SIZET WORKSPACE_ADDR_PTR
+    WORKSPACE_SIZET""",
+)
+MDL.macros("ACL_MDL_LOAD_FROM_", "FILE=1 FILE_WITH_MEM=2 MEM=3 MEM_WITH_MEM=4")
 MDL.unsimulated("""
+aclmdlConfigHandle *aclmdlCreateConfigHandle();
+aclmdlSetConfigOpt(aclmdlConfigHandle *handle, aclmdlConfigAttr attr, const void *attrValue, size_t valueSize);
+aclmdlLoadWithConfig(const aclmdlConfigHandle *handle, uint32_t *modelId);
+aclmdlDestroyConfigHandle(aclmdlConfigHandle *handle);
+aclmdlExecuteV2(uint32_t modelId, const aclmdlDataset *input, aclmdlDataset *output, aclrtStream stream,
+    const aclmdlExecConfigHandle *handle);
 aclmdlLoadFromFileWithQ(const char *modelPath, uint32_t *modelId, const uint32_t *inputQ, size_t inputQNum,
     const uint32_t *outputQ, size_t outputQNum);
 aclmdlBundleLoadFromFile(const char *modelPath, uint32_t *bundleId);
