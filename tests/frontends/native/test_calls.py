@@ -23,7 +23,7 @@ def test_npudbg_adds_nothing_to_the_standard_output(codes):
 
 def test_a_call_that_is_not_simulated_fails_by_name(codes):
     assert "aclrtSetGroup is not simulated" in codes[1].stderr
-    caveats = json.loads(npudbg("check", "--json", codes[0]).stdout)["caveats"]
+    caveats = json.loads(npudbg("check", "--json", codes[0], status=1).stdout)["caveats"]
     assert [caveat["kind"] for caveat in caveats] == ["unsupported-call"]
 
 

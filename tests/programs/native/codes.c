@@ -160,6 +160,29 @@ static void single_operator(void) {
     OK(aclrtFree(out));
 }
 
+static uint32_t failed_task = 99, failure;
+
+static void note_exception(aclrtExceptionInfo *info) {
+    failed_task = aclrtGetTaskIdFromExceptionInfo(info);
+    failure = aclrtGetErrorCodeFromExceptionInfo(info);
+}
+
+/* A memset of freed memory is a device fault. */
+static void exception(void) {
+    void *buffer;
+    aclrtStream stream;
+    OK(aclrtSetExceptionInfoCallback(note_exception));
+    OK(aclrtCreateStream(&stream));
+    OK(aclrtMalloc(&buffer, 8 << 20, ACL_MEM_MALLOC_HUGE_FIRST));
+    OK(aclrtFree(buffer));
+    OK(aclrtMemsetAsync(buffer, 8 << 20, 0, 8 << 20, stream));
+    EXPECT(aclrtSynchronizeStream(stream), ACL_ERROR_RT_SYS_DMA);
+    EXPECT(failed_task, 0);
+    EXPECT(failure, ACL_ERROR_RT_SYS_DMA);
+    OK(aclrtSetExceptionInfoCallback(NULL));
+    OK(aclrtDestroyStream(stream));
+}
+
 static void lower_layer(void) {
     void *buffer;
     rtStream_t stream;
@@ -205,6 +228,7 @@ int main(void) {
     refusals();
     streams();
     single_operator();
+    exception();
     lower_layer();
     marks();
     OK(aclrtResetDeviceForce(0));

@@ -9,6 +9,7 @@
 #include <linux/futex.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -18,6 +19,8 @@
 enum { FOR_EVER = -1, ALL = INT_MAX };
 enum { SHARED_MUTEX = 128, SHARED_CONDITION = 1, MONOTONIC_CONDITION = 2, ONCE_RUNS = 1 }; /* glibc's flags. */
 
+static const double LOOK_AGAIN_S = 0.1;
+static const char A_SEMAPHORE[] = "a semaphore";
 static int queued_threads;
 static __thread const void *latest_released;
 static __thread unsigned long crossings_at_release;
@@ -59,6 +62,19 @@ static double seconds_left(clockid_t clock, const struct timespec *deadline) {
     return deadline ? seconds_until(clock, deadline) : FOR_EVER;
 }
 
+/* A server's main thread waits for its signal handler. The runtime cannot hear a handler that interrupts it, so that
+   thread looks again and again, and its wait is no deadlock. */
+static bool may_await_signal(void) {
+    static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2};
+    if (REAL(syscall)(SYS_gettid) != getpid()) return false;
+    for (unsigned i = 0; i < sizeof signals / sizeof *signals; i++) {
+        struct sigaction action;
+        if (sigaction(signals[i], NULL, &action) == 0 && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
+            return true;
+    }
+    return false;
+}
+
 /* Repeat `attempt` until it no longer says EBUSY, and wait in virtual time between. */
 static int acquire(void *object, const char *noun, int (*attempt)(void *), clockid_t clock,
                    const struct timespec *deadline) {
@@ -66,8 +82,10 @@ static int acquire(void *object, const char *noun, int (*attempt)(void *), clock
     while (error == EBUSY) {
         queue_at(object);
         error = attempt(object);
-        bool was_woken = park(object, noun, error == EBUSY ? seconds_left(clock, deadline) : 0);
-        if (error == EBUSY) error = was_woken ? attempt(object) : ETIMEDOUT;
+        bool looks_again = !deadline && noun == A_SEMAPHORE && may_await_signal();
+        double seconds = looks_again ? LOOK_AGAIN_S : seconds_left(clock, deadline);
+        bool was_woken = park(object, noun, error == EBUSY ? seconds : 0);
+        if (error == EBUSY) error = was_woken || looks_again ? attempt(object) : ETIMEDOUT;
     }
     if (error == 0) acquired(object);
     return error;
@@ -148,12 +166,12 @@ static bool is_seen_condition(pthread_cond_t *condition) {
 }
 
 static int await(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t clock, const struct timespec *deadline) {
-    double seconds = seconds_left(clock, deadline);
+    double seconds = !deadline && may_await_signal() ? LOOK_AGAIN_S : seconds_left(clock, deadline);
     queue_at(condition);
     release(mutex, unlock_mutex);
     bool was_woken = park(condition, "a condition variable", seconds);
     acquire(mutex, "a mutex", try_mutex, 0, NULL);
-    return was_woken ? 0 : ETIMEDOUT;
+    return was_woken || !deadline ? 0 : ETIMEDOUT; /* A wait may always end for no reason. */
 }
 
 EXPORTED int pthread_cond_wait(pthread_cond_t *condition, pthread_mutex_t *mutex) {
@@ -207,12 +225,12 @@ static int with_errno(int error) {
 
 EXPORTED int sem_wait(sem_t *semaphore) {
     if (!is_seen_semaphore(semaphore)) return REAL(sem_wait)(semaphore);
-    return with_errno(acquire(semaphore, "a semaphore", try_semaphore, 0, NULL));
+    return with_errno(acquire(semaphore, A_SEMAPHORE, try_semaphore, 0, NULL));
 }
 
 EXPORTED int sem_timedwait(sem_t *semaphore, const struct timespec *deadline) {
     if (!is_seen_semaphore(semaphore)) return REAL(sem_timedwait)(semaphore, deadline);
-    return with_errno(acquire(semaphore, "a semaphore", try_semaphore, CLOCK_REALTIME, deadline));
+    return with_errno(acquire(semaphore, A_SEMAPHORE, try_semaphore, CLOCK_REALTIME, deadline));
 }
 
 EXPORTED int sem_trywait(sem_t *semaphore) {
