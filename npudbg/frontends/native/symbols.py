@@ -1,14 +1,17 @@
 """Turns native return addresses into files, lines and functions, inlined ones included."""
 
+import _socket
 import ctypes
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 from _thread import RLock
 from contextlib import suppress
 from functools import cache
-from typing import IO, NamedTuple, cast
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
 
 from npudbg.trace.recording import FrameRow, is_own_frame
 
@@ -23,6 +26,8 @@ _FOREIGN_SOURCES = re.compile(
 )
 _FOREIGN_FUNCTIONS = re.compile(r"(\S+ )?(std|__gnu_cxx|pybind11|c10)::|_start$|__libc_")
 _PLACE = re.compile(r"(.*):(\d+)(?: \(discriminator \d+\))?")
+_ECHO = re.compile(r"0x[0-9a-f]+\n")
+_TEMPLATE_OR_PARAMETERS = re.compile(r"(?<!operator)(?<!operator<)<[^<>]*>|\([^()]*\)( const)?| \[clone [^]]*\]")
 _ANONYMOUS = "(anonymous namespace)::"
 
 
@@ -53,9 +58,7 @@ def short_name(signature: str) -> str:
     """Return a C++ function's name without its result, parameters and template arguments."""
     name = signature.replace(_ANONYMOUS, "").replace("operator()", "operator\0")
     name = re.sub(r"\{lambda.*?#\d+\}|'lambda\d*'|\$_\d+", "lambda", name)
-    while (
-        shorter := re.sub(r"(?<!operator)(?<!operator<)<[^<>]*>|\([^()]*\)( const)?| \[clone [^]]*\]", "", name)
-    ) != name:
+    while (shorter := _TEMPLATE_OR_PARAMETERS.sub("", name)) != name:
         name = shorter
     name = name.replace("lambda::operator\0", "lambda").replace("\0", "()").strip()
     if name == "operator()":  # Only a lambda's has no class.
@@ -66,39 +69,61 @@ def short_name(signature: str) -> str:
 class _Reader:
     """A process that answers questions about the debugging information of one file."""
 
-    def __init__(self, path: str) -> None:
-        # LLVM's is the first choice, since GNU's gives some inlined functions the name of their caller.
-        llvm = shutil.which("llvm-symbolizer")
-        command = [llvm, "--output-style=GNU"] if llvm else ["addr2line"]
-        # The shell leaves it an orphan, so that a program which waits for all its children does not wait for it.
-        starter = subprocess.Popen(
+    def __init__(self, command: list[str], path: str) -> None:
+        # It is a socket because writing to a dead pipe would kill a native program, and a plain one so that no order
+        # between threads is read into its use. The shell leaves the process an orphan, so that a program which waits
+        # for all its children does not wait for it.
+        self._socket, theirs = _socket.socketpair()
+        subprocess.run(
             ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *command, "-a", "-i", "-f", "-C", "-e", path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdin=theirs.fileno(),
+            stdout=theirs.fileno(),
             stderr=subprocess.DEVNULL,
             env={"PATH": os.environ.get("PATH", os.defpath)},
             start_new_session=True,
-            bufsize=0,
+            check=False,
         )
-        starter.wait()
-        self._questions = cast(IO[bytes], starter.stdin)
-        self._answers = open(cast(IO[bytes], starter.stdout).fileno(), errors="replace", closefd=False)  # noqa: SIM115
-        self._starter = starter
+        theirs.close()
+        self._answers = open(self._socket.fileno(), errors="replace", closefd=False)  # noqa: SIM115
 
     def ask(self, offset: int) -> list[tuple[str, str]]:
         """Return the function and the `file:line` at an address, and then of each function that it is inlined in."""
         lines: list[str] = []
         with suppress(OSError):
-            self._questions.write(f"{offset:#x}\n0x0\n".encode())  # The echo of the second address ends the answer.
-            has_begun = False
-            for line in self._answers:
-                is_address = re.fullmatch(r"0x[0-9a-f]+\n", line)
-                if is_address and has_begun:
-                    break
-                if has_begun:
-                    lines.append(line.rstrip("\n"))
-                has_begun = has_begun or bool(is_address)
+            # The echo of the second address ends the answer, and what follows that echo is skipped the next time.
+            self._socket.sendall(f"{offset:#x}\n0x0\n".encode(), _socket.MSG_NOSIGNAL)
+            after_echo = dropwhile(lambda line: not _ECHO.fullmatch(line), self._answers)
+            next(after_echo, None)
+            lines = [line.rstrip("\n") for line in takewhile(lambda line: not _ECHO.fullmatch(line), after_echo)]
         return list(zip(lines[::2], lines[1::2], strict=False))
+
+
+class _DebuggingInformation:
+    """What one file says about its addresses, through LLVM's reader if that is installed, and else through GNU's."""
+
+    def __init__(self, path: str) -> None:
+        llvm = shutil.which("llvm-symbolizer")
+        self._path = path
+        self._is_gnu = llvm is None
+        self._reader = _Reader([llvm, "--output-style=GNU"] if llvm else ["addr2line"], path)
+        self._without_symbols: _Reader | None = None
+
+    def at(self, offset: int) -> list[tuple[str, str]]:
+        found = self._reader.ask(offset)
+        if self._is_gnu and len(found) > 1:
+            found[:1] = self._ask_without_symbols(offset)[:1] or found[:1]
+        return found
+
+    def _ask_without_symbols(self, offset: int) -> list[tuple[str, str]]:
+        """GNU's reader names an inlined static function after the symbol around it, unless the file has no symbols."""
+        if self._without_symbols:
+            return self._without_symbols.ask(offset)
+        with suppress(OSError), tempfile.TemporaryDirectory() as folder:
+            copy = os.path.join(folder, "copy")
+            subprocess.run(["objcopy", "-S", "--keep-section=.debug*", self._path, copy], capture_output=True)
+            self._without_symbols = _Reader(["addr2line"], copy)
+            return self._without_symbols.ask(offset)
+        return []
 
 
 @cache
@@ -119,7 +144,7 @@ class Symbols:
         self._is_wanted = is_wanted
         self._known: dict[int, list[FrameRow] | None] = {}
         """The frames at each return address. None stands for the interpreter."""
-        self._readers: dict[str, _Reader] = {}
+        self._readers: dict[str, _DebuggingInformation] = {}
         self._lock = RLock()  # A plain one, since looking up a symbol must not order the program's threads.
         os.register_at_fork(after_in_child=self._readers.clear)
 
@@ -143,10 +168,10 @@ class Symbols:
         if _INTERPRETER.search(owner.path):
             return None
         if owner.path not in self._readers:
-            self._readers[owner.path] = _Reader(owner.path)
+            self._readers[owner.path] = _DebuggingInformation(owner.path)
         offset = address - owner.bias
         frames = []
-        for signature, place in self._readers[owner.path].ask(offset - 1) or [("??", "")]:
+        for signature, place in self._readers[owner.path].at(offset - 1) or [("??", "")]:
             name = short_name(signature)
             located = _PLACE.fullmatch(place)
             if located and int(located[2]) and located[1] != "??":

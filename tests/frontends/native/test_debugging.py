@@ -1,12 +1,15 @@
 """Findings, stacks, crashes and the debugger, on C++ programs."""
 
 import json
+import shutil
 import signal
 import subprocess
 
 import pytest
 from native_programs import PROGRAMS, assert_clean, findings
 from support import batch, line_of, npudbg, sql
+
+from npudbg.frontends.native.symbols import short_name
 
 BUGS = PROGRAMS / "bugs.cpp"
 
@@ -148,3 +151,34 @@ def test_threads_are_seen_when_only_a_library_of_the_program_links_with_the_tool
     subprocess.run(["cc", "host.c", library, "-o", "host"], check=True)
     assert_clean("-o", "host.db", "./host")
     assert sql("host.db", "SELECT value FROM meta WHERE key = 'thread_order'") == []
+
+
+def test_the_habits_of_real_programs_are_clean(toolkit):
+    assert "done" in assert_clean(toolkit.compile(PROGRAMS / "habits.cpp", "-g", "-fopenmp"))
+
+
+def test_other_schedules_are_explored(bugs):
+    result = json.loads(npudbg("check", "--json", "--explore", 1, bugs, "none").stdout)
+    assert result["exploration"]["seeds"] == [1]
+    assert result["exploration"]["changed"] == []
+
+
+def test_gnus_tools_alone_give_the_same_stacks(race, bugs, tmp_path, monkeypatch):
+    for tool in ("addr2line", "objcopy", "nm"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert places(findings(bugs, "race")[0]) == places(findings(race)[0])
+
+
+@pytest.mark.parametrize(
+    ("signature", "name"),
+    [
+        ("void ns::Pool<int, std::pair<a, b> >::take<3>(int (*)(char)) const", "ns::Pool::take"),
+        ("(anonymous namespace)::load(std::string const&) [clone .cold]", "load"),
+        ("main::{lambda(int)#2}::operator()(int) const", "main::lambda"),
+        ("Tensor::operator<(Tensor const&)", "Tensor::operator<"),
+        ("Buffer::~Buffer()", "Buffer::~Buffer"),
+    ],
+)
+def test_a_function_is_shown_by_its_short_name(signature, name):
+    assert short_name(signature) == name
