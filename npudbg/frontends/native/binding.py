@@ -48,7 +48,7 @@ def _argument(function: Function, parameter: Parameter) -> native.Argument:
 
 def _not_simulated(name: str, me: HostThread, *_: object) -> NoReturn:
     why = f"{name} is not simulated by npudbg"
-    me.cluster.tell(f"{why}, so it fails. docs/native.md lists the calls that are.")
+    me.cluster.tell(f"{why}, so it fails. docs/native-calls.md lists the calls that are.")
     me.cluster.recording.meta("unsupported_call", name)
     raise NpuError(Code.API_NOT_SUPPORT, why)
 

@@ -13,15 +13,12 @@ from npudbg._core import guard, stacks
 from npudbg._core.calls import Gate, active_gate, when_inactive
 from npudbg.errors import NpudbgError
 from npudbg.frontends.native.symbols import Symbols
+from npudbg.runtime.host import unrecorded
 from npudbg.runtime.host.entries import needed_gate
-from npudbg.runtime.host.lifetime import LifelongSimulation
-from npudbg.settings.options import Options, chip_with
 from npudbg.text import plain_lines
 
 _WORD = ctypes.c_uint64
 _RUN_FUNCTION = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)
-_DEVICES_VARIABLE = "NPUDBG_DEVICES"
-_CHIP_VARIABLE = "NPUDBG_CHIP"
 
 
 class Switches(ctypes.Structure):
@@ -43,16 +40,9 @@ def interrupt_again() -> None:
     _thread.interrupt_main()
 
 
-def _unrecorded_options() -> Options:
-    """Return the options of a program that npudbg did not start. It is neither recorded nor checked."""
-    chip = chip_with(os.environ[_CHIP_VARIABLE]) if os.environ.get(_CHIP_VARIABLE) else chip_with()
-    devices = os.environ.get(_DEVICES_VARIABLE, "")
-    return Options(chip, int(devices) if devices.isdecimal() else 1, checks=False)
-
-
 def _gate(_: str = "") -> Gate:
     """Return the gate of the run that this process is part of. With no run, it gets a simulation of its own."""
-    return needed_gate() or LifelongSimulation(_unrecorded_options(), None).simulation.cluster.gate
+    return needed_gate() or unrecorded.start()
 
 
 def connected(is_native: bool, switches_address: int, run_function: int, set_in_runtime: int) -> None:

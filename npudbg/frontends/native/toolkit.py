@@ -94,6 +94,7 @@ def _links(headers: list[Header]) -> dict[str, str]:
     links = {f"lib64/lib{name}.so": _LIBRARY for name in sorted(names) if f"lib{name}.so" != _LIBRARY}
     links |= {"lib64/stub": ".", "devlib": "lib64", "pkg_inc": "include", "bin/setenv.bash": "../set_env.sh"}
     links |= {"bin/npudbg-c++": "npudbg-cc"}
+    links |= {f"python/site-packages/{name}": str(_HERE.parent / "standins" / name) for name in ("acl.py", "torch_npu")}
     for mirror in _MIRRORS:
         links |= {f"{mirror}/{name}": f"../{name}" for name in ("include", "lib64", "devlib", "pkg_inc", "bin")}
     return links

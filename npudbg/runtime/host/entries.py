@@ -15,6 +15,8 @@ def needed_gate() -> Gate | None:
     """Return the active gate. In a process that a recorded program started, the first need starts a simulation."""
     if calls.active_gate() is None and RUN_FOLDER in os.environ:
         import_module("npudbg.runner.joining").join_the_run()
+    if calls.active_gate() is None and "NPUDBG_TOOLKIT" in os.environ:  # The shell has sourced set_env.sh.
+        import_module("npudbg.runtime.host.unrecorded").start()
     return calls.active_gate()
 
 

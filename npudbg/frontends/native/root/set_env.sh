@@ -3,6 +3,7 @@
 
 ASCEND_HOME_PATH=@ROOT@
 export ASCEND_HOME_PATH
+export NPUDBG_TOOLKIT="$ASCEND_HOME_PATH"
 export ASCEND_INSTALL_PATH="$ASCEND_HOME_PATH"
 export ASCEND_TOOLKIT_HOME="$ASCEND_HOME_PATH"
 export ASCEND_CUSTOM_PATH="$ASCEND_HOME_PATH"
@@ -24,4 +25,5 @@ npudbg_prepend PATH "$ASCEND_HOME_PATH/bin"
 npudbg_prepend LD_LIBRARY_PATH "$ASCEND_HOME_PATH/lib64"
 npudbg_prepend LIBRARY_PATH "$ASCEND_HOME_PATH/lib64"
 npudbg_prepend CMAKE_PREFIX_PATH "$ASCEND_HOME_PATH"
+npudbg_prepend PYTHONPATH "$ASCEND_HOME_PATH/python/site-packages"
 unset -f npudbg_prepend
