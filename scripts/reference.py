@@ -12,6 +12,7 @@ from npudbg.cli import root
 from npudbg.debugger.commands import COMMANDS
 from npudbg.diagnosis import kinds
 from npudbg.frontends.acl import build
+from npudbg.frontends.native import catalog
 from npudbg.kernels.registry import OPERATORS
 from npudbg.kernels.tile import language
 from npudbg.kernels.tile.builtin import LIMITS
@@ -77,6 +78,17 @@ def acl_calls() -> str:
     )
 
 
+def c_calls() -> str:
+    """List the functions of each header. aclnn's operators, which have a header each, have a table of their own."""
+    rows = []
+    for header in catalog.all_headers():
+        if header.functions and not header.is_private and not header.path.startswith("aclnnop/"):
+            simulated = sorted(one.name for one in header.functions if one.body)
+            others = sorted(one.name for one in header.functions if not one.body)
+            rows.append((f"`{header.path}`", ", ".join(simulated), ", ".join(others)))
+    return table(("Header", "Simulated", "Fails by name"), rows)
+
+
 def _types_in_a_word(dtypes: Iterable[str]) -> str:
     if "bool" in dtypes:
         return "all"
@@ -121,7 +133,7 @@ def recipes() -> str:
 PARTS = {
     part.__name__: part
     for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults, finding_kinds)
-} | {part.__name__: part for part in (tile_calls, tiled_operators, recipes)}
+} | {part.__name__: part for part in (c_calls, tile_calls, tiled_operators, recipes)}
 
 
 def regenerated(text: str) -> str:

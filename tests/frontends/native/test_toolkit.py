@@ -1,13 +1,15 @@
 """The toolkit as builds find it: its scripts, headers and libraries."""
 
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-from support import npudbg
+from support import NPUDBG, ROOT, npudbg
 
 from npudbg.errors import NpudbgError
 from npudbg.frontends.native import catalog
@@ -81,3 +83,21 @@ def test_no_shared_python_gets_a_message_that_says_what_to_install(monkeypatch):
 def test_the_compiler_wrapper_keeps_lines_in_a_stripped_build(toolkit):
     Path("empty.c").write_text("int main(void) { return 0; }\n")
     assert ".debug_line" in shell(f"{toolkit.root}/bin/npudbg-cc -s -O2 empty.c -o empty && readelf -S empty")
+
+
+def test_python_in_a_shell_that_sourced_the_script_just_runs(toolkit):
+    program = "import acl; print(acl.rt.get_device_count())"
+    assert shell(f". {toolkit.root}/set_env.sh; NPUDBG_DEVICES=2 {sys.executable} -c '{program}'") == "(2, 0)\n"
+
+
+def test_the_docs_take_a_cmake_project_from_its_build_to_its_race(toolkit, monkeypatch):
+    page = (ROOT / "docs/native.md").read_text()
+    shutil.copytree(ROOT / "npudbg/demos/cpp_race", ".", dirs_exist_ok=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(toolkit.root.parents[2]))
+    monkeypatch.setenv("PATH", str(Path(NPUDBG).parent), prepend=os.pathsep)
+    printed = " ".join(shell("".join(re.findall("```sh\n(.*?)```", page, re.DOTALL))).split())
+    (quoted,) = re.findall("```text\n(.*?)```", page, re.DOTALL)
+    for part in quoted.split("..."):
+        assert " ".join(part.split()) in printed
+    assert "Written by task 2 (H2D) at main.cpp:52" in printed
+    assert printed.endswith("Found nothing.")
