@@ -81,7 +81,7 @@ class Caller:
     def argument(self, function, parameter, address):
         """Return one argument. `address` is a buffer that it may use."""
         letter = letter_of(parameter.c_type)
-        if any(other.count == parameter.name for other in function.parameters):
+        if any(other.counted_by == parameter.name for other in function.parameters):
             return ctypes.c_uint64(self.rng.choice([0, 1, 1, 2, 2, 2, 3, 4, 16]))
         if parameter.role:
             return ctypes.c_void_p(self.filled(address, parameter.c_type, 16) if self.rng.random() < 0.95 else 0)

@@ -42,7 +42,7 @@ def launch_entry(name: str, body: Body, style: Style, signature: str | None) -> 
 
 def _python_letter(parameter: Parameter) -> str:
     letter = letter_of(parameter.c_type)
-    if parameter.count:
+    if parameter.counted_by:
         return "Q" if letter == "q" else "L"
     return _PYTHON_LETTERS[letter]
 

@@ -40,7 +40,7 @@ def _argument(function: Function, parameter: Parameter) -> native.Argument:
         letter,
         ctypes.sizeof(ctype_of(parameter.c_type)),
         parameter.role is not None or letter == STRUCT,
-        -1 if parameter.count is None else names.index(parameter.count),
+        -1 if parameter.counted_by is None else names.index(parameter.counted_by),
         parameter.is_optional,
         Layout(parameter.c_type) if letter == STRUCT else program.ProgramFunction if letter == FUNCTION else None,
     )

@@ -65,7 +65,7 @@ class Parameter(NamedTuple):
     c_type: str
     """The type of the value. If there is a `role`, that is the type pointed to."""
     role: str | None
-    count: str | None
+    counted_by: str | None
     is_optional: bool
 
 
@@ -118,7 +118,7 @@ class Function:
     @property
     def inputs(self) -> list[Parameter]:
         """The parameters that the body gets."""
-        counts = {one.count for one in self.parameters if one.role == "in"}
+        counts = {one.counted_by for one in self.parameters if one.role == "in"}
         return [one for one in self.parameters if one.role != "out" and one.name not in counts]
 
     @property

@@ -20,9 +20,9 @@ _HERE = Path(__file__).parent
 _LIBRARY = "libascendcl.so"
 """The one real library. It has every function, and the other names are links to it."""
 _SOURCES = "src"
-_OTHER_LIBRARIES = "acl_cblas acl_dvpp acl_retr ascend_hal ascendalog c_sec error_manager mmpa unified_dlog"
+_OTHER_LIBRARIES = "acl_dvpp acl_retr ascend_hal ascendalog c_sec error_manager mmpa unified_dlog"
 """Names that builds link with, whether or not they call anything of them."""
-_MIRRORS = (f"{platform.machine()}-linux", "runtime", "acllib", "compiler", "fwkacllib", "toolkit")
+_MIRRORS = (f"{platform.machine()}-linux", "runtime", "acllib", "compiler", "fwkacllib", "toolkit", "tools")
 """The folders in which other releases keep `include` and `lib64`."""
 _FLAGS = ("-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fexceptions", "-pthread", "-U_FORTIFY_SOURCE")
 
@@ -74,7 +74,7 @@ def _files(headers: list[Header]) -> dict[str, str]:
 
 
 def _compile(root: Path) -> None:
-    command = [*compiler("C"), *_FLAGS, "-I", root / "include"]
+    command: list[str | Path] = [*compiler("C"), *_FLAGS, "-I", root / "include"]
     sources = sorted((root / _SOURCES).glob("*.c"), key=lambda source: -source.stat().st_size)
     objects = [source.with_suffix(".o") for source in sources]
     # The stubs only pass their arguments on, and would take ten times as long to optimise.
@@ -82,7 +82,12 @@ def _compile(root: Path) -> None:
         [*command, "-O0" if source.stem == "stubs" else "-O2", "-c", source, "-o", source.with_suffix(".o")]
         for source in sources
     )
-    linking = ["-shared", f"-Wl,-soname,{_LIBRARY},-z,nodelete,-z,now", "-o", root / "lib64" / _LIBRARY]
+    linking: list[str | Path] = [
+        "-shared",
+        f"-Wl,-soname,{_LIBRARY},-z,nodelete,-z,now",
+        "-o",
+        root / "lib64" / _LIBRARY,
+    ]
     run_compilers([[*command, *linking, *objects, "-ldl", "-lrt"]])
     for path in objects:
         path.unlink()
@@ -92,11 +97,19 @@ def _links(headers: list[Header]) -> dict[str, str]:
     """Return where each symbolic link leads."""
     names = {name for header in headers for name in header.libraries.split()} | set(_OTHER_LIBRARIES.split())
     links = {f"lib64/lib{name}.so": _LIBRARY for name in sorted(names) if f"lib{name}.so" != _LIBRARY}
-    links |= {"lib64/stub": ".", "devlib": "lib64", "pkg_inc": "include", "bin/setenv.bash": "../set_env.sh"}
+    links |= {
+        "lib64/stub": ".",
+        "lib": "lib64",
+        "devlib": "lib64",
+        "pkg_inc": "include",
+        "bin/setenv.bash": "../set_env.sh",
+    }
     links |= {"bin/npudbg-c++": "npudbg-cc"}
     links |= {f"python/site-packages/{name}": str(_HERE.parent / "standins" / name) for name in ("acl.py", "torch_npu")}
     for mirror in _MIRRORS:
-        links |= {f"{mirror}/{name}": f"../{name}" for name in ("include", "lib64", "devlib", "pkg_inc", "bin")}
+        links |= {
+            f"{mirror}/{name}": f"../{name}" for name in ("include", "lib64", "devlib", "pkg_inc", "bin", "tikcpp")
+        }
     return links
 
 
@@ -131,5 +144,5 @@ def executable_of(source: Path) -> Path:
     def build(folder: Path) -> None:
         run_compilers([[*compiler("C++"), source, "-o", folder / source.stem, *flags]])
 
-    inputs = [str(source), source.read_bytes(), *flags]
+    inputs: list[str | bytes] = [str(source), source.read_bytes(), *flags]
     return built_folder("program", f"{source.parent.name}/{source.name}", inputs, build) / source.stem

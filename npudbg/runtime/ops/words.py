@@ -17,7 +17,6 @@ from npudbg.runtime.device.plans import Plans, control_work
 from npudbg.runtime.ops import copies, streams
 from npudbg.runtime.ops.recorded import operation
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.devices import Device
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import work_of
@@ -54,7 +53,7 @@ def number_at(me: HostThread, place: Place, size_bytes: int) -> memoryview:
     if device is None or device.memory.first_unmapped(place.address or 0, size_bytes) is not None:
         code = Code.INVALID_PARAM if place.is_null else Code.PARAM_INVALID
         raise NpuError(code, f"the pointer does not lead to {size_bytes} bytes of device memory")
-    return cast(Device, device).memory.view(place.address or 0, size_bytes)
+    return device.memory.view(place.address or 0, size_bytes)
 
 
 def _word_at(me: HostThread, place: Place) -> _Word:

@@ -9,11 +9,12 @@ from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
 
 _ANY_KIND = 8
+_OWN_CODES: dict[int, int] = {Code.INVALID_PARAM: Code.PARAM_INVALID, Code.API_NOT_SUPPORT: Code.FEATURE_NOT_SUPPORT}
 
 
 def _own_code(code: int) -> int:
     """Return the code of this layer for one of the layer above, which checks its arguments first."""
-    return {Code.INVALID_PARAM: Code.PARAM_INVALID, Code.API_NOT_SUPPORT: Code.FEATURE_NOT_SUPPORT}.get(code, code)
+    return _OWN_CODES.get(code, code)
 
 
 def _copy(me: HostThread, dst: Place, room: int, src: Place, count: int, kind: int, stream: int | None = None) -> None:

@@ -6,7 +6,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.frontends.native.declarations import Header
 from npudbg.frontends.native.headers import ACL
 
-Result = IntEnum(  # type: ignore[misc]
+Result = IntEnum(
     "Result",
     "PARA PTR MEMORY INTERNAL NOT_SUPPORT NOT_FOUND UNAVAIL SYSCALL TIMEOUT OPEN_FILE_FAILURE TCP_CONNECT ROCE_CONNECT "
     "TCP_TRANSFER ROCE_TRANSFER RUNTIME DRV PROFILING CCE NETWORK AGAIN REMOTE SUSPENDING OPRETRY_FAIL OOM",
