@@ -10,7 +10,7 @@ from npudbg.formats.chrome import ChromeReader
 from npudbg.formats.collectives import Collectives, read_communication
 from npudbg.formats.files import Progress, Source
 from npudbg.formats.inputs import OF_NO_KNOWN_KIND
-from npudbg.formats.logs import LogReader
+from npudbg.formats.logs.reader import LogReader
 from npudbg.formats.run_info import read_info
 from npudbg.formats.runs import Run, runs_of
 from npudbg.formats.snapshot_history import DeviceHistory

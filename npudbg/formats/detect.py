@@ -2,9 +2,9 @@
 
 import re
 
-from npudbg.formats import memory_messages
 from npudbg.formats.files import HEAD_BYTES, Refusal, Source, tidied
 from npudbg.formats.headers import find_header
+from npudbg.formats.logs import memory_messages
 from npudbg.trace.format import is_trace
 
 LOG_MARKS = re.compile(

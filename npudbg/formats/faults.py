@@ -2,7 +2,7 @@
 
 from npudbg.diagnosis import logged
 from npudbg.formats.builder import Builder
-from npudbg.formats.logged_faults import Fault
+from npudbg.formats.logs.fault import Fault
 from npudbg.formats.tensor_dump import Dump
 from npudbg.trace.importing.records import LoggedFault
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from npudbg.formats import memory_messages
 from npudbg.formats.files import Source
-from npudbg.formats.logged_faults import CONSEQUENCE_CODES, Fault, extend_with_new, merged
-from npudbg.formats.memory_messages import MemoryMessage
+from npudbg.formats.logs import memory_messages
+from npudbg.formats.logs.fault import CONSEQUENCE_CODES, Fault, extend_with_new, merged
+from npudbg.formats.logs.memory_messages import MemoryMessage
 
 _LONGEST_LINE = 20_000
 _MOST_FAULTS = 1000
