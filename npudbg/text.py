@@ -90,6 +90,21 @@ def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[: _MOST_LISTED - 1])} and {len(items) - _MOST_LISTED + 1:,} more"
 
 
+def ranks_text(ranks: Iterable[int], most_runs: int = 8) -> str:
+    """Return ranks as in `rank 3` or `ranks 0–5, 7`."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most_runs]]
+    rest = sum(map(len, runs[most_runs:]))
+    more = f" and {rest:,} more" if rest else ""
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}{more}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the nearest known word, or an empty text if none is near."""
     by_lower = {name.lower(): name for name in known}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
+from npudbg.analysis import wait_graph
 from npudbg.analysis.caveats import caveats_of
 from npudbg.analysis.dumps import Dump, role_of
 from npudbg.analysis.memory.report import blame
@@ -12,11 +13,17 @@ from npudbg.analysis.state import RESOURCE_NOUNS
 from npudbg.analysis.statistics import Statistics, describe, number
 from npudbg.analysis.workers import workers_of
 from npudbg.diagnosis.codes import meaning
-from npudbg.text import counted, duration, plain, size
+from npudbg.diagnosis.failures import ON_THE_DEVICE
+from npudbg.text import counted, duration, listed, plain, ranks_text, size
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Frame
 
+WAITS_TITLE = "Who waits for whom"
+LOG_TITLE = "The log's lines"
 _MOST_WAITERS_SHOWN = 8
+_MOST_LOGGED_FRAMES = 8
+_MOST_LOG_LINES = 5
+_LONGEST_LOG_LINE = 240
 _CAVEATS_ON_FAULTS = ("interrupted", "unfinished", "abrupt-exit", "missing-trace", "process-interrupted")
 """The kinds of caveats under which a fault may have gone unrecorded."""
 
@@ -212,44 +219,85 @@ def _state_sections(dump: Dump) -> list[Section]:
     ]
 
 
+def _known(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
+
+
 def _logged_place(dump: Dump) -> Iterator[Line]:
-    ids = {"device": dump["device"], "stream": dump["stream"], "hardware task": dump["task"]}
-    if place := ", ".join(f"{name} {value}" for name, value in ids.items() if value is not None):
+    if place := _known({"device": dump["device"], "stream": dump["stream"], "hardware task": dump["task"]}):
         yield Line(f"{dump['kernel']} on {place}" if dump["kernel"] else place, dump["task_id"])
+    if chip := _known({"physical chip": dump["chip_id"], "die": dump["die_id"]}):
+        yield Line(chip)
     if dump["cores"]:
         yield Line(f"{dump['core_kind'] or 'core'} {_listed(dump['cores'])}")
     if dump["pc_start"] and dump["pc_current"]:
         yield Line(f"at pc {dump['pc_current']}, in a kernel that starts at {dump['pc_start']}")
+    if dump["group"]:
+        yield Line(f"group {dump['group']}" + (f", of {dump['group_size']:,} ranks" if dump["group_size"] else ""))
+    if dump["operator"] and dump["operator"] != dump["collective"]:
+        yield Line(f"{'surfaced at' if dump['kind'] in ON_THE_DEVICE else 'in'} {dump['operator']}")
     if dump["line"]:
         when = f", at {dump['logged_at']}" if dump["logged_at"] else ""
         yield Line(f"{dump['file']}, line {dump['line']}{when}")
-    reporters = {"rank": dump["ranks"], "device": dump["devices"]}
-    if named := [f"{noun} {_listed(numbers)}" for noun, numbers in reporters.items() if numbers]:
-        yield Line(f"reported by {'; '.join(named)}")
+    reporters = [ranks_text(dump["ranks"])] if dump["ranks"] else []
+    for noun, numbers in (("device", dump["devices"]), ("process", dump["pids"])):
+        if numbers:
+            reporters.append(f"{noun} {listed([str(number) for number in numbers])}")
+    if reporters:
+        yield Line(f"reported by {'; '.join(reporters)}")
     if dump["dump_file"] and not dump["dump"]:
         yield Line(f"Its tensors were dumped. Give this file beside the log: {dump['dump_file']}")
 
 
+def _suspects(dump: Dump) -> Iterator[Line]:
+    if dump["suspect_ranks"]:
+        yield Line(f"{ranks_text(dump['suspect_ranks'])}: {dump['suspicion']}")
+    if dump["guilty_card"]:
+        yield Line(
+            f"HCCL's heartbeat names the card {dump['guilty_card']}" + (f": {dump['guilt']}" if dump["guilt"] else "")
+        )
+    elif dump["kind"] in ("collective-timeout", "link-timeout") and not (dump["suspect_ranks"] or dump["caused_by"]):
+        yield Line(
+            "These files do not tell. Give the logs of all ranks: the one that reports no timeout is the suspect."
+        )
+
+
 def _logged_sections(dump: Dump) -> list[Section]:
-    sections = _verdict_sections(dump["out_of_memory"]) if dump["out_of_memory"] else []
     logged_tensors = [
         Line(f"{name} {tensor['dtype']}{tensor['shape']} {tensor['format']} at {tensor['address']}")
         for name, tensor in dump["tensors"].items()
     ]
-    sections += [
+    vendors = {"Possible cause": dump["possible_cause"], "Solution": dump["solution"]}
+    sections = (
+        _verdict_sections(dump["out_of_memory"]) if dump["out_of_memory"] else [("What to do", [Line(dump["advice"])])]
+    )
+    return [
+        *sections,
+        ("Suspects", list(_suspects(dump))),
+        (WAITS_TITLE, [Line(text) for text in wait_graph.as_tree(dump["waits"], dump["suspect_ranks"])]),
         ("Where", list(_logged_place(dump))),
+        ("Called at", _stack(dump, (dump["launch_stack"] or [])[:_MOST_LOGGED_FRAMES])),
+        ("Surfaced at", _stack(dump, (dump["report_stack"] or [])[:_MOST_LOGGED_FRAMES])),
         ("The codes", [Line(text) for text in dump["explanations"]]),
+        ("The log suggests", [Line(f"{name}: {text}") for name, text in vendors.items() if text]),
         ("Operands", list(_operands(dump)) or logged_tensors),
+        (LOG_TITLE, [Line(_log_line(one)) for one in dump["log_lines"][:_MOST_LOG_LINES]]),
+        # A fault that only a dump file tells of has no line in a log.
+        ("What a log cannot tell", [Line(text) for text in dump["cannot_tell"] if dump["line"]]),
     ]
-    if dump["line"]:  # A fault that only a dump file tells of has no line in a log.
-        sections.append(("What a log cannot tell", [Line(text) for text in dump["cannot_tell"]]))
-    return sections
+
+
+def _log_line(line: dict[str, Any]) -> str:
+    text = line["text"] if len(line["text"]) <= _LONGEST_LOG_LINE else f"{line['text'][:_LONGEST_LOG_LINE]}…"
+    return f"{line['line']}: {text}"
 
 
 def no_fault(trace: Trace) -> str:
     """Return what to say of a trace that has no dump."""
     if "log" in trace.meta.get("imported", "").split():
         return "The log tells of no fault. Those are in the debug plog, not the run plog."
+    if "flight_recorder" in trace.meta.get("imported", "").split():
+        return "In these dumps of the flight recorder, every collective has finished."
     if trace.is_imported:
         return "These files hold no fault. Open the run's log."
     with workers_of(trace) as workers:
@@ -315,6 +363,8 @@ def all_as_text(dumps: list[Dump], markdown: bool) -> Iterator[str]:
             first = first_with.setdefault((dump["kernel"], dump["message"]), dump)
             if first is not dump:
                 place = next(_logged_place(dump), Line("")).text
+                if dump["ranks"]:
+                    place += f" ({ranks_text(dump['ranks'])})"
                 yield plain(f"Fault {dump['id']} is the same as fault {first['id']}: {place}")
                 continue
             if len(first_with) > 1:

@@ -190,6 +190,8 @@ def _common_part(trace: Trace, error: Error, caused_by: int | None, stack_id: in
         "events": state.events_at(trace, before),
         "pools": state.pools_at(trace, before),
         "out_of_memory": None,
+        "operator": trace.name(report.name_id) if report else None,
+        "suspect_ranks": [],
     }
 
 
@@ -229,6 +231,7 @@ def _fault_dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
         "forward_stack": trace.stack_json(launch.forward_stack_id) or None,
         "kernel": launch.plan.name,
         "op_type": launch.plan.op_type,
+        "operator": launch.plan.op_type,
         "core": core,
         "instruction": instruction,
         "error_bits": error_bits,
@@ -244,7 +247,10 @@ def _fault_dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
 
 def _logged_dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
     dumped_task = trace.task(error.task_id)
-    return logged_dumps.logged_dump(trace, error) | {
+    logged = logged_dumps.logged_dump(trace, error)
+    if caused_by:
+        logged["advice"] = f"Mend fault {caused_by} first. This one only follows from it."
+    return logged | {
         "role": role_of(error.id, caused_by),
         "caused_by": caused_by,
         "operands": _operands(trace, dumped_task) if dumped_task else [],

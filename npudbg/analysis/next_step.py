@@ -23,12 +23,12 @@ def next_step(dump: Dump) -> str:
         return str(dump["out_of_memory"]["advice"])
     if dump["caused_by"]:
         return f"Mend fault {dump['caused_by']} first. This one only follows from it."
-    if dump["source"] == "measured":
+    if "cannot_tell" in dump:
         if dump.get("dump_file") and not dump.get("dump"):
             return "Open the tensor dump named below together with this log, to see the kernel's inputs."
         if dump["task_id"]:
             return "Press x to inspect the inputs that the card dumped."
-        return "Run the program under `npudbg check` to find the line, or on the card with ASCEND_LAUNCH_BLOCKING=1."
+        return str(dump["advice"])
     if dump["fatal"]:
         return "The device has stopped, so a retry is in vain. Reset it, make new streams, and do the work again."
     if dump["written_by"]:

@@ -253,11 +253,29 @@ class AclnnCode(IntEnum):
     INNER_OPP_KERNEL_PKG_NOT_FOUND = 561112
 
 
+_ACLNN_MEANINGS = {
+    AclnnCode.PARAM_NULLPTR: "an argument of an operator is null",
+    AclnnCode.PARAM_INVALID: "an argument of an operator is invalid",
+    AclnnCode.RUNTIME_ERROR: "a runtime call inside an operator failed",
+    AclnnCode.INNER: "internal error of an operator",
+    AclnnCode.INNER_INFERSHAPE_ERROR: "the shapes of an operator's outputs could not be inferred",
+    AclnnCode.INNER_TILING_ERROR: "an operator's tiling failed",
+    AclnnCode.INNER_FIND_KERNEL_ERROR: "no kernel was found for an operator",
+    AclnnCode.INNER_CREATE_EXECUTOR: "an operator's executor could not be made",
+    AclnnCode.INNER_NULLPTR: "a null pointer inside an operator",
+    AclnnCode.INNER_OPP_PATH_NOT_FOUND: "the path of the operator package is not set",
+    AclnnCode.INNER_OPP_KERNEL_PKG_NOT_FOUND: "the package of kernels is not installed",
+}
+_MEANINGS: dict[int, str] = {code.value: code.meaning for code in Code}
+_MEANINGS |= {code.value: text for code, text in _ACLNN_MEANINGS.items()}
+
+
+def is_known(code: int) -> bool:
+    return code in _MEANINGS
+
+
 def meaning(code: int | None) -> str:
-    try:
-        return "no code given" if code is None else Code(code).meaning
-    except ValueError:
-        return "unknown error"
+    return "no code given" if code is None else _MEANINGS.get(code, "a code that npudbg has no words for")
 
 
 def fault_code(resource: str | None, timed_out: bool) -> Code:

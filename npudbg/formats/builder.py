@@ -58,7 +58,9 @@ class Builder(TraceBuilder):
 
     def add_processes(self, runs: list[Run]) -> None:
         """Give each run that has a profile or a snapshot a process, in the order of their ranks."""
-        profiled = [run for run in runs if any(source.kind not in ("log", "dump") for source in run.sources)]
+        profiled = [
+            run for run in runs if any(source.kind not in ("log", "dump", "flight_recorder") for source in run.sources)
+        ]
         for run in sorted(profiled, key=lambda run: math.inf if run.rank is None else run.rank):
             run.process_id = self.add_process(run.rank)
 

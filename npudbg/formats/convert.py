@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from npudbg.errors import NpudbgError
 from npudbg.formats import faults, memory_totals, profiler_db, snapshot, summaries, tensor_dump
 from npudbg.formats.archives import unpacked
 from npudbg.formats.builder import Builder, Level
@@ -10,6 +11,7 @@ from npudbg.formats.chrome import ChromeReader
 from npudbg.formats.collectives import Collectives, read_communication
 from npudbg.formats.files import Progress, Source
 from npudbg.formats.inputs import OF_NO_KNOWN_KIND
+from npudbg.formats.logs.flight_recorder import FlightRecorders
 from npudbg.formats.logs.reader import LogReader
 from npudbg.formats.run_info import read_info
 from npudbg.formats.runs import Run, runs_of
@@ -57,7 +59,8 @@ class Import:
         self._progress = progress
         self._staging = Staging(folder)
         self._collectives = Collectives()
-        self._logs = LogReader()
+        self._logs = LogReader(self.builder)
+        self._recorders = FlightRecorders(self.builder)
         self._histories: list[DeviceHistory] = []
         self._dumps: list[tensor_dump.Dump] = []
         self._read_bytes = 0
@@ -86,7 +89,9 @@ class Import:
             case "snapshot":
                 self._histories += snapshot.read_snapshot(builder, run, source)
             case "log":
-                builder.note(source, "read", "lines", self._logs.read(source))
+                self._logs.read(source)
+            case "flight_recorder":
+                self._recorders.read(source)
             case "dump":
                 self._dumps.append(tensor_dump.read_dump(builder, run, source))
             case _:
@@ -128,7 +133,7 @@ class Import:
         timeline.write(origin_ns, lambda done: self._show("writing", done, self._staging.count))
         for run in self.runs:
             summaries.write_steps(builder, run, origin_ns)
-        faults_and_dumps = faults.join(self._logs.merged(), self._dumps)
+        faults_and_dumps = faults.join(self._logs.merged(self._recorders.fault()), self._dumps)
         tensor_dump.write_dumps(builder, self._dumps, origin_ns)
         faults.write_faults(builder, faults_and_dumps)
         self._note_renumbered_devices()
@@ -155,6 +160,8 @@ def convert(sources: list[Source], target: Path, title: str, progress: Progress)
         job = Import(sources, folder, progress)
         try:
             job.read()
+            if not any(source.is_read for source in read):
+                raise NpudbgError(f"{read[0].name} cannot be read: {read[0].reason}. Copy it again.")
             job.write(title)
         except OverflowError:
             raise read[0].refuse("holds a number that does not fit into 64 bits") from None

@@ -4,22 +4,17 @@ import re
 
 from npudbg.formats.files import HEAD_BYTES, Refusal, Source, tidied
 from npudbg.formats.headers import find_header
-from npudbg.formats.logs import memory_messages
+from npudbg.formats.logs.recognising import FLIGHT_RECORDER_MARKS, LOG_MARKS, tells_of_a_failure
 from npudbg.trace.format import is_trace
 
-LOG_MARKS = re.compile(
-    r"^\[[A-Z]+\] ?[A-Z_]+\(\d+,[^)]*\):\d{4}-|\bE[A-Z][0-9]{4}\b[:\[)]|fault kernel_name|The error from device|"
-    rf"{memory_messages.MARK}|PTA call acl api|runtime result ?=|retCode=0x|"
-    r"(?:error code|ErrCode|failed)(?: is|:|=) ?[125]0[07]\d{3}\b",
-    re.MULTILINE,
-)
 _JSON_START = re.compile(r'^[ \t]*(\[\s*\{|\{\s*")', re.MULTILINE)
 _JSON_MARKS = {
     "chrome": r'"traceEvents"\s*:|"ph"\s*:\s*"|"deviceProperties"\s*:',
+    "flight_recorder": r'"(pg_config|collective_seq_id)"\s*:',
     "communication": r'"Communication Time Info"|"(p2p|collective)"\s*:\s*\{',
     "run_info": r'"platform_version"\s*:|"DeviceInfo"\s*:|"experimental_config"\s*:',
 }
-_LOG_NAME = re.compile(r"\.(log|txt|out|err)$", re.IGNORECASE)
+_LOG_NAME = re.compile(r"\.(log|txt|out|err)(\.\d+)?$|^(std(out|err)|workerlog\.\d+)$", re.IGNORECASE)
 _TABLE_NAME = re.compile("op_summary|kernel_details|task_time|op_statistic|operator_memory|memory_record")
 _OTHER_ARCHIVE_MARKS = {"7z": b"7z\xbc\xaf", "RAR": b"Rar!", "Zstandard": b"\x28\xb5\x2f\xfd"}
 _OLD_WORKBOOK_MARK = b"\xd0\xcf\x11\xe0"
@@ -34,7 +29,7 @@ def _binary_kind(head: bytes) -> str | None:
     if re.match(rb"ustar(\0|  \0)", head[257:]):
         return "tar"
     if re.match(rb"\x80[\x02-\x05]", head):  # A pickle starts with the number of its protocol.
-        return "snapshot"
+        return "flight_recorder" if FLIGHT_RECORDER_MARKS.search(head) else "snapshot"
     header_bytes = int.from_bytes(head[:8], "little")
     starts_with_version = re.match(rb"\n[\x01-\x08]\d\.\d", head[8:])
     return "dump" if 0 < header_bytes < 1 << 26 and starts_with_version else None
@@ -66,7 +61,7 @@ def _text_kind(source: Source, is_given: bool) -> str | None:
     header = find_header(lines)
     if header and not header.missing:
         return header.kind
-    if LOG_MARKS.search(text):
+    if LOG_MARKS.search(text) and source.path.suffix != ".py":
         return "log"
     if json_kind:
         first_line = text.partition("\n")[0]
@@ -75,8 +70,8 @@ def _text_kind(source: Source, is_given: bool) -> str | None:
         return "chrome"  # A timeline may have a long header before its first event.
     if header and (is_given or _TABLE_NAME.match(source.path.name)):
         raise source.refuse(f"looks like a table of the kind {header.kind}, but has no column {header.missing!r}")
-    if is_given or _LOG_NAME.search(source.unpacked_name):
-        return "log" if any(map(LOG_MARKS.search, source.lines())) else None
+    if (is_given and source.path.suffix != ".py") or _LOG_NAME.search(source.unpacked_name):
+        return "log" if tells_of_a_failure(source) else None
     return None
 
 

@@ -35,7 +35,9 @@ def join(faults: list[Fault], dumps: list[Dump]) -> list[tuple[Fault, Dump | Non
     for dump in unclaimed:
         if dump.is_exception:
             file = dump.source.path.name
-            fault = Fault(line=0, file=file, device=dump.device, stream=dump.stream, task=dump.task, kernel=dump.name)
+            fault = Fault(
+                0, file, "kernel-fault", device=dump.device, stream=dump.stream, task=dump.task, kernel=dump.name
+            )
             pairs.append((fault, dump))
     return pairs
 
@@ -44,10 +46,9 @@ def write_faults(builder: Builder, pairs: list[tuple[Fault, Dump | None]]) -> No
     for fault, dump in pairs:
         details = fault.details()
         details["dump"] = dump.source.path.name if dump else None
-        details["is_consequence"] = fault.is_consequence
         builder.add_logged_fault(
             LoggedFault(
-                code=next(iter(fault.codes), None),
+                code=fault.code,
                 message=logged.headline(details),
                 details=details,
                 device=next(iter(fault.devices), None) if fault.device is None else fault.device,

@@ -20,7 +20,13 @@ from npudbg.text import encoding_of, size
 
 PIECE_BYTES = 1 << 20
 HEAD_BYTES = 1 << 16
-LARGEST_BYTES_BY_KIND = {"snapshot": 4 << 30, "dump": 8 << 30, "communication": 1 << 30, "run_info": 64 << 20}
+LARGEST_BYTES_BY_KIND = {
+    "snapshot": 4 << 30,
+    "flight_recorder": 1 << 30,
+    "dump": 8 << 30,
+    "communication": 1 << 30,
+    "run_info": 64 << 20,
+}
 """The limits of the kinds that are read into memory whole. All others are read piece by piece."""
 _LONGEST_LINE = 16 << 20
 _ALWAYS_UNPACKED_BYTES = 256 << 20
@@ -128,12 +134,12 @@ class Source:
         whole_characters = self.head().rstrip(_HIGH_BYTES)
         return encoding_of(whole_characters)
 
-    def _open_text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self.open(), self._encoding, errors="replace", newline="")
+    def _open_text(self, newline: str | None = "") -> io.TextIOWrapper:
+        return io.TextIOWrapper(self.open(), self._encoding, errors="replace", newline=newline)
 
-    def text_pieces(self, length: int = PIECE_BYTES) -> Iterator[str]:
-        """Yield the text in pieces of any content, without a byte order mark."""
-        with self._open_text() as file:
+    def text_pieces(self, length: int = PIECE_BYTES, *, newline: str | None = "") -> Iterator[str]:
+        """Yield the text in pieces of any content, without a byte order mark. `newline` is as for `open`."""
+        with self._open_text(newline) as file:
             yield file.read(length).removeprefix("\ufeff")
             while piece := file.read(length):
                 yield piece

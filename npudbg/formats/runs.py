@@ -16,7 +16,7 @@ from npudbg.formats.headers import REQUIRED_COLUMNS
 from npudbg.formats.tables import Table
 
 _ONCE_IN_A_RUN = ("op_summary", "task_time", "chrome", "database", "snapshot", "communication", "step_trace_time")
-_MANY_IN_A_RUN = ("log", "dump", "run_info")
+_MANY_IN_A_RUN = ("log", "dump", "flight_recorder", "run_info")
 _FRAMEWORKS_NAME = re.compile("trace_view|kernel_details|ascend_pytorch|ascend_mindspore")
 _MSPROFS_NAME = re.compile("^(msprof|op_summary|communication.json|[a-z_]+.csv)")
 _EXPORT_TIME = re.compile(r"_(\d{14})(?=\.)")

@@ -1,7 +1,6 @@
 """Every value in the corpus's expected.json."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -182,7 +181,7 @@ def test_logs(path, expected):
         assert all(oom[f"{key}_bytes"] == parse_size(text) for key, text in sizes.items() if key != "device")
         assert (oom["verdict"], first["device"]) == ("fragmentation", sizes["device"])
     assert {key: got[key] for key in expected} == expected
-    assert all(re.search("cannot tell", dump_text.as_text(dump)) for dump in found)
+    assert all("What to do" in dump_text.as_text(dump) for dump in found)
 
 
 @of_kind("exception_dump")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from npudbg.diagnosis.kinds import MINDSPORE_POOL, WORKSPACE_POOL
@@ -9,7 +10,7 @@ from npudbg.text import parse_size
 
 MARK = r"NPU out of memory|NPUWorkspaceAllocator|memory isn.t enough and alloc failed"
 """A pattern that the first line of each such message matches."""
-MOST_LINES = 6
+_MOST_LINES = 6
 """The most lines over which a terminal or an editor may have wrapped a message."""
 
 _MARK = re.compile(MARK)
@@ -48,16 +49,20 @@ def _first(pattern: str, text: str) -> str | None:
 def _whole_message(line: str, following: Iterable[str]) -> str:
     """Return a line and those after it, up to the next message, with no white space."""
     lines = [line]
-    for later in following:
+    for later in islice(following, _MOST_LINES - 1):
         if _MARK.search(later) and _first(_AMOUNTS["requested"], "".join("".join(lines).split())):
             break
         lines.append(later[:_LONGEST_LINE])
     return "".join("".join(lines).split())
 
 
+def begins_in(line: str) -> bool:
+    return _MARK.search(line) is not None
+
+
 def read(line: str, following: Iterable[str]) -> MemoryMessage | None:
     """Return the message that begins in this line, or None if none does."""
-    if not _MARK.search(line):
+    if not begins_in(line):
         return None
     text = _whole_message(line, following)
     amounts = {name: _first(pattern, text) for name, pattern in _AMOUNTS.items()}

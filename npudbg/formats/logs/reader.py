@@ -1,198 +1,200 @@
-"""Finds faults in plog files and console text. Lines may be cut, prefixed and mixed, so every field is optional.
+"""Finds faults in plog files and console text.
 
-A fault is told over many lines, and the lines of several processes may alternate. So each process has one open fault,
-which takes the facts of that process's lines until one of them cannot belong to it.
+A fault is told over many lines, and the lines of several processes may alternate. So each process has one open report,
+which takes the statements of that process's lines until one of them cannot belong to it.
 """
 
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from npudbg.diagnosis import failures
+from npudbg.formats.builder import Builder
 from npudbg.formats.files import Source
-from npudbg.formats.logs import memory_messages
-from npudbg.formats.logs.fault import CONSEQUENCE_CODES, Fault, extend_with_new, merged
-from npudbg.formats.logs.memory_messages import MemoryMessage
+from npudbg.formats.logs import lines, merging, statements
+from npudbg.formats.logs.fault import Fault, seconds_of
+from npudbg.formats.logs.lines import Line
+from npudbg.formats.logs.merging import Report
+from npudbg.formats.logs.statements import Statement, Weight
+from npudbg.formats.logs.writers import Process, Writers, prefixes_of
 
-_LONGEST_LINE = 20_000
-_MOST_FAULTS = 1000
-_FIRST_DEVICE_CODE = 500_000
-"""Smaller codes tell of a call that was used wrongly, and not of a fault on the device."""
-
-_MAY_MATTER = re.compile(
-    r"rror|ERR|ail|retCode|out of memory|AIC_INFO|xception|allocate|E[A-Z]\d{4}|Ascend\d|PID|result"
+_MOST_REPORTS = 50_000
+_MOST_REPORTS_OF_A_PROCESS = 1000
+_MOST_FRAMES = 60
+_LONGEST_PAUSE_S = 60
+_LONGEST_PAUSE_IN_LINES = 300
+_QUIET_MARKS = ("ascend3", "ascend9", "entry-hcclcomminit")
+_MARKS = (*statements.MARKS, 'file "', "traceback (most", "world_size", "world size", "across cluster", "local_rank: ")
+_CHIP = re.compile(r"\bAscend(?:[39]10[A-Z]\w{0,9}|910_\d{1,9})")
+_JOINING = re.compile(r"Entry-HcclCommInit\w*: ?n?ranks\[(\d{1,6})\], ?rank\[(\d{1,6})\]", re.IGNORECASE)
+_WORLD_SIZE = re.compile(
+    r"(?<![\w ])\s?world[_ ]size['\"]?[ .]{0,80}[=:]? ?(\d{1,6})\b|\bworld_size=(\d{1,6})", re.IGNORECASE
 )
-_BELOW_WARNING = re.compile(r"\[(INFO|DEBUG|EVENT)\] ?[A-Z_]+\(")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CHIP = re.compile(r"\bAscend(?:[39]10[A-Z]\w*|910_\d+)")
-_PROCESS = re.compile(r"\] ?[A-Z_]+\((?P<in_prefix>\d{1,9}),|PID: ?(?P<in_message>\d{1,9})")
-_TIME = re.compile(r"\d{4}-\d\d-\d\d-\d\d:\d\d:\d\d(?:\.\d{3}\.\d{3})?")
-_CODE = re.compile(
-    r"(?:runtime result ?=|error code(?: is|:| ?=)|ErrCode ?=|failed:|\bret(?:urn)?(?: is|:| ?=)) ?([125]0[07]\d{3})\b"
-)
-_FACTS = {
-    "ret_code": re.compile(r"retCode=(0x[0-9a-fA-F]{1,2})(?![0-9a-fA-F]|$)"),
-    "error_bits": re.compile(r"core id is \d+, error code = (0x[0-9a-fA-F]{1,48}|\d{1,30})\b(?!$)"),
-    "pc_start": re.compile(r"pc start: ?(0x[0-9a-fA-F]+),"),
-    "pc_current": re.compile(r"current: ?(0x[0-9a-fA-F]+),"),
-    "error_text": re.compile(r"(?:errorStr:|error string =) ?(.+?)\.?(?: fixp_error| dump info|\[FUNC|\s*$)"),
-    "core_kind": re.compile(r"\b((?:fftsplus )?ai(?:core|vector|vec)) error"),
-    "chip_id": re.compile(r"The error from device\((?:chipId:)?(\d{1,6})"),
-    "block": re.compile(r"\bblk:(\d{1,9}),"),
-    "error_words": re.compile(r"errcode:\(([0-9a-fA-Fx]{1,18}, [0-9a-fA-Fx]{1,18}, [0-9a-fA-Fx]{1,18})\)"),
-    "dump_file": re.compile(r"dump exception to file, file: ?(\S+)"),
-}
-_TENSOR = re.compile(
-    r"(in|out)put: ?(\d{1,4});shape:\[([-\d, ]*)\];format:(\w+);dtype:(\w+);addr:(0x[0-9a-fA-F]+);size:(\d{1,18})"
-)
-
-
-def _integer(pattern: str, line: str) -> int | None:
-    found = re.search(pattern, line)
-    return int(found[1]) if found else None
-
-
-def _with_following(lines: Iterable[str]) -> Iterator[tuple[str, Iterable[str]]]:
-    """Yield each line with the few after it, over which a message may go on."""
-    window: deque[str] = deque()
-    for line in lines:
-        window.append(line)
-        if len(window) >= memory_messages.MOST_LINES:
-            yield window.popleft(), window
-    while window:
-        yield window.popleft(), window
-
-
-def _failed_task(line: str) -> tuple[int | None, int | None, int | None, str] | None:
-    """Return the device, stream, task and kernel of a line that names a failed kernel."""
-    kernel = re.search(r"fault kernel_name=([^,\s\[]+)", line)
-    if not kernel:
-        return None
-    device = _integer(r"(?<![a-z_])dev(?:ice)?_id=(\d{1,9})", line)
-    stream = _integer(r"(?<![a-z_])stream_id=(\d{1,9})", line)
-    task = _integer(r"(?<![a-z_])task_id=(\d{1,9})", line)
-    return device, stream, task, kernel[1].rstrip(".")
-
-
-def _tensors(line: str) -> dict[str, dict[str, Any]]:
-    """Return the operands that a line describes, by names such as in0."""
-    tensors: dict[str, dict[str, Any]] = {}
-    for side, slot, shape, layout, dtype, address, size_bytes in _TENSOR.findall(line):
-        sizes = [int(size[:18]) for size in re.findall(r"-?\d+", shape)]
-        facts = {"dtype": dtype, "shape": sizes, "format": layout, "address": address, "size_bytes": int(size_bytes)}
-        tensors.setdefault(f"{side}{slot}", facts)
-    return tensors
+_FRAME = re.compile(r'\s*File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}), in (?P<function>\S{1,200})')
+_LAUNCHERS_RANK = re.compile(r"rank\s+: (\d{1,6}) \(local_rank")
+_LAUNCHERS_PID = re.compile(r"exitcode\s+: -?\d+ \(pid: (\d{1,9})")
+_FAILED_STATEMENT = re.compile(r"\s*(acl\w{1,100})\(")
 
 
 @dataclass
-class _Clues:
-    """The facts of one line that tell faults apart."""
+class _Open:
+    """A process's open report, and where its last line was."""
 
-    task: tuple[int | None, int | None, int | None, str] | None
-    core: int | None
-    memory: MemoryMessage | None
-    codes: list[int]
+    report: Report
+    source: Source
+    line: int
+    seconds: float | None = None
 
-    def contradict(self, fault: Fault) -> bool:
-        """Return whether the line must belong to another fault than this one."""
-        if self.task and fault.kernel and self.task != (fault.device, fault.stream, fault.task, fault.kernel):
-            return True
-        # A fault's cores are reported before its kernel, so a core after that starts the next fault.
-        if self.core is not None and (fault.kernel or fault.memory):
-            return True
-        if self.memory and fault.is_located and (self.memory.sizes, self.memory.device) != (fault.memory, fault.device):
-            return True
-        if not fault.codes:
-            return False
-        is_host_error = not fault.is_located and fault.codes[0] < _FIRST_DEVICE_CODE
-        if (self.task or self.core is not None) and (is_host_error or fault.is_consequence):
-            return True
-        if self.codes and self.codes[0] not in fault.codes:
-            return not fault.is_located or self.codes[0] in CONSEQUENCE_CODES
+    def is_over(self, source: Source, number: int, seconds: float | None) -> bool:
+        if seconds is not None and self.seconds is not None:
+            return abs(seconds - self.seconds) > _LONGEST_PAUSE_S
+        return source is not self.source or number - self.line > _LONGEST_PAUSE_IN_LINES
+
+
+def _is_elsewhere(statement: Statement, fault: Fault) -> bool:
+    """Return whether a line names another task, allocation or call than the fault has."""
+    facts = statement.facts
+    if "kernel" in facts and fault.kernel:
+        return (statement.task, facts["kernel"]) != ((fault.device, fault.stream, fault.task), fault.kernel) and (
+            statement.task is not None or facts["kernel"] != fault.kernel
+        )
+    if "core" in facts:  # A fault's cores are reported before its kernel, so a core after that starts the next fault.
+        return bool(fault.kernel or fault.memory)
+    if statement.memory and fault.is_located:
+        return (statement.memory.sizes, statement.memory.device) != (fault.memory, fault.device)
+    is_refusal = fault.kind in ("bad-argument", "no-kernel")
+    return is_refusal and facts.get("operator") not in (None, fault.facts.get("operator", facts.get("operator")))
+
+
+def _starts_another(statement: Statement, fault: Fault) -> bool:
+    """Return whether a line cannot belong to the open fault."""
+    if _is_elsewhere(statement, fault):
+        return True
+    if statement.weight < Weight.CODE or fault.weight < Weight.CODE:
         return False
+    is_follower = statement.kind in failures.FOLLOWERS
+    if statement.weight == Weight.CODE:
+        if set(statement.codes) & set(fault.codes) or statement.kind == fault.kind:
+            return not fault.is_located and bool(fault.codes) and fault.code not in statement.codes and not is_follower
+        if is_follower != fault.is_follower:
+            return is_follower or fault.kind in ("peer-fault", "aborted")
+        return not fault.is_located and fault.code not in (None, *failures.VAGUE_CODES)
+    if statement.kind == fault.kind:
+        return False
+    if fault.is_follower:
+        is_its_task = statement.kind == "kernel-fault" and fault.kind == "collective-timeout"
+        return not is_its_task and (fault.weight == Weight.CAUSE or not is_follower)
+    if is_follower:
+        return not (fault.may_be_a_stuck_collective or (fault.kind == "failed-call" and fault.weight == Weight.CODE))
+    is_of_the_host = fault.kind in ("bad-argument", "no-kernel", "failed-call", "out-of-memory")
+    if statement.kind in failures.ON_THE_DEVICE:
+        return is_of_the_host
+    return bool(statement.memory and fault.codes)
 
 
 class LogReader:
     """Collects the faults of any number of logs."""
 
-    def __init__(self) -> None:
-        self.faults: list[Fault] = []
+    def __init__(self, builder: Builder) -> None:
         self.chip: str | None = None
-        self._open_faults: dict[object, Fault] = {}
-        self._process: object = None
-        """The process that wrote the last line. A process is known by its rank, its id, or else its file."""
-        self._process_by_id: dict[object, object] = {}
+        self._builder = builder
+        self._writers = Writers()
+        self._job = merging.Job()
+        self._open: dict[Process, _Open] = {}
+        self._reports: dict[Process, dict[object, Report]] = {}
+        self._opened = 0
+        self._kept = 0
 
-    def read(self, source: Source) -> int:
-        """Read one log, and return its number of lines."""
-        self._process = source
-        number = 0
-        for number, (line, following) in enumerate(_with_following(source.lines()), 1):
-            if _MAY_MATTER.search(line) and len(self.faults) < _MOST_FAULTS:
-                line = _COLOUR.sub("", line[:_LONGEST_LINE]).rstrip()
-                if self.chip is None and (chip := _CHIP.search(line)):
-                    self.chip = chip[0]
-                if not _BELOW_WARNING.search(line):
-                    self._read_line(source, number, line, following)
-        return number
+    def read(self, source: Source) -> None:
+        self._writers.begin_file(source.path)
+        sieve = lines.new_sieve(_MARKS, _QUIET_MARKS)
+        for line in lines.marked_lines(source, sieve):
+            self._read_line(source, line)
+        self._builder.note(source, "read", "lines", sieve.lines)
+        self._builder.note(source, "repeated", f"lines beyond {lines.MOST_COPIES} copies", sieve.copies_dropped)
+        what = "lines that differ only in their numbers from very many earlier ones"
+        self._builder.note(source, "repeated", what, sieve.alike_dropped)
 
-    def merged(self) -> list[Fault]:
+    def merged(self, recorded: Fault | None) -> list[Fault]:
         """Return the faults with repeats merged, first causes first."""
-        return merged(self.faults)
+        for process in list(self._open):
+            self._close(process)
+        self._writers.settle_ranks()
+        self._job.ranks = {process.rank for process in self._writers.processes if process.rank is not None}
+        reports = [report for own in self._reports.values() for report in own.values()]
+        return merging.merged(sorted(reports, key=lambda report: report.order), self._job, recorded)
 
-    def _follow_process(self, line: str, rank: int | None) -> None:
-        """Note which process wrote the line. A line that names none goes on from the line before."""
-        found = _PROCESS.search(line)
-        process_id = found and (found["in_prefix"] or found["in_message"])
-        if rank is not None:
-            self._process = "rank", rank
-        elif found and process_id in self._process_by_id:
-            self._process = self._process_by_id[process_id]
-        elif found:
-            # PyTorch ends a message with its process id, which then names the process whose lines came just before.
-            is_unnamed = self._process in self._open_faults and self._process not in self._process_by_id.values()
-            if found["in_prefix"] or not is_unnamed:
-                self._process = process_id
-        if found:
-            self._process_by_id[process_id] = self._process
+    def _read_line(self, source: Source, line: Line) -> None:
+        prefixes = prefixes_of(line.text)
+        process = self._writers.of(line, prefixes)
+        if frame := _FRAME.match(prefixes.body):
+            process.traceback.append(frame.groupdict() | {"line": int(frame["line"])})
+            del process.traceback[:-_MOST_FRAMES]
+            return
+        if "Traceback (most" in prefixes.body:
+            process.traceback = []
+            return
+        self._learn_about_the_job(line, prefixes.body, process)
+        statement = statements.statement_of(line, prefixes)
+        if statement is None:
+            return
+        if "killed_pid" in statement.facts:
+            process = self._writers.identified(int(statement.facts["killed_pid"]), None)
+        if "function" in statement.facts and (call := _FAILED_STATEMENT.match(next(line.following(), ""))):
+            statement.facts["call"] = call[1]  # llama.cpp prints the statement that failed on a line of its own.
+        self._add(statement, process, source, line)
 
-    def _read_line(self, source: Source, number: int, line: str, following: Iterable[str]) -> None:
-        rank = _integer(r"\[rank(\d{1,6})\]", line)
-        self._follow_process(line, rank)
-        clues = _Clues(
-            task=_failed_task(line),
-            core=_integer(r"core id is (\d{1,6}),", line),
-            memory=memory_messages.read(line, following),
-            codes=[int(code) for code in _CODE.findall(line)],
-        )
-        fault = self._open_faults.get(self._process)
-        if fault is None or clues.contradict(fault):
-            fault = self._open_faults[self._process] = Fault(number, source.path.name)
-            self.faults.append(fault)
-        if not fault.is_real:
-            fault.line = number
-        _add_facts(fault, clues, line)
-        extend_with_new(fault.ranks, [_integer(r"RankID:(\d{1,6})", line) if rank is None else rank])
-        if fault.is_real and fault.time is None and (time := _TIME.search(line)):
-            fault.time = time[0]
+    def _learn_about_the_job(self, line: Line, body: str, process: Process) -> None:
+        if self.chip is None and "Ascend" in body and (chip := _CHIP.search(body)):
+            self.chip = chip[0]
+        if "Entry-" in body and process.rank is None and (joining := _JOINING.search(body)):
+            # A process joins the world before any smaller group.
+            self._job.world_size = max(self._job.world_size, int(joining[1]))
+            process.rank = int(joining[2])
+        if "world" in body.lower() and (size := _WORLD_SIZE.search(body)):
+            self._job.world_size = max(self._job.world_size, int(size[1] or size[2]))
+        if "across cluster]" in body:
+            self._job.is_deduplicated = True
+        rank = _LAUNCHERS_RANK.search(body) if "(local_rank" in body else None
+        if rank and (pid := _LAUNCHERS_PID.search(next(line.following(), ""))):
+            named = self._writers.identified(int(pid[1]), None)
+            named.rank = int(rank[1]) if named.rank is None else named.rank
 
+    def _add(self, statement: Statement, process: Process, source: Source, line: Line) -> None:
+        seconds = seconds_of(statement.time)
+        current = self._open.get(process)
+        is_over = current is not None and current.is_over(source, line.number, seconds)
+        if current and statement.weight and (is_over or _starts_another(statement, current.report.fault)):
+            self._close(process)
+            current = None
+        if current is None:
+            self._opened += 1
+            report = Report(Fault(line.number, source.path.name), process, self._opened)
+            current = self._open[process] = _Open(report, source, line.number)
+        fault = current.report.fault
+        if fault.weight <= Weight.ERROR_LINE < statement.weight or not fault.weight:
+            fault.line = line.number
+            fault.file = source.path.name
+        if fault.take(statement):
+            fault.keep_line(source.path.name, line.number, line.text)
+        if statement.is_exception and not fault.stack:
+            fault.stack = process.traceback[::-1]
+        if statement.weight:
+            current.source = source
+            current.line = line.number
+            current.seconds = current.seconds if seconds is None else seconds
 
-def _add_facts(fault: Fault, clues: _Clues, line: str) -> None:
-    if clues.task:
-        fault.device, fault.stream, fault.task, fault.kernel = clues.task
-    if clues.memory:
-        fault.memory = clues.memory.sizes
-        fault.device = clues.memory.device
-        fault.kernel = clues.memory.kernel or fault.kernel
-        if clues.memory.pool:
-            fault.facts["memory_pool"] = clues.memory.pool
-    extend_with_new(fault.cores, [clues.core])
-    extend_with_new(fault.codes, clues.codes)
-    extend_with_new(fault.e_codes, re.findall(r"\b(E[A-Z]\d{4})\b", line))
-    extend_with_new(fault.devices, [_integer(r"Device:(\d{1,6})", line)])
-    for name, pattern in _FACTS.items():
-        if name not in fault.facts and (found := pattern.search(line)):
-            fault.facts[name] = found[1]
-    for name, tensor in _tensors(line).items():
-        fault.tensors.setdefault(name, tensor)
+    def _close(self, process: Process) -> None:
+        """Keep a process's open report, as one with any earlier report of the same fault."""
+        opened = self._open.pop(process)
+        report = opened.report
+        if not report.fault.weight:
+            return
+        own = self._reports.setdefault(process, {})
+        key = merging.identity(report.fault)
+        if key in own:
+            own[key].fault.absorb(report.fault)
+        elif len(own) < _MOST_REPORTS_OF_A_PROCESS and self._kept < _MOST_REPORTS:
+            own[key] = report
+            self._kept += 1
+        else:
+            self._builder.note(opened.source, "skipped", "later faults, since there are too many to keep", 1)
