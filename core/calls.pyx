@@ -10,6 +10,8 @@ from npudbg._core.host cimport Host, Thread
 from npudbg._core.records cimport CALL, CALL_AGAIN, CALL_FIELDS, NONE, Recorder
 from npudbg._core.stacks cimport Stacks
 
+import sys
+
 
 @cython.final
 @cython.freelist(8)
@@ -82,10 +84,20 @@ cdef class Gate(Host):
         else:
             self._write(call)
         self.leave(me)
+        if me.for_program is not None:
+            return self._pass_on(me, call)
         if call.after is not None:
             call.after()
         while me.process.deferred and me.depth == 0:
             me.process.deferred.pop(0)()
+        return 0
+
+    cdef int _pass_on(self, Thread me, Call call) except -1:
+        if call.after is not None:
+            me.for_program.append(call.after)
+        if me.depth == 0:
+            me.for_program += me.process.deferred
+            me.process.deferred.clear()
         return 0
 
     cdef Call _idle_twin(self, Thread me, Call call):
@@ -167,19 +179,42 @@ cdef class Gate(Host):
 
 
 cdef Gate active = None
+cdef object link = None
 cdef object start_gate = None
 cdef int overflow
 cdef Py_ssize_t MOST_REPEATS = 20_000
 
 
-def activate(Gate gate):
-    """Send all entries through this gate from now on."""
-    global active
-    active = gate
+def activate(gate):
+    """Send all entries through this gate from now on. In a client, it is the link to the engine's process."""
+    global active, link
+    active = gate if isinstance(gate, Gate) else None
+    link = gate if active is None else None
 
 
 def active_gate():
-    return active
+    return link if active is None else active
+
+
+def active_link():
+    return link
+
+
+DECLARED = {}
+"""The entries that each module of npudbg has made when it was imported, by the module's name and theirs."""
+
+
+cdef object declare(entry, str name):
+    """Return where another process finds the entry, or None if it is not made by an import."""
+    frame = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    module = "" if frame is None else str(frame.f_globals.get("__name__"))
+    if not module.startswith("npudbg."):
+        return None
+    namesakes = DECLARED.setdefault((module, name), [])
+    namesakes.append(entry)
+    return module, name, len(namesakes) - 1
 
 
 def when_inactive(start):
@@ -227,13 +262,19 @@ cdef class Entry:
     `signature` has a letter per argument: I and K unsigned 32 and 64 bits (they wrap), i and q signed,
     f float, s str, L and Q lists of K and q, O anything; those after | are optional. None checks nothing.
     `style` says how results and failures reach the caller, and `fallback` is a failure's value or values.
+
+    In a client the body runs in the engine's process, unless `in_program` is set. That process finds its own entry
+    by `origin`, or calls `made_by`, or else makes a plain copy.
     """
 
     cdef readonly str name, cost
+    cdef readonly str signature
+    cdef readonly object body, fallback, origin
+    cdef readonly Style style
+    cdef public object made_by
+    cdef public bint in_program
     cdef str letters
     cdef Py_ssize_t required
-    cdef object body, fallback
-    cdef Style style
     cdef Gate gate
     cdef int64_t name_id, cost_ns
     cdef dict __dict__
@@ -244,6 +285,8 @@ cdef class Entry:
         self.cost = cost
         self.style = style
         self.fallback = fallback
+        self.signature = signature
+        self.origin = declare(self, name)
         self.__name__ = self.__qualname__ = name.rpartition(".")[2]
         if signature is not None:
             self.letters = signature.replace("|", "")
@@ -274,18 +317,27 @@ cdef class Entry:
     def __call__(self, *arguments, **keywords):
         if keywords:
             raise TypeError(f"{self.name} takes no keyword arguments")
-        cdef Gate gate = active
-        if gate is None:
-            gate = start_gate(self.name)
-        cdef object prepared = self._prepare(arguments)
+        if active is None:
+            if link is None:
+                start_gate(self.name)
+            if link is not None:
+                return link.call_entry(self, self._parse(arguments))
+        return self._call(active, self._prepare(arguments), False, NONE)
+
+    def call_for_client(self, int64_t stack_id, tuple arguments not None):
+        """Make the call that a client has parsed, and that it has made from this stack."""
+        return self._call(active, arguments, True, stack_id if stack_id > 0 else NONE)
+
+    cdef object _call(self, Gate gate, object prepared, bint has_stack, int64_t stack_id):
         if self.gate is not gate:
             self.name_id, self.cost_ns = gate.describe(self.name, self.cost)
             self.gate = gate
         cdef Thread me = gate.current()
-        cdef Call call = gate.begin(me, self.name_id, self.cost_ns, NONE)
+        cdef Call call = gate.begin(me, self.name_id, self.cost_ns, stack_id)
         cdef int64_t code = NONE
         try:
-            call.stack_id = gate.stacks.capture()
+            if not has_stack:
+                call.stack_id = gate.stacks.capture()
             value = self._run(gate, me, prepared)
             code = 0
         except gate.failure_type as error:

@@ -120,6 +120,7 @@ cdef class Engine:
     cdef public int64_t epoch
     cdef public object on_fault, on_task
     cdef public Observer observer
+    cdef readonly Task ending
     cdef uint64_t seed
     cdef int64_t alarms
     cdef Recorder recorder

@@ -497,6 +497,7 @@ cdef class Engine:
         if task.cancelled:
             self._discard(task)
             return self._offer_head(task.stream)
+        self.ending = task
         try:
             if launch.footprint is not None and self.observer is not None:
                 self.observer.ended(task)
@@ -515,6 +516,7 @@ cdef class Engine:
         if task.status == FAILED and self.on_fault is not None:
             self.on_fault(task)
         task.payload = None
+        self.ending = None
         if self.on_task is not None:
             self.on_task(task)
         return 0

@@ -28,16 +28,17 @@ cdef class Thread(Waiter):
     cdef readonly object waits_for
     cdef readonly int depth
     cdef public object context, call
-    cdef public list signals
+    cdef public list signals, for_program
     cdef public bint adopted
     cdef readonly int64_t skipped_ns
-    cdef bint has_submitted
+    cdef readonly bint has_submitted
     cdef public Clock seen
     cpdef int learn(self, Clock more) except -1
     cdef Host host
     cdef int64_t deadline_ns, misses
     cdef double wall_deadline, patience, busy_patience
-    cdef bint paced, idling, parked
+    cdef readonly bint idling
+    cdef bint paced, parked
     cdef PyThread_type_lock gate
     cdef int64_t _due(self) noexcept
     cdef bint _is_idle(self) noexcept
@@ -48,12 +49,15 @@ cdef class Host:
     cdef readonly list threads
     cdef readonly Thread holder
     cdef public object on_adopt, on_away, on_stuck, before_runtime, before_program, lock_orders_threads
-    cdef public bint closed
+    cdef public object on_return, may_leap
+    cdef public bint closed, is_shared, is_unsettled
     cdef dict by_ident
     cdef object token  # Stands for it where it must not be kept alive.
-    cdef int64_t turns, watched_turn, idle_rounds, idle_progress
+    cdef readonly int64_t turns
+    cdef int64_t watched_turn, idle_rounds, idle_progress
     cdef double watched_at, watched_cpu, busy_since
-    cdef bint gc_paused, stepping
+    cdef readonly bint stepping
+    cdef bint gc_paused
     cpdef Thread current(self, bint adopt=*)
     cpdef int enter(self, Thread me, int64_t cost_ns) except -1
     cpdef int leave(self, Thread me) except -1

@@ -30,6 +30,8 @@ cdef int64_t FREE_MISSES = 8
 cdef int64_t LONGEST_MISS_NS = 1_000_000
 # Idle timeouts in a row, with nothing else able to act, that count as standing still.
 cdef int64_t IDLE_ROUNDS = 20_000
+# A step of the devices that is longer than this is most likely a timeout.
+cdef int64_t LEAP_NS = 1_000_000_000
 
 
 class Closed(SystemExit):
@@ -57,7 +59,8 @@ cdef class Thread(Waiter):
     """A host thread. `signals` holds handlers that wait for a safe moment to run.
 
     `seen` is what the thread knows to be over, or None if nothing checks that. `skipped_ns` is the time of its
-    timeouts that passed on the wall clock alone.
+    timeouts that passed on the wall clock alone. A thread that stands for one of another process has the list
+    `for_program`, which collects the program's code that is due after a call.
     """
 
     def __cinit__(self):
@@ -108,6 +111,10 @@ cdef class Thread(Waiter):
         """End the thread's wait, if it is in one. Every wait checks its condition again."""
         self.wake(self.host.engine.now_ns)
 
+    @property
+    def waits_for_ever(self):
+        return self.state == BLOCKED and self.deadline_ns == NEVER
+
 
 cdef class Host:
     """The scheduler of host threads. It has these hooks:
@@ -118,6 +125,11 @@ cdef class Host:
     - `before_runtime()`, if set, runs when a thread goes from the program's code into the runtime.
     - `before_program(thread)`, if set, runs when it goes back.
     - `lock_orders_threads()` tells whether the lock that the caller has just taken may guard the program's data.
+    - `on_return(thread)` hears that a thread which was away is back, while the host is shared.
+    - `may_leap()` then tells whether the devices may go on to an event that is far ahead.
+
+    The host `is_shared` once other processes use it. A watcher then decides when a thread is away, and sets
+    `is_unsettled` to stop all threads at their next call, until those that are on their way back have arrived.
     """
 
     def __init__(self, Engine engine not None):
@@ -130,6 +142,11 @@ cdef class Host:
         """Make `me` stand for the calling thread."""
         me.ident = PyThread_get_thread_ident()
         self.by_ident[me.ident] = me
+
+    def unbind(self, Thread me not None):
+        """Undo `bind`, since the system may give the calling thread's ident to another."""
+        self.by_ident.pop(me.ident, None)
+        me.ident = 0
 
     cpdef Thread current(self, bint adopt=True):
         cdef unsigned long ident = PyThread_get_thread_ident()
@@ -149,10 +166,14 @@ cdef class Host:
         self.turns += 1
         if self.stepping and self.holder is me:
             return 0
-        if me.state == AWAY or me.state == BLOCKED:
+        cdef bint was_away = me.state == AWAY
+        if was_away or me.state == BLOCKED:
             me.state = READY
+            self.is_unsettled |= was_away and self.is_shared and not me.adopted
         me.clock_ns = max(me.clock_ns, self.engine.now_ns) + cost_ns
         try:
+            if was_away and self.is_shared:
+                self.on_return(me)
             if self.before_runtime is not None and me.depth == 1 and self.holder is me:
                 self.before_runtime()
             self._take_turn(me)
@@ -276,6 +297,28 @@ cdef class Host:
         if self.holder is me or self.holder is None:
             self._hand_to(self._earliest())
 
+    def send_away(self, Thread thread not None):
+        """Take the turn from a thread that runs the program's code, until it next calls. Return whether it did."""
+        if thread.depth or thread.state != READY:
+            return False
+        thread.state = AWAY
+        self.is_unsettled = True
+        if self.holder is thread:
+            self._hand_to(None)
+        return True
+
+    def recall(self, Thread thread not None):
+        """Make a thread that is away ready to run."""
+        if thread.state == AWAY:
+            thread.state = READY
+            thread.clock_ns = max(thread.clock_ns, self.engine.now_ns)
+
+    def settle(self):
+        """Let the threads go on that `is_unsettled` has stopped."""
+        self.is_unsettled = False
+        if self.holder is None:
+            self._hand_to(self._earliest())
+
     cdef int _run_signals(self, Thread me) except -1:
         """Run signal handlers in the middle of a wait, as the program's own code."""
         cdef int depth = me.depth
@@ -298,7 +341,12 @@ cdef class Host:
     cdef int _take_turn(self, Thread me) except -1:
         cdef Thread chosen
         while not (self.closed and me.state == DONE):
-            if self.holder is None and me.state != DONE:
+            if self.is_unsettled:
+                if self.holder is me:
+                    if me.state == BLOCKED:
+                        self._before_blocking(me)
+                    self._hand_to(None)
+            elif self.holder is None and me.state != DONE:
                 self.holder = me
             if self.holder is me:
                 self._pause_gc()
@@ -373,6 +421,8 @@ cdef class Host:
                 return self._first_to_time_out()
             if self.engine.next_ns() > due or self.engine.size == 0:
                 break
+            if self.is_shared and self.engine.next_ns() - self.engine.now_ns > LEAP_NS and not self.may_leap():
+                return None
             self.stepping = True
             try:
                 self.engine.step()
@@ -398,6 +448,8 @@ cdef class Host:
         return best
 
     cdef void _hand_to(self, Thread thread) noexcept:
+        if self.is_unsettled:
+            thread = None
         self.holder = thread
         self.turns += 1
         if thread is not None and thread.parked:
@@ -419,7 +471,7 @@ cdef class Host:
             PyThread_acquire_lock(me.gate, NOWAIT_LOCK)
         me.parked = False
         PyErr_CheckSignals()
-        if self.holder is not None and self.holder is not me:
+        if self.holder is not None and self.holder is not me and not self.is_shared:
             self._watch_holder()
         return 0
 

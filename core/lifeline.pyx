@@ -1,10 +1,9 @@
-"""Ties this process's life to its parent's, and keeps its exit status, which Python's exit handlers are not told."""
+"""Ties this process's life to its parent's, and reports its exit status, which Python's exit handlers are not told."""
 
-from libc.errno cimport EINTR, errno
+from libc.errno cimport ECONNRESET, EINTR, errno
 from libc.signal cimport SIGKILL
 from libc.stdint cimport intptr_t
-from libc.stdio cimport FILE, fclose, fopen, fprintf
-from libc.string cimport strdup
+from libc.stdio cimport snprintf
 from posix.signal cimport SIG_SETMASK, kill, sigfillset, sigset_t
 from posix.unistd cimport getpid, read
 
@@ -15,19 +14,25 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_sigmask(int, const sigset_t *, sigset_t *)
 
 
+cdef extern from "<sys/socket.h>" nogil:
+    enum:
+        MSG_NOSIGNAL
+    Py_ssize_t send(int, const void *, size_t, int)
+
+
 cdef void *watch(void *descriptor) noexcept nogil:
     cdef char byte
     cdef Py_ssize_t got = -1
     while True:
         got = read(<int><intptr_t>descriptor, &byte, 1)
-        if got == 0:
+        if got == 0 or (got < 0 and errno == ECONNRESET):
             kill(getpid(), SIGKILL)
         if got < 0 and errno != EINTR:
             return NULL
 
 
 def die_at_end_of(int descriptor):
-    """Kill this process when the pipe's other end closes. A C thread watches, so the GIL is no bar."""
+    """Kill this process when the socket's other end closes. A C thread watches, so the GIL is no bar."""
     cdef pthread_t thread
     cdef sigset_t everything, before
     sigfillset(&everything)
@@ -48,22 +53,19 @@ cdef extern from *:
     int on_exit(void (*)(int, void *) noexcept nogil, void *)
 
 cdef int own_pid = 0
-cdef char *status_path = NULL
+cdef int status_socket = -1
 
 
-cdef void write_status(int status, void *unused) noexcept nogil:
-    cdef FILE *file
+cdef void send_status(int status, void *unused) noexcept nogil:
+    cdef char[64] notice
     if getpid() == own_pid:  # A forked process inherits the handler.
-        file = fopen(status_path, "w")
-        if file != NULL:
-            fprintf(file, "%d", status & 255)
-            fclose(file)
+        send(status_socket, notice, snprintf(notice, 64, '{"type":"Exits","status":%d}', status & 255), MSG_NOSIGNAL)
 
 
-def write_status_at_exit(bytes path):
-    """Write the exit status into this file when the process calls `exit`. Only glibc offers that."""
-    global own_pid, status_path
+def send_status_at_exit(int descriptor):
+    """Send the exit status through this socket when the process calls `exit`. Only glibc offers that."""
+    global own_pid, status_socket
     own_pid = getpid()
-    status_path = strdup(path)
-    if status_path == NULL or on_exit(write_status, NULL) != 0:
+    status_socket = descriptor
+    if on_exit(send_status, NULL) != 0:
         raise MemoryError()

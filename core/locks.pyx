@@ -8,7 +8,7 @@ from npudbg._core.host cimport Host, Thread
 
 from _thread import allocate_lock
 
-from npudbg._core.calls import active_gate
+from npudbg._core.calls import active_gate, active_link
 from npudbg._core.host import Closed
 
 
@@ -21,7 +21,8 @@ cdef class Lock:
     """A lock that orders host threads. Outside a simulation it is the plain lock that it wraps.
 
     Whoever takes it learns what those who released it had seen. That does not hold where it only guards
-    logging or printing. `owner_id` is the host thread that took it last.
+    logging or printing. `owner_id` is the host thread that took it last. In a client, the link to the engine
+    does all that, and keeps what it needs in `in_client`.
     """
 
     cdef readonly int64_t owner_id
@@ -29,7 +30,8 @@ cdef class Lock:
     cdef object seen_in
     cdef bint only_guards_output
 
-    cdef object plain
+    cdef public object in_client
+    cdef readonly object plain
     cdef list waiters
     cdef object __weakref__
 
@@ -55,17 +57,25 @@ cdef class Lock:
 
     def observe(self):
         """Learn what taking the lock would teach."""
+        if (link := active_link()) is not None:
+            link.locks.observe(self)
+            return
         cdef Thread me = self._caller()
         if me is not None:
             me.learn(self.seen)
 
     def publish(self):
         """Teach later takers what releasing the lock would."""
+        if (link := active_link()) is not None:
+            link.locks.publish(self)
+            return
         cdef Thread me = self._caller()
         if me is not None and me.seen is not None:
             self.seen = me.seen.joined(self.seen)
 
     def acquire(self, blocking=True, timeout=-1):
+        if (link := active_link()) is not None:
+            return link.locks.acquire(self, blocking, timeout)
         cdef Thread me = self._caller()
         if not self._acquire(blocking, timeout):
             return False
@@ -110,6 +120,9 @@ cdef class Lock:
         return got
 
     def release(self):
+        if (link := active_link()) is not None:
+            link.locks.release(self)
+            return
         cdef Thread me = self._caller()
         if me is not None and me.seen is not None and not self.only_guards_output:
             self.seen = me.seen.joined(self.seen)

@@ -5,7 +5,7 @@ from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.string cimport memcmp, memcpy, memset
 from posix.mman cimport (
     MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap,
     munmap,
@@ -36,6 +36,7 @@ cdef enum:
 
 PAGE_BYTES = 1 << PAGE_SHIFT
 cdef int SPARSE = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE
+cdef int SHARED = MAP_SHARED | MAP_NORESERVE
 
 
 cdef class Window:
@@ -52,6 +53,17 @@ cdef class Window:
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.stop - self.start, 0, flags)
 
+    def __len__(self):
+        return self.stop - self.start
+
+    @property
+    def pointer(self):
+        return <uintptr_t>self.data
+
+    def discard(self):
+        """Give the pages of a window onto a file back to the system."""
+        madvise(self.data, self.stop - self.start, MADV_REMOVE)
+
 
 cdef Window map_window(uint64_t start, uint64_t stop, int flags, int file, uintptr_t wish):
     """Return a new window, at the pointer `wish` if that is free. Return None if the system has no room for it."""
@@ -63,6 +75,18 @@ cdef Window map_window(uint64_t start, uint64_t stop, int flags, int file, uintp
     window.stop = stop
     window.data = <char *>data
     return window
+
+
+def map_file(int file, uint64_t start, uint64_t size):
+    """Return a window onto a range of a file, which shows what other processes write there."""
+    cdef Window window = map_window(start, start + size, MAP_SHARED, file, 0)
+    if window is None:
+        raise MemoryError(f"this process has no address space left for {size:,} bytes")
+    return window
+
+
+cdef bint is_blank(const char *page) noexcept:
+    return page[0] == 0 and memcmp(page, page + 1, HOST_PAGE - 1) == 0
 
 
 cdef bint address_space_is_limited() noexcept:
@@ -78,12 +102,14 @@ cdef class SparseMemory:
 
     Where address space is free, one window of private memory covers all of it, which is the fastest. Under
     `ulimit -v`, or on a kernel with short addresses, the bytes live in a sparse memory file, and windows of that
-    are mapped as they are needed. Windows that overlap then show the same bytes.
+    are mapped as they are needed. Windows that overlap then show the same bytes. Memory that processes share
+    lives in such a file too.
     """
 
     cdef readonly uint64_t base, size
     cdef public bint prefers_own_addresses
     cdef uint32_t *users
+    cdef uint64_t used_bytes  # No byte beyond these has ever been mapped.
     cdef Window whole
     cdef int file
     cdef object windows, recent_windows
@@ -106,24 +132,60 @@ cdef class SparseMemory:
 
     cdef int _open(self) except -1:
         if not address_space_is_limited():
-            self.whole = map_window(0, self.size, SPARSE, -1, self.base if self.prefers_own_addresses else 0)
+            wish = self.base if self.prefers_own_addresses else 0
+            self.whole = map_window(0, self.size, SPARSE if self.file < 0 else SHARED, self.file, wish)
             if self.whole is not None:
                 return 0
-        cdef int file = os.memfd_create("npudbg device memory")
-        if ftruncate(file, self.size):
-            close(file)
-            raise MemoryError("`ulimit -v` and `ulimit -f` together leave no room for device memory. Lift one.")
+        if self.file < 0:
+            self.file = self._new_file()
         self.windows = WeakSet()
         self.recent_windows = deque(maxlen=RECENT_WINDOWS)
         self.kept_windows = set()
+        return 0
+
+    cdef int _new_file(self) except -1:
+        cdef int file = os.memfd_create("npudbg device memory")
+        if ftruncate(file, self.size):
+            close(file)
+            raise MemoryError("`ulimit -f` leaves no room for device memory that lives in a file. Lift it.")
+        return file
+
+    def attach(self, int file):
+        """Make this unused memory show the bytes that another process has shared. It takes the descriptor over."""
         self.file = file
+
+    def share(self):
+        """Return the descriptor of a file that holds the bytes from now on. Views and pointers stay valid."""
+        if self.file >= 0:
+            return self.file
+        cdef int file = self._new_file()
+        if self.whole is not None:
+            try:
+                self._move_into(file)
+            except BaseException:
+                close(file)
+                raise
+        self.file = file
+        return file
+
+    cdef int _move_into(self, int file) except -1:
+        cdef uint64_t size = min(((self.used_bytes >> PAGE_SHIFT) + 1) << PAGE_SHIFT, self.size)
+        cdef Window target = map_file(file, 0, size)
+        cdef uint64_t page, offset
+        for page in range(size >> PAGE_SHIFT):
+            if self.users[page]:
+                for offset in range(page << PAGE_SHIFT, (page + 1) << PAGE_SHIFT, HOST_PAGE):
+                    if not is_blank(self.whole.data + offset):
+                        memcpy(target.data + offset, self.whole.data + offset, HOST_PAGE)
+        if mmap(self.whole.data, self.size, PROT_READ | PROT_WRITE, SHARED | MAP_FIXED, file, 0) == MAP_FAILED:
+            raise MemoryError("the system cannot map device memory for several processes")
         return 0
 
     cdef Window _window(self, uint64_t address, uint64_t size):
         """Return a window that holds the range."""
         cdef Window window
         self._check(address, size)
-        if self.whole is None and self.file < 0:
+        if self.whole is None and self.windows is None:
             self._open()
         if self.whole is not None:
             return self.whole
@@ -188,6 +250,7 @@ cdef class SparseMemory:
     def map(self, uint64_t address, uint64_t size):
         """Add a user to the range's pages."""
         self._count(address, size, 1)
+        self.used_bytes = max(self.used_bytes, address + size - self.base)
 
     def unmap(self, uint64_t address, uint64_t size):
         """Undo a `map`. Return whether that left a page unmapped."""
@@ -222,7 +285,7 @@ cdef class SparseMemory:
 
     cdef bint _release_pages(self, char *pages, uint64_t size) noexcept:
         """Give pages back to the system, so that they read as zeros. Return whether that worked."""
-        if self.whole is None:
+        if self.file >= 0:
             return madvise(pages, size, MADV_REMOVE) == 0
         return mmap(pages, size, PROT_READ | PROT_WRITE, SPARSE | MAP_FIXED, -1, 0) != MAP_FAILED
 

@@ -40,7 +40,10 @@ class Gate(Host):
         self, me: Thread, stream: Stream, launch: Launch, flag: Flag | None = None, limit_ns: int = 0
     ) -> Task: ...
 
-def activate(gate: Gate | None) -> None: ...
+DECLARED: dict[tuple[str, str], list[Entry]]
+
+def activate(gate: object) -> None: ...
+def active_link() -> Any: ...
 def active_gate() -> Gate | None: ...
 def when_inactive(start: Callable[[str], Gate]) -> None: ...
 
@@ -54,6 +57,13 @@ class Style(IntEnum):
 class Entry:
     name: str
     cost: str
+    signature: str | None
+    body: Callable[..., Any]
+    fallback: object
+    origin: tuple[str, str, int] | None
+    style: Style
+    made_by: Callable[[], Entry] | None
+    in_program: bool
     def __init__(
         self,
         name: str,
@@ -64,6 +74,7 @@ class Entry:
         fallback: object = None,
     ) -> None: ...
     def __call__(self, *arguments: object, **keywords: object) -> Any: ...
+    def call_for_client(self, stack_id: int, arguments: tuple[object, ...]) -> Any: ...
 
 @disjoint_base
 class LaunchEntry(Entry):

@@ -122,6 +122,7 @@ class Engine:
     task_count: int
     progress: int
     epoch: int
+    ending: Task | None
     observer: Observer | None
     on_fault: Callable[[Task], object] | None
     on_task: Callable[[Task], object] | None

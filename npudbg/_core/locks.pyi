@@ -1,3 +1,6 @@
+from _thread import LockType
+from typing import Any
+
 from typing_extensions import disjoint_base
 
 from npudbg._core.host import Thread
@@ -7,6 +10,8 @@ def deadline(me: Thread, seconds: float) -> int: ...
 @disjoint_base
 class Lock:
     owner_id: int
+    in_client: Any
+    plain: LockType
     def observe(self) -> None: ...
     def publish(self) -> None: ...
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool: ...

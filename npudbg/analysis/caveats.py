@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from npudbg.analysis import findings
 from npudbg.analysis.workers import Workers, workers_of
+from npudbg.text import sentence
+from npudbg.trace.processes import FIRST_SIGNAL_STATUS, signal_name
 from npudbg.trace.queries.memory import event_count
 from npudbg.trace.reader import Trace
+from npudbg.trace.rows import FIRST_PROCESS
 from npudbg.trace.run_options import options_of
 from npudbg.trace.side_files import is_being_written
 
-_FIRST_SIGNAL_STATUS = 128
-_TERMINATED_STATUS = _FIRST_SIGNAL_STATUS + signal.SIGTERM
+_TERMINATED_STATUS = FIRST_SIGNAL_STATUS + signal.SIGTERM
 """The status of a worker that its pool has ended. It finishes its checks first."""
 _LONGEST_EXCEPTION = 200
 
@@ -33,10 +35,6 @@ def exit_code(trace: Trace) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= 3 else None
 
 
-def _signal_name(number: int) -> str:
-    return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
-
-
 def _exception(trace: Trace, key: str) -> str:
     return trace.meta.get(key, "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
 
@@ -50,8 +48,8 @@ def _how_it_failed(trace: Trace) -> str:
 def _bad_ending(trace: Trace) -> Caveat | None:
     status = exit_code(trace)
     if trace.meta.get("status") != "complete":
-        if status is not None and status > _FIRST_SIGNAL_STATUS:
-            how = f"The program was killed by {_signal_name(status - _FIRST_SIGNAL_STATUS)}"
+        if status is not None and status > FIRST_SIGNAL_STATUS:
+            how = f"The program was killed by {signal_name(status - FIRST_SIGNAL_STATUS)}"
             if site := _exception(trace, "crash"):
                 how += f" at {site}"
         elif is_being_written(trace.path):
@@ -69,11 +67,27 @@ def _bad_ending(trace: Trace) -> Caveat | None:
     return None
 
 
+def endings_of_processes(trace: Trace) -> Iterator[Caveat]:
+    """Yield the bad endings of the processes that joined a run, the earliest first.
+
+    SIGTERM is no such ending, since that is how a pool ends its workers, and a launcher the ranks after one has failed.
+    """
+    joined = [one for one in trace.processes.values() if one.id != FIRST_PROCESS and one.ending]
+    for process in sorted(joined, key=lambda one: (one.end_ns is None, one.end_ns, one.id)):
+        text = sentence(f"{process.title} {process.ending}.")
+        if process.exit_code is None or process.exit_code > FIRST_SIGNAL_STATUS:
+            if process.exit_code != _TERMINATED_STATUS:
+                yield Caveat("process-interrupted", "warning" if process.rank is None else "error", text)
+        elif process.exit_code:
+            yield Caveat("process-failed", "error", text)
+
+
 def _used_the_device(trace: Trace) -> bool:
     return bool(trace.extent[0]) or event_count(trace) > 0
 
 
 def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
+    yield from endings_of_processes(trace)
     if ending := _bad_ending(trace):
         yield ending
     for text in workers.unread.values():

@@ -333,6 +333,8 @@ def _body(dump: Dump) -> list[str]:
 
 def _label(dump: Dump) -> str:
     owner = f" of process {dump['process']}" if "process" in dump else ""
+    if "process" in dump and dump.get("rank") is not None:
+        owner = f" of rank {dump['rank']}"
     label = f"Fault {dump['id']}{owner}, {role_text(dump['id'], dump['caused_by'])}"
     if known := [str(part) for part in (dump["code"], dump["chip"]) if part not in (None, "unknown")]:
         label += f": {' on '.join(known)}"

@@ -161,6 +161,11 @@ def _allocation(trace: Trace, allocation_id: int | None, time_ns: int) -> dict[s
     }
 
 
+def _whose(trace: Trace, error: Error) -> Dump:
+    owner = trace.owner_of_error(error) if trace.is_a_job else None
+    return {} if owner is None else {"process": owner.id, "rank": owner.rank}
+
+
 def _common_part(trace: Trace, error: Error, caused_by: int | None, stack_id: int | None) -> Dump:
     """Return what the dumps of a device fault and of a failed allocation both have."""
     report = trace.call(error.report_call_id)
@@ -192,6 +197,7 @@ def _common_part(trace: Trace, error: Error, caused_by: int | None, stack_id: in
         "out_of_memory": None,
         "operator": trace.name(report.name_id) if report else None,
         "suspect_ranks": [],
+        **_whose(trace, error),
     }
 
 

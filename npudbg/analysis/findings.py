@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from npudbg.diagnosis.kinds import KINDS
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, plain, plain_lines, suggestion
+from npudbg.trace.processes import processes_text
 from npudbg.trace.queries.memory import last_failed_request
 from npudbg.trace.reader import Trace
 from npudbg.trace.recording import is_standard_library
@@ -116,6 +117,19 @@ def _with_verdict(trace: Trace, finding: Finding) -> tuple[Finding, str | None]:
     return finding._replace(summary=summary, advice=failure["advice"]), failure["verdict"]
 
 
+def _whose(trace: Trace, finding: Finding) -> Found:
+    """Return the keys that say in which processes of a job a finding has happened."""
+    processes = trace.processes_of(finding) if trace.is_a_job else []
+    if not processes:
+        return {}
+    return {
+        "process": processes[0].id,
+        "processes": [process.id for process in processes],
+        "ranks": sorted({process.rank for process in processes if process.rank is not None}),
+        "where": processes_text(processes),
+    }
+
+
 def describe(trace: Trace, finding: Finding) -> Found:
     about_memory = {}
     if finding.kind == "out-of-memory":
@@ -130,6 +144,7 @@ def describe(trace: Trace, finding: Finding) -> Found:
         "count": finding.repeats,
         "sites": [_describe_site(trace, site) for site in trace.sites(finding)],
         **about_memory,
+        **_whose(trace, finding),
     }
 
 
@@ -155,6 +170,8 @@ def _stack_lines(site: dict[str, Any]) -> list[str]:
 
 def as_text(found: Found) -> str:
     heading = f"{found['severity']}: {found['kind']}"
+    if "where" in found:
+        heading += f" in {found['where']}"
     if found["count"] > 1 and found["kind"] != "leak":  # A leak's summary has its count.
         heading += f" ({found['count']:,} times)"
     if "seed" in found:

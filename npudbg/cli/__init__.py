@@ -24,6 +24,7 @@ COMMANDS = (
     "query",
     "check",
     "dump",
+    "logs",
     "replay",
     "memory",
     "report",

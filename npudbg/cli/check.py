@@ -108,7 +108,7 @@ def _exploration_lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _print(result: dict[str, Any]) -> None:
     for found in result["findings"]:
-        prefix = f"process {found['process']}: " if "process" in found else ""
+        prefix = f"process {found['process']}: " if "process" in found and "where" not in found else ""
         say(f"{prefix}{findings.as_text(found)}\n")
     if result["exploration"]:
         say("\n".join(_exploration_lines(result["exploration"])))

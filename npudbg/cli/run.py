@@ -1,19 +1,22 @@
 """The `run` command, which records a run of a program."""
 
+from itertools import islice
 from pathlib import Path
 from shlex import quote
 
 import click
 
 from npudbg.analysis import findings
-from npudbg.analysis.caveats import caveats_of
-from npudbg.analysis.workers import workers_of
+from npudbg.analysis.caveats import caveats_of, endings_of_processes
 from npudbg.cli.output import ProgressLine, note
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options
 from npudbg.text import counted, duration
+from npudbg.trace.processes import processes_text
 from npudbg.trace.reader import Trace
+
+_MOST_ENDINGS = 4
 
 
 def _closing_notes(path: Path, options: Options) -> None:
@@ -26,19 +29,17 @@ def _closing_notes(path: Path, options: Options) -> None:
         for error in trace.errors(1):
             unseen = "" if error.report_call_id else " No call returned it to the program."
             kind = "Device fault" if error.task_id else "Error"
-            note(f"{kind} {error.code}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
+            owner = trace.owner_of_error(error) if trace.is_a_job else None
+            whose = f" in {owner.title}" if owner else ""
+            note(f"{kind} {error.code}{whose}: {error.message}.{unseen} Details: npudbg dump {quote(str(path))}")
         for spec in set(options.inject) - set(trace.parse(trace.meta.get("injected", "{}"))):
             note(f"--inject {spec} matched nothing in this run.")
         for name in [name for name, _ in options.models if f"substituted {name}" not in trace.meta]:
             note(f"--model {name} matched no model that the program loaded.")
         if "data_budget" in trace.meta:
             note("The data budget was used up, so some values are not recorded. --max-data raises it.")
-        if others := trace.process_traces():
-            note(f"Each process that it started has a trace of its own: {' '.join(quote(str(one)) for one in others)}")
-        with workers_of(trace) as workers:
-            for number, other in workers.opened:
-                for error in other.errors(1):
-                    note(f"Process {number}: {error.message}. Details: npudbg dump {quote(str(path))}")
+        for caveat in islice(endings_of_processes(trace), _MOST_ENDINGS):
+            note(caveat.message)
         if not count and any(caveat.kind == "device-unused" for caveat in caveats_of(trace)):
             note("The program never touched the device.")
         severities = [finding.severity for finding in findings.shown(trace)]
@@ -46,10 +47,12 @@ def _closing_notes(path: Path, options: Options) -> None:
             note(f"The checks found {findings.tally(severities)}. Details: npudbg check {quote(str(path))}")
         if modelled := trace.meta.get("modelled"):
             note(modelled)
+        joined = [process for process in trace.processes.values() if process.start_ns is not None]
+        of_whom = f" of {processes_text(joined)}" if joined and all(one.rank is not None for one in joined) else ""
         extra = f", {counted(faults, 'crash dump')}" if faults else ""
         note(
-            f"Recorded {counted(count, 'task')}{extra} in {duration(end_ns)} on a simulated {options.chip.name}. "
-            f"Next: npudbg open {quote(str(path))}"
+            f"Recorded {counted(count, 'task')}{of_whom}{extra} in {duration(end_ns)} "
+            f"on a simulated {options.chip.name}. Next: npudbg open {quote(str(path))}"
         )
 
 
@@ -67,6 +70,8 @@ def command(program: str, arguments: tuple[str, ...], options: Options, output: 
     if run.writer.failure:
         note(run.writer.failure)
         return status or 2
+    if run.engine_failure:
+        note(f"The process that simulated the devices {run.engine_failure}, and the job's processes went with it.")
     if run.child.returncode < 0:
         note(f"The program was ended by signal {-run.child.returncode}.")
     _closing_notes(run.path, options)

@@ -1,6 +1,7 @@
 """Picks and validates a kernel for an operator, and runs it."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,12 +46,20 @@ class Kernel(NamedTuple):
     workspace_bytes: int
 
 
+REGISTERED: list[Operator] = []
+"""The operators that the program of this process has registered, in order."""
+OF_CLIENT: ContextVar[dict[str, Operator]] = ContextVar("OF_CLIENT")
+"""On a thread that stands for another process, that process's own operators."""
+_NO_OPERATORS: dict[str, Operator] = {}
+
+
 def register(operator: Operator) -> None:
     """Add a user's operator. It replaces an earlier one of its name, but never a built-in."""
     name = operator.names[0]
     if name in OPERATORS and OPERATORS[name].compute:
         raise NpuError(Code.INVALID_PARAM, f"{name} is a built-in operator. Give the kernel another name")
     OPERATORS[name] = operator
+    REGISTERED.append(operator)
 
 
 def _add_from_aclnn(op_type: str) -> None:
@@ -62,6 +71,8 @@ def _add_from_aclnn(op_type: str) -> None:
 
 
 def find(op_type: str) -> Operator:
+    if own := OF_CLIENT.get(_NO_OPERATORS).get(op_type):
+        return own
     if op_type not in OPERATORS and op_type.startswith("aclnn"):
         _add_from_aclnn(op_type)
     if op_type not in OPERATORS:
@@ -164,7 +175,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
 
 def with_known_parameters(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> Problem:
     """Fill in the inputs that decide shapes and that lie in device memory, which are known only as the task runs."""
-    given = [slot for slot in OPERATORS[op_type].parameters(problem) if problem.optional(slot)]
+    given = [slot for slot in find(op_type).parameters(problem) if problem.optional(slot)]
     late = [slot for slot in given if problem.input(slot).constant is None]
     if not late:
         return problem
@@ -181,7 +192,7 @@ def with_known_parameters(op_type: str, problem: Problem, arrays: Sequence[Array
 
 def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
     """Compute the values of the declared outputs."""
-    operator = OPERATORS[op_type]
+    operator = find(op_type)
     assert operator.compute
     problem = with_known_parameters(op_type, problem, arrays)
     return [

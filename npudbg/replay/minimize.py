@@ -27,6 +27,7 @@ _SETUP = (
     "streams.set_",
     "pools.create",
     "communicators.",
+    "processes.set_rank",
 )
 _SYNCS = ("streams.synchronize", "streams.is_idle", "devices.synchronize")
 _IDLE = ("devices.current_context", "devices.synchronize")

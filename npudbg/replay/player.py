@@ -15,7 +15,7 @@ from npudbg.replay.order import RecordedOrder
 from npudbg.replay.script import Script, is_place
 from npudbg.runtime.host import threads
 from npudbg.runtime.ops import streams
-from npudbg.runtime.state.process import HostThread, Process
+from npudbg.runtime.state.process import HostThread, Process, visible_devices_key
 from npudbg.settings.options import Options
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
@@ -50,7 +50,6 @@ class Player:
     def __init__(self, trace: Trace, script: Script, process: Process, recost: bool, progress: Progress | None) -> None:
         self._trace = trace
         self._script = script
-        self._process = process
         self._cluster = cluster = process.cluster
         self._progress = progress
         self._main: HostThread = cluster.gate.current()
@@ -62,11 +61,11 @@ class Player:
         """The calls of each thread, with their index in the script."""
         for index, call in enumerate(script.calls):
             self._calls_of.setdefault(call.thread_id, []).append((index, call))
-        self._unstarted = deque(sorted(thread for thread in trace.threads.values() if thread.id > 0))
+        self._unstarted = deque(sorted(thread for thread in trace.threads.values() if thread.id > self._main.id))
         self._look_ahead_ns = _look_ahead_ns(options_of(trace))
         self._failure: BaseException | None = None
         self.first_call_difference: dict[str, Any] | None = None
-        process.set_visible(trace.meta.get("visible_devices"))
+        self._prepare(process)
         cluster.recording.reads_sources = False
         for file in queries.source_files(trace):
             cluster.recording.source(file, trace.source(file) or "")
@@ -79,17 +78,31 @@ class Player:
         """PyTorch's arithmetic here if the replay has needed it. That is empty if PyTorch is missing."""
         return self._operations.data.pytorch
 
+    def _prepare(self, process: Process) -> None:
+        process.set_visible(self._trace.meta.get(visible_devices_key(process.id)))
+
+    def _process_of(self, thread: Thread) -> Process:
+        """Return the thread's process. It is made now if this is its first thread, and so are all before it."""
+        processes = self._cluster.processes
+        if thread.process_id not in self._trace.processes or thread.process_id > len(self._trace.processes):
+            raise self._trace.damaged("a thread belongs to no process")
+        while len(processes) < thread.process_id:
+            recorded = self._trace.process(len(processes) + 1)
+            self._prepare(Process(self._cluster, recorded.command, recorded.rank))
+            processes[-1].update_row(start_ns=recorded.start_ns)
+        return processes[thread.process_id - 1]
+
     def _apply_holds(self, reason: str) -> None:
         for progress, when, device, number, held in self._script.holds:
             if (progress, when) == (self._cluster.engine.progress, reason):
                 streams.hold(self._cluster, device, number, held)
 
     def run(self) -> None:
-        if set(self._calls_of) - {0} - {thread.id for thread in self._unstarted}:
+        if set(self._calls_of) - {self._main.id} - {thread.id for thread in self._unstarted}:
             raise self._trace.damaged("a call belongs to no thread")
         self._guarded(self._apply_holds, "start")
         self._guarded(self._start_threads_for, self._main, 0)
-        self._guarded(self._play, self._main, self._calls_of.get(0, []))
+        self._guarded(self._play, self._main, self._calls_of.get(self._main.id, []))
         self._guarded(self._wait_for_others)
         if self._failure and not isinstance(self._failure, DeadlockError):
             raise self._failure
@@ -108,12 +121,12 @@ class Player:
 
     def _start(self, me: HostThread, thread: Thread) -> None:
         if thread.id not in self._calls_of:
-            self._process.record_thread(thread.name, thread.start_ns)
+            self._process_of(thread).record_thread(thread.name, thread.start_ns)
             return
         if len(self._cluster.threads) > _MOST_THREADS:
             raise NpudbgError(f"The run had over {_MOST_THREADS:,} threads at once, which a replay cannot handle.")
         with threads.inside(me):
-            child = self._process.new_thread(thread.name, thread.start_ns)
+            child = self._process_of(thread).new_thread(thread.name, thread.start_ns)
             child.clock_ns = max(child.clock_ns, me.clock_ns)
             arguments = self._play, child, self._calls_of[thread.id]
             threads.start_as(child, threading.Thread(target=self._guarded, args=arguments, daemon=True))

@@ -53,6 +53,7 @@ def _carry_findings(trace: Trace, cluster: Cluster) -> None:
         is_carried = old.kind in kinds or (old.kind == "deadlock" and hung_at_a_join)
         if is_carried and not is_fault and (new := cluster.findings.first(old.kind, "recorded", old.id)):
             new.count = old.repeats
+            new.processes = {process.id for process in trace.processes_of(old)}
             new.time_ns = old.time_ns
             new.tell(old.summary, old.advice, sites, old.severity == "error")
 
@@ -75,7 +76,7 @@ def play(
     meta["rules"] = trace.meta.get("rules", "1")
     if script.holds:
         meta["holds"] = json.dumps(script.holds)
-    with in_this_process(options, output, replace, meta, is_replay=True) as process:
+    with in_this_process(options, output, replace, meta, is_replay=True, plays_a_job=trace.is_a_job) as process:
         player = Player(trace, script, process, recost, progress)
         player.run()
         if carries_findings:

@@ -23,11 +23,10 @@ class Child:
 
     def __init__(self, job: Job) -> None:
         descriptors = job.descriptors
-        for descriptor in descriptors:
-            if descriptor is not None:
-                os.set_inheritable(descriptor, False)
+        for descriptor in job.open_files:
+            os.set_inheritable(descriptor, False)
         die_at_end_of(descriptors.lifeline)
-        self.lifelong = LifelongSimulation(job.options, Recorder(mmap.mmap(descriptors.buffer, 0)))
+        self.lifelong = LifelongSimulation(job.options, Recorder(mmap.mmap(descriptors.buffer, 0)), descriptors.door)
         self.simulation = self.lifelong.simulation
         os.close(descriptors.buffer)
         self.recording = self.simulation.cluster.recording
@@ -47,6 +46,7 @@ class Child:
 
     def adopt(self) -> None:
         """Take over a program that is running already."""
+        self.lifelong.looks_for_exception = True
         self._begin(getattr(sys.modules.get("__main__"), "__file__", None))
 
     def _run_file(self, program: str, arguments: list[str]) -> None:

@@ -21,5 +21,17 @@ class Descriptors(NamedTuple):
 class Job(Struct, frozen=True):
     options: Options
     descriptors: Descriptors
-    command_pid: int | None = None
-    """The process that npudbg started, if that is not the one that hosts the engine."""
+
+    @property
+    def open_files(self) -> list[int]:
+        return [descriptor for descriptor in self.descriptors if descriptor is not None]
+
+
+class Service(Struct, frozen=True):
+    """What a process starts with that hosts the engine for others, and has no program of its own."""
+
+    job: Job
+    folder: str
+    command_pid: int
+    first_client: int
+    """The descriptor of the connection that made an engine necessary."""

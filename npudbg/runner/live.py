@@ -87,7 +87,7 @@ class LiveRun:
                     continue
                 with suppress(subprocess.TimeoutExpired):
                     self.run.child.wait(_POLL_S)
-            if self.run.child.poll() is not None:
+            if self.run.is_over:
                 self._end()
                 return
             self.run.pump()
@@ -129,10 +129,10 @@ class LiveRun:
 
     def _end(self) -> None:
         if self.exit_code is None:
-            with suppress(OSError):  # The whole group, so that nothing it started stays behind.
-                os.killpg(self.run.child.pid, signal.SIGKILL)
             self.paused = None
             self.exit_code = self.run.close()
+            with suppress(OSError):  # The whole group, so that nothing it started stays behind.
+                os.killpg(self.run.child.pid, signal.SIGKILL)
             self._socket.close()
 
     def restart(self) -> None:

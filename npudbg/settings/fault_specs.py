@@ -16,10 +16,13 @@ KINDS = {
     "oom": "the allocation fails with 207001",
     "link": "a transfer between devices breaks its link (507056); `device` and `peer` are the link's ends",
     "slow": "the kernels of `device` take `factor` (4) times as long; with `peer`, the transfers between the two do",
+    "kill": "the process that submits the task is killed with SIGKILL",
+    "delay": "the thread that submits the task first stalls for `ms` (1,000) milliseconds of simulated time",
 }
-_TASK_KEYS = ("task", "op", "stream", "device", "nth")
+_TASK_KEYS = ("task", "op", "stream", "device", "rank", "nth")
 _OTHER_KEYS = {
-    "oom": ("alloc", "device"),
+    "oom": ("alloc", "device", "rank"),
+    "delay": (*_TASK_KEYS, "ms"),
     "link": ("device", "peer", "task", "nth"),
     "slow": ("device", "peer", "factor"),
 }
@@ -50,7 +53,7 @@ def parse_spec(text: str) -> FaultSpec:
         key, _, value = (part.strip() for part in selector.partition("="))
         if key not in keys:
             raise NpudbgError(f"--inject {text}: {kind} selects by {', '.join(keys)}, not by {key!r}. {_EXAMPLE}")
-        lowest = 0 if key in ("stream", "device", "peer") else 1
+        lowest = 0 if key in ("stream", "device", "peer", "rank") else 1
         if key == "op" and value:
             op = value
         elif value.isdecimal() and len(value) < 19 and int(value) >= lowest:
@@ -62,6 +65,8 @@ def parse_spec(text: str) -> FaultSpec:
         raise NpudbgError(
             f"--inject {text}: it needs a device, and a factor up to a million, like slow@device=1,factor=3."
         )
+    if numbers.get("ms", 1) > 10**9:
+        raise NpudbgError(f"--inject {text}: ms may be up to a billion.")
     return FaultSpec(text, kind, op, numbers)
 
 

@@ -36,7 +36,22 @@ def add_processes(db: Database) -> None:
     if _format_of(db) > 1:
         return
     meta = _meta(db)
-    db.execute("CREATE TABLE _process (id INTEGER PRIMARY KEY, rank INTEGER, command TEXT, exit_code INTEGER)")
+    db.execute(
+        "CREATE TABLE _process (id INTEGER PRIMARY KEY, rank INTEGER, command TEXT, exit_code INTEGER, "
+        "start_ns INTEGER, end_ns INTEGER, ending TEXT)"
+    )
+    db.execute(
+        """CREATE TABLE _finding_process (
+            finding_id INTEGER, process_id INTEGER, PRIMARY KEY (finding_id, process_id)
+        ) WITHOUT ROWID"""
+    )
+    db.execute(
+        """CREATE TABLE _output (
+            id INTEGER PRIMARY KEY, process_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, stream TEXT NOT NULL,
+            text TEXT NOT NULL
+        )"""
+    )
+    db.execute("CREATE INDEX _output_by_process ON _output (process_id, time_ns)")
     for table in ("_thread", "_stream"):
         db.table(table).add_column("process_id", int, not_null_default=FIRST_PROCESS)
     devices = {row["device"] for row in db.table("_stream").rows_where(select="DISTINCT device")}

@@ -2,10 +2,59 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+import signal
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from npudbg.text import storable
+from npudbg.trace.rows import Process
+
+FIRST_SIGNAL_STATUS = 128
+_LONGEST_EXCEPTION = 200
+WITH_THE_RUN = "was still running when the run ended, and was killed"
+IN_DEADLOCK = "was ended in its deadlock"
+
+
+def signal_name(number: int) -> str:
+    return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
+
+
+def ending_text(returncode: int | None, exception: str | None = None) -> str:
+    """Say how a process ended. As for `subprocess`, the code is negative if a signal ended it."""
+    if returncode is None:
+        return "ended without an exit status, as when it is killed or calls exec"
+    if returncode < 0:
+        return f"was killed by {signal_name(-returncode)}"
+    if returncode == 0:
+        return "exited with status 0"
+    cause = (exception or "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+    return f"failed with status {returncode}" + (f": it died of {cause}" if cause else "")
+
+
+def _numbers_text(noun: str, plural: str, numbers: Sequence[int]) -> str:
+    if len(numbers) == 1:
+        return f"{noun} {numbers[0]}"
+    if len(numbers) > 2 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{plural} {numbers[0]}–{numbers[-1]}"
+    return f"{plural} {', '.join(map(str, numbers))}"
+
+
+def ranks_text(ranks: Sequence[int]) -> str:
+    return _numbers_text("rank", "ranks", ranks)
+
+
+def processes_text(processes: Sequence[Process]) -> str:
+    """Name processes in few words, such as `ranks 0–7` or `process 2`."""
+    ranks = sorted({process.rank for process in processes if process.rank is not None})
+    others = [process.id for process in processes if process.rank is None]
+    parts = [ranks_text(ranks)] if ranks else []
+    if others:
+        parts.append(_numbers_text("process", "processes", others))
+    return " and ".join(parts)
+
+
+def shell_status(returncode: int) -> int:
+    return FIRST_SIGNAL_STATUS - returncode if returncode < 0 else returncode
 
 
 def command_line(meta: Mapping[str, object]) -> str | None:

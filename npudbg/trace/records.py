@@ -8,9 +8,12 @@ from typing import NamedTuple
 from npudbg.trace import rows
 
 
-class Process(NamedTuple):
+class Output(NamedTuple):
     id: int
-    rank: int | None = None
+    process_id: int
+    time_ns: int
+    stream: str
+    text: str
 
 
 class Plan(NamedTuple):
@@ -171,6 +174,11 @@ class CallMessage(NamedTuple):
     name_id: int
 
 
+class FindingProcess(NamedTuple):
+    finding_id: int
+    process_id: int
+
+
 class FindingSite(NamedTuple):
     finding_id: int
     position: int
@@ -250,6 +258,8 @@ TABLES: dict[type, str] = {
     CheckpointPage: "_page",
     Collective: "_collective",
     Decision: "_decision",
+    FindingProcess: "_finding_process",
+    Output: "_output",
     FindingSite: "_finding_site",
     ForeignPlan: "_foreign",
     Launch: "_launch",
@@ -260,7 +270,7 @@ TABLES: dict[type, str] = {
     PlanCounter: "_plan_counter",
     PlanTraffic: "_plan_traffic",
     Pool: "_pool",
-    Process: "_process",
+    rows.Process: "_process",
     Program: "_program",
     ProgramLine: "_program_line",
     Request: "_request",

@@ -172,6 +172,21 @@ class Signal(NamedTuple):
     destroyed_ns: int | None
 
 
+class Process(NamedTuple):
+    id: int
+    rank: int | None = None
+    command: str | None = None
+    exit_code: int | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    ending: str | None = None
+    """How it ended, in words that follow its title."""
+
+    @property
+    def title(self) -> str:
+        return f"process {self.id}" if self.rank is None else f"rank {self.rank}"
+
+
 class Thread(NamedTuple):
     id: int
     name: str

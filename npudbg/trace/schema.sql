@@ -25,7 +25,9 @@ CREATE TABLE _frame (
 CREATE INDEX _frame_by_line ON _frame (line);
 
 -- Every trace has the process 1.
-CREATE TABLE _process (id INTEGER PRIMARY KEY, rank INTEGER, command TEXT, exit_code INTEGER);
+CREATE TABLE _process (
+    id INTEGER PRIMARY KEY, rank INTEGER, command TEXT, exit_code INTEGER, start_ns INTEGER, end_ns INTEGER, ending TEXT
+);
 
 CREATE TABLE _thread (
     id INTEGER PRIMARY KEY, name TEXT NOT NULL, start_ns INTEGER NOT NULL, process_id INTEGER NOT NULL DEFAULT 1
@@ -202,6 +204,18 @@ CREATE TABLE _finding_site (
     thread_id INTEGER, time_ns INTEGER,
     PRIMARY KEY (finding_id, position)
 ) WITHOUT ROWID;
+
+-- The processes in which a finding has happened.
+CREATE TABLE _finding_process (
+    finding_id INTEGER, process_id INTEGER, PRIMARY KEY (finding_id, process_id)
+) WITHOUT ROWID;
+
+-- What the processes that joined a run printed.
+CREATE TABLE _output (
+    id INTEGER PRIMARY KEY, process_id INTEGER NOT NULL, time_ns INTEGER NOT NULL, stream TEXT NOT NULL,
+    text TEXT NOT NULL
+);
+CREATE INDEX _output_by_process ON _output (process_id, time_ns);
 
 CREATE TABLE _span (
     id INTEGER PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, thread_id INTEGER NOT NULL,

@@ -11,11 +11,24 @@ FROM _meta;
 
 -- The processes of the job. An import has one for each rank.
 CREATE VIEW processes AS SELECT
-    id,        -- order of starts, from 1
+    id,        -- 1 is the one that npudbg started; then in the order in which they joined, and by rank
     rank,      -- its global rank; NULL outside a distributed job, or if unknown
     command,   -- its command line, quoted as for a shell; NULL if unknown, as in an import
-    exit_code  -- as a shell gives it, so 128 plus the signal if one ended it; NULL while it runs, or if unknown
+    exit_code, -- as a shell gives it, so 128 plus the signal if one ended it; NULL while it runs, or if unknown
+    start_ns,  -- when it first used a device, in ns; NULL for the process that npudbg started, and in an import
+    end_ns,    -- when it ended, in ns; NULL if that was with the run, or is unknown
+    ending     -- how it ended, in words such as `was killed by signal 9 (SIGKILL)`; NULL if unknown
 FROM _process;
+
+-- What each process that joined the run printed through Python, from its first use of a device on.
+CREATE VIEW output AS SELECT
+    o.id AS id,               -- the order of the pieces
+    o.process_id AS process,  -- the `processes.id` that printed it
+    r.rank AS rank,           -- that process's global rank; NULL outside a distributed job
+    o.time_ns AS time_ns,     -- when it was printed, in ns
+    o.stream AS stream,       -- stdout or stderr
+    o.text AS text            -- all that it printed there between two calls, line breaks included
+FROM _output o LEFT JOIN _process r ON r.id = o.process_id;
 
 -- Work on the device, one row per task.
 CREATE VIEW tasks AS SELECT

@@ -1,6 +1,7 @@
 """Moves records from the record buffer into a trace file."""
 
 import os
+import signal
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +20,7 @@ from npudbg.errors import NpudbgError
 from npudbg.text import storable
 from npudbg.trace import checksum
 from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, PAGE_BYTES, SCHEMA, VIEWS, require_recent_sqlite, uri
-from npudbg.trace.processes import command_line
+from npudbg.trace.processes import WITH_THE_RUN, command_line, ending_text, shell_status
 from npudbg.trace.records import DELETION, MANY
 from npudbg.trace.rows import FIRST_PROCESS
 from npudbg.trace.side_files import RecorderLock, is_being_written
@@ -28,9 +29,6 @@ BUFFER_BYTES = 16 << 20
 _COMMIT_EVERY_S = 0.25
 _BYTES_PER_BATCH = 1 << 20
 _ROWS_PER_STATEMENT = 100
-_SET_OWN_COMMAND = """UPDATE _process SET command = (SELECT value FROM _meta WHERE key = 'command')
-                      WHERE id = ? AND command IS NULL"""
-"""Only a worker process itself knows its command, so that arrives among its records."""
 _decode = msgspec.msgpack.Decoder().decode
 # These adapters change no value. They only spare sqlite3 a long search for each value of a type that has none.
 sqlite3.register_adapter(type(None), dict[None, None]().get)
@@ -155,6 +153,7 @@ class TraceWriter:
         self.path = path
         self.drain = Drain(buffer)
         self.task_count = 0
+        self.has_calls = False
         self.failure: str | None = None
         self._committed_at = monotonic()
         require_recent_sqlite()
@@ -186,7 +185,8 @@ class TraceWriter:
         self._db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
         create_tables(self._db)
         set_meta(self._db, meta)
-        self._db.execute("UPDATE _process SET command = ?", (command_line(meta),))
+        self._command = command_line(meta)
+        self._db.execute("UPDATE _process SET command = ?", (self._command,))
         self._db.executescript(
             f"BEGIN; {VIEWS.read_text()} COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4096"
         )
@@ -244,22 +244,25 @@ class TraceWriter:
         for table, rows, on_conflict in fixed_size_rows:
             insert_flat(self._db, table, *rows.flat(_columns_of(self._db, table)), on_conflict)
         self.task_count += batch.tasks.count
+        self.has_calls = self.has_calls or batch.calls.count > 0
 
-    @property
-    def is_drained(self) -> bool:
-        """Whether the simulation has said that it is over."""
-        return not self.failure and bool(self._db.execute("SELECT 1 FROM _meta WHERE key = 'drained'").fetchall())
+    def _end_processes(self, meta: dict[str, object], returncode: int | None) -> None:
+        """Complete the row of the process that npudbg started, and those of any that the engine did not see end."""
+        self._db.execute("UPDATE _process SET command = ? WHERE id = ?", (self._command, FIRST_PROCESS))
+        if returncode is None:
+            return
+        exception = self._db.execute("SELECT max(value) FROM _meta WHERE key = 'exception'").fetchone()[0]
+        update = "UPDATE _process SET exit_code = ?, ending = coalesce(ending, ?) WHERE"
+        self._db.execute(f"{update} id = ?", (meta["exit_code"], ending_text(returncode, exception), FIRST_PROCESS))
+        self._db.execute(f"{update} ending IS NULL", (shell_status(-signal.SIGKILL), WITH_THE_RUN))
 
-    def close(self, meta: dict[str, object]) -> None:
+    def close(self, meta: dict[str, object], returncode: int | None = None) -> None:
         """Write the rest and these last facts, and leave one self-contained file."""
         self.pump(everything=True)
         try:
             if not self.failure:
                 set_meta(self._db, meta)
-                self._db.execute(_SET_OWN_COMMAND, (FIRST_PROCESS,))
-                if "exit_code" in meta:
-                    sql = "UPDATE _process SET exit_code = ? WHERE id = ?"
-                    self._db.execute(sql, (meta["exit_code"], FIRST_PROCESS))
+                self._end_processes(meta, returncode)
             self._db.execute("PRAGMA busy_timeout = 200")
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.OperationalError as error:

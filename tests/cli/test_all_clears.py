@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -76,40 +75,27 @@ def jobs(tmp_path_factory):
     """A folder with runs whose workers gather the rows that their names give. Row 9 does not exist."""
     folder = tmp_path_factory.mktemp("jobs")
     program = write_program(folder, WORKERS, prelude="")
-    for name in ("12", "21", "19", "1"):
+    for name in ("12", "19"):
         done = npudbg("run", "-o", folder / f"{name}.db", program, *name)
-        assert ("Process 2: Gather failed" in done.stderr) == (name == "19")
+        assert ("in process 3: Gather failed" in done.stderr) == (name == "19")
     return folder
 
 
 def test_a_workers_fault_shows_in_the_dump_the_check_and_the_replay(jobs):
     (dump,) = as_json("dump", jobs / "19.db", status=0)["dumps"]
     assert dump["code"] == 507035
-    assert dump["process"] == 2
-    assert "Fault 1 of process 2" in npudbg("dump", jobs / "19.db").stdout
+    assert dump["process"] == 3
+    assert "Fault 1 of process 3" in npudbg("dump", jobs / "19.db").stdout
     checked = as_json("check", jobs / "19.db", status=1)
-    assert [found["process"] for found in checked["findings"] if found["severity"] == "error"] == [2]
+    assert [found["process"] for found in checked["findings"] if found["severity"] == "error"] == [3]
     assert checked["caveats"] == []
     assert as_json("replay", jobs / "19.db", status=0)["codes"] == [507035]
-    assert "process 2, which fails with 507035" in npudbg("replay", jobs / "19.db").stdout
-    assert "19-process2.db" in refused("replay", "--minimize", "-o", "small.db", jobs / "19.db")
+    assert as_json("replay", "--minimize", "-o", "small.db", jobs / "19.db", status=0)["still_fails"]
 
 
-def test_diff_compares_workers_whatever_their_order(jobs):
-    assert as_json("diff", jobs / "12.db", jobs / "21.db", status=0)["identical"]
+def test_diff_sees_a_workers_fault(jobs):
     result = as_json("diff", jobs / "12.db", jobs / "19.db", status=1)
-    assert [(found["kind"], found["process"]) for found in result["findings_new"]] == [("device-fault", 2)]
-    assert result["first_difference"]["process"] == 2
-    assert "Process 2: It is only in B" in npudbg("diff", jobs / "1.db", jobs / "12.db", status=1).stdout
-
-
-def test_a_missing_trace_of_a_worker_is_named(jobs):
-    for name in ("19.db", "19-process1.db"):
-        shutil.copy(jobs / name, name)
-    for status, *command in ((0, "dump"), (1, "check"), (0, "replay"), (1, "diff", jobs / "12.db")):
-        text = npudbg(*command, "19.db", status=status).stdout
-        assert "process 2, 19-process2.db, is missing" in text, command
-        assert "No device fault happened" not in text
+    assert [found["process"] for found in result["findings_new"] if found["severity"] == "error"] == [3]
 
 
 ENDING_WORKERS = """
@@ -137,15 +123,14 @@ def test_a_worker_that_fails_is_noticed_although_its_parent_succeeds():
     result = as_json("check", "-o", "job.db", "job.py", status=1)
     assert result["exit_code"] == 0
     assert [caveat["message"] for caveat in result["caveats"]] == [
-        "Process 1 failed with status 1.",
-        "Process 2 failed with status 1.",
-        "Process 4 failed with status 1: it died of ZeroDivisionError: division by zero.",
-        "Process 5 failed with status 7.",
+        "Process 2 failed with status 1: it died of ZeroDivisionError: division by zero.",
+        "Process 3 failed with status 1: it died of ZeroDivisionError: division by zero.",
+        "Process 5 failed with status 1: it died of ZeroDivisionError: division by zero.",
+        "Process 6 failed with status 7.",
     ]
-    sql = "SELECT command, exit_code FROM processes"
-    assert as_json("query", "job-process3.db", sql, status=0) == [{"command": "job.py", "exit_code": 0}]
-    assert as_json("query", "job-process5.db", sql, status=0) == [
-        {"command": "job.py 'raise SystemExit(7)'", "exit_code": 7}
+    assert as_json("query", "job.db", "SELECT command, exit_code FROM processes WHERE id IN (4, 6)", status=0) == [
+        {"command": "job.py", "exit_code": 0},
+        {"command": "job.py 'raise SystemExit(7)'", "exit_code": 7},
     ]
 
 

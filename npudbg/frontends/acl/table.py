@@ -1,6 +1,7 @@
 """How the stand-in's functions are declared, and the state that they share."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ def launch_entry(name: str, body: Body, style: Style, signature: str | None) -> 
             entry.cache[me.context, arguments] = known
 
     entry = LaunchEntry(name, remembering, "launch", style, signature, None)
+    entry.made_by = partial(launch_entry, name, body, style, signature)
     LAUNCH_ENTRIES.append(entry)
     return entry
 

@@ -13,9 +13,11 @@ from npudbg.errors import NpuError
 from npudbg.frontends.acl.table import Table, state
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.host import threads
+from npudbg.runtime.host.entries import shown_memory
 from npudbg.runtime.ops import memory
 from npudbg.runtime.state.host_memory import Region, region_of
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import in_engine
 
 _BY_NUMBER = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQefdgFDG"}
 
@@ -36,10 +38,11 @@ def _bytes_to_ptr(me: HostThread, data: object) -> int:
     if not isinstance(data, bytes):
         raise ValueError(f"acl.util.bytes_to_ptr takes bytes, not {type(data).__name__}")
     pointer = bytes_address(data)
-    me.process.host_memory.show(Region(pointer, len(data), data))
+    shown_memory(me).show(Region(pointer, len(data), data))
     return pointer
 
 
+@in_engine
 def _reach(me: HostThread, name: str, pointer: int, size_bytes: int, write: bool) -> memoryview:
     try:
         return memory.host_access(me, me.process.locate(pointer), size_bytes, write)
@@ -53,7 +56,7 @@ def _ptr_to_bytes(me: HostThread, pointer: int, size_bytes: int) -> bytes:
 
 def _show(me: HostThread, array: Array) -> int:
     if region := region_of(array):
-        me.process.host_memory.show(region)
+        shown_memory(me).show(region)
     return _simulated(me, array)
 
 
@@ -138,3 +141,5 @@ UTIL.raising("numpy_contiguous_to_ptr", "O", _numpy_contiguous_to_ptr)
 UTIL.raising("ptr_to_numpy", "KOi", _ptr_to_numpy)
 UTIL.values("start_thread", "OO", _start_thread, "create")
 UTIL.code("stop_thread", "K", _stop_thread)
+for _entry in UTIL.entries.values():
+    _entry.in_program = _entry.body is not _ptr_to_bytes  # The others handle objects of the program's own process.

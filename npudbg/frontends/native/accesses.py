@@ -1,9 +1,11 @@
 """What a native program does to memory by itself: its crashes, and its system calls on pinned buffers."""
 
 from npudbg._core.calls import active_gate
-from npudbg.runtime.host.entries import Entry, Style
+from npudbg.runtime.host.entries import Entry, Style, pinned_place, stack_here
 from npudbg.runtime.host.threads import calling_thread
+from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import in_engine
 
 
 def _note_crash(me: HostThread, address: int) -> None:
@@ -26,11 +28,16 @@ def crashed(address: int) -> None:
         _crash(address)
 
 
+@in_engine
+def _transfers(me: HostThread, stack_id: int, place: Place, size_bytes: int, is_filled: bool) -> None:
+    if place.region and place.region.before_use:
+        size_bytes -= place.bytes_past_end(size_bytes)
+        me.cluster.observer.host_transferred(me, stack_id, place, size_bytes, is_filled)
+        place.region.before_use(place.region)
+
+
 def transfers(pointer: int, size_bytes: int, is_filled: bool) -> None:
     """Note that the kernel is about to read or fill a buffer, and lift any guard that would make that fail."""
     me = calling_thread()
-    place = me.process.host_memory.locate(pointer) if me else None
-    if me and place and place.region and place.region.before_use:
-        size_bytes -= place.bytes_past_end(size_bytes)
-        me.cluster.observer.host_transferred(me, me.cluster.gate.stacks.capture(), place, size_bytes, bool(is_filled))
-        place.region.before_use(place.region)
+    if me and (place := pinned_place(me.process, pointer)) and place.region and place.region.before_use:
+        _transfers(me, stack_here(), place, size_bytes, bool(is_filled))

@@ -5,7 +5,7 @@ threads use.
 """
 
 import threading
-from _thread import get_ident, get_native_id
+from _thread import get_ident
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,6 +13,7 @@ from itertools import count
 from npudbg._core.locks import Lock
 from npudbg.frontends.native import program
 from npudbg.runtime.host import standard_library, threads
+from npudbg.runtime.host.entries import stack_here
 from npudbg.runtime.host.threads import calling_thread
 from npudbg.runtime.state.process import HostThread, NativeWait
 
@@ -61,7 +62,6 @@ def started(token: int, ident: int) -> None:
 
 def begins(token: int) -> None:
     me = _by_ident[get_ident()] = _starting[token]
-    me.os_ids = get_ident(), get_native_id()
     threads.begin_as(me)
     del _starting[token]
 
@@ -74,7 +74,7 @@ def ends() -> None:
 def _note_wait(me: HostThread | None, noun: str | None, holder: HostThread | None = None) -> None:
     """Keep where the thread waits and for what, in case that turns out to be a deadlock. None ends the wait."""
     if me:
-        me.native_wait = None if noun is None else NativeWait(me.cluster.gate.stacks.capture(), noun, holder)
+        me.native_wait = None if noun is None else NativeWait(stack_here(), noun, holder)
 
 
 def joins(ident: int) -> None:
@@ -87,7 +87,7 @@ def joins(ident: int) -> None:
 
 
 def yields() -> None:
-    standard_library.give_way()
+    threads.give_way()
 
 
 def sleeps(seconds: float) -> bool:

@@ -74,7 +74,7 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return forks.parents_device_count or len(current().process.visible)
+    return forks.parents_device_count or current().device_count
 
 
 def current_device() -> int:

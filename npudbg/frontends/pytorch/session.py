@@ -6,17 +6,18 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from npudbg._core.calls import active_gate
+from npudbg._core.calls import Gate, active_gate
 from npudbg.diagnosis.trailers import with_trailer
 from npudbg.errors import NpudbgError, NpuError
 from npudbg.frontends.pytorch import environment, forks
 from npudbg.frontends.pytorch.accounts import Account
 from npudbg.frontends.pytorch.extension import extension
-from npudbg.runtime.host.entries import Entry, needed_gate
+from npudbg.runtime.host.entries import Entry, current_context, needed_gate
 from npudbg.runtime.ops import devices, memory, streams
 from npudbg.runtime.ops.framework import Origin, OutOfMemory
 from npudbg.runtime.ops.recorded import compound
@@ -45,10 +46,11 @@ class _PerThread(threading.local):
 class Session:
     """The front end's state for one simulated process."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, gate: Gate) -> None:
+        process: Process = gate.process
         self.process = process
         self.cluster = process.cluster
-        self.gate = process.cluster.gate
+        self.gate = gate
         self.thread = _PerThread()
         self.timing_only = self.cluster.options.timing_only
         self.stops_on_failure = environment.stops_on_failure()
@@ -72,6 +74,10 @@ class Session:
         extension.reset_thread()
         extension.set_capturing(False)
 
+    @cached_property
+    def device_count(self) -> int:
+        return len(self.process.visible)
+
     def settle(self) -> None:
         """Free the memory of tensors that have died since the last call."""
         self._catch_up()
@@ -91,9 +97,9 @@ class Session:
                 raise ValueError(f"Expected an npu device, but got: {device}")
             device = device.index
         number: int = self.thread.device if device is None or device < 0 else device
-        if number >= len(self.process.visible):
+        if number >= self.device_count:
             raise RuntimeError(
-                f"Invalid device ID: there is no npu:{number}, as this run has {len(self.process.visible)}. "
+                f"Invalid device ID: there is no npu:{number}, as this run has {self.device_count}. "
                 "Pass --devices for more (error code is 107001)"
             )
         return number
@@ -105,7 +111,7 @@ class Session:
         account = self.accounts.get(number)
         if account is None:
             self.index(number)
-        if account is None or self.gate.current().context is not account.share.default_context:
+        if account is None or not account.is_current(current_context(self.gate)):
             _set_device(number)
         if account is None:
             setting = environment.allocator_setting(self.cluster.chip.features.huge_1g_pages)
@@ -146,7 +152,7 @@ def current() -> Session:
         gate = needed_gate()
         if gate is None:
             raise NpudbgError("The npu device needs a simulation. Start the program with `npudbg run`.")
-        _latest = Session(gate.process)
+        _latest = Session(gate)
     return _latest
 
 

@@ -10,6 +10,7 @@ from npudbg.frontends.pytorch.extension import extension
 from npudbg.frontends.pytorch.session import Session, current, plain_entry
 from npudbg.frontends.pytorch.sync_debugging import note_sync
 from npudbg.kernels.pytorch import private
+from npudbg.runtime.host.entries import pinned_place
 from npudbg.runtime.ops import copies, devices
 from npudbg.runtime.ops import streams as runtime_streams
 from npudbg.runtime.state.host_memory import Place, Region
@@ -40,8 +41,8 @@ def clear(tensor: Tensor) -> Tensor:
 
 
 def _host_place(session: Session, pointer: int, size_bytes: int, owner: object) -> Place:
-    place = session.process.host_memory.locate(pointer)
-    return place if place.space == "pinned" else Place("pageable", None, pointer, Region(pointer, size_bytes, owner))
+    pinned = pinned_place(session.process, pointer)
+    return pinned or Place("pageable", None, pointer, Region(pointer, size_bytes, owner))
 
 
 def _device_place(session: Session, device: int, pointer: int) -> Place | None:

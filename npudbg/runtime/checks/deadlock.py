@@ -10,13 +10,12 @@ import traceback
 from typing import cast
 
 from npudbg._core.engine import Action, Status, Task
-from npudbg._core.locks import Lock
 from npudbg.runtime.checks import mismatches
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.communicators import Communicators
 from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Signal, Stream
-from npudbg.runtime.state.process import WAITS_FOR_REPORT, HostThread
+from npudbg.runtime.state.process import WAITS_FOR_REPORT, HostThread, Process
 from npudbg.runtime.state.work import work_of
 from npudbg.text import sentence
 from npudbg.trace.recording import FrameRow, is_own_frame, is_standard_library
@@ -28,21 +27,31 @@ _BREAK_THE_CYCLE = "These wait for each other. Move one of the waits after what 
 _HEADING = "Deadlock: nothing can make progress."
 
 
-def _frames(thread: HostThread) -> list[FrameRow]:
-    """Return the stack at which the thread stands now, without npudbg's own frames."""
-    top = sys._current_frames().get(thread.ident)
+def _frames_of(ident: int | None) -> list[FrameRow]:
+    top = sys._current_frames().get(ident or 0)
     walked = traceback.walk_stack(top) if top else ()
     frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
     return [frame for frame in frames if not is_own_frame(frame[0])]
 
 
-def _signal_may_come(main: HostThread) -> bool:
-    """Return whether the program has a signal handler, or waits for Ctrl-C as servers do with `Event().wait()`."""
+def _frames(thread: HostThread) -> list[FrameRow]:
+    """Return the stack at which the thread stands now, without npudbg's own frames."""
+    return thread.process.at_home(_frames_of, thread.os_ids[0] if thread.process.home else thread.ident)
+
+
+def _has_signal_handler() -> bool:
     for number in signal.valid_signals():
         handler = signal.getsignal(number)
         is_own = str(getattr(handler, "__module__", "")).startswith("npudbg.")
         if callable(handler) and handler is not signal.default_int_handler and not is_own:
             return True
+    return False
+
+
+def _signal_may_come(main: HostThread) -> bool:
+    """Return whether the program has a signal handler, or waits for Ctrl-C as servers do with `Event().wait()`."""
+    if main.process.at_home(_has_signal_handler):
+        return True
     inner = [(file.rpartition("/")[2], name) for file, _, name in _frames(main) if is_standard_library(file)][:3]
     in_event_wait = inner[:2] == [("threading.py", "wait"), ("threading.py", "wait")]
     return in_event_wait and not any(file == "queue.py" for file, _ in inner)
@@ -81,8 +90,8 @@ class _Chain:
             if holding:
                 following = holding
                 target += f" that the thread {holding.name!r} holds"
-        elif isinstance(what, Lock) and what.owner_id != thread.id and what.owner_id in thread.process.threads:
-            following = holder = thread.process.threads[what.owner_id]
+        elif (owner_id := getattr(what, "owner_id", None)) != thread.id and owner_id in thread.process.threads:
+            following = holder = thread.process.threads[owner_id]
             target = f"a lock that the thread {holder.name!r} holds"
         else:
             target = what if isinstance(what, str) else "a Python lock, queue or event"
@@ -93,7 +102,7 @@ class _Chain:
         else:
             frames = [frame for frame in _frames(thread) if not is_standard_library(frame[0])]
             stack_id = self._cluster.recording.stack(frames)
-        text = f"the thread {thread.name!r} waits at {at(stack_id)} for {target}"
+        text = f"{thread.title} waits at {at(stack_id)} for {target}"
         self.sites.append(Site("thread", stack_id, text, None, thread.id, thread.clock_ns))
         return following
 
@@ -170,32 +179,44 @@ class _Chain:
         return finding
 
 
-def has_outsiders(cluster: Cluster) -> bool:
+def _living_threads() -> list[int | None]:
+    return [thread.ident for thread in threading.enumerate()]
+
+
+def has_outsiders(process: Process) -> bool:
     """Return whether a Python thread lives that takes no part, such as one from before the simulation."""
+    if process.home:
+        own = {thread.os_ids[0] for thread in process.threads.values()}
+        return not own.issuperset(process.at_home(_living_threads))
+    cluster = process.cluster
     own = {thread.ident for thread in cluster.threads}
     return any(one.ident not in own and one not in cluster.ended_threads for one in threading.enumerate())
 
 
-def _is_only_idle(cluster: Cluster) -> bool:
+def _is_only_idle(threads: list[HostThread]) -> bool:
     """Return whether the threads wait only for something that may still come from outside."""
-    threads = cluster.threads
     main = threads[0]
     if any(isinstance(thread.waits_for, Task) for thread in threads):
         return False
     joined = [thread.waits_for for thread in threads if isinstance(thread.waits_for, HostThread)]
     if any(thread.waits_for is WAITS_FOR_REPORT for thread in (main, *joined)):
         return False
-    return has_outsiders(cluster) or any(thread.waits_for == "a poll" for thread in threads) or _signal_may_come(main)
+    polls = any(thread.waits_for == "a poll" for thread in threads)
+    return polls or has_outsiders(main.process) or _signal_may_come(main)
 
 
-def find(cluster: Cluster) -> str | None:
-    """Record a deadlock and return its message, if there is one. Call this when nothing can act by itself."""
-    if _is_only_idle(cluster):
+def find(cluster: Cluster, group: list[Process]) -> str | None:
+    """Record a deadlock and return its message, if there is one. Call this when nothing of the group can act."""
+    threads = [thread for thread in cluster.threads if thread.process in group]
+    if _is_only_idle(threads):
         return None
-    cluster.observer.standstill()
-    on_tasks = [thread for thread in cluster.threads if isinstance(thread.waits_for, Task)]
-    waiters: list[Waiter] = [*on_tasks, *cluster.threads, *cluster.streams.values()]
-    causes = [one for one in cluster.findings.known.values() if one.kind == "collective-mismatch"]
+    causes = []
+    if all(process in group for process in cluster.processes if process.is_linked and not process.ending):
+        cluster.observer.standstill()
+        causes = [one for one in cluster.findings.known.values() if one.kind == "collective-mismatch"]
+    on_tasks = [thread for thread in threads if isinstance(thread.waits_for, Task)]
+    streams = [stream for stream in cluster.streams.values() if stream.context.share.process in group]
+    waiters: list[Waiter] = [*on_tasks, *threads, *streams]
     chain = _Chain(cluster)
     for waiter in waiters[:1] if causes else waiters:
         chain.follow(waiter)
@@ -208,11 +229,12 @@ def find(cluster: Cluster) -> str | None:
     return cluster.findings.rendered(message)
 
 
-def report_stranded_streams(cluster: Cluster) -> None:
+def report_stranded_streams(cluster: Cluster, processes: list[Process]) -> None:
     """Warn of streams that could never finish, in a program that ended without waiting for them."""
     chain = _Chain(cluster)
     for stream in cluster.streams.values():
-        if not stream.persistent and (head := stream.head()) and work_of(head).signal:
+        is_theirs = stream.context.share.process in processes
+        if is_theirs and not stream.persistent and (head := stream.head()) and work_of(head).signal:
             chain.follow(stream)
     if chain.sites and not (cluster.findings.has("deadlock") or cluster.findings.has("collective-mismatch")):
         chain.tell("The program ended with streams that could never finish.", is_error=False)

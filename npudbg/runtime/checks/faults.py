@@ -34,6 +34,8 @@ def _tell_own_limit(findings: Findings, task: Task) -> None:
 def device_fault(findings: Findings, fault: Fault) -> None:
     """Report a fault. An injected one is the user's wish, and a remote one follows from another, so those only warn."""
     task = fault.task
+    if "ended_process" in fault.details:
+        return  # The finding about that process says who was waiting for it.
     if "on_host" in fault.details:
         _tell_own_limit(findings, task)
     elif finding := findings.first(_kind_of(fault), task.stack_id, task.code):
@@ -47,8 +49,10 @@ def unseen_faults(cluster: Cluster) -> None:
     """Report, for each stream, the first fault whose code no call returned."""
     for process in cluster.processes:
         for faults in process.part(FaultLog).unreported.values():
-            if faults and not faults[0].called_back:
-                _tell_unseen(cluster.findings, faults[0].task)
+            was_cut_short = process.row.exit_code not in (None, 0)
+            if faults and not (faults[0].called_back or was_cut_short or "ended_process" in faults[0].details):
+                with cluster.findings.about(process.id):
+                    _tell_unseen(cluster.findings, faults[0].task)
 
 
 def _tell_unseen(findings: Findings, task: Task) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from npudbg._core.calls import Gate
 from npudbg.runtime.state.findings import Findings, at
 from npudbg.runtime.state.objects import Context
-from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.process import HostThread, Process
 from npudbg.text import counted, size
 from npudbg.trace.rows import Site
 
@@ -15,6 +15,7 @@ _FEWEST_ROUNDS = 4
 
 
 class Held(NamedTuple):
+    process: Process
     noun: str
     stack_id: int
     size_bytes: int
@@ -33,7 +34,7 @@ class Leaks:
 
     def opened(self, me: HostThread, thing: Hashable, noun: str, context: Context | None, size_bytes: int) -> None:
         work_so_far = self._gate.kernel_count + self._frees
-        self._held[thing] = Held(noun, me.call.stack_id, size_bytes, context, me.clock_ns, work_so_far)
+        self._held[thing] = Held(me.process, noun, me.call.stack_id, size_bytes, context, me.clock_ns, work_so_far)
 
     def forget(self, thing: Hashable) -> None:
         self._held.pop(thing, None)
@@ -42,11 +43,12 @@ class Leaks:
         if self._held.pop(thing, None):
             self._frees += 1
 
-    def report(self, ended_well: bool) -> None:
+    def report(self, process: Process, ended_well: bool) -> None:
         """Warn of what is still held. A program that failed had no chance to clean up, so there only growth counts."""
         by_site: dict[tuple[str, int], list[Held]] = defaultdict(list)
-        for held in self._held.values():
-            by_site[held.noun, held.stack_id].append(held)
+        for thing, held in list(self._held.items()):
+            if held.process is process:
+                by_site[held.noun, held.stack_id].append(self._held.pop(thing))
         for group in by_site.values():
             rounds = len({held.round for held in group})
             is_released = all(held.context and held.context.releases_all for held in group)

@@ -5,11 +5,13 @@ from typing import NamedTuple, cast
 
 from npudbg._core import engine
 from npudbg._core.engine import Action, Task
+from npudbg.diagnosis.codes import Code
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.communicators import INIT, CollectiveInstance, Communicator, Communicators
-from npudbg.runtime.state.findings import at
+from npudbg.runtime.state.communicators import INIT, CollectiveInstance, Communicator, Communicators, ended_members
+from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.process import Process
+from npudbg.trace.processes import FIRST_SIGNAL_STATUS, ranks_text
 from npudbg.trace.rows import Site
 
 _MOST_SITES = 16
@@ -20,14 +22,6 @@ class _Doing(NamedTuple):
 
     text: str
     stack_id: int | None
-
-
-def ranks_text(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
-        return f"ranks {ranks[0]}–{ranks[-1]}"
-    return f"ranks {', '.join(map(str, ranks))}"
 
 
 def _shown(communicator: Communicator, ranks: Sequence[int]) -> str:
@@ -44,12 +38,28 @@ def waits_for(cluster: Cluster, task: Task) -> tuple[str, Stream | None]:
     return f"{instance.title} waits for {_shown(instance.communicator, late)}", cast("Stream | None", behind)
 
 
+def _cause_of_death(cluster: Cluster, process: Process) -> Finding | None:
+    """Return the failed allocation or device fault that a process has died of, if it has died of one."""
+    if not process.last_error or (process.row.exit_code or FIRST_SIGNAL_STATUS) >= FIRST_SIGNAL_STATUS:
+        return None
+    for finding in reversed(cluster.findings.known.values()):
+        if process.id in finding.processes:
+            if finding.kind == "out-of-memory" and process.last_error == Code.MEMORY_ALLOCATION:
+                return finding
+            faults = (site for site in finding.sites if site.role == "fault")
+            if any(site.text.endswith(f" {process.last_error}") for site in faults):
+                return finding
+    return None
+
+
 class Mismatches:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._communicators = cluster.part(Communicators)
         self._first: dict[Communicator, CollectiveInstance] = {}
         """Each communicator's first mismatch. Only that is told, since the later ones follow from it."""
+        self._causes: dict[Finding, tuple[str, Sequence[Site]]] = {}
+        """The findings that ended a rank, as they stood before the waiting ranks were added."""
         self._out_of_step: dict[Communicator, CollectiveInstance] = {}
         """The collective since which a framework's ranks have made each call from different lines."""
 
@@ -60,6 +70,8 @@ class Mismatches:
             advice = "Make every rank call the same collectives in the same order, with equal counts and types."
             what = f"the ranks differ in {' and '.join(words or ['operation'])}"
             self._tell(instance, what, advice, sorted(instance.calls))
+        elif ended := ended_members(self._cluster.processes, instance):
+            self._tell_ended(instance, ended)
         elif any(gone in instance.ranks and gone not in instance.calls for gone in instance.communicator.left):
             self._tell_absent(instance)
         elif len(instance.calls) == len(instance.ranks):
@@ -138,6 +150,27 @@ class Mismatches:
             advice = "Make every rank reach this call, and use the groups in one order on all ranks."
         self._tell(instance, what, advice, instance.ranks)
 
+    def _tell_ended(self, instance: CollectiveInstance, ended: dict[int, Process]) -> None:
+        """Report ranks that wait for one whose process has ended. What ended it comes first, in the same finding."""
+        rank, process = min(ended.items(), key=lambda item: item[1].row.end_ns or 0)
+        is_shown = self._first.get(instance.communicator) is instance
+        if (instance.failure and not is_shown) or len(ended) == len(instance.ranks):
+            return
+        if process.row.exit_code == 0 and len(instance.calls) < len(instance.ranks) and not is_shown:
+            self._tell_absent(instance)
+        elif process.row.exit_code != 0 and (is_shown or not self._first):
+            who = _shown(instance.communicator, [rank])
+            cause = _cause_of_death(self._cluster, process)
+            if cause is None:
+                advice = f"The other ranks only wait. Look for the cause in {who}: `npudbg logs` has what it printed."
+                self._tell(instance, f"{who} has died", advice, instance.ranks)
+                return
+            self._first[instance.communicator] = instance
+            summary, sites = self._causes.setdefault(cause, (cause.summary, cause.sites))
+            lines, more = self._side_by_side(instance, {one: self._doing(instance, one) for one in instance.ranks})
+            heading = f"That ended {who}, while the others wait for it at {instance.title}:"
+            cause.tell("\n".join([summary, heading, *lines]), cause.advice, [*sites, *more][:_MOST_SITES])
+
     def _process_of(self, communicator: Communicator, rank: int) -> Process | None:
         """Return the process of a framework's rank, even if that has not joined this communicator yet."""
         if not communicator.title:
@@ -176,6 +209,11 @@ class Mismatches:
         )
 
     def _doing(self, instance: CollectiveInstance, rank: int) -> _Doing:
+        process = ended_members(self._cluster.processes, instance).get(rank)
+        if process and process.row.exit_code != 0:
+            return _Doing(f"it {process.ending}, after its last line", process.last_stack_id)
+        if process and rank not in instance.calls and rank not in instance.communicator.left:
+            return _Doing("no call: it exits with status 0, after its last call", process.last_stack_id)
         if rank not in instance.calls:
             return self._doing_instead(instance.communicator, rank)
         task = instance.tasks[rank]

@@ -14,7 +14,7 @@ from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.checks.memory import WatchedMemory
 from npudbg.runtime.checks.mismatches import Mismatches
 from npudbg.runtime.checks.overflows import Overflows
-from npudbg.runtime.checks.pinned import PinnedGuard
+from npudbg.runtime.checks.pinned import PinnedGuards
 from npudbg.runtime.checks.pipes import PipeHazards
 from npudbg.runtime.checks.replicas import Replicas
 from npudbg.runtime.state.capture import CapturedTask
@@ -112,6 +112,10 @@ class CallChecks(Observer):
     def collective_waits(self, instance: CollectiveInstance) -> None:
         self._mismatches.on_wait(instance)
 
+    def process_ended(self, me: HostThread, ended_well: bool) -> None:
+        if ended_well:
+            deadlock.report_stranded_streams(self._cluster, [me.process])
+
     def standstill(self) -> None:
         self._mismatches.on_standstill()
 
@@ -121,7 +125,7 @@ class CallChecks(Observer):
         if ended_well or self._has_timed_out:
             self._mismatches.on_standstill()
         if ended_well:
-            deadlock.report_stranded_streams(self._cluster)
+            deadlock.report_stranded_streams(self._cluster, [one for one in self._cluster.processes if not one.ending])
 
 
 class AllChecks(CallChecks):
@@ -135,7 +139,7 @@ class AllChecks(CallChecks):
         self.memory.shadow.on_unwritten = partial(lifetimes.on_unwritten, self.memory)
         cluster.engine.observer = self.memory.shadow
         self._overflows = Overflows(cluster, self.memory)
-        self._pinned = PinnedGuard(self.memory)
+        self._pinned = PinnedGuards(self.memory)
         self._leaks = Leaks(cluster.findings, cluster.gate)
         self._graphs = lifetimes.CapturedBuffers(self.memory)
         self._replicas = Replicas(cluster)
@@ -196,7 +200,7 @@ class AllChecks(CallChecks):
         if allocation.is_sub_allocation:
             return
         if allocation.context is None:
-            self._pinned.freed(allocation)
+            self._pinned.of(me.process).freed(allocation)
         if allocation.context is None or allocation.context.alive:  # Otherwise it only went with its context.
             self._leaks.closed(allocation)
             lifetimes.check_free(self.memory, me, allocation)
@@ -223,10 +227,10 @@ class AllChecks(CallChecks):
         work.footprint = footprint_of(work)
 
     def host_operands_submitted(self, task: Task) -> None:
-        self._pinned.submitted(task)
+        self._pinned.of(task.stream.context.share.process).submitted(task)
 
     def host_operands_reached(self, task: Task) -> None:
-        self._pinned.reached(task)
+        self._pinned.of(task.stream.context.share.process).reached(task)
 
     def task_failed(self, fault: Fault) -> None:
         is_explained = self.memory.blamed_task is fault.task and "address" in fault.details
@@ -239,12 +243,19 @@ class AllChecks(CallChecks):
     def captured_task_replayed(self, captured: CapturedTask, graph: str, stack_id: int) -> None:
         self._graphs.check(captured, graph, stack_id)
 
+    def process_ended(self, me: HostThread, ended_well: bool) -> None:
+        super().process_ended(me, ended_well)
+        self._leaks.report(me.process, ended_well)
+        self._pinned.close(me.process)
+
     def run_ended(self, ended_well: bool) -> None:
         super().run_ended(ended_well)
-        self._leaks.report(ended_well)
+        for process in self._cluster.processes:
+            with self._cluster.findings.about(process.id):
+                self._leaks.report(process, ended_well and not process.ending)
 
     def stop_watching(self) -> None:
-        self._pinned.close()
+        self._pinned.close(self._cluster.processes[0])
 
     def close(self) -> None:
         self.memory.shadow.forget(0, 1 << 63)  # The garbage collector cannot see what the shadow refers to.

@@ -5,13 +5,14 @@ an access. A source is also hashed, which catches the writes that no fault shows
 """
 
 import mmap
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import xxhash
 
-from npudbg._core import guard
 from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
+from npudbg._core.host import State
 from npudbg.kernels.effects import Operand, raw_bytes
 from npudbg.runtime.checks import lifetimes
 from npudbg.runtime.checks.accesses import allocation_site, buffer_name, name_of, site_of
@@ -19,7 +20,7 @@ from npudbg.runtime.checks.memory import WatchedMemory
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.host_memory import Place, Region
 from npudbg.runtime.state.objects import Allocation, Stream
-from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.process import HostThread, Process
 from npudbg.runtime.state.work import work_of
 from npudbg.trace.ranges import Range, Ranges
 
@@ -65,8 +66,12 @@ def _digest(operand: Operand, place: Place) -> int:
 
 
 class PinnedGuard:
-    def __init__(self, memory: WatchedMemory) -> None:
+    """The guards of one process. `on_use` hears that it has something to watch."""
+
+    def __init__(self, memory: WatchedMemory, process: Process, on_use: Callable[["PinnedGuard"], None]) -> None:
         self._memory = memory
+        self._process = process
+        self._on_use = on_use
         self._cluster = memory.cluster
         self._uses: dict[Region, dict[_Use, int]] = {}
         """The uses of each region that some thread does not know to be over, each with its latest task."""
@@ -101,8 +106,7 @@ class PinnedGuard:
         if use in uses or len(uses) < _MOST_USES_OF_ONE:
             uses[use] = task_id
         self._stale.add(region)
-        self._cluster.gate.before_runtime = self._take_faults
-        self._cluster.gate.before_program = self._guard_for
+        self._on_use(self)
 
     def reached(self, task: Task) -> None:
         """Compare the task's sources with their hashes, just before its effect."""
@@ -128,7 +132,7 @@ class PinnedGuard:
     def _lift(self, region: Region) -> None:
         """Take the region's guard off, until the program next gets control."""
         if self._guarded.pop(region, None):
-            guard.release(region.pointer, region.pointer + region.size_bytes)
+            self._process.guard.release(region.pointer, region.pointer + region.size_bytes)
             region.before_use = None
             self._stale.add(region)
 
@@ -144,16 +148,16 @@ class PinnedGuard:
             self._add_use(region, region.pointer, region.pointer + region.size_bytes, True, _NO_STREAM, 1)
 
     def close(self) -> None:
-        self._take_faults()
+        self.take_faults()
         for region in list(self._guarded):
             self._lift(region)
         self._uses.clear()
 
-    def _take_faults(self) -> None:
+    def take_faults(self) -> None:
         """Turn the page faults since the last call into accesses."""
-        faults = guard.take_faults()
+        faults = self._process.guard.take_faults()
         for pointer, size_bytes, write, ident, frames in faults:
-            thread = next((one for one in self._cluster.threads if one.ident == ident), self._thread)
+            thread = next((one for one in self._process.threads.values() if one.os_ids[0] == ident), self._thread)
             if thread is None:
                 continue
             locate = thread.process.host_memory.locate
@@ -170,7 +174,7 @@ class PinnedGuard:
             elif owner.overlaps(place.address, place.address + 1):
                 self._memory.touch(thread, stack_id, place.address, place.address + size_bytes, write)
 
-    def _guard_for(self, me: HostThread) -> None:
+    def guard_for(self, me: HostThread) -> None:
         """Guard the pages of the uses that this thread, which is about to run, does not know to be over."""
         if me is not self._thread:
             self._stale.update(self._uses)
@@ -178,10 +182,10 @@ class PinnedGuard:
             self._stale.update(self._guarded)
         self._thread = me
         self._seen = me.seen
-        guard.resume()
+        self._process.guard.resume()
         if not self._stale or me.seen is None:
             return
-        can_guard = guard.watch()
+        can_guard = self._process.guard.watch()
         for region in list(self._stale):
             uses = self._uses.get(region, {})
             unordered = [use for use, task_id in uses.items() if can_guard and not me.seen.covers(use.slot, task_id)]
@@ -193,9 +197,10 @@ class PinnedGuard:
             if len(unordered) < len(uses):
                 self._prune(region, uses)
         self._stale.clear()
-        if not self._uses:
-            self._cluster.gate.before_runtime = None
-            self._cluster.gate.before_program = None
+
+    @property
+    def has_uses(self) -> bool:
+        return bool(self._uses)
 
     def _guards_for(self, me: HostThread, region: Region, unordered: list[_Use]) -> list[_Guard]:
         """Return the guards for the uses that this thread does not know to be over.
@@ -206,7 +211,7 @@ class PinnedGuard:
         order = self._memory.thread_order
         task_ids = self._uses.get(region, {})
         pending = [use for use in unordered if not order.another_knows(me, use.slot, task_ids[use])]
-        may_be_cautious = not self._cluster.gate.has_away_thread()
+        may_be_cautious = all(one.state != State.AWAY for one in self._process.threads.values())
         guards = []
         taken = Ranges()
         for is_readable in (False, True):
@@ -223,15 +228,56 @@ class PinnedGuard:
 
     def _protect(self, region: Region, guards: list[_Guard]) -> None:
         for one in guards:
-            guard.protect(*one)
+            self._process.guard.protect(*one)
         self._guarded[region] = guards
         region.before_use = self._lift
 
     def _prune(self, region: Region, uses: dict[_Use, int]) -> None:
         """Drop the uses that every thread knows to be over."""
-        clocks = [thread.seen for thread in self._cluster.threads if thread.seen]
+        clocks = [thread.seen for thread in self._process.threads.values() if thread.seen]
         for use, task_id in list(uses.items()):
             if all(seen.covers(use.slot, task_id) for seen in clocks):
                 del uses[use]
         if not uses:
             del self._uses[region]
+
+
+class PinnedGuards:
+    """The guards of all processes. The gate calls them only while one has something to watch."""
+
+    def __init__(self, memory: WatchedMemory) -> None:
+        self._memory = memory
+        self._gate = memory.cluster.gate
+        self._guards: dict[Process, PinnedGuard] = {}
+        self._in_use: dict[PinnedGuard, None] = {}
+
+    def of(self, process: Process) -> PinnedGuard:
+        if process not in self._guards:
+            self._guards[process] = PinnedGuard(self._memory, process, self._use)
+        return self._guards[process]
+
+    def close(self, process: Process) -> None:
+        self.of(process).close()
+        self._retire(self.of(process))
+
+    def _use(self, guard: PinnedGuard) -> None:
+        self._in_use[guard] = None
+        self._gate.before_runtime = self._take_faults
+        self._gate.before_program = self._guard_for
+
+    def _retire(self, guard: PinnedGuard) -> None:
+        self._in_use.pop(guard, None)
+        if not self._in_use:
+            self._gate.before_runtime = None
+            self._gate.before_program = None
+
+    def _take_faults(self) -> None:
+        for guard in self._in_use:
+            guard.take_faults()
+
+    def _guard_for(self, me: HostThread) -> None:
+        guard = self._guards.get(me.process)
+        if guard and guard in self._in_use:
+            guard.guard_for(me)
+            if not guard.has_uses:
+                self._retire(guard)

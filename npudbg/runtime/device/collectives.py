@@ -15,7 +15,14 @@ from npudbg.runtime.device.collective_values import results_of
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.communicators import INIT, CollectiveCall, CollectiveInstance, Communicator, Communicators
+from npudbg.runtime.state.communicators import (
+    INIT,
+    CollectiveCall,
+    CollectiveInstance,
+    Communicator,
+    Communicators,
+    ended_members,
+)
 from npudbg.runtime.state.operands import check_addresses
 from npudbg.runtime.state.work import work_of
 from npudbg.text import duration
@@ -50,6 +57,8 @@ class RankSide:
             cluster.engine.set_flag(cast(Flag, task.flag))
         elif instance.failure:
             fail(cluster, instance, *instance.failure)
+        elif ended_members(cluster.processes, instance):
+            fail_for_ended(cluster, instance)
         elif len(instance.arrived) == len(instance.ranks) and not instance.disagrees:
             _begin(cluster, instance)
         else:
@@ -217,6 +226,13 @@ def _release(cluster: Cluster, instance: CollectiveInstance) -> None:
     if len(instance.tasks) == len(instance.ranks) and not instance.is_over:
         del instance.communicator.instances[instance.key]
         instance.is_over = True
+
+
+def fail_for_ended(cluster: Cluster, instance: CollectiveInstance) -> None:
+    """Fail a collective that needs a process which has ended. A card's ranks would first wait for their timeout."""
+    first = min(ended_members(cluster.processes, instance).values(), key=lambda process: process.row.end_ns or 0)
+    fault = KernelFault(f"{first.title} {first.ending}", ended_process=first.id)
+    fail(cluster, instance, Code.SUSPECT_REMOTE_ERROR, fault)
 
 
 def fail(cluster: Cluster, instance: CollectiveInstance, code: int, fault: KernelFault) -> None:

@@ -164,7 +164,7 @@ def _note_error(me: HostThread, error: NpuError) -> None:
     """Keep the error for `get_recent_err_msg` and for the trace. A poll that found nothing is no error."""
     if error.code == Code.REPORT_TIMEOUT or me.call.idle:
         return
-    me.last_error = error.code
+    me.last_error = me.process.last_error = error.code
     me.error_text = f"{me.error_text or ''}{error}\n"[-_LONGEST_ERROR_TEXT:]
     recording = me.cluster.recording
     recording.write(records.CallMessage(me.call.id, recording.name(error.message)))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 from collections import Counter
 from functools import partial
 
@@ -10,9 +11,11 @@ from npudbg.diagnosis.codes import Code, fault_code
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import FLOATS, Array
 from npudbg.runtime.state.cluster import Cluster
+from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.work import Work
 from npudbg.settings.fault_specs import FaultSpec, operator_names, parse_spec
+from npudbg.trace.processes import ending_text
 
 _VALUES = {"nan": math.nan, "inf": math.inf}
 _FATAL = {
@@ -21,6 +24,8 @@ _FATAL = {
 }
 _LONGER_THAN_ANY_LIMIT_NS = 1 << 60
 _USUAL_SLOWNESS = 4
+_USUAL_DELAY_MS = 1000
+_ON_HOST = ("kill", "delay")
 
 
 def injector_of(cluster: Cluster) -> "Injector":
@@ -66,11 +71,12 @@ class Injector:
         self._cluster.recording.meta("injected", json.dumps(self._fired))
         return True
 
-    def refuses_allocation(self, device: int) -> bool:
+    def refuses_allocation(self, share: DeviceShare) -> bool:
         """Count an allocation for every `oom` spec, and return whether one of them makes it fail."""
         if not self._waiting:
             return False
-        fired = [self._fires(spec, "alloc", None, device=device) for spec in self._of_kind("oom")]
+        facts = {"device": share.device.number, "rank": _rank_of(share)}
+        fired = [self._fires(spec, "alloc", None, **facts) for spec in self._of_kind("oom")]
         return any(fired)
 
     def link_fault(self, source: int, target: int, task: Task) -> KernelFault | None:
@@ -84,17 +90,41 @@ class Injector:
                 return KernelFault(why, injected=spec.text)
         return None
 
+    def _hit_host(self, spec: FaultSpec) -> None:
+        gate = self._cluster.gate
+        me = gate.current()
+        if spec.kind == "delay":
+            gate.spend(me, spec.numbers.get("ms", _USUAL_DELAY_MS) * 1_000_000)
+            return
+        me.process.fate = f"{ending_text(-signal.SIGKILL)} (injected by {spec.text})"
+        me.process.kill()
+        gate.is_unsettled = gate.is_shared  # No other process goes on until this one's end has been seen.
+        while True:
+            gate.wait(me, "its process to be killed")
+
     def _on_submit(self, stream: Stream, work: Work, flag: Flag | None) -> tuple[Work, Flag | None]:
         task_id = self._cluster.engine.task_count + 1
         facts = {"task": task_id, "stream": stream.number, "device": stream.context.device.number}
+        facts["rank"] = _rank_of(stream.context.share)
         for spec in list(self._waiting):
-            if _can_hit(spec, work) and self._fires(spec, "nth", task_id, **facts):
+            if spec not in self._waiting or not _can_hit(spec, work):
+                continue
+            if spec.kind in _ON_HOST:
+                if self._fires(spec, "nth", None, **facts):
+                    self._hit_host(spec)
+                    facts["task"] = task_id = self._cluster.engine.task_count + 1
+            elif self._fires(spec, "nth", task_id, **facts):
                 work = _failing_twin(spec, work)
                 if spec.kind == "hang":
                     flag = Flag()
                 elif spec.kind not in _VALUES:
                     flag = None
         return work, flag
+
+
+def _rank_of(share: DeviceShare) -> int:
+    """Return the process's rank. Where ranks are threads, the device's number stands for it."""
+    return share.device.number if share.process.rank is None else share.process.rank
 
 
 def _float_slot(work: Work) -> int | None:

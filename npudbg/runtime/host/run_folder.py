@@ -1,4 +1,4 @@
-"""The folder through which the processes that a recorded program starts reach the one that writes the traces."""
+"""The folder through which the processes of a run find it. Only its owner may enter it, and it holds one socket."""
 
 import os
 import socket
@@ -6,15 +6,9 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CREDENTIALS = struct.Struct("iII")
 RUN_FOLDER = "NPUDBG_RUN"
 """The environment variable that names the folder."""
-OPTIONS = "options.json"
-LIFELINE = "lifeline"
-BUFFER_SUFFIX = ".records"
-STATUS_SUFFIX = ".status"
-"""A process leaves its exit status in a file that is named as its record buffer is, but with this suffix."""
-SOCKET = "socket"
+_CREDENTIALS = struct.Struct("iII")
 
 
 @contextmanager
@@ -22,7 +16,7 @@ def socket_address(folder: str) -> Iterator[str]:
     """Give an address of the run's socket that is short enough for the system, however long the folder's path is."""
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+        yield f"/proc/self/fd/{descriptor}/socket"
     finally:
         os.close(descriptor)
 

@@ -8,7 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from npudbg._core.calls import active_gate
+from npudbg._core.calls import active_gate, active_link
 from npudbg.runtime.host.replacing import Replacement
 
 _plain_signal = signal.signal
@@ -22,6 +22,9 @@ class _Deferred:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if link := active_link():
+            link.on_signal(partial(self.handler, number, frame))
+            return
         gate = active_gate()
         me = gate.current(False) if gate else None
         if gate and number == signal.SIGINT and (recorder := gate.process.cluster.recording.recorder):
@@ -47,6 +50,14 @@ def _getsignal(signalnum: int) -> Any:
 
 
 REPLACEMENTS: list[Replacement] = [(signal, "signal", _signal), (signal, "getsignal", _getsignal)]
+
+
+def defer_all() -> None:
+    """Defer the handlers that the program has set so far, if this is the thread that may."""
+    if threading.current_thread() is threading.main_thread():
+        for number in signal.valid_signals():
+            if callable(handler := _getsignal(number)):
+                _signal(number, handler)
 
 
 @contextmanager

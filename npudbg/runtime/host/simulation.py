@@ -40,17 +40,28 @@ class Simulation:
     """A cluster with one process, whose first thread is the caller.
 
     `on_deadlock` gets the message, and must not return. A replay lacks the program's locks and its own loads and
-    stores, so it runs no checks of memory.
+    stores, so it runs no checks of memory. Without `has_program`, the caller only serves other processes.
+    In the replay of a job it only starts the recorded threads, and has no row.
     """
 
     def __init__(
-        self, options: Options, recorder: Recorder | None, on_deadlock: Callable[[str], object], is_replay: bool = False
+        self,
+        options: Options,
+        recorder: Recorder | None,
+        on_deadlock: Callable[[str], object],
+        is_replay: bool = False,
+        has_program: bool = True,
+        plays_a_job: bool = False,
     ) -> None:
         if active_gate() is not None:
             raise NpudbgError("A simulation is running in this process already. End it before starting another.")
         cluster = self.cluster = Cluster(options, recorder)
         self.process = Process(cluster)
         self.ended_well = True
+        self.exception: str | None = None
+        """What the program of this process has died of."""
+        self.others_may_act: Callable[[], bool] = lambda: False
+        """Tells whether other processes take part, or are about to. Then their door looks for deadlocks."""
         self.is_debugged = False
         """Whether a person may yet let go of the streams that they hold."""
         self._on_deadlock = on_deadlock
@@ -63,11 +74,13 @@ class Simulation:
             cluster.observer = CallChecks(cluster) if is_replay else AllChecks(cluster)
         injector_of(cluster).start()
         self._connect_core()
-        main = self._adopt_thread()
-        cluster.gate.bind(main)
-        threads.take_turn(main)
         self._undo = ExitStack()
-        self._undo.enter_context(in_virtual_time())
+        if has_program:
+            cluster.gate.process = self.process
+            main = self._unrecorded_thread() if plays_a_job else self._adopt_thread()
+            cluster.gate.bind(main)
+            threads.take_turn(main)
+            self._undo.enter_context(in_virtual_time())
         activate(cluster.gate)
 
     def _connect_core(self) -> None:
@@ -75,7 +88,6 @@ class Simulation:
         for device in cluster.devices:
             device.bus.on_delay = self._on_delay
         cluster.engine.on_fault = partial(faults.on_fault, cluster)
-        cluster.gate.process = self.process
         cluster.gate.on_adopt = self._adopt_thread
         cluster.gate.lock_orders_threads = lock_orders_threads
         cluster.gate.on_error = faults.on_error
@@ -84,6 +96,9 @@ class Simulation:
 
     def _on_delay(self, task: Task, cold_ns: int, shared_ns: int) -> None:
         self.cluster.recording.write(records.TaskDelay(task.id, cold_ns, shared_ns))
+
+    def _unrecorded_thread(self) -> HostThread:
+        return HostThread(self.process, -1, "replay", 0)
 
     def _adopt_thread(self) -> HostThread:
         """Return a new host thread for the caller, which is running already."""
@@ -98,13 +113,13 @@ class Simulation:
         self.cluster.recording.meta("thread_order", "depends on the wall clock")
         self.cluster.observer.thread_went_away(thread)
 
-    def _held_streams(self) -> list[Stream]:
+    def held_streams(self) -> list[Stream]:
         """Return the streams with work that the person debugging holds."""
         return [one for one in self.cluster.streams.values() if one.held and not one.persistent and one.head()]
 
-    def _outsider_may_call(self) -> bool:
+    def _outsider_may_call(self, group: list[Process]) -> bool:
         """Give a thread that takes no part a little time, since it may yet call the runtime."""
-        if not deadlock.has_outsiders(self.cluster):
+        if not any(map(deadlock.has_outsiders, group)):
             return False
         if self._stuck_at_progress != self.cluster.engine.progress:
             self._stuck_at_progress = self.cluster.engine.progress
@@ -113,22 +128,28 @@ class Simulation:
 
     def _on_stuck(self) -> bool:
         """Deal with a moment at which nothing can act by itself. Return whether something may be able to now."""
-        if held := self._held_streams():
+        if held := self.held_streams():
             self.cluster.on_pause_point("stall")
-            if self.is_debugged or self._held_streams() != held:
+            if self.is_debugged or self.held_streams() != held:
                 return True
-        if self._outsider_may_call():
+        if self.others_may_act():
             return False
         if collectives.time_out_hung(self.cluster):
             return True
-        if message := deadlock.find(self.cluster):
-            self.ended_well = False
-            self.cluster.findings.write_all()
-            executor_of(self.cluster).kept.write_latest()
+        if message := self.find_deadlock(self.cluster.processes):
             self.cluster.recording.meta("drained", "yes")
-            self.write_unfinished()
             self._on_deadlock(message)
         return False
+
+    def find_deadlock(self, group: list[Process]) -> str | None:
+        """Record the deadlock of processes none of whose threads can go on, and return its message, if it is one."""
+        message = None if self._outsider_may_call(group) else deadlock.find(self.cluster, group)
+        if message:
+            self.ended_well = self.ended_well and self.process not in group
+            self.cluster.findings.write_all()
+            executor_of(self.cluster).kept.write_latest()
+            self.write_unfinished()
+        return message
 
     def write_unfinished(self) -> None:
         """Bring the rows of calls and tasks that are under way up to date."""
@@ -136,17 +157,10 @@ class Simulation:
         for stream in self.cluster.streams.values():
             self.cluster.engine.record_head(stream)
 
-    def drain(self) -> None:
-        """Let the devices finish all that they can, and stop the other threads for good."""
+    def _finish_work(self, me: HostThread | None) -> None:
         cluster = self.cluster
-        gate = cluster.gate
-        me = gate.current()
-        for process in cluster.processes:
-            while process.before_end:
-                process.before_end.pop()()
-        gate.enter(me, 0)
         try:
-            for stream in self._held_streams():
+            for stream in self.held_streams():
                 cluster.engine.hold(stream, False)
             cluster.engine.run()
             executor_of(cluster).kept.write_latest()
@@ -160,12 +174,23 @@ class Simulation:
                 self._sampler.write()
             cluster.findings.write_all()
             self.write_unfinished()
-            for thread in list(gate.threads):
+            for thread in list(cluster.gate.threads):
                 if thread is not me:
-                    gate.finish(thread)
+                    cluster.gate.finish(thread)
             for process in cluster.processes:
                 process.deferred.clear()
-            gate.leave(me)
+
+    def drain(self) -> None:
+        """Let the devices finish all that they can, and stop the other threads for good."""
+        gate = self.cluster.gate
+        if gate.process is None:
+            self._finish_work(None)
+            return
+        me = gate.current()
+        while self.process.before_end:
+            self.process.before_end.pop()()
+        with threads.inside(me):
+            self._finish_work(me)
 
     def close(self) -> None:
         try:
@@ -191,6 +216,7 @@ def in_this_process(
     replace: bool = False,
     meta: dict[str, object] | None = None,
     is_replay: bool = False,
+    plays_a_job: bool = False,
 ) -> Iterator[Process]:
     """Simulate for the length of a `with` block, and record if a path is given."""
     writer = None
@@ -202,7 +228,7 @@ def in_this_process(
     status = "complete"
     own_pid = os.getpid()
     try:
-        simulation = Simulation(options, recorder, _raise_deadlock, is_replay)
+        simulation = Simulation(options, recorder, _raise_deadlock, is_replay, plays_a_job=plays_a_job)
         simulation.cluster.part(OwnWriter).writer = writer
         try:
             yield simulation.process

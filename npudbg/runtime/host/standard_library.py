@@ -1,6 +1,7 @@
 """Makes Python's threads, locks, queues and sleeps take part in virtual time, by replacing them for a while."""
 
 import _thread
+import os
 import queue
 import sys
 import threading
@@ -9,19 +10,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from npudbg._core.host import Closed, State
+from npudbg._core.host import Closed
 from npudbg._core.locks import Lock, deadline
-from npudbg.runtime.host import handovers, signals, threads
+from npudbg.runtime.host import handovers, process_table, signals, threads
 from npudbg.runtime.host.program_shape import is_in_a_loop
 from npudbg.runtime.host.replacing import Replacement, replace, replace_once_imported
-from npudbg.runtime.host.threads import calling_thread, host_thread_of, inside
+from npudbg.runtime.host.threads import calling_thread, give_way, host_thread_of, inside
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import in_engine
 
 _SHORTEST_SLEEP_S = 1e-6
 _plain_is_alive = threading.Thread.is_alive
 _plain_is_set = threading.Event.is_set
 _plain_allocate_lock = _thread.allocate_lock
-_plain_start_new_thread = _thread.start_new_thread
 _plain_sleep = time.sleep
 _plain_get = queue.Queue.get
 _plain_empty = queue.Queue.empty
@@ -38,7 +39,7 @@ def _start(self: threading.Thread) -> None:
 
 def _start_new_thread(function: Callable[..., object], args: tuple[object, ...], kwargs: Any = None, /) -> int:
     if calling_thread() is None or not (callable(function) and isinstance(args, tuple)):
-        return _plain_start_new_thread(function, args, kwargs or {})
+        return threads.plain_start_new_thread(function, args, kwargs or {})
     thread = threading.Thread(target=function, args=args, kwargs=kwargs, daemon=True)
     thread.start()
     return thread.ident or 0
@@ -52,27 +53,19 @@ def _allocate_lock() -> object:
 def _join(self: threading.Thread, timeout: float | None = None) -> None:
     me = calling_thread()
     other = host_thread_of(self)
-    if me is None or other is None or other is me or other.state == State.DONE:
+    if me is None or other is None or other is me or threads.has_ended(self):
         threads.learn_from_ended(other)
         threads.plain_join(self, timeout)
     else:
         threads.join(me, self, timeout)
 
 
-def give_way() -> None:
-    """Let other threads run, because the program asked whether one has acted, and none has."""
-    me = calling_thread()
-    if me and len(me.cluster.threads) > 1:
-        with suppress(Closed), inside(me):
-            me.cluster.gate.give_way(me)
-
-
 def _is_alive(self: threading.Thread) -> bool:
     other = host_thread_of(self)
     if other is not None and self is not threading.current_thread() and calling_thread():
-        if other.state != State.DONE:
+        if not threads.has_ended(self):
             give_way()
-        if other.state == State.DONE:
+        if threads.has_ended(self):
             threads.learn_from_ended(other)
             threads.plain_join(self, 1)
     return _plain_is_alive(self)
@@ -120,27 +113,43 @@ def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = N
     return _plain_get(self, block, timeout)
 
 
+@in_engine
+def _is_idle_so_far(me: HostThread) -> bool:
+    return not (me.has_submitted or me.context or threads.uses_a_device(me.process))
+
+
+def _is_launcher(me: HostThread) -> bool:
+    """Return whether the process only waits for others. How often it sleeps meanwhile must not move their clocks."""
+    return _is_idle_so_far(me) and process_table.has_children(os.getpid())
+
+
 def _sleep(seconds: float, /) -> None:
     me = calling_thread()
-    if me is None or not seconds >= 0:
+    if me is None or not seconds >= 0 or _is_launcher(me):
         _plain_sleep(seconds)
     else:
         sleep_as(me, seconds, is_in_a_loop)
 
 
+@in_engine
 def sleep_as(me: HostThread, seconds: float, is_polling: Callable[[], bool]) -> None:
     since_ns = me.clock_ns
     with suppress(Closed), inside(me):
         deadline_ns = deadline(me, max(seconds, _SHORTEST_SLEEP_S))
         while me.cluster.gate.wait(me, "its sleep to end", deadline_ns, paced=True):
             pass
-    if len(me.cluster.threads) > 1 or me.cluster.ended_threads:
-        me.cluster.observer.thread_slept(me, since_ns, is_polling())
+    if len(me.cluster.threads) > 1 or me.cluster.ended_threads or me.process.home:
+        me.cluster.observer.thread_slept(me, since_ns, me.process.at_home(is_polling))
+
+
+@in_engine
+def _clock_s(me: HostThread) -> float:
+    return (me.clock_ns + me.skipped_ns) / 1e9
 
 
 def _monotonic() -> float:
     me = calling_thread()
-    return (me.clock_ns + me.skipped_ns) / 1e9 if me else time.monotonic()
+    return _clock_s(me) if me else time.monotonic()
 
 
 def _shutdown() -> None:
@@ -175,6 +184,10 @@ _REPLACEMENTS: list[Replacement] = [
     (time, "sleep", _sleep),
     *signals.REPLACEMENTS,
 ]
+
+
+def is_in_virtual_time() -> bool:
+    return time.sleep is not _plain_sleep
 
 
 @contextmanager

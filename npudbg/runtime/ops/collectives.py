@@ -59,6 +59,7 @@ def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> No
     group.size = size
     group.devices[rank] = device
     group.processes[rank] = me.process
+    me.process.is_linked = True
 
 
 @operation("communicators.await_ranks")

@@ -9,7 +9,7 @@ from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.ops import events, ledger, memory, spans, streams
 from npudbg.runtime.ops.recorded import operation
 from npudbg.runtime.state.books import Books
-from npudbg.runtime.state.devices import DeviceShare
+from npudbg.runtime.state.devices import Device, DeviceShare
 from npudbg.runtime.state.objects import Context
 from npudbg.runtime.state.process import HostThread
 
@@ -56,7 +56,29 @@ def finalize(me: HostThread, one_reference: bool) -> int:
     return state.references
 
 
+def reclaim_from_ended(me: HostThread, device: Device) -> None:
+    """Take back what processes that have ended held on a device.
+
+    That waits until another process uses the device, so that reports show each rank's pools as it left them.
+    """
+    ended = [context for context in device.contexts.values() if context.share.process.ending]
+    for context in ended:
+        context.alive = False
+        del device.contexts[context.id]
+        for signal in list(context.signals.values()):
+            events.close_signal(me, signal)
+        for allocation in list(context.allocations.values()):
+            allocation.users.clear()
+            memory.give_back(me, allocation)
+            me.cluster.observer.range_settled(allocation.address, allocation.end)
+    for share in dict.fromkeys(context.share for context in ended):
+        memory.release_caches(me, share)
+    if ended and not device.contexts:
+        device.broken_by = None
+
+
 def _open_context(me: HostThread, share: DeviceShare, is_default: bool) -> Context:
+    reclaim_from_ended(me, share.device)
     context = Context(me.cluster.recording.new_id("context"), share, is_default, me.name)
     context.default_stream = streams.open_stream(me, context, 0, is_default=True)
     context.handle = me.process.handles.add(context)

@@ -69,7 +69,7 @@ def close_signal(me: HostThread, signal: Signal) -> None:
     """Release an event or a notify. Tasks that are queued keep its flag."""
     device = signal.context.device
     del signal.context.signals[signal.id]
-    me.process.handles.remove(signal.handle)
+    signal.context.share.process.handles.remove(signal.handle)
     if signal.hardware_id is not None:
         ids = device.notify_ids if isinstance(signal, Notify) else device.event_ids
         ids.give_back(signal.hardware_id)

@@ -1,7 +1,7 @@
 """Launching operators: pick a kernel, validate, plan the workspace, then queue the task."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 from msgspec import structs
 
@@ -24,6 +24,7 @@ from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import at_home_of
 from npudbg.runtime.state.work import Plan, Work
 
 LAUNCH = "launches.launch"
@@ -45,11 +46,15 @@ class Request(NamedTuple):
     """The most cube or vector cores that it may use, where its stream has such a limit."""
 
 
+def _list_instructions(tiling: Callable[[Chip, Problem], define.Tiling], chip: Chip, problem: Problem) -> Program:
+    return define.specialise(chip, problem, tiling(chip, problem), is_built_in=False)
+
+
 def _program(cluster: Cluster, op_type: str, problem: Problem, cost: Cost) -> Program | None:
     """Return the instructions of a user's kernel, or of a built-in one that is to run in tiles."""
     if tiling := registry.find(op_type).tiling:
         try:
-            return define.specialise(cluster.chip, problem, tiling(cluster.chip, problem), is_built_in=False)
+            return cast(Program, at_home_of(tiling, _list_instructions, tiling, cluster.chip, problem))
         except NpuError as error:
             raise NpuError(error.code, f"{op_type}: {error.message.removeprefix(op_type + ' ')}") from None
     if cluster.options.fidelity == "fast" or cost.resource == "aicpu":

@@ -67,7 +67,7 @@ def _take(
 ) -> Allocation:
     _check_size(size_bytes)
     share = context.share
-    if purpose == "buffer" and injector_of(me.cluster).refuses_allocation(share.device.number):
+    if purpose == "buffer" and injector_of(me.cluster).refuses_allocation(share):
         raise ledger.out_of_memory(me, pool, size_bytes, stream, injected=True)
     private = share.private_pools
     key = private.key_for(me, stream) if private.routes and stream else None
@@ -230,7 +230,10 @@ def erase_stream(me: HostThread, address: int, stream_handle: int) -> None:
 
 @operation("memory.empty_cache")
 def empty_cache(me: HostThread) -> None:
-    share = me.require_context().share
+    release_caches(me, me.require_context().share)
+
+
+def release_caches(me: HostThread, share: DeviceShare) -> None:
     _reclaim_all(me, share)
     share.main.allocator.trim()
     ledger.note_changes(me, share.main)

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.remote import Remote, at_home_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,9 +41,13 @@ def operation(name: str) -> Callable[[Operation[P, R]], Operation[P, R]]:
 
         @wraps(body)
         def noted(me: HostThread, *arguments: Any) -> R:
+            if type(me) is Remote:  # type: ignore[comparison-overlap]
+                return cast(R, at_home_of(me, noted, me, *arguments))
             steps = me.steps
             if me.call.operation_id == NO_OPERATION or steps is not None:
-                note_operation(me, name, tuple([one.portable() if type(one) is Place else one for one in arguments]))
+                note_operation(
+                    me, name, tuple([one.portable() if isinstance(one, Place) else one for one in arguments])
+                )
             me.steps = None  # The operations that this one calls are part of it, and no steps of their own.
             try:
                 return run(me, *arguments)

@@ -31,7 +31,7 @@ class Reference:
 
 
 class _Libraries(dict[Path, Library]):
-    """The libraries that a process has loaded, by their resolved paths."""
+    """The libraries that are loaded, by their resolved paths. Processes share them, as they share the registry."""
 
 
 def _read(path: Path, own: Library | None) -> LibraryCode:
@@ -66,9 +66,9 @@ def _tasks(me: HostThread, library: Library, context: Context) -> list[Task]:
 def load(me: HostThread, path: Path) -> Reference:
     context = me.require_context()
     key = path.resolve()
-    library = me.process.part(_Libraries).get(key)
+    library = me.cluster.part(_Libraries).get(key)
     if library is None:
-        library = me.process.part(_Libraries)[key] = Library(key, _read(path, None))
+        library = me.cluster.part(_Libraries)[key] = Library(key, _read(path, None))
         _publish(library, True)
     reference = Reference(library, context)
     library.references.append(reference)
@@ -97,7 +97,7 @@ def _drop(me: HostThread, reference: Reference) -> None:
         del reference.context.on_close[reference]
         if not library.references:
             _publish(library, False)
-            del me.process.part(_Libraries)[library.path]
+            del me.cluster.part(_Libraries)[library.path]
             for code in (library.code, *library.replaced):
                 code.close()
 

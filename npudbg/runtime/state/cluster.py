@@ -52,7 +52,7 @@ class Cluster(Owner):
         """Python threads whose part is over, though they may live a moment longer."""
         self.streams: dict[int, Stream] = {}
         """The open streams of all processes, by id."""
-        self.findings = Findings(self.recording, self.engine)
+        self.findings = Findings(self.recording, self.engine, self._acting_process)
         self.observer = Observer()
         self.on_pause_point: Callable[[str], object] = lambda reason: None
         """Hears of `oom`, a failed allocation, and of `stall`, when only held streams could go on."""
@@ -62,6 +62,13 @@ class Cluster(Owner):
     def threads(self) -> list[HostThread]:
         """The live threads of all processes, oldest first."""
         return cast("list[HostThread]", self.gate.threads)
+
+    def _acting_process(self) -> int | None:
+        """Return the id of the process whose task is ending, or else whose thread is running."""
+        if task := self.engine.ending:
+            return int(task.stream.context.share.process.id)
+        holder = self.gate.holder
+        return None if holder is None or self.gate.stepping else int(holder.process.id)
 
     def device(self, number: int) -> Device:
         if not 0 <= number < len(self.devices):

@@ -1,7 +1,7 @@
 """Communicators, and the collective instances at which the calls of their ranks must agree."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -221,6 +221,25 @@ class Communicator:
             if call.op_type != "AlltoAllV":  # Otherwise each pair of ranks has counts of its own.
                 break
         return instance
+
+
+def _ended_as_rank(processes: Sequence["Process"], communicator: Communicator, rank: int) -> "Process | None":
+    """Return the process that has ended as a framework's rank before it could join the communicator."""
+    if not communicator.title or communicator.has_twins or not communicator.processes:
+        return None
+    job_start_ns = min(member.row.start_ns or 0 for member in communicator.processes.values())
+    latest = next((one for one in reversed(processes) if one.rank == communicator.job_ranks[rank]), None)
+    return latest if latest and (latest.row.end_ns or 0) > job_start_ns else None  # Otherwise it is of an earlier job.
+
+
+def ended_members(processes: Sequence["Process"], instance: CollectiveInstance) -> dict[int, "Process"]:
+    """Return the ranks of a collective whose process has ended."""
+    communicator = instance.communicator
+    if not any(process.ending for process in processes):
+        return {}
+    joined = communicator.processes
+    members = {rank: joined.get(rank) or _ended_as_rank(processes, communicator, rank) for rank in instance.ranks}
+    return {rank: process for rank, process in members.items() if process and process.ending}
 
 
 class Communicators:

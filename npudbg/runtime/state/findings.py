@@ -1,8 +1,9 @@
 """The findings of a run. Repeats at the same sites fold into one."""
 
 import re
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from npudbg._core.engine import Engine
 from npudbg.trace import records, rows
@@ -32,6 +33,8 @@ class Finding:
     sites: Sequence[Site] = ()
     """The places that it involves, the main one first."""
     count: int = 1
+    processes: set[int] = field(default_factory=set)
+    """The ids of the processes in which it has happened."""
 
     def tell(self, summary: str, advice: str, sites: Sequence[Site], is_error: bool = True) -> None:
         """Give the finding its words, or new ones, and record it."""
@@ -48,23 +51,41 @@ class Finding:
         stack_id = self.sites[0].stack_id if self.sites else None
         row = rows.Finding(self.id, self.kind, self.severity, summary, advice, self.time_ns, stack_id, self.count)
         recording.write(row)
+        for process_id in sorted(self.processes):
+            recording.write(records.FindingProcess(self.id, process_id))
         for position, site in enumerate(self.sites):
             rendered = site._replace(text=self.findings.rendered(site.text))
             recording.write(records.FindingSite(self.id, position, *rendered))
 
 
 class Findings:
-    def __init__(self, recording: Recording, engine: Engine) -> None:
+    def __init__(self, recording: Recording, engine: Engine, acting: Callable[[], int | None]) -> None:
+        self._acting = acting
         self.recording = recording
         self._engine = engine
         self.known: dict[Hashable, Finding] = {}
         """The findings by their kind and key, oldest first."""
+
+    @contextmanager
+    def about(self, process_id: int) -> Iterator[None]:
+        """Count the block's findings as that process's, whichever is running."""
+        acting = self._acting
+        self._acting = lambda: process_id
+        try:
+            yield
+        finally:
+            self._acting = acting
+
+    def _note_process(self, finding: Finding) -> None:
+        if process_id := self._acting():
+            finding.processes.add(process_id)
 
     def first(self, kind: str, *key: Hashable) -> Finding | None:
         """Return a new finding, which the caller must `tell`. A repeat is only counted, and gives None."""
         found = self.known.get((kind, *key))
         if found:
             found.count += 1
+            self._note_process(found)
             if found.count.bit_count() == 1:  # The row is brought up to date at each power of two.
                 found.write()
             return None
@@ -73,6 +94,7 @@ class Findings:
             return None
         found = Finding(self, self.recording.next_id(rows.Finding), kind, self._engine.now_ns)
         self.known[kind, *key] = found
+        self._note_process(found)
         return found
 
     def first_or_graver(self, is_error: bool, kind: str, *key: Hashable) -> Finding | None:

@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from npudbg._core.memory import host_accessible, host_view
+from npudbg._core.memory import Window, host_accessible, host_view
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels.tensors import Array
@@ -57,7 +57,7 @@ class Region:
     def view(self, offset: int, size_bytes: int, write: bool) -> memoryview:
         if self.before_use:
             self.before_use(self)
-        if isinstance(self.owner, mmap.mmap):
+        if isinstance(self.owner, mmap.mmap | Window):
             return memoryview(self.owner)[offset : offset + size_bytes]
         return host_view(self.pointer + offset, size_bytes, write)
 
@@ -135,15 +135,18 @@ class Place:
             padded[: size_bytes - missing] = self.view(size_bytes - missing, False)
         return padded.data
 
+    def raw_view(self, size_bytes: int, write: bool) -> memoryview:
+        """Return host memory whose bounds are not known, if the program could reach it."""
+        if size_bytes >= 1 << 62 or not host_accessible(self.pointer, size_bytes, write):
+            verb = "write" if write else "read"
+            raise BadPointer(f"the pointer leads neither to device memory nor to {size_bytes:,} host bytes to {verb}")
+        return host_view(self.pointer, size_bytes, write)
+
     def view(self, size_bytes: int, write: bool) -> memoryview:
         if write:
             self.find_buffer()
         if self.region is None:
-            if size_bytes >= 1 << 62 or not host_accessible(self.pointer, size_bytes, write):
-                verb = "write" if write else "read"
-                why = f"the pointer leads neither to device memory nor to {size_bytes:,} host bytes to {verb}"
-                raise BadPointer(why)
-            return host_view(self.pointer, size_bytes, write)
+            return self.raw_view(size_bytes, write)
         if missing := self.bytes_past_end(size_bytes):
             left = size_bytes - missing
             raise BadPointer(f"the host buffer has {left:,} bytes from this pointer on, not {size_bytes:,}")
@@ -196,7 +199,7 @@ class HostMemory:
         region = self._regions[self._pointers[index - 1]] if index else None
         if region is None:
             return None
-        reach = len(region.owner) if isinstance(region.owner, mmap.mmap) else max(region.size_bytes, 1)
+        reach = len(region.owner) if isinstance(region.owner, mmap.mmap | Window) else max(region.size_bytes, 1)
         return region if pointer < region.pointer + reach else None
 
     def locate(self, pointer: int) -> Place:
@@ -215,13 +218,16 @@ class HostMemory:
             del self._regions[region.pointer]
             del self._pointers[bisect_right(self._pointers, region.pointer) - 1]
 
+    def _new_region(self, size_bytes: int, mapped_bytes: int) -> Region:
+        mapping = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE)
+        return Region(np.frombuffer(mapping, np.uint8).ctypes.data, size_bytes, mapping)
+
     def map_pinned(self, size_bytes: int) -> tuple[Region, int, int]:
         """Return a new mapping, with its logical address and its size in whole pages."""
         try:
-            mapping = mmap.mmap(-1, size_bytes + -size_bytes % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError):
+            region = self._new_region(size_bytes, size_bytes + -size_bytes % mmap.PAGESIZE)
+        except (OSError, OverflowError, MemoryError):
             raise NpuError(Code.MEMORY_ALLOCATION, f"the host cannot pin {size_bytes:,} bytes") from None
-        region = Region(np.frombuffer(mapping, np.uint8).ctypes.data, size_bytes, mapping)
         self._add(region)
         return region, *self._pinned.add(region)
 

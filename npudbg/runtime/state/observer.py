@@ -40,6 +40,9 @@ class Observer:
     def thread_went_away(self, thread: HostThread) -> None:
         """A thread has blocked, or computed for long, where npudbg cannot see why."""
 
+    def process_ended(self, me: HostThread, ended_well: bool) -> None:
+        """The thread's process has ended while others go on. It still has all that it had."""
+
     def stream_opened(self, me: HostThread, stream: Stream) -> None:
         """A stream has been created, by the program or by the runtime."""
 

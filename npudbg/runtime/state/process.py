@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from npudbg._core import host
+from npudbg._core import guard, host
 from npudbg._core.calls import Call
+from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
@@ -15,9 +16,10 @@ from npudbg.runtime.state.devices import DeviceShare
 from npudbg.runtime.state.handles import Handles
 from npudbg.runtime.state.host_memory import HostMemory, Place
 from npudbg.runtime.state.owner import Owner
+from npudbg.runtime.state.remote import Home
 from npudbg.settings.visible_devices import VARIABLE, visible_devices
 from npudbg.text import counted
-from npudbg.trace import records, rows
+from npudbg.trace import rows
 
 if TYPE_CHECKING:
     from npudbg.runtime.state.capture import Capture
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from npudbg.runtime.state.executions import Execution
     from npudbg.runtime.state.objects import Context, Stream
 
+T = TypeVar("T")
 WAITS_FOR_REPORT = "a callback to run"
 """What a thread waits for inside `process_report`."""
 Report = tuple[Task, Callable[[], object] | None]
@@ -32,16 +35,44 @@ Report = tuple[Task, Callable[[], object] | None]
 _FIRST_HANDLE = 0x7A00_0000
 
 
+def _visible_setting() -> str | None:
+    return os.environ.get(VARIABLE)
+
+
+def visible_devices_key(process_id: int) -> str:
+    """Return the key in `meta` of the devices that a process was given."""
+    return "visible_devices" if process_id == rows.FIRST_PROCESS else f"visible_devices of process {process_id}"
+
+
 class Process(host.Process, Owner):
     """What a real process has of its own: handles, host memory, threads, callbacks and a share of each device."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, command: str | None = None, rank: int | None = None) -> None:
         Owner.__init__(self)
         cluster.processes.append(self)
         self.id = len(cluster.processes)
         self.cluster = cluster
-        if self.id > 1:  # Whoever writes the trace knows the first one's command, and gives it its row.
-            cluster.recording.write(records.Process(self.id))
+        self.row = rows.Process(self.id)
+        if self.id != rows.FIRST_PROCESS:  # Whoever writes the trace gives that one its row.
+            self.update_row(command=command, rank=rank, start_ns=cluster.engine.now_ns)
+        self.home: Home | None = None
+        """The way to the program's own code and memory, if they are not in the engine's process."""
+        self.guard: Any = guard
+        """What protects the pages of its pinned memory."""
+        self.kill: Callable[[], object] = lambda: None
+        """Sends it SIGKILL. A replay has no process to send that to."""
+        self.last_stack_id: int | None = None
+        """Once it has ended: where it last called, or raised what it died of."""
+        self.last_error = 0
+        """The code of the latest call of any of its threads that failed."""
+        self.shares_memory = False
+        """Whether it has exported or imported anything."""
+        self.fate: str | None = None
+        """Why npudbg itself has ended it, if it has."""
+        self.seen_at_end: Clock | None = None
+        """All that its threads which have ended knew to be over."""
+        self.is_linked = rank is not None
+        """Whether its streams and those of other processes may wait for each other."""
         self.handles = Handles(_FIRST_HANDLE)
         self.host_memory = HostMemory(cluster.pinned)
         self.threads: dict[int, HostThread] = {}
@@ -65,11 +96,34 @@ class Process(host.Process, Owner):
         self.on_end: list[Callable[[], object]] = []
         """Functions that run once the simulation is over."""
 
+    def update_row(self, **fields: Any) -> None:
+        self.row = self.row._replace(**fields)
+        self.cluster.recording.write(self.row)
+
+    @property
+    def rank(self) -> int | None:
+        return self.row.rank
+
+    @property
+    def ending(self) -> str | None:
+        """How the process has ended, or None while it lives."""
+        return self.row.ending
+
+    @property
+    def title(self) -> str:
+        return self.row.title
+
+    def at_home(self, function: Callable[..., T], *arguments: object) -> T:
+        """Run a function of npudbg where the program is: among its stacks, its variables and its environment."""
+        if self.home is None:
+            return function(*arguments)
+        return cast(T, self.home.call(function, *arguments))
+
     @property
     def visible(self) -> list[DeviceShare]:
         """The shares of the devices that the process can use. As on a card, the first use of one fixes the list."""
         if self._visible is None:
-            self.set_visible(os.environ.get(VARIABLE))
+            self.set_visible(self.at_home(_visible_setting))
         assert self._visible is not None
         return self._visible
 
@@ -78,7 +132,7 @@ class Process(host.Process, Owner):
         if listed is None:
             self._visible = self.shares
             return
-        self.cluster.recording.meta("visible_devices", listed)
+        self.cluster.recording.meta(visible_devices_key(self.id), listed)
         self._visible = [self.shares[number] for number in visible_devices(listed, len(self.shares))]
         if len(self._visible) < len(listed.split(",")):
             self.cluster.tell(
@@ -140,6 +194,8 @@ class HostThread(host.Thread):
     """Python's `ident` and `native_id`. No row holds them, since they differ from run to run."""
     lost_context: Context | None = None
     """The context that was current when the thread destroyed it."""
+    waits_for_others = False
+    """Whether it is in a wait, outside the runtime, that only another process can end."""
     last_error = 0
     error_text: str | None = None
     steps: list[int] | None = None
@@ -161,6 +217,11 @@ class HostThread(host.Thread):
         self.collected: list[Task] = []
         """The failed tasks that the current call has taken from completion queues."""
         self.open_spans: list[int] = []
+
+    @property
+    def title(self) -> str:
+        whose = f" of {self.process.title}" if len(self.cluster.processes) > 1 else ""
+        return f"the thread {self.name!r}{whose}"
 
     def require_context(self, only_asks: bool = False) -> Context:
         """Return the current context, or fail. A call that `only_asks` whether there is one makes no finding."""

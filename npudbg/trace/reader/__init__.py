@@ -21,7 +21,7 @@ class Trace(TaskLookups, LaunchLookups, HostLookups, StackLookups, ProblemLookup
 
     def refresh(self) -> None:
         """Forget whatever was cached and may have changed since."""
-        for name in ("meta", "streams", "threads", "extent", "devices"):
+        for name in ("meta", "streams", "threads", "processes", "extent", "devices"):
             vars(self).pop(name, None)
         self.is_helper.cache_clear()
 

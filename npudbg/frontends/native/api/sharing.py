@@ -43,6 +43,7 @@ class _Exports(list[_Export]):
 
 def _export(me: HostThread, noun: str, target: int, is_open: object) -> int:
     exports = me.cluster.part(_Exports)
+    me.process.is_linked = me.process.shares_memory = True
     exports.append(_Export(noun, target, me.process, me.seen, None if is_open else set(), [me.process]))
     return _FIRST_NUMBER + len(exports) - 1
 
@@ -60,6 +61,7 @@ def _import(me: HostThread, noun: str, number: int, pid: int) -> _Export:
     export = _find(me, noun, number)
     if export.process is not me.process and export.allowed_pids is not None and pid not in export.allowed_pids:
         raise NpuError(Code.DRV_INTERNAL_ERROR, f"the exporter of the {noun} has not allowed this process to import it")
+    me.process.is_linked = me.process.shares_memory = True
     export.users.append(me.process)
     me.learn(export.seen)
     return export
