@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from jobs import as_client, endings, job
+from jobs import as_client, job
 from support import DEPTH, NPUDBG, is_running, npudbg, sql, write_program
 
 ENDLESS = """
@@ -55,7 +55,7 @@ def test_a_kill_at_any_moment_leaves_a_trace_and_nothing_else(tmp_path, victim, 
     else:
         assert sql("job.db", "SELECT exit_code FROM processes WHERE rank = 1") == [(128 + signal.SIGKILL,)]
     if victim == "rank":
-        assert "rank 1 was killed by signal 9" in endings("job.db")[0]
+        assert "rank 1 has died" in text
     if victim == "launcher":
         assert sql("job.db", "SELECT ending FROM processes WHERE id = 1") == [("was killed by signal 9 (SIGKILL)",)]
 
@@ -77,7 +77,8 @@ link = active_link()
 channel = link.caller().channel
 valid = pickle.dumps(((0, (1, ())), None, None))
 messages = [b"", b"=", b"?", b"?" + pickle.dumps(5), b"?" + pickle.dumps(((10**9, ()), None, None))]
-messages += [b"?" + pickle.dumps(((0, ("no stack", 7)), None, None)), b"?" + pickle.dumps(((os.getpid, ()), None, None))]
+messages += [b"?" + pickle.dumps(((0, ("no stack", 7)), None, None))]
+messages += [b"?" + pickle.dumps(((os.getpid, ()), None, None))]
 messages += [b"?" + valid[:cut] for cut in range(len(valid))] + [b"?" + rng.randbytes(40) for _ in range(50)]
 for message in messages:
     channel.send(message)

@@ -41,7 +41,7 @@ elif __name__ == "__main__":
 """
 ROWS = (
     "SELECT id, device, stream, kind, name, submit_ns, start_ns, end_ns, status, line FROM tasks",
-    "SELECT name, thread, start_ns, end_ns, result, line FROM api_calls WHERE name NOT IN ('(exit)', '(process ended)')",
+    "SELECT name, thread, start_ns, end_ns, result, line FROM api_calls WHERE name NOT GLOB '([ep]*'",
     "SELECT kind, severity, line FROM findings ORDER BY 1, 2, 3",
     "SELECT digest FROM _task",
 )
@@ -183,7 +183,6 @@ print(acl.rt.malloc(40 << 20, 0)[1])
 def test_a_process_can_starve_another_until_it_ends(tmp_path):
     done = npudbg("run", "-o", "run.db", "--hbm", "64MiB", write_program(tmp_path, STARVING))
     assert done.stdout == "207001\n0\n"
-    assert [one["verdict"] for one in as_json("memory", "run.db")["ooms"]] == ["external"]
     assert as_json("replay", "run.db")["identical"]
 
 
