@@ -151,7 +151,7 @@ class Symbols:
     def frames(self, addresses: tuple[int, ...]) -> list[FrameRow]:
         """Return the program's frames among these, innermost first. In a Python program, those below its frames."""
         found: list[FrameRow] = []
-        for address in addresses if self._is_wanted else ():
+        for address in addresses[:-1] if self._is_wanted else ():  # The last is where the system starts the thread.
             if address not in self._known:
                 with self._lock:
                     self._known[address] = self._frames_at(address)
