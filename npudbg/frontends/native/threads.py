@@ -7,7 +7,8 @@ threads use.
 import threading
 from _thread import get_ident
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 
 from npudbg._core.locks import Lock
@@ -16,23 +17,17 @@ from npudbg.runtime.host import standard_library, threads
 from npudbg.runtime.host.entries import stack_here
 from npudbg.runtime.host.threads import calling_thread
 from npudbg.runtime.state.process import HostThread, NativeWait
+from npudbg.runtime.state.remote import in_engine
 
 _MOST_OBJECTS = 100_000
-
-
-@dataclass
-class _Object:
-    """A mutex or its kin. `order` is never taken: it only carries what those who released the object had seen."""
-
-    order: Lock = field(default_factory=Lock)
-    holder: HostThread | None = None
 
 
 _tokens = count(1)
 _starting: dict[int, HostThread] = {}
 _by_ident: dict[int, HostThread] = {}
 """The threads that have not been joined, by their `pthread_t`."""
-_objects: dict[int, _Object] = {}
+_orders: dict[int, Lock] = {}
+"""A lock for each mutex or its kin. It is never taken, and only carries what those who released that had seen."""
 _queues: dict[int, deque[Lock]] = {}
 """The threads that wait at each address. Each waits for a lock of its own, which the one who wakes it releases."""
 _queued: dict[int, Lock] = {}
@@ -71,19 +66,29 @@ def ends() -> None:
         threads.end_as(me)
 
 
-def _note_wait(me: HostThread | None, noun: str | None, holder: HostThread | None = None) -> None:
-    """Keep where the thread waits and for what, in case that turns out to be a deadlock. None ends the wait."""
+@in_engine
+def _set_wait(me: HostThread, stack_id: int | None, noun: str, holder_id: int) -> None:
+    holder = next((thread for thread in me.process.threads.values() if thread.os_ids[1] == holder_id), None)
+    me.native_wait = None if stack_id is None else NativeWait(stack_id, noun, holder)
+
+
+@contextmanager
+def _waiting(noun: str, holder_id: int = 0) -> Iterator[None]:
+    """Keep where the thread waits and for what, in case that turns out to be a deadlock."""
+    me = calling_thread()
     if me:
-        me.native_wait = None if noun is None else NativeWait(stack_here(), noun, holder)
+        _set_wait(me, stack_here(), noun, holder_id)
+    yield
+    if me:
+        _set_wait(me, None, noun, 0)
 
 
 def joins(ident: int) -> None:
     me = calling_thread()
     other = _by_ident.pop(ident, None)
     if me and other and other is not me:
-        _note_wait(me, "a thread")
-        threads.wait_for_end(me, other)
-        _note_wait(me, None)
+        with _waiting("a thread"):
+            threads.wait_for_end(me, other)
 
 
 def yields() -> None:
@@ -98,26 +103,22 @@ def sleeps(seconds: float) -> bool:
     return me is not None
 
 
-def _object_at(address: int) -> _Object:
-    found = _objects.get(address)
+def _order_at(address: int) -> Lock:
+    found = _orders.get(address)
     if found is None:
-        if len(_objects) >= _MOST_OBJECTS:
-            for oldest in list(_objects)[: _MOST_OBJECTS // 2]:
-                del _objects[oldest]
-        found = _objects[address] = _Object()
+        if len(_orders) >= _MOST_OBJECTS:
+            for oldest in list(_orders)[: _MOST_OBJECTS // 2]:
+                del _orders[oldest]
+        found = _orders[address] = Lock()
     return found
 
 
 def acquired(address: int) -> None:
-    found = _object_at(address)
-    found.order.observe()
-    found.holder = calling_thread()
+    _order_at(address).observe()
 
 
 def releases(address: int) -> None:
-    found = _object_at(address)
-    found.order.publish()
-    found.holder = None
+    _order_at(address).publish()
 
 
 def _taken_lock() -> Lock:
@@ -131,18 +132,18 @@ def queues(address: int) -> None:
     _queues.setdefault(address, deque()).append(lock)
 
 
-def _wait(lock: Lock, address: int, noun: str, seconds: float) -> bool:
-    me = calling_thread()
-    _note_wait(me, noun, _object_at(address).holder if noun == "a mutex" else None)
-    was_woken = lock.acquire(True, min(seconds, threading.TIMEOUT_MAX))
-    _note_wait(me, None)
-    return was_woken
+def _wait(lock: Lock, noun: str, seconds: float, holder: int = 0) -> bool:
+    with _waiting(noun, holder):
+        return lock.acquire(True, min(seconds, threading.TIMEOUT_MAX))
 
 
-def parks(address: int, noun: str, seconds: float) -> bool:
-    """Wait until woken, for that long at most, or for ever if it is -1. Return whether the thread was woken."""
+def parks(address: int, noun: str, seconds: float, holder: int) -> bool:
+    """Wait until woken, for that long at most, or for ever if it is -1. Return whether the thread was woken.
+
+    `holder` is the system's id for the thread that holds the object, or 0.
+    """
     lock = _queued.pop(get_ident())
-    if _wait(lock, address, noun, seconds):
+    if _wait(lock, noun, seconds, holder):
         return True
     try:
         _queues[address].remove(lock)
@@ -164,7 +165,7 @@ def arrives(address: int, parties: int) -> bool:
     waiting = _barriers.setdefault(address, [])
     waiting.append(lock)
     if len(waiting) < parties:
-        _wait(lock, address, "a barrier", -1)
+        _wait(lock, "a barrier", -1)
         return False
     for other in _barriers.pop(address):
         other.release()

@@ -2,7 +2,6 @@
 
 from typing import Any, get_args
 
-from npudbg._core.clocks import Clock
 from npudbg._core.engine import Action, Flag
 from npudbg.chips.algorithms import Algorithm
 from npudbg.chips.cost import Cost
@@ -16,7 +15,7 @@ from npudbg.runtime.device.collectives import RankSide, fail
 from npudbg.runtime.device.plans import Draft, plan_for, work_on
 from npudbg.runtime.ops import streams
 from npudbg.runtime.ops.recorded import operation
-from npudbg.runtime.state.communicators import OP_TYPES, UNEVEN, CollectiveCall, Communicator, Communicators
+from npudbg.runtime.state.communicators import OP_TYPES, UNEVEN, CollectiveCall, Communicator, Communicators, OtherRanks
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread
 
@@ -29,10 +28,6 @@ _MOST_RANKS_NAMED = 8
 
 class _RankSides(dict[tuple[Communicator, int, CollectiveCall], RankSide]):
     """A cluster's sides, by communicator, rank and call, so that a repeated call finds its plan again."""
-
-
-class _Arrivals(dict[Communicator, list[tuple[HostThread, Clock | None]]]):
-    """The threads that have come to wait for all ranks of each communicator, with what they had seen."""
 
 
 @operation("communicators.create")
@@ -66,13 +61,13 @@ def join(me: HostThread, group_id: int, size: int, rank: int, device: int) -> No
 def await_ranks(me: HostThread, group_id: int) -> None:
     """Block until all ranks have joined. What each knew to be over by then, all do afterwards."""
     group = me.cluster.part(Communicators).by_id[group_id]
-    arrivals = me.cluster.part(_Arrivals).setdefault(group, [])
+    arrivals = group.arrivals
     for thread, _ in arrivals:
         thread.wake_now()
     arrivals.append((me, me.seen))
     while len(arrivals) < group.size:
         missing = [str(rank) for rank in range(group.size) if rank not in group.devices][:_MOST_RANKS_NAMED]
-        me.cluster.gate.wait(me, f"the other ranks to join {group.name} (missing: {', '.join(missing)})")
+        me.cluster.gate.wait(me, OtherRanks(f"the other ranks to join {group.name} (missing: {', '.join(missing)})"))
     for _, seen in arrivals:
         me.learn(seen)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from npudbg._core.clocks import Clock
 from npudbg._core.engine import Task
 from npudbg.chips.algorithms import Algorithm, Step
 from npudbg.diagnosis.codes import Code
@@ -13,7 +14,7 @@ from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array
 
 if TYPE_CHECKING:
-    from npudbg.runtime.state.process import Process
+    from npudbg.runtime.state.process import HostThread, Process
 
 
 INIT = "Init"
@@ -23,6 +24,10 @@ OP_TYPES = (
     *("AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "Broadcast", "Reduce", "Gather", "Scatter"),
     *("Send", "Recv", "Barrier", INIT, *UNEVEN),
 )
+
+
+class OtherRanks(str):
+    """What a thread waits for, in words, until all ranks have joined its communicator."""
 
 
 class CollectiveCall(NamedTuple):
@@ -180,6 +185,8 @@ class Communicator:
     """The instances that are not over."""
     steps: dict[CollectiveCall, list[Step]] = field(default_factory=dict)
     aborted_by: str | None = None
+    arrivals: "list[tuple[HostThread, Clock | None]]" = field(default_factory=list)
+    """The threads that have come to wait for all ranks to join, with what they had seen."""
     title: str | None = None
     """What a framework calls it."""
     job_ranks: tuple[int, ...] = ()

@@ -112,4 +112,6 @@ int main(void) {
 
 
 def test_on_a_board_the_program_follows_device_pointers(toolkit):
-    assert_clean("--run-mode", "device", toolkit.build("board.c", BOARD))
+    program = toolkit.build("board.c", BOARD)
+    assert_clean("--run-mode", "device", program)
+    assert_clean("--run-mode", "device", "sh", "-c", f"{program} && {program}")

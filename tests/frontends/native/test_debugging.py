@@ -96,6 +96,7 @@ def test_two_mutexes_taken_in_both_orders_are_a_deadlock(bugs):
     assert found["kind"] == "deadlock"
     assert [stack[0][1] for stack in places(found)] == [at("main waits"), at("other waits")]
     assert "a mutex that the thread 'thread 1' holds" in found["message"]
+    assert "These wait for each other" in found["message"]
 
 
 def test_without_lines_a_frame_has_its_function_and_offset(toolkit, bugs):

@@ -20,7 +20,7 @@ enum { FOR_EVER = -1, ALL = INT_MAX };
 enum { SHARED_MUTEX = 128, SHARED_CONDITION = 1, MONOTONIC_CONDITION = 2, ONCE_RUNS = 1 }; /* glibc's flags. */
 
 static const double LOOK_AGAIN_S = 0.1;
-static const char A_SEMAPHORE[] = "a semaphore";
+static const char A_MUTEX[] = "a mutex", A_SEMAPHORE[] = "a semaphore";
 static int queued_threads;
 static __thread const void *latest_released;
 static __thread unsigned long crossings_at_release;
@@ -39,7 +39,8 @@ static void queue_at(const void *address) {
 
 /* Leave the queue once woken, or after that many seconds. Return whether the thread was woken. */
 static bool park(const void *address, const char *noun, double seconds) {
-    bool was_woken = hook_parks(address, noun, seconds);
+    int holder = noun == A_MUTEX ? ((const pthread_mutex_t *)address)->__data.__owner : 0;
+    bool was_woken = hook_parks(address, noun, seconds, holder);
     __atomic_sub_fetch(&queued_threads, 1, __ATOMIC_SEQ_CST);
     return was_woken;
 }
@@ -113,7 +114,7 @@ static int try_mutex(void *mutex) { return REAL(pthread_mutex_trylock)(mutex); }
 static int unlock_mutex(void *mutex) { return REAL(pthread_mutex_unlock)(mutex); }
 
 EXPORTED int pthread_mutex_lock(pthread_mutex_t *mutex) {
-    return is_seen_mutex(mutex) ? acquire(mutex, "a mutex", try_mutex, 0, NULL) : REAL(pthread_mutex_lock)(mutex);
+    return is_seen_mutex(mutex) ? acquire(mutex, A_MUTEX, try_mutex, 0, NULL) : REAL(pthread_mutex_lock)(mutex);
 }
 
 EXPORTED int pthread_mutex_trylock(pthread_mutex_t *mutex) {
@@ -121,7 +122,7 @@ EXPORTED int pthread_mutex_trylock(pthread_mutex_t *mutex) {
 }
 
 EXPORTED int pthread_mutex_timedlock(pthread_mutex_t *mutex, const struct timespec *deadline) {
-    if (is_seen_mutex(mutex)) return acquire(mutex, "a mutex", try_mutex, CLOCK_REALTIME, deadline);
+    if (is_seen_mutex(mutex)) return acquire(mutex, A_MUTEX, try_mutex, CLOCK_REALTIME, deadline);
     return REAL(pthread_mutex_timedlock)(mutex, deadline);
 }
 
@@ -170,7 +171,7 @@ static int await(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t cl
     queue_at(condition);
     release(mutex, unlock_mutex);
     bool was_woken = park(condition, "a condition variable", seconds);
-    acquire(mutex, "a mutex", try_mutex, 0, NULL);
+    acquire(mutex, A_MUTEX, try_mutex, 0, NULL);
     return was_woken || !deadline ? 0 : ETIMEDOUT; /* A wait may always end for no reason. */
 }
 
@@ -196,7 +197,7 @@ EXPORTED int pthread_cond_broadcast(pthread_cond_t *condition) {
 
 #if __GLIBC_PREREQ(2, 30)
 EXPORTED int pthread_mutex_clocklock(pthread_mutex_t *mutex, clockid_t clock, const struct timespec *deadline) {
-    if (is_seen_mutex(mutex)) return acquire(mutex, "a mutex", try_mutex, clock, deadline);
+    if (is_seen_mutex(mutex)) return acquire(mutex, A_MUTEX, try_mutex, clock, deadline);
     return REAL(pthread_mutex_clocklock)(mutex, clock, deadline);
 }
 

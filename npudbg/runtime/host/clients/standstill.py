@@ -15,7 +15,7 @@ from npudbg._core.host import State
 from npudbg.runtime.device import collectives
 from npudbg.runtime.host import process_table
 from npudbg.runtime.host.clients.leaving import Leaving
-from npudbg.runtime.state.communicators import Communicators
+from npudbg.runtime.state.communicators import Communicators, OtherRanks
 from npudbg.runtime.state.process import HostThread, Process
 from npudbg.text import duration, plain_lines
 
@@ -39,7 +39,7 @@ def _can_act(thread: HostThread) -> bool:
 
 
 def _waits_for_device(process: Process) -> bool:
-    return any(isinstance(thread.waits_for, Task) for thread in process.threads.values())
+    return any(isinstance(thread.waits_for, Task | OtherRanks) for thread in process.threads.values())
 
 
 def _may_help(process: Process) -> bool:
@@ -69,9 +69,9 @@ class Standstill:
         return [one for one in self._cluster.processes if one.ending is None and one.threads]
 
     def lacks_ranks(self) -> bool:
-        """Return whether a collective waits for a rank that has not joined its communicator."""
+        """Return whether a collective or a thread waits for a rank that has not joined its communicator."""
         groups = self._cluster.part(Communicators).by_id.values()
-        return any(group.instances and len(group.devices) < group.size for group in groups)
+        return any((group.instances or group.arrivals) and len(group.devices) < group.size for group in groups)
 
     def _rank_may_come(self) -> bool:
         """Return whether some process may yet join a communicator: one that is busy, sleeps, or was given a rank."""
