@@ -6,7 +6,7 @@ TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
+.PHONY: demo test test-llama-cpp test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -27,6 +27,11 @@ test-tensorflow: $(READY)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		>"$$($(TENSORFLOW)/bin/python -c 'import site; print(site.getsitepackages()[0])')/npudbg.pth"
 	TENSORFLOW_PYTHON="$(abspath $(TENSORFLOW))/bin/python" $(BIN)/python -m pytest tests/tensorflow
+
+# This fetches llama.cpp's sources, and builds its Ascend backend with CMake in the user's cache.
+test-llama-cpp: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check pyyaml tqdm
+	$(BIN)/python tests/downloads/llama_cpp/run.py
 
 # The fuzzers, on a second build of the core and the toolkit with AddressSanitizer and UBSan. It needs Linux and GCC.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=undefined

@@ -80,7 +80,7 @@ def _of_sequence(tensor: Array, at: int, rows: int, columns: int) -> Array:
 def _hidden(call: Call, at: int, rows: int, columns: int, is_decoding: bool) -> Any:
     """Return which keys each query does not see. With one query for each sequence, the sparse mode is ignored."""
     mask = call.attenMask
-    if mask is None or (is_decoding and _is_compressed(call)):
+    if is_decoding and _is_compressed(call):
         return False
     if is_decoding:
         return _of_sequence(mask[:, None] if mask.ndim == 2 else mask, at, rows, columns) != 0
@@ -93,24 +93,32 @@ def _hidden(call: Call, at: int, rows: int, columns: int, is_decoding: bool) -> 
 def _attend(call: Call) -> tuple[Array, Array]:
     query, key, value = (_by_head(call, name) for name in ("query", "key", "value"))
     batch, heads, longest, _ = query.shape
-    groups = key.shape[1], heads // key.shape[1]
     out = np.zeros((batch, heads, longest, value.shape[3]), np.float32)
     sums = np.zeros((batch, heads, longest, 1), np.float32)
     of_queries = _lengths(call.actualSeqLengths if longest > 1 else None, batch, longest)
     of_keys = _lengths(call.actualSeqLengthsKv, batch, key.shape[2])
+    group = heads // key.shape[1]
     for at, (rows, columns) in enumerate(zip(of_queries, of_keys, strict=True)):
-        grouped = widened(query[at, :, :rows]).reshape(groups[0], groups[1] * rows, query.shape[3])
-        scores = (grouped @ widened(key[at, :, :columns]).swapaxes(1, 2)).reshape(heads, rows, columns)
-        scores *= call.scaleValue
-        if call.pseShift is not None:
-            scores += widened(_of_sequence(call.pseShift, at, rows, columns))
-        np.copyto(scores, -np.inf, where=_hidden(call, at, rows, columns, longest == 1))
-        peak = scores.max(2, keepdims=True, initial=np.finfo(np.float32).min)
-        weights = np.exp(scores - peak)
-        total = np.maximum(weights.sum(2, keepdims=True), 1)  # A row that sees no key gives zeros.
-        mixed = weights.reshape(groups[0], groups[1] * rows, columns) @ widened(value[at, :, :columns])
-        out[at, :, :rows] = mixed.reshape(heads, rows, value.shape[3]) / total
-        sums[at, :, :rows] = peak + np.log(total)
+        shape = heads, rows, columns
+        keys, values = widened(key[at, :, :columns]), widened(value[at, :, :columns])
+        hidden = (
+            None if call.attenMask is None else np.broadcast_to(_hidden(call, at, rows, columns, longest == 1), shape)
+        )
+        shifts = (
+            None if call.pseShift is None else np.broadcast_to(_of_sequence(call.pseShift, at, rows, columns), shape)
+        )
+        for head in range(heads):  # The scores of all heads together may not fit into this machine.
+            scores = widened(query[at, head, :rows]) * call.scaleValue @ keys[head // group].T
+            if shifts is not None:
+                scores += widened(shifts[head])
+            if hidden is not None:
+                scores[hidden[head]] = -np.inf
+            peak = scores.max(1, keepdims=True, initial=np.finfo(np.float32).min)
+            scores -= peak
+            weights = np.exp(scores, out=scores)
+            total = np.maximum(weights.sum(1, keepdims=True), 1)  # A row that sees no key gives zeros.
+            out[at, head, :rows] = weights @ values[head // group] / total
+            sums[at, head, :rows] = peak + np.log(total)
     if not call.softmaxLseFlag:
         sums = np.zeros(call.outputs[1].shape if len(call.outputs) > 1 else (), np.float32)
     return out if call.inputLayout == "BNSD" else out.swapaxes(1, 2), sums
