@@ -114,7 +114,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def sentence(text: str) -> str:
     """Return the text with a capital first letter, unless it starts with a name such as in0 or aten::mm."""
-    return text if re.match(r"(in|out)\d|\w+::", text) else text[:1].upper() + text[1:]
+    return text if re.match(r"(in|out)\d|\w+::|aclnn", text) else text[:1].upper() + text[1:]
 
 
 def csv_cell(text: str) -> str:

@@ -13,6 +13,7 @@ from npudbg.debugger.commands import COMMANDS
 from npudbg.diagnosis import kinds
 from npudbg.frontends.acl import build
 from npudbg.frontends.native import catalog
+from npudbg.kernels.aclnn import DEFINITIONS
 from npudbg.kernels.registry import OPERATORS
 from npudbg.kernels.tile import language
 from npudbg.kernels.tile.builtin import LIMITS
@@ -89,6 +90,18 @@ def c_calls() -> str:
     return table(("Header", "Simulated", "Fails by name"), rows)
 
 
+def aclnn_operators() -> str:
+    """List the operators by header. A star marks one that also has a form in place."""
+    by_header: dict[str, list[str]] = {}
+    for name, definition in sorted(DEFINITIONS.items()):
+        if not (name.startswith("aclnnInplace") and name.replace("Inplace", "") in DEFINITIONS):
+            star = "\\*" if f"aclnnInplace{definition.name}" in DEFINITIONS else ""
+            by_header.setdefault(definition.header, []).append(definition.name + star)
+    own = ", ".join(by_header.pop(""))
+    others = ((f"`aclnn_{header}.h`", ", ".join(names)) for header, names in sorted(by_header.items()))
+    return table(("Header", "Operators"), [("Its name in snake case, such as `aclnn_add_rms_norm.h`", own), *others])
+
+
 def _types_in_a_word(dtypes: Iterable[str]) -> str:
     if "bool" in dtypes:
         return "all"
@@ -98,6 +111,8 @@ def _types_in_a_word(dtypes: Iterable[str]) -> str:
 def operators() -> str:
     rows = []
     for operator in {operator.names: operator for operator in OPERATORS.values()}.values():
+        if operator.names[0] in DEFINITIONS:
+            continue
         attrs = [f"`{name}={value}`" for name, value in operator.defaults.items()]
         attrs += [f"`{name}`" for name in operator.other_attrs]
         rows.append((", ".join(operator.names), _types_in_a_word(operator.dtypes), ", ".join(attrs)))
@@ -133,7 +148,7 @@ def recipes() -> str:
 PARTS = {
     part.__name__: part
     for part in (command_line, debugger_commands, keys, sql_views, acl_calls, operators, faults, finding_kinds)
-} | {part.__name__: part for part in (c_calls, tile_calls, tiled_operators, recipes)}
+} | {part.__name__: part for part in (aclnn_operators, c_calls, tile_calls, tiled_operators, recipes)}
 
 
 def regenerated(text: str) -> str:

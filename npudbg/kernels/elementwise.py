@@ -51,7 +51,15 @@ def _operator(
         return [spec._replace(dtype=output_type or spec.dtype) for spec in _infer(problem)]
 
     return Operator(
-        tuple(names.split()), (arity, arity), dtypes, infer, compute, defaults, variant=_variant, any_format=True
+        tuple(names.split()),
+        (arity, arity),
+        dtypes,
+        infer,
+        compute,
+        defaults,
+        variant=_variant,
+        any_format=True,
+        function=function,
     )
 
 

@@ -66,7 +66,8 @@ def _slide(problem: Problem, x: Array, join: np.ufunc, padding: float, beyond: f
     """Join the elements of each window. `beyond` is the value of what a last window covers past the padding."""
     axes = _axes(problem)
     x = np.pad(x, [(0, 0), (0, 0), *((axis.pad_before, axis.pad_after) for axis in axes)], constant_values=padding)
-    x = np.pad(x, [(0, 0), (0, 0), *((0, axis.stride - 1) for axis in axes)], constant_values=beyond)
+    overhangs = (max(axis.slices()[-1].stop - size, 0) for axis, size in zip(axes, x.shape[2:], strict=True))
+    x = np.pad(x, [(0, 0), (0, 0), *((0, overhang) for overhang in overhangs)], constant_values=beyond)
     positions = product(*(axis.slices() for axis in axes))
     return reduce(join, (x[:, :, *position] for position in positions))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import index
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,11 @@ class Problem:
     outputs: Sequence[Spec] = ()
     numbers: tuple[int | float, ...] = ()
     """The plain numbers of one task of a framework, such as a learning rate or a seed."""
+
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """What a kernel has worked out from the problem alone, for the next task that has the same one."""
+        return {}
 
     def input(self, slot: int) -> Spec:
         spec = self.optional(slot)
@@ -105,6 +111,10 @@ class Foreign:
     """The operator of PyTorch that it is, if that is one which may run again from a trace."""
 
 
+def no_parameters(_: Problem) -> Sequence[int]:
+    return ()
+
+
 @dataclass(frozen=True)
 class Operator:
     """An entry of the registry. `infer` validates a problem and describes its outputs; `compute` gives their values."""
@@ -120,7 +130,7 @@ class Operator:
     defaults: Attrs = field(default_factory=dict)
     other_attrs: tuple[str, ...] = ()
     """The attributes that it reads, but that have no default."""
-    parameters: Callable[[Problem], Sequence[int]] = lambda _: ()
+    parameters: Callable[[Problem], Sequence[int]] = no_parameters
     """The inputs whose values decide shapes."""
     workspace: Callable[[Problem], int] = lambda _: 0
     """The bytes of scratch memory that it needs."""
@@ -131,6 +141,8 @@ class Operator:
     """Whether it also takes the tiled formats, such as FRACTAL_NZ."""
     indexing: Indexing | None = None
     """Which part of an input it reads, if not all."""
+    function: Callable[..., Any] | None = None
+    """For an elementwise operator, what it does to arrays. It takes the attributes in `defaults` by name."""
     kept_inputs: tuple[int, ...] = ()
     """The inputs that it only changes in part and passes on, so that they need not have been written."""
     tiling: Callable[[Chip, Problem], "Tiling"] | None = None

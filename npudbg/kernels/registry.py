@@ -22,6 +22,7 @@ from npudbg.kernels.operator import (
     bad_attr,
     bad_input,
     bad_type,
+    no_parameters,
 )
 from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, TILED_FORMATS, Array, Spec
 from npudbg.text import counted, suggestion
@@ -194,7 +195,8 @@ def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> l
     """Compute the values of the declared outputs."""
     operator = find(op_type)
     assert operator.compute
-    problem = with_known_parameters(op_type, problem, arrays)
+    if operator.parameters is not no_parameters:
+        problem = with_known_parameters(op_type, problem, arrays)
     return [
         np.asarray(value).astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
         for spec, value in zip(problem.outputs, operator.compute(problem, arrays), strict=False)

@@ -26,3 +26,23 @@ def native(folder):
         min(usage_of([*run, one, str(_LAUNCHES)])[0] for _ in range(3)) for one in (program, PROGRAM)
     )
     print(f"{_LAUNCHES:,} launches, best of 3: {from_c:.2f} s of CPU from C, and {from_python:.2f} s from Python")
+
+
+def aclnn(folder):
+    """Each figure is the difference between a long and a short run, so that the start of a run does not count."""
+    npudbg = [sys.executable, "-m", "npudbg"]
+    root = subprocess.check_output([*npudbg, "sdk"], text=True).strip()
+    program = Toolkit(root, folder).compile(Path(PROGRAM).with_name("aclnn_launches.c"), "-O2", "-g")
+    forms = {"Python": [PROGRAM], "both phases": [program], "a repeatable executor": [program, "repeatable"]}
+    for title, options, launches in (("with values", [], 60_000), ("timing only", ["--timing-only"], 200_000)):
+        run = [*npudbg, "run", "--force", "-o", folder / "aclnn.db", *options]
+        seconds = {name: [[], []] for name in forms}
+        for _ in range(3):
+            for name, (command, *more) in forms.items():
+                for samples, count in zip(seconds[name], (400, 400 + launches), strict=True):
+                    samples.append(usage_of([*run, command, str(count), *more])[0])
+        each = {name: (min(long) - min(short)) / launches * 1e6 for name, (short, long) in seconds.items()}
+        print(
+            f"CPU for a repeated Add, {title}, best of 3:",
+            ", ".join(f"{name} {us:.1f} µs" for name, us in each.items()),
+        )

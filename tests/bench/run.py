@@ -12,7 +12,7 @@ import scale
 import training
 
 USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
-USUAL += " training native"
+USUAL += " training native aclnn"
 MODULES = (scale, features, from_c, training)
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -25,6 +25,9 @@ from npudbg.kernels.tensors import EVERY_TYPE, FLOATS, TYPE_NAMES, Array, Spec
 Call = SimpleNamespace
 """An operator's arguments by name. A tensor that it reads is a `Spec` for `infer`, and an array for `compute`."""
 
+Kernel = Callable[[Sequence[Array]], Any]
+"""Takes the arrays of a task's inputs, and returns the result or results."""
+
 MOST_TENSORS = 4000
 OMITTED = "omitted"
 """The attribute that names the optional outputs that a call has left out."""
@@ -44,7 +47,7 @@ class Definition:
     signature: str
     infer: Callable[[Call], Any]
     """Checks the arguments, and returns the `Spec` of the result, or a sequence with one for each output."""
-    compute: Callable[[Call], Any]
+    compute: Callable[[Call], Any] | None
     """Returns the values of the result or results. They are converted to the outputs' types."""
     header: str = ""
     """The header's name after `aclnn_`, if that is not the operator's own in snake case."""
@@ -58,6 +61,8 @@ class Definition:
     """The flag without which it only reads its `inout` tensors."""
     unsimulated: tuple[str, ...] = ()
     """The parameters that must be null or 0."""
+    specialise: Callable[[Call], Kernel] | None = None
+    """Takes the place of `compute`. It works out all that the arguments decide, once, and returns the rest."""
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -127,10 +132,18 @@ class Definition:
                 )
         return problem.outputs
 
+    def _kernel_for(self, problem: Problem) -> Kernel:
+        if self.specialise:
+            return self.specialise(self.call_of(problem, problem.inputs))
+        compute = self.compute
+        assert compute
+        return lambda arrays: compute(self.call_of(problem, arrays))
+
     def _values(self, problem: Problem, arrays: Sequence[Array]) -> list[Array]:
-        results = self.compute(self.call_of(problem, arrays))
+        kernel = problem.memo.get("kernel") or problem.memo.setdefault("kernel", self._kernel_for(problem))
+        results = kernel(arrays)
         outputs = problem.outputs
-        if isinstance(results, list | tuple):
+        if type(results) in (list, tuple):
             pairs = zip(self._declared(problem, results), outputs, strict=False)
             values = [converted(result, spec.dtype) for (_, result), spec in pairs]
         else:

@@ -1,16 +1,16 @@
 """The aclnn operators that work element by element."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from npudbg.kernels import registry
 from npudbg.kernels.aclnn import signatures
-from npudbg.kernels.aclnn.definition import Call, Definition, named_type, require, require_choice, require_type
+from npudbg.kernels.aclnn.definition import Call, Definition, Kernel, named_type, require, require_choice, require_type
 from npudbg.kernels.aclnn.promotion import as_float, computing, converted, promoted, type_of
-from npudbg.kernels.operator import Problem, bad_type, broadcast
+from npudbg.kernels.operator import bad_type, broadcast
 from npudbg.kernels.tensors import EVERY_TYPE, FLOATS, NUMBERS, Array, Spec, widened
 
 _MUTABLE_IN_PLACE = ("Cos", "Div", "Divs", "Exp", "Mul", "Muls", "Relu", "Sin", "Sub", "Subs", "Threshold")
@@ -18,16 +18,16 @@ _WITHOUT_IN_PLACE = (
     *("Abs", "Clamp", "ClampMin", "Gelu", "GeluV2", "Maximum", "Minimum", "PowScalarTensor", "SWhere", "Sign"),
     *("Silu", "Softplus", "Cast", "Sum"),
 )
+_NARROW = ("float16", "bfloat16")
 _MASKS = ("bool", "uint8")
 
 
 def graph_function(op_type: str, **attrs: Any) -> Callable[..., Any]:
-    """Return what one of the registry's elementwise operators does to arrays of one type."""
+    """Return what one of the registry's elementwise operators does to arrays of one type, which are not narrow."""
     operator = registry.find(op_type)
-    compute = operator.compute
-    assert compute
-    problem = Problem((), {**operator.defaults, **attrs})
-    return lambda *arrays: compute(problem, arrays)[0]
+    assert operator.function
+    attrs = {**operator.defaults, **attrs}
+    return partial(operator.function, **attrs) if attrs else operator.function
 
 
 def _shape(*operands: Any) -> tuple[int, ...]:
@@ -66,15 +66,29 @@ def _pointwise(
             raise bad_type(f"{given}, but it takes {', '.join(dtypes)}")
         return Spec("bool" if gives == "bool" else dtype, _shape(*operands))
 
-    def compute(call: Call) -> Any:
+    def specialise(call: Call) -> Kernel:
         operands = [getattr(call, name) for name in names]
         dtype = common_type(operands)
-        if gives == "bool":  # A number that an integer type cannot hold is not wrapped into it for a test.
-            keeps = dtype not in FLOATS
-            return function(*(np.asarray(one) if keeps else widened(converted(one, dtype)) for one in operands))
-        return converted(function(*[one if one is None else computing(one, dtype) for one in operands]), dtype)
+        prepare = partial(_for_a_test if gives == "bool" else computing, dtype=dtype)
+        places = [at for at, one in enumerate(operands) if isinstance(one, Spec)]
+        known = [one if one is None or at in places else prepare(one) for at, one in enumerate(operands)]
+        is_ready = dtype not in _NARROW and all(operands[at].dtype == dtype for at in places)
 
-    return Definition(name, signature, infer, compute, header, is_elementwise=True)
+        def kernel(arrays: Sequence[Array]) -> Any:
+            given = known.copy()
+            for at, array in zip(places, arrays, strict=True):
+                given[at] = array if is_ready else prepare(array)
+            result = function(*given)
+            return converted(result, dtype) if dtype in _NARROW and gives != "bool" else result
+
+        return kernel
+
+    return Definition(name, signature, infer, None, header, is_elementwise=True, specialise=specialise)
+
+
+def _for_a_test(values: Any, dtype: str) -> Array:
+    """Return an operand of a test. A number that an integer type cannot hold is not wrapped into it."""
+    return widened(converted(values, dtype)) if dtype in FLOATS else np.asarray(values)
 
 
 def _unary(name: str, op_type: str = "", dtypes: Sequence[str] = EVERY_TYPE, gives: str = "float") -> Definition:
@@ -90,7 +104,7 @@ def _rounding(name: str) -> Definition:
 
 def _with_alpha(op_type: str) -> Callable[..., Any]:
     function = graph_function(op_type)
-    return lambda x, other, alpha: function(x, other if alpha == 1 else other * alpha)
+    return lambda x, other, alpha: function(x, other if alpha.item() == 1 else other * alpha)
 
 
 def _tensor_and_scalar(name: str, function: Callable[..., Any], more: str = "", **options: Any) -> list[Definition]:
@@ -243,7 +257,7 @@ _OUT_OF_PLACE = [
         "GeluV2",
         "x, int64_t approximate, out y",
         _infer_gelu,
-        lambda call: GELUS[call.approximate](call.x),
+        lambda call: GELUS[call.approximate](widened(call.x)),
         is_elementwise=True,
     ),
     Definition("SWhere", "condition, self, other, out out", _infer_where, _where, is_elementwise=True),

@@ -77,6 +77,7 @@ def _norm(call: Call) -> Any:
 
 def _infer_arg_max(call: Call) -> Spec:
     require_type(call, "self", NUMBERS)
+    axis_in(call.self, call.dim)
     return Spec("int64", inferred_by("ReduceMax", call.self, axes=(call.dim,), keep_dims=call.keepdim).shape)
 
 

@@ -16,7 +16,7 @@ from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Spec
 from npudbg.runtime.ops import launches, streams
 from npudbg.runtime.state.host_memory import NOWHERE
-from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.process import HostThread, Process
 
 _NOUN = "aclOpExecutor"
 _MOST_CACHED = 20_000
@@ -26,8 +26,8 @@ _HANDLE_STEP = 0x10
 class Executors:
     """The live executors of one process."""
 
-    def __init__(self, objects: Objects) -> None:
-        self.objects = objects
+    def __init__(self, process: Process) -> None:
+        self.objects = process.part(Objects)
         self.last_handle = 0x7D00_0000_0000
         self.ordinary: dict[int, Prepared] = {}
         self.repeatable: dict[int, Prepared] = {}
@@ -42,7 +42,7 @@ class Executors:
 
 
 def _executors(me: HostThread) -> Executors:
-    return me.process.part(Executors, objects_of(me))
+    return me.process.part(Executors, me.process)
 
 
 def first_phase(definition: Definition, me: HostThread, *arguments: Any) -> tuple[int, int]:
@@ -62,11 +62,11 @@ def first_phase(definition: Definition, me: HostThread, *arguments: Any) -> tupl
 def _overlapped(workspace: range, prepared: Prepared) -> str | None:
     """Return the name of a parameter whose bytes the workspace overlaps."""
     planned = prepared.planned
-    for tensor, layout, source in zip(prepared.tensors, planned.layouts, planned.sources, strict=True):
-        if tensor and layout and source:
-            operand = Operand(layout.spec, "device", tensor.address + layout.offset_bytes, None, layout.strides)
-            start = operand.address or 0
-            if start < workspace.stop and workspace.start < start + operand.size_bytes:
+    for start, layout, source in zip(prepared.starts, planned.layouts, planned.sources, strict=True):
+        if start and layout and source:
+            address = start[0].address + start[1]
+            size_bytes = Operand(layout.spec, "device", address, None, layout.strides).size_bytes
+            if address < workspace.stop and workspace.start < address + size_bytes:
                 return prepared.definition.parameters[source[0]].name
     return None
 
@@ -96,8 +96,7 @@ def _launch(
         return None
     locate = me.process.locate
     places = [
-        locate(tensor.address + layout.offset_bytes) if tensor and tensor.address and layout else NOWHERE
-        for tensor, layout in zip(prepared.tensors, layouts, strict=True)
+        locate(start[0].address + start[1]) if start and start[0].address else NOWHERE for start in prepared.starts
     ]
     strides = [layout.strides if layout else None for layout in layouts]
     usable_bytes = _usable_bytes(me, prepared, workspace, size_bytes) if needed_bytes else 0

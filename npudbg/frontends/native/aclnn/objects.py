@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,15 +19,15 @@ from npudbg.runtime.state.process import HostThread
 T = TypeVar("T")
 _REMEMBERED = 4096
 _MOST_DIMENSIONS = 64
+_dense_strides = lru_cache(1024)(contiguous)
 
 
 class View(NamedTuple):
-    """How a tensor's elements lie. The strides and the offset count elements."""
+    """How a tensor's elements lie. The strides count elements."""
 
     shape: Shape
     dtype: int
     strides: Shape
-    offset: int
     format: int
 
 
@@ -35,6 +35,8 @@ class View(NamedTuple):
 class Tensor:
     noun = "aclTensor"
     view: View
+    offset: int
+    """How many elements lie between `address` and the first of the view."""
     storage_shape: Shape
     address: int
 
@@ -122,10 +124,9 @@ def _add(me: HostThread, thing: object) -> int:
 def _tensor(
     shape: Shape, dtype: int, strides: Shape | None, offset: int, layout: int, storage: Shape, address: int
 ) -> Tensor:
-    is_dense = strides is None and len(shape) <= _MOST_DIMENSIONS
-    return Tensor(
-        View(shape, dtype, contiguous(shape) if is_dense else strides or (), offset, layout), storage, address
-    )
+    if strides is None:
+        strides = _dense_strides(shape) if len(shape) <= _MOST_DIMENSIONS else ()
+    return Tensor(View(shape, dtype, strides, layout), offset, storage, address)
 
 
 def _refill(me: HostThread, handle: int, *arguments: Any) -> None:
@@ -140,12 +141,16 @@ def _set_address(me: HostThread, handle: int, address: int) -> None:
         objects_of(me).changed()
 
 
+@lru_cache(1024)
+def _scalar_in(data: bytes, dtype: str) -> Scalar:
+    return Scalar(widened(np.frombuffer(data, NUMPY_TYPES[dtype])).item(), dtype)
+
+
 def _read_scalar(pointer: int, type_number: int) -> tuple[Scalar | None]:
     dtype = TYPE_NAMES.get(type_number, str(type_number))
     if not pointer or dtype not in EVERY_TYPE:
         return (Scalar(None, dtype) if pointer else None,)
-    stored = np.frombuffer(ctypes.string_at(pointer, NUMPY_TYPES[dtype].itemsize), NUMPY_TYPES[dtype])
-    return (Scalar(widened(stored).item(), dtype),)
+    return (_scalar_in(ctypes.string_at(pointer, NUMPY_TYPES[dtype].itemsize), dtype),)
 
 
 def _create_scalar(me: HostThread, scalar: Scalar | None) -> int:
@@ -212,7 +217,7 @@ def _declare_tensors() -> None:
         prototype = f"aclGet{name}(const aclTensor *tensor, int64_t **values, uint64_t *count)"
         META.call(prototype, partial(_sizes, field), "local", after=_hand_over)
     getters = {
-        "ViewOffset(const aclTensor *tensor, out int64_t *offset)": lambda tensor: tensor.view.offset,
+        "ViewOffset(const aclTensor *tensor, out int64_t *offset)": lambda tensor: tensor.offset,
         "Format(const aclTensor *tensor, out aclFormat *format)": lambda tensor: tensor.view.format,
         "DataType(const aclTensor *tensor, out aclDataType *dataType)": lambda tensor: tensor.view.dtype,
         "RawTensorAddr(const aclTensor *tensor, out void **addr)": lambda tensor: tensor.address,

@@ -12,7 +12,16 @@ from npudbg.kernels import registry
 from npudbg.kernels.aclnn.definition import OMITTED, PACKED_AXIS, SCALAR_TYPES, Definition, require
 from npudbg.kernels.aclnn.signatures import Parameter
 from npudbg.kernels.operator import Problem, bad_type
-from npudbg.kernels.tensors import EVERY_TYPE, FORMAT_NAMES, TILED_FORMATS, TYPE_NAMES, Shape, Spec, contiguous
+from npudbg.kernels.tensors import (
+    EVERY_TYPE,
+    FORMAT_NAMES,
+    TILED_FORMATS,
+    TYPE_NAMES,
+    TYPE_NUMBERS,
+    Shape,
+    Spec,
+    contiguous,
+)
 from npudbg.runtime.ops.launches import Request
 from npudbg.runtime.state.process import HostThread
 
@@ -22,12 +31,12 @@ _FARTHEST_BYTE = 1 << 56
 
 
 class Layout(NamedTuple):
-    """A view as an operand: where it starts in its storage, and its strides, both in bytes."""
+    """A view as an operand."""
 
     spec: Spec
-    offset_bytes: int
+    item_bits: int
     strides: Shape | None
-    """None if the elements lie in order."""
+    """In bytes, or None if the elements lie in order."""
 
 
 class Planned(NamedTuple):
@@ -45,13 +54,11 @@ def _packed(view: View) -> tuple[View, int]:
     """Return a view of int4 as one of bytes, and the axis along which each byte has two elements."""
     axis = next((at for at, stride in enumerate(view.strides) if stride == 1 and view.shape[at] > 1), 0)
     others = [stride for at, stride in enumerate(view.strides) if at != axis and view.shape[at] > 1]
-    is_whole = view.strides[axis : axis + 1] == (1,) and not any(
-        n % 2 for n in (view.shape[axis], view.offset, *others)
-    )
+    is_whole = view.strides[axis : axis + 1] == (1,) and not any(n % 2 for n in (view.shape[axis], *others))
     require(is_whole, "an int4 tensor must consist of whole bytes, each with two neighbours along one axis")
     shape = tuple(size // 2 if at == axis else size for at, size in enumerate(view.shape))
     strides = tuple(1 if at == axis else stride // 2 for at, stride in enumerate(view.strides))
-    return view._replace(shape=shape, strides=strides, offset=view.offset // 2), axis
+    return view._replace(shape=shape, strides=strides), axis
 
 
 def _layout(name: str, view: View, dtype: str) -> Layout:
@@ -66,12 +73,12 @@ def _layout(name: str, view: View, dtype: str) -> Layout:
     # The stride of an axis with one element is never used, and programs leave anything there.
     dense = contiguous(shape)
     strides = tuple(view.strides[at] if size > 1 else dense[at] for at, size in enumerate(shape))
-    require(min(*strides, view.offset, 0) == 0, f"{name} has a negative stride or offset")
-    reach = view.offset + sum(stride * size for stride, size in zip(strides, shape, strict=True))
-    require(reach < _FARTHEST_BYTE, f"the shape, strides and offset of {name} reach beyond any memory")
+    require(min(strides, default=0) >= 0, f"{name} has a negative stride")
+    reach = sum(stride * size for stride, size in zip(strides, shape, strict=True))
+    require(reach < _FARTHEST_BYTE, f"the shape and strides of {name} reach beyond any memory")
     is_dense = strides == dense or not spec.elements
     in_bytes = None if is_dense else tuple(stride * spec.item_bytes for stride in strides)
-    return Layout(spec, view.offset * spec.item_bytes, in_bytes)
+    return Layout(spec, 4 if view.dtype == TYPE_NUMBERS["int4"] else 8 * spec.item_bytes, in_bytes)
 
 
 def _stored(number: Any) -> Any:
@@ -177,7 +184,20 @@ class Prepared:
         self.planned = planned
         self.members = members
         """The tensors of each operand that the call has, by the index of its parameter."""
-        self.tensors = [members[source[0]][source[1]] if source else None for source in planned.sources]
+        self.starts: list[tuple[Tensor, int] | None] = []
+        """For each input and output, its tensor and how many bytes after that one's address it starts."""
+        for source, layout in zip(planned.sources, planned.layouts, strict=True):
+            if source is None or layout is None:
+                self.starts.append(None)
+                continue
+            tensor = members[source[0]][source[1]]
+            offset_bytes, spare_bits = divmod(tensor.offset * layout.item_bits, 8)
+            if spare_bits or not 0 <= offset_bytes < _FARTHEST_BYTE:
+                name = definition.parameters[source[0]].name
+                raise NpuError(
+                    AclnnCode.PARAM_INVALID, f"aclnn{definition.name}: {name} has the offset {tensor.offset}"
+                )
+            self.starts.append((tensor, offset_bytes))
         self.repeats: dict[tuple[object, ...], Any] = {}
         """What a launch needs again, by its context, stream and workspace."""
 
