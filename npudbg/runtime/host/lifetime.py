@@ -84,7 +84,8 @@ class LifelongSimulation:
     def _others_may_act(self) -> bool:
         groups = self.simulation.cluster.part(Communicators).by_id.values()
         lacks_ranks = any(len(group.devices) < group.size for group in groups)
-        if self._listener is not None and lacks_ranks and process_table.has_children(self.pid):
+        expects_others = lacks_ranks or self.simulation.process.shares_memory
+        if self._listener is not None and expects_others and process_table.has_children(self.pid):
             self._open_door(self._listener)
         return self._door is not None
 

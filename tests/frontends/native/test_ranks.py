@@ -27,3 +27,8 @@ def test_a_rank_that_skips_a_collective_is_a_mismatch(ranks):
 def test_processes_share_memory_events_and_notifies(toolkit):
     assert "done" in assert_clean("-o", "shared.db", toolkit.compile(PROGRAMS / "sharing.cpp", "-g"))
     assert json.loads(npudbg("replay", "--json", "shared.db").stdout)["identical"]
+
+
+def test_waiting_for_a_process_that_has_yet_to_import_is_no_deadlock(toolkit):
+    program = toolkit.compile(PROGRAMS / "notified.c", "-g")
+    assert "notified" in assert_clean("sh", "-c", f"{program} waiter & sleep 1; {program}; wait")

@@ -69,7 +69,9 @@ class Standstill:
         return [one for one in self._cluster.processes if one.ending is None and one.threads]
 
     def lacks_ranks(self) -> bool:
-        """Return whether a collective or a thread waits for a rank that has not joined its communicator."""
+        """Return whether a rank is missing from a communicator, or some process may yet import what one exports."""
+        if any(process.shares_memory for process in self._living()):
+            return True
         groups = self._cluster.part(Communicators).by_id.values()
         return any((group.instances or group.arrivals) and len(group.devices) < group.size for group in groups)
 
