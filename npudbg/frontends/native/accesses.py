@@ -1,4 +1,4 @@
-"""What a native program does to memory by itself: its crashes, and its system calls on pinned buffers."""
+"""What a native program does to memory by itself: its crashes, and its system calls."""
 
 from npudbg._core.calls import active_gate
 from npudbg.runtime.host.entries import Entry, Style, pinned_place, stack_here
@@ -41,3 +41,19 @@ def transfers(pointer: int, size_bytes: int, is_filled: bool) -> None:
     me = calling_thread()
     if me and (place := pinned_place(me.process, pointer)) and place.region and place.region.before_use:
         _transfers(me, stack_here(), place, size_bytes, bool(is_filled))
+
+
+@in_engine
+def learn_from_other_processes(me: HostThread) -> None:
+    """Order the thread after all that other processes know to be over. Any of them may just have told it."""
+    for process in me.cluster.processes:
+        if process is not me.process:
+            me.learn(process.seen_at_end)
+            for thread in process.threads.values():
+                me.learn(thread.seen)
+
+
+def hears() -> None:
+    """Note that a process which shares device memory has looked at a file, a pipe or a child."""
+    if me := calling_thread():
+        learn_from_other_processes(me)

@@ -13,6 +13,7 @@ table.call("void hook_exits()", program.exits)
 table.call("void hook_logs(int level, const char *text)", Entry("aclAppLog", log, "local", Style.VALUE))
 table.call("void hook_crashed(void *address)", accesses.crashed)
 table.call("void hook_transfers(const void *buffer, size_t size, bool is_filled)", accesses.transfers)
+table.call("void hook_hears()", accesses.hears)
 
 table.call("uint64_t hook_thread_starts()", threads.starts)
 table.call("void hook_thread_started(uint64_t token, uint64_t thread)", threads.started)

@@ -24,7 +24,7 @@ _RUN_FUNCTION = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)
 class Switches(ctypes.Structure):
     """The `switches` of c/library.h."""
 
-    _fields_ = (("has_threads", ctypes.c_bool), ("guard_count", ctypes.c_void_p))
+    _fields_ = (("has_threads", ctypes.c_bool), ("shares_memory", ctypes.c_bool), ("guard_count", ctypes.c_void_p))
 
 
 switches = Switches()

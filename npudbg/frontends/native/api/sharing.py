@@ -8,9 +8,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from npudbg._core.clocks import Clock
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
+from npudbg.frontends.native import program
+from npudbg.frontends.native.accesses import learn_from_other_processes
 from npudbg.frontends.native.headers import RT
 from npudbg.frontends.native.structs import read_array
 from npudbg.runtime.ops import devices, events, virtual_memory
@@ -31,7 +32,6 @@ class _Export:
     target: int
     """A device address, the id of an event or a notify, or the number of physical memory."""
     process: Process
-    seen: Clock | None
     allowed_pids: set[int] | None
     """None if any process may import it."""
     users: list[Process] = field(default_factory=list)
@@ -44,7 +44,7 @@ class _Exports(list[_Export]):
 def _export(me: HostThread, noun: str, target: int, is_open: object) -> int:
     exports = me.cluster.part(_Exports)
     me.process.is_linked = me.process.shares_memory = True
-    exports.append(_Export(noun, target, me.process, me.seen, None if is_open else set(), [me.process]))
+    exports.append(_Export(noun, target, me.process, None if is_open else set(), [me.process]))
     return _FIRST_NUMBER + len(exports) - 1
 
 
@@ -63,7 +63,7 @@ def _import(me: HostThread, noun: str, number: int, pid: int) -> _Export:
         raise NpuError(Code.DRV_INTERNAL_ERROR, f"the exporter of the {noun} has not allowed this process to import it")
     me.process.is_linked = me.process.shares_memory = True
     export.users.append(me.process)
-    me.learn(export.seen)
+    learn_from_other_processes(me)
     return export
 
 
@@ -84,8 +84,14 @@ def _number(key: str) -> int:
     return int(digits) if digits.isascii() and digits.isdecimal() else 0
 
 
+def _sharing(*arguments: object) -> tuple[object, ...]:
+    """Have the library report from now on how this process hears from others, and return the arguments."""
+    program.switches.shares_memory = True
+    return arguments
+
+
 def _with_pid(*arguments: object) -> tuple[object, ...]:
-    return *arguments, os.getpid()
+    return _sharing(*arguments, os.getpid())
 
 
 def _export_memory(me: HostThread, pointer: int, size_bytes: int, room: int, flags: int) -> str:
@@ -173,6 +179,7 @@ RT.call(
     "aclrtIpcMemGetExportKey(void *devPtr, size_t size, out(len) char *key, size_t len, uint64_t flags)",
     _export_memory,
     "create",
+    before=_sharing,
 )
 RT.call(
     "aclrtIpcMemSetImportPid(const char *key, in(num) int32_t *pid, size_t num)",
@@ -191,6 +198,7 @@ RT.call(
     "out uint64_t *shareableHandle)",
     lambda me, handle, _, flags: _export_physical(me, handle, flags),
     "create",
+    before=_sharing,
 )
 RT.call(
     "aclrtMemSetPidToShareableHandle(uint64_t shareableHandle, in(pidNum) int32_t *pid, size_t pidNum)",
@@ -207,6 +215,7 @@ RT.call(
     "void *shareableHandle)",
     _export_physical_v2,
     "create",
+    before=_sharing,
     after=_write_word,
 )
 RT.call(

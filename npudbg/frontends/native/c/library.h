@@ -22,6 +22,7 @@
 /* Python sets these too, through the `Switches` of program.py. */
 struct switches {
     bool has_threads;       /* More than one thread runs the program's code, so its locks count. */
+    bool shares_memory;     /* Another process uses its device memory, so what it reads from files counts. */
     const int *guard_count; /* How many ranges of pinned pages are protected. */
 };
 

@@ -79,7 +79,11 @@ static bool is_valid(const struct timespec *time) {
     return time && time->tv_sec >= 0 && time->tv_nsec >= 0 && time->tv_nsec < 1000000000;
 }
 
-static bool has_slept(double seconds) { return is_program() && hook_sleeps(seconds); }
+static bool has_slept(double seconds) {
+    if (!is_program() || !hook_sleeps(seconds)) return false;
+    if (switches.shares_memory) hook_hears(); /* It may poll in any way, such as with stat. */
+    return true;
+}
 
 EXPORTED unsigned sleep(unsigned seconds) { return has_slept(seconds) ? 0 : REAL(sleep)(seconds); }
 
