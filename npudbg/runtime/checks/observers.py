@@ -145,7 +145,7 @@ class AllChecks(CallChecks):
         self._replicas = Replicas(cluster)
 
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
-        self._overflows.check(task, inputs, outputs, overflowed)
+        super().computed(task, inputs, outputs, overflowed)
         if self._replicas.latest:
             self._replicas.note(task)
 

@@ -8,6 +8,7 @@ import argparse
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -75,7 +76,8 @@ def model_agrees(folder, sources, programs):
 
 
 def _supported_rows(text):
-    lines = [line for line in text.splitlines() if line.startswith(('"backend_name"', f'"{BACKEND}"'))]
+    """Return the rows of the tester's table. That of a failed case has the error's size before it."""
+    lines = re.findall(f'"(?:backend_name|{BACKEND})",.*', text)
     return [row for row in csv.DictReader(lines) if row["supported"] == "1"]
 
 
