@@ -172,7 +172,7 @@ def _paged_attention(inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> tupl
 
 def _packed_attention(name: str, inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> int | None:
     """Return the multiply-adds of attention over sequences that are packed into one axis, or None for others."""
-    ends = [attrs.get(one) or attrs.get(other) for one, other in _NAMES_OF_ENDS]
+    ends = [attrs.get(one) or attrs.get(other) or () for one, other in _NAMES_OF_ENDS]
     if not (str(attrs.get("input_layout")).upper().startswith("TND") and ends[0] and ends[1]):
         return None
     rows, columns = ([stop - start for start, stop in pairwise([0, *one])] for one in ends)

@@ -83,7 +83,7 @@ class Request:
         self.text = list(prompt)
         self.final_length = len(prompt) + NEW_TOKENS
         self.position = 0
-        self.blocks = [free_blocks.pop()]
+        self.blocks: list[int] = [free_blocks.pop()]
 
     def make_room(self) -> None:
         room = len(self.blocks) * BLOCK_SIZE

@@ -129,7 +129,7 @@ def _infer_roll(call: Call) -> Spec:
     return spec_of(call.x)
 
 
-def _roll(call: Call) -> Array:
+def _roll(call: Call) -> Any:
     return np.roll(call.x, call.shifts, call.dims) if call.dims and call.x.ndim else np.roll(call.x, sum(call.shifts))
 
 

@@ -86,7 +86,7 @@ def _infer_scan(call: Call) -> Spec:
     return Spec(named_type(call.dtype), call.self.shape)
 
 
-def _scan(call: Call) -> Array:
+def _scan(call: Call) -> Any:
     values = np.atleast_1d(computing(call.self, named_type(call.dtype)))
     return values.cumsum(call.dim, values.dtype)
 

@@ -171,7 +171,8 @@ def _rebind(side: str, me: HostThread, handle: int, index: int, tensor_handle: i
     _require_pointers(handle, tensor_handle, address)
     lookup(me, tensor_handle, Tensor)
     operands = _operands(_executors(me).get(me, handle), side)
-    _move(me, [tensor for members in operands for tensor in members or [None]], index, address)
+    absent: list[Any] = [None]  # An operand that the call has left out still has an index.
+    _move(me, [tensor for members in operands for tensor in members or absent], index, address)
 
 
 def _rebind_member(side: str, me: HostThread, handle: int, index: int, place: int, of_list: int, address: int) -> None:

@@ -246,7 +246,8 @@ def _declare_sequences() -> None:
             lambda me, handle, kind=kind: len(lookup(me, handle, kind)),
             "local",
         )
-    for kind in (Tensor, Scalar, *items):
+    kinds: tuple[Any, ...] = Tensor, Scalar, *items
+    for kind in kinds:
         prototype = f"aclDestroy{kind.noun.removeprefix('acl')}(const {kind.noun} *object)"
         META.call(prototype, partial(_destroy, kind), "local")
 
