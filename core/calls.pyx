@@ -172,7 +172,7 @@ cdef class Gate(Host):
         task.seen = me.seen
         task.ordinal = call.submitted
         call.submitted += 1
-        me.has_submitted = True
+        me.task_count += 1
         if launch.is_kernel:
             self.kernel_count += 1
         return task

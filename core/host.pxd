@@ -31,7 +31,7 @@ cdef class Thread(Waiter):
     cdef public list signals, for_program
     cdef public bint adopted
     cdef readonly int64_t skipped_ns
-    cdef readonly bint has_submitted
+    cdef readonly int64_t task_count
     cdef public Clock seen
     cpdef int learn(self, Clock more) except -1
     cdef Host host

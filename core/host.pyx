@@ -97,7 +97,7 @@ cdef class Thread(Waiter):
         """Return whether it waits for a timeout, and is not one of the threads that give the devices work."""
         if self.state != BLOCKED or self.deadline_ns == NEVER:
             return False
-        return self.idling or (self.paced and not self.has_submitted)
+        return self.idling or (self.paced and self.task_count == 0)
 
     cdef int wake(self, int64_t time_ns) except -1:
         if self.state == BLOCKED:

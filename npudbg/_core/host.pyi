@@ -34,7 +34,7 @@ class Thread(Waiter):
     signals: list[Callable[[], object]]
     for_program: list[Callable[[], object]] | None
     adopted: bool
-    has_submitted: bool
+    task_count: int
     idling: bool
     waits_for_ever: bool
     skipped_ns: int

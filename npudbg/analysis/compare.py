@@ -160,6 +160,8 @@ def _problems(trace: Trace) -> ProblemsByKey:
         code = trace.code(Frame(problem.file, problem.line or 0, "")) if problem.file else None
         described = problem._asdict()
         identity = described.pop("identity")
+        if not trace.is_a_job:
+            del described["process"]
         by_key.setdefault((identity, code or problem.line), []).append(described)
     return by_key
 

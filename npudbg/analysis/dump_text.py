@@ -78,6 +78,8 @@ def _first_values(tensor: dict[str, Any]) -> Line:
 
 def stream_line(stream: dict[str, Any], with_device: bool) -> Line:
     device = f"device {stream['device']} " if with_device else ""
+    if stream.get("rank") is not None:
+        device = f"rank {stream['rank']}, {device}"
     text = f"{device}{_stream_name(stream['stream'])}: {stream['state']}"
     if stream["task_id"]:
         preposition = "" if stream["state"] == "running" else "at "
@@ -124,6 +126,8 @@ def _core_line(core: dict[str, Any]) -> Line:
 def _fault(dump: Dump) -> Iterator[Line]:
     yield Line(f"{dump['code']} {dump['meaning']}, at {duration(dump['time_ns'])}")
     place = f"device {dump['device']}, {_stream_name(dump['stream'])}, hardware task {dump['task']}"
+    if dump.get("rank") is not None:
+        place = f"rank {dump['rank']}, {place}"
     yield Line(f"task {dump['task_id']}: {dump['kernel']} on {place}", dump["task_id"])
     within = []
     if dump["node"]:

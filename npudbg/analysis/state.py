@@ -199,6 +199,7 @@ def streams_at(trace: Trace, moment: Moment, device: int | None = None) -> list[
             continue
         described.append(
             {
+                **({"rank": trace.process(stream.process_id).rank} if trace.is_a_job else {}),
                 "device": stream.device,
                 "stream": stream.number,
                 "priority": stream.priority,

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from npudbg.analysis.work import work_of
 from npudbg.errors import NpudbgError
 from npudbg.replay.player import Progress
 from npudbg.replay.replaying import check_output, codes, play
-from npudbg.replay.script import Script
+from npudbg.replay.script import Operation, Script
+from npudbg.runtime.ops.recorded import COMPOUND
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.ranges import Ranges
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Allocation, Call, Error, Task
+from npudbg.trace.rows import Allocation, Call, Error, Moment, Task
 from npudbg.trace.run_options import options_of
 from npudbg.trace.writer import seal
 
@@ -32,24 +34,44 @@ _SETUP = (
 _SYNCS = ("streams.synchronize", "streams.is_idle", "devices.synchronize")
 _IDLE = ("devices.current_context", "devices.synchronize")
 _TAKE_A_HANDLE = ("events.create", "events.create_notify")
-_WIDER_CHOICES = ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.", "graphs.", "compound"))
+_WIDER_CHOICES = ((), ("events.",), ("events.", "callbacks.", "memory.", "pools.", "graphs.", COMPOUND))
 """The operations that each attempt keeps beside the set-up."""
 _BLAME = ("operand", "element", "value", "valid")
 """The details that must agree for a fault to be the same one."""
 
 
+def _with_other_ranks(trace: Trace, task: Task) -> list[Task]:
+    """Return a task and, if it is a collective's, those of the other ranks, which end with it."""
+    plan = trace.plan_of(task)
+    if plan.kind != "collective" or task.end_ns is None:
+        return [task]
+    from_then_on = trace.tasks_from(Moment(task.end_ns, 0), True)
+    at_once = takewhile(lambda other: other.end_ns == task.end_ns, from_then_on)
+    return [one for one in at_once if trace.plan_of(one).attrs.get("communicator") == plan.attrs.get("communicator")]
+
+
+def _steps_of(script: Script, call: Call) -> list[Operation]:
+    """Return a call's operations, less the frees that a framework's calls carry along."""
+    name, arguments = script.operation(call)
+    if name != COMPOUND:
+        return [(name, arguments)]
+    steps = [script.operations[step] for step in arguments]
+    return [step for step in steps if not step[0].startswith("memory.free")] or steps
+
+
 def _needed_tasks(trace: Trace, failed: Task) -> list[Task]:
     """Return the failed task, and those whose outputs reach its inputs."""
-    needed = [failed]
-    wanted = Ranges(work_of(trace, failed.launch_id).reads)
+    needed = _with_other_ranks(trace, failed)
+    wanted = Ranges(read for task in needed for read in work_of(trace, task.launch_id).reads)
     for task in trace.tasks_from(failed.moment_before, False):
         if not wanted:
             break
         work = work_of(trace, task.launch_id)
         if task.status == "ok" and wanted.overlaps(work.writes):
-            needed.append(task)
             wanted.remove(work.writes)
-            wanted.add(work.reads)
+            for part in _with_other_ranks(trace, task):
+                needed.append(part)
+                wanted.add(work_of(trace, part.launch_id).reads)
     return needed
 
 
@@ -73,13 +95,16 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
         chosen: list[Call] = []
         synced: set[object] = set()
         for call in calls:
-            name, arguments = script.operation(call)
-            key = call.thread_id, name, arguments
-            if call.id in core or (name.startswith((*_SETUP, *extra)) and name not in _IDLE and call.result == 0):
+            steps = _steps_of(script, call)
+            names = [name for name, _ in steps if name not in _IDLE]
+            key = call.thread_id, *steps
+            is_kind_kept = any(name.startswith(_SETUP) for name in names) or (names and names[0].startswith(extra))
+            is_all_kept = COMPOUND in extra and script.operation(call)[0] == COMPOUND
+            if call.id in core or ((is_kind_kept or is_all_kept) and call.result == 0):
                 chosen.append(call)
                 synced.clear()
-            elif name in _SYNCS and call.result == 0 and key not in synced:  # One after each kept call is enough.
-                chosen.append(call)
+            elif all(name in _SYNCS for name, _ in steps) and call.result == 0 and key not in synced:
+                chosen.append(call)  # One after each kept call is enough.
                 synced.add(key)
         yield chosen
     yield calls
@@ -95,7 +120,11 @@ def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
     ]
     skipped = [call for call in takes_handle if call.id not in kept]
     # With no gaps between them: the time that the calls left out took is no part of the failure.
-    calls = [call._replace(start_ns=at, end_ns=at + 1) for at, call in enumerate(sorted(chosen + skipped))]
+    # Calls that overlapped still do, since one rank may wait for another's next call.
+    calls = sorted(chosen + skipped)
+    times = sorted({time_ns for call in calls for time_ns in (call.start_ns, call.end_ns) if time_ns is not None})
+    closer: dict[int | None, Any] = {None: None} | {time_ns: at for at, time_ns in enumerate(times)}
+    calls = [call._replace(start_ns=closer[call.start_ns], end_ns=closer[call.end_ns]) for call in calls]
     return Script(calls, script.operations, [], frozenset(call.id for call in skipped))
 
 

@@ -49,6 +49,8 @@ class LinePause(Struct):
     variables: list[Variable]
     has_run: bool
     """False if the program stands before the line. True if the line had to run to show that it launches nothing."""
+    process: str | None = None
+    """The title of the process, if the run has several."""
 
 
 class Paused(Struct):

@@ -52,7 +52,7 @@ def add_processes(db: Database) -> None:
         )"""
     )
     db.execute("CREATE INDEX _output_by_process ON _output (process_id, time_ns)")
-    for table in ("_thread", "_stream"):
+    for table in ("_thread", "_stream", "_pool"):
         db.table(table).add_column("process_id", int, not_null_default=FIRST_PROCESS)
     devices = {row["device"] for row in db.table("_stream").rows_where(select="DISTINCT device")}
     db.table("_process").insert(

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from npudbg.text import storable
+from npudbg.text import ranks_text, storable
 from npudbg.trace.rows import Process
 
 FIRST_SIGNAL_STATUS = 128
@@ -31,25 +31,13 @@ def ending_text(returncode: int | None, exception: str | None = None) -> str:
     return f"failed with status {returncode}" + (f": it died of {cause}" if cause else "")
 
 
-def _numbers_text(noun: str, plural: str, numbers: Sequence[int]) -> str:
-    if len(numbers) == 1:
-        return f"{noun} {numbers[0]}"
-    if len(numbers) > 2 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
-        return f"{plural} {numbers[0]}–{numbers[-1]}"
-    return f"{plural} {', '.join(map(str, numbers))}"
-
-
-def ranks_text(ranks: Sequence[int]) -> str:
-    return _numbers_text("rank", "ranks", ranks)
-
-
 def processes_text(processes: Sequence[Process]) -> str:
     """Name processes in few words, such as `ranks 0–7` or `process 2`."""
     ranks = sorted({process.rank for process in processes if process.rank is not None})
     others = [process.id for process in processes if process.rank is None]
     parts = [ranks_text(ranks)] if ranks else []
     if others:
-        parts.append(_numbers_text("process", "processes", others))
+        parts.append(ranks_text(others).replace("ranks", "processes").replace("rank", "process"))
     return " and ".join(parts)
 
 

@@ -152,6 +152,7 @@ class Pool(NamedTuple):
     id: int
     device: int | None
     name: str
+    process_id: int
 
 
 class MemoryEvent(NamedTuple):

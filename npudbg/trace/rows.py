@@ -186,6 +186,11 @@ class Process(NamedTuple):
     def title(self) -> str:
         return f"process {self.id}" if self.rank is None else f"rank {self.rank}"
 
+    @property
+    def tag(self) -> str:
+        """The title for a narrow place."""
+        return f"p{self.id}" if self.rank is None else f"r{self.rank}"
+
 
 class Thread(NamedTuple):
     id: int

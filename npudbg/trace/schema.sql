@@ -169,7 +169,9 @@ CREATE TABLE _allocation (
 );
 CREATE INDEX _allocation_by_address ON _allocation (address, alloc_ns);
 
-CREATE TABLE _pool (id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL);
+CREATE TABLE _pool (
+    id INTEGER PRIMARY KEY, device INTEGER, name TEXT NOT NULL, process_id INTEGER NOT NULL DEFAULT 1
+);
 
 -- `action`: 0 alloc, 1 free, 2 reserve, 3 release, 4 oom, 5 defer. `allocated_bytes` is the device's total after
 -- the event. `stream_key` tells apart the streams that a caching allocator keeps blocks for.

@@ -130,8 +130,12 @@ CREATE VIEW api_calls AS SELECT
     k.line AS line,          -- line of the caller
     w.text AS message,       -- why it failed; NULL if it did not
     c.repeats AS repeats,    -- calls in this row: above 1 only for idle timeouts in a row
-    c.stack_id AS stack_id   -- the caller's stack, in `frames`
+    c.stack_id AS stack_id,  -- the caller's stack, in `frames`
+    h.process_id AS process, -- the `processes.id` that made it
+    r.rank AS rank           -- that process's global rank; NULL outside a distributed job, or if unknown
 FROM _call c
+LEFT JOIN _thread h ON h.id = c.thread_id
+LEFT JOIN _process r ON r.id = h.process_id
 LEFT JOIN _name n ON n.id = c.name_id
 LEFT JOIN _stack k ON k.id = c.stack_id
 LEFT JOIN _call_message m ON m.call_id = c.id
@@ -164,8 +168,11 @@ CREATE VIEW memory_events AS SELECT
     e.allocation_id AS allocation_id,  -- `allocations.id`; NULL for reserve, release and oom
     k.file AS file,                    -- file of the call that caused it
     k.line AS line,                    -- line of that call
-    e.allocated_bytes AS allocated_bytes  -- bytes allocated on the device after it, padding included
-FROM _memory_event e LEFT JOIN _pool p ON p.id = e.pool_id LEFT JOIN _stack k ON k.id = e.stack_id;
+    e.allocated_bytes AS allocated_bytes,  -- bytes allocated on the device after it, padding included
+    p.process_id AS process,           -- the `processes.id` whose pool it is; 1 in an import
+    r.rank AS rank                     -- that process's global rank; NULL unless it joined a recorded job
+FROM _memory_event e LEFT JOIN _pool p ON p.id = e.pool_id LEFT JOIN _stack k ON k.id = e.stack_id
+LEFT JOIN _process r ON r.id = p.process_id AND r.start_ns NOT NULL;
 
 -- One row per lifetime of a buffer.
 CREATE VIEW allocations AS SELECT
@@ -199,7 +206,9 @@ CREATE VIEW errors AS SELECT
     e.time_ns /*+memory origin*/ AS time_ns,  -- when it failed, in ns; NULL from a log
     coalesce(t.file, c.file) AS file,  -- file of the call that submitted the task, or that allocated
     coalesce(t.line, c.line) AS line,  -- line of that call
-    e.report_call_id AS report_call_id  -- the `api_calls.id` that first returned the code; NULL if none did
+    e.report_call_id AS report_call_id,  -- the `api_calls.id` that first returned the code; NULL if none did
+    coalesce(t.process, c.process) AS process,  -- the `processes.id` whose task or allocation failed; NULL from a log
+    coalesce(t.rank, c.rank) AS rank  -- that process's global rank; NULL outside a distributed job, or from a log
 FROM _error e LEFT JOIN tasks t ON t.id = e.task_id LEFT JOIN api_calls c ON c.id = e.report_call_id
 LEFT JOIN _logged g ON g.error_id = e.id;
 

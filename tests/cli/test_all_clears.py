@@ -95,7 +95,7 @@ def test_a_workers_fault_shows_in_the_dump_the_check_and_the_replay(jobs):
 
 def test_diff_sees_a_workers_fault(jobs):
     result = as_json("diff", jobs / "12.db", jobs / "19.db", status=1)
-    assert "device-fault" in [found["kind"] for found in result["findings_new"]]
+    assert [found["process"] for found in result["findings_new"] if found["severity"] == "error"] == [3]
 
 
 ENDING_WORKERS = """

@@ -1,6 +1,8 @@
 """Ranks in processes of their own, with a communicator between them."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 from jobs import as_json, endings, errors_of, job
@@ -135,3 +137,30 @@ def test_one_rank_can_be_delayed_and_another_faulted(tmp_path):
     first = as_json("dump", "job.db")["dumps"][0]
     assert (first["rank"], first["code"]) == (0, 507035)
     assert as_json("replay", "job.db")["identical"]
+
+
+def test_a_ranks_fault_is_minimised_with_the_collective_that_it_needs(tmp_path):
+    source = """
+        for _ in range(3):
+            stream.launch("Mul", Tensor.from_numpy(np.ones(4, "f")), Tensor.from_numpy(np.ones(4, "f")))
+        index = Tensor.from_numpy(np.array([2], np.int32))
+        hccl.all_reduce(index, index, 1, np.int32, "sum", comm, stream)
+        if rank == 1:
+            stream.launch("Gather", Tensor.from_numpy(np.eye(4, dtype="f")), index)
+        stream.synchronize()
+    """
+    npudbg("run", "-o", "job.db", *job(tmp_path, source), status=1)
+    Path("rank.py").unlink()
+    assert as_json("replay", "--minimize", "-o", "small.db", "job.db")["still_fails"]
+    kept = sql("small.db", "SELECT rank, op_type FROM tasks WHERE op_type NOT NULL ORDER BY 1, 2")
+    assert kept == [(0, "AllReduce"), (1, "AllReduce"), (1, "Gather")]
+
+
+def test_a_live_job_stops_at_a_ranks_task_and_at_its_plain_line(tmp_path):
+    words = job(tmp_path, TRAINING)
+    line = line_of("rank.py", "step {step}")
+    commands = ["break op AllReduce if rank = 1", "continue", "reverse-step", "delete", f"break rank.py:{line}"]
+    options = [part for text in (*commands, "continue", "continue") for part in ("-ex", text)]
+    text = npudbg("debug", "--batch", "-o", "job.db", *options, *words).stdout
+    assert "AllReduce on rank 1 stream 1" in text
+    assert re.findall(rf"(rank \d) .*rank.py:{line}\b", text, re.IGNORECASE) == ["Rank 0", "Rank 1"]

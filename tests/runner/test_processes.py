@@ -183,6 +183,7 @@ print(acl.rt.malloc(40 << 20, 0)[1])
 def test_a_process_can_starve_another_until_it_ends(tmp_path):
     done = npudbg("run", "-o", "run.db", "--hbm", "64MiB", write_program(tmp_path, STARVING))
     assert done.stdout == "207001\n0\n"
+    assert [one["verdict"] for one in as_json("memory", "run.db")["ooms"]] == ["external"]
     assert as_json("replay", "run.db")["identical"]
 
 

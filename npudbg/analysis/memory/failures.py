@@ -12,6 +12,7 @@ from npudbg.analysis.memory.history import OOM, History, Layout, history_of, hol
 from npudbg.diagnosis.verdicts import Figures, Verdict, cause_text, judge
 from npudbg.kernels.tensors import Array
 from npudbg.settings.policies import Policy, parse_policy
+from npudbg.trace.processes import processes_text
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Error, Frame, site_text, telling_depth
 
@@ -82,18 +83,21 @@ def _implied_cap(requested: int, reserved: int, capacity: int) -> int | None:
     return None
 
 
-def _figures(history: History, index: int, layouts: list[Layout], piles: list[leaks.Pile]) -> Figures:
+def _figures(
+    history: History, index: int, layouts: list[Layout], piles: list[leaks.Pile], others: list[Layout]
+) -> Figures:
     event = history.events[index]
     requested = int(event["size"])
     capacity = int(event["actual"]) if history.is_measured else history.capacity
     allocated = history.side_bytes + int(history.actual[live_blocks(layouts)].sum())
     reserved = history.side_bytes + sum(layout.reserved_bytes for layout in layouts)
     allowed = _implied_cap(requested, reserved, capacity) if history.is_measured else history.allowed
-    unreserved = min(capacity - history.external, allowed or capacity) - reserved
+    external = history.external + sum(layout.reserved_bytes for layout in others)
+    unreserved = min(capacity - external, allowed or capacity) - reserved
     return Figures(
         requested=requested,
         total=capacity,
-        external=history.external,
+        external=external,
         allocated=allocated,
         in_pieces=max(reserved - allocated, 0),
         largest_free=max(int(hole_sizes(layouts).max(initial=0)), unreserved),
@@ -161,10 +165,12 @@ def failure(trace: Trace, history: History, index: int, with_settings: bool = Tr
     """Describe the failed request with this index. `with_settings` looks for allocator settings that would help."""
     event = history.events[index]
     pool = next(pool for pool in history.pools if pool.id == event["pool"])
-    layouts = history.layouts(pool.device, index)
+    on_device = history.layouts(pool.device, index)
+    layouts = [layout for layout in on_device if layout.pool.process == pool.process]
+    others = [layout for layout in on_device if layout.pool.process != pool.process and layout.reserved_bytes]
     live = live_blocks(layouts)
     piles = leaks.find(trace, history, pool.device, live, index)
-    figures = _figures(history, index, layouts, piles)
+    figures = _figures(history, index, layouts, piles, others)
     verdict = judge(figures)
     arithmetic = verdict.arithmetic
     if history.is_measured and figures.allowed is not None:
@@ -177,6 +183,11 @@ def failure(trace: Trace, history: History, index: int, with_settings: bool = Tr
         lines = _lines_holding(trace, history, _blocks_between_holes(history, layouts))
         if with_settings:  # For any other verdict, a setting would only put the failure off by a request or two.
             saved_by = _saviours_once(trace, history, pool.device or 0)
+    elif verdict.verdict == "external" and others:
+        lines = _lines_holding(trace, history, live_blocks(others))
+        holders = processes_text(list({layout.pool.process for layout in others if layout.pool.process}))
+        advice = f"The device is shared with {holders} of this run. Give each process a device of its own, or less."
+        verdict = verdict._replace(advice=advice)
     else:
         lines = _lines_holding(trace, history, live)
     return {

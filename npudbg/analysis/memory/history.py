@@ -3,6 +3,7 @@
 A moment is a count of events. A block is known by the index of the event that allocated it.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from npudbg.kernels.tensors import Array
 from npudbg.settings.policies import POLICIES, Policy, parse_policy
 from npudbg.trace.queries import memory as queries
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import MemoryAction
+from npudbg.trace.rows import MemoryAction, Process
 from npudbg.trace.run_options import options_of
 
 ALLOC, FREE, RESERVE, RELEASE, OOM, DEFER = MemoryAction
@@ -30,11 +31,14 @@ class Pool(NamedTuple):
     id: int
     device: int | None
     name: str
+    """Where processes have pools of one name on one device, the process follows in brackets."""
+    process: Process | None = None
+    """Its owner, if the run has several processes."""
 
     @property
     def is_main(self) -> bool:
         """Whether the pool belongs to the device's main allocator, which is the one that a what-if replaces."""
-        return self.name.partition(".")[0] in (*POLICIES, "PTA")
+        return self.name.partition(" (")[0].partition(".")[0] in (*POLICIES, "PTA")
 
     @property
     def has_addresses(self) -> bool:
@@ -222,7 +226,9 @@ class History:
         holes = hole_sizes([layout])
         allocated = int(self.actual[live].sum())
         requested = int(self.size[live].sum())
+        owner = layout.pool.process
         return {
+            **({"process": owner.id, "rank": owner.rank} if owner else {}),
             "device": layout.pool.device,
             "name": layout.pool.name,
             "nested": layout.pool.is_nested,
@@ -266,14 +272,25 @@ def own_allocator(trace: Trace) -> str:
     """Return the main allocator that a trace was recorded with, as `--what-if` would name it."""
     if not trace.is_imported:
         return trace.meta.get("framework_allocator") or options_of(trace).allocator
-    return "expandable" if any(name == "expandable" for _, _, name in queries.pools(trace)) else "caching"
+    return "expandable" if any(name == "expandable" for _, _, name, _ in queries.pools(trace)) else "caching"
+
+
+def _pools(trace: Trace) -> list[Pool]:
+    rows = list(queries.pools(trace))
+    namesakes = Counter((device, name) for _, device, name, _ in rows)
+    pools = []
+    for pool_id, device, name, process_id in rows:
+        owner = trace.process(process_id) if trace.is_a_job else None
+        is_ambiguous = owner is not None and namesakes[device, name] > 1
+        pools.append(Pool(pool_id, device, f"{name} ({owner.title})" if owner and is_ambiguous else name, owner))
+    return pools
 
 
 def _load(trace: Trace, count: int) -> History:
     events = np.fromiter(queries.events(trace, count), EVENT)
     if max(events["life"].max(initial=0), events["stack"].max(initial=0)) > _HIGHEST_ID:
         raise ValueError("an id is out of range")
-    pools = [Pool(*row) for row in queries.pools(trace)]
+    pools = _pools(trace)
     if trace.is_imported:
         by_time = np.argsort(events["time"], kind="stable")  # Ranks are read one after another.
         most_available = int(events["actual"][events["action"] == OOM].max(initial=0))

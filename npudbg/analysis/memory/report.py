@@ -87,6 +87,8 @@ def report(trace: Trace, policy: str | None = None, capacity: int | None = None)
 
 def pool_name(pool: dict[str, Any]) -> str:
     owner = "host" if pool["device"] is None else f"d{pool['device']}"
+    if pool.get("rank") is not None and not pool["name"].endswith(")"):
+        owner = f"r{pool['rank']} {owner}"
     return f"{owner} {pool['name']}"
 
 

@@ -59,9 +59,13 @@ def _stopped_at_line(debugger: Debugger, line: LinePause, data: dict[str, Any], 
     frame = Frame(*line.frames[0])
     data = data | frame._asdict() | {"has_run": line.has_run, "locals": variables.as_rows(line)}
     why += " The line has run, and launched nothing." if line.has_run else " The line has yet to run."
+    whose = ""
+    if line.process:
+        data["process"] = line.process
+        whose = f"{line.process.capitalize()} stands at "
     if debugger.interactive:
-        return Reply(data, why)
-    place = f"{frame.title}:  {debugger.trace.code(frame) or ''}".rstrip()
+        return Reply(data, f"{why} It is {line.process}'s." if line.process else why)
+    place = f"{whose}{frame.title}:  {debugger.trace.code(frame) or ''}".rstrip()
     return Reply(data, "\n".join([why, place, *variables.as_lines(debugger.trace, line)]))
 
 

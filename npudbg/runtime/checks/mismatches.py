@@ -11,7 +11,8 @@ from npudbg.runtime.state.communicators import INIT, CollectiveInstance, Communi
 from npudbg.runtime.state.findings import Finding, at
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.process import Process
-from npudbg.trace.processes import FIRST_SIGNAL_STATUS, ranks_text
+from npudbg.text import ranks_text
+from npudbg.trace.processes import FIRST_SIGNAL_STATUS
 from npudbg.trace.rows import Site
 
 _MOST_SITES = 16

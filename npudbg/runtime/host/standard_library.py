@@ -115,7 +115,7 @@ def _get(self: "queue.Queue[Any]", block: bool = True, timeout: float | None = N
 
 @in_engine
 def _is_idle_so_far(me: HostThread) -> bool:
-    return not (me.has_submitted or me.context or threads.uses_a_device(me.process))
+    return not (me.task_count or me.context or threads.uses_a_device(me.process))
 
 
 def _is_launcher(me: HostThread) -> bool:

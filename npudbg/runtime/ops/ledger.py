@@ -19,8 +19,8 @@ _LARGEST_RECORDED_SIZE = 1 << 62
 
 @dataclass
 class _Ledger:
-    pool_ids: dict[tuple[int | None, str], int] = field(default_factory=dict)
-    """The row of each pool, by device and name."""
+    pool_ids: dict[tuple[int, int | None, str], int] = field(default_factory=dict)
+    """The row of each pool, by process, device and name."""
     in_teardown: bool = False
     """Whether a context has been destroyed, with nothing allocated since."""
 
@@ -51,10 +51,11 @@ def note(
     if action is MemoryAction.ALLOC:
         ledger.in_teardown = False
     pool_ids = ledger.pool_ids
-    pool_id = pool_ids.get((device, pool))
+    process = share.process if share else me.process
+    pool_id = pool_ids.get((process.id, device, pool))
     if pool_id is None:
-        pool_id = pool_ids[device, pool] = recording.next_id(records.Pool)
-        recording.write(records.Pool(pool_id, device, pool))
+        pool_id = pool_ids[process.id, device, pool] = recording.next_id(records.Pool)
+        recording.write(records.Pool(pool_id, device, pool, process.id))
     if allocation:
         stream_key = allocation.stream_key
     event = records.MemoryEvent(

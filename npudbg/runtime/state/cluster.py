@@ -56,6 +56,8 @@ class Cluster(Owner):
         self.observer = Observer()
         self.on_pause_point: Callable[[str], object] = lambda reason: None
         """Hears of `oom`, a failed allocation, and of `stall`, when only held streams could go on."""
+        self.on_client_thread: Callable[[HostThread], object] = lambda thread: None
+        """Hears of each thread of a client before its first call."""
         self._told: set[str] = set()
 
     @property

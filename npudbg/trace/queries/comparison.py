@@ -17,6 +17,7 @@ class Problem(NamedTuple):
     line: int | None
     identity: str | None
     """What stays the same when the program's lines move: a finding's kind, or a fault's code and kernel."""
+    process: int | None
 
 
 def tasks_in_order(trace: Trace, with_operands_only: bool) -> Iterator[Task]:
@@ -27,10 +28,11 @@ def tasks_in_order(trace: Trace, with_operands_only: bool) -> Iterator[Task]:
 
 def problems(trace: Trace) -> list[Problem]:
     """Return the findings and the errors. A finding that only restates an error is left out."""
-    sql = """SELECT kind, severity, message, file, line, kind FROM findings
+    sql = """SELECT kind, severity, message, file, line, kind,
+                    (SELECT min(process_id) FROM _finding_process WHERE finding_id = findings.id) FROM findings
              WHERE id NOT IN (SELECT finding_id FROM finding_sites WHERE role IN ('fault', 'request'))
                 OR kind = 'unseen-error'
              UNION ALL
              SELECT CASE WHEN task_id THEN 'device-fault' ELSE 'out-of-memory' END, 'error', message, file, line,
-                    code || coalesce(kernel, '') FROM errors"""
+                    code || coalesce(kernel, ''), process FROM errors"""
     return trace.all(Problem, sql)

@@ -22,9 +22,11 @@ def events(trace: Trace, count: int) -> Iterator[tuple[int, ...]]:
     return trace.rows(sql, (count,))
 
 
-def pools(trace: Trace) -> Iterator[tuple[int, int | None, str]]:
-    """Yield the id, device and name of each pool. Those of the host come last."""
-    return trace.rows("SELECT id, device, name FROM _pool ORDER BY device IS NULL, device, name")
+def pools(trace: Trace) -> Iterator[tuple[int, int | None, str, int]]:
+    """Yield the id, device, name and process of each pool. Those of the host come last."""
+    return trace.rows(
+        "SELECT id, device, name, process_id FROM _pool ORDER BY device IS NULL, device, process_id, name"
+    )
 
 
 def last_failed_request(trace: Trace, stack_id: int | None) -> Error | None:

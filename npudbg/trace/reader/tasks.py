@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from npudbg.trace.reader.facts import FactLookups
 from npudbg.trace.reader.file import as_tuple
+from npudbg.trace.reader.processes import ProcessLookups
 from npudbg.trace.rows import END, LAST_ID, Execution, Moment, Signal, Stream, Task
 
 _PENDING_IN_STREAM = "SELECT * FROM _task INDEXED BY _task_by_stream WHERE stream_id = ? AND end_ns IS NULL"
 
 
-class TaskLookups(FactLookups):
+class TaskLookups(ProcessLookups):
     @cached_property
     def streams(self) -> dict[int, Stream]:
         """The streams that have tasks. On each device the program's come first, then those of synchronous calls."""
@@ -26,15 +26,27 @@ class TaskLookups(FactLookups):
     def stream(self, stream_id: int) -> Stream:
         return self.streams.get(stream_id) or self._required(Stream, "_stream", stream_id)
 
-    def stream_name(self, stream_id: int) -> str:
-        """Return a name such as `stream 2`. The device stands before it unless only device 0 was used."""
+    def _owner_prefix(self, stream: Stream, is_short: bool) -> str:
+        """Return what tells a stream from those of other processes and devices."""
+        if not self.is_a_job:
+            return f"d{stream.device} " if stream.device != 0 or any(self.devices) else ""
+        process = self.process(stream.process_id)
+        own = (other for other in self.streams.values() if other.process_id == process.id)
+        is_plain = all(other.device == stream.device for other in own)
+        shows_device = not is_plain or (process.rank is None and any(self.devices))
+        return (process.tag if is_short else process.title) + (f" d{stream.device} " if shows_device else " ")
+
+    def stream_name(self, stream_id: int, is_short: bool = False) -> str:
+        """Return a name such as `stream 2`. Before it stands its rank, or its device unless only device 0 was used."""
         stream = self.stream(stream_id)
-        prefix = f"d{stream.device} " if stream.device != 0 or any(self.devices) else ""
+        prefix = self._owner_prefix(stream, is_short)
         if stream.number is not None:
             return f"{prefix}stream {stream.number}"
         if self.is_imported:
             return prefix + ("communication" if stream.thread_id else "any stream")
-        return f"{prefix}sync copies" + (f" {stream.thread_id}" if stream.thread_id else "")
+        sql = "SELECT min(id) FROM _thread WHERE process_id = ?"
+        main_id = self.value(sql, stream.process_id) if self.is_a_job else 0
+        return f"{prefix}sync copies" + ("" if stream.thread_id in (None, main_id) else f" {stream.thread_id}")
 
     def signal(self, signal_id: int) -> Signal:
         """Return an event or a notify."""

@@ -11,6 +11,7 @@ from textual.widget import Widget
 from npudbg.analysis import findings
 from npudbg.analysis.caveats import why_no_all_clear
 from npudbg.text import sentence
+from npudbg.trace.processes import processes_text
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Finding, Site
 from npudbg.tui.keys import key
@@ -100,6 +101,8 @@ class FindingsView(View):
 
     def _row(self, trace: Trace, finding: Finding, width: int) -> Line:
         spans = [_badge(finding), (finding.kind.ljust(width), "strong"), (trace.site(finding.stack_id), "")]
+        if trace.is_a_job:
+            spans.append((f"  {processes_text(trace.processes_of(finding))}", "muted"))
         return Line(spans, [(f" ×{finding.repeats:,}" if finding.repeats > 1 else "", "muted")])
 
     def _site_line(self, trace: Trace, index: int) -> Line:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
@@ -13,7 +13,7 @@ from npudbg.analysis.memory import picture, totals
 from npudbg.analysis.memory.holders import GROUPINGS
 from npudbg.analysis.memory.moment import Blocks, MemoryMoment, MemoryReader, PoolKey
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.text import counted
+from npudbg.text import counted, ranks_text
 from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Execute, Go, Tell
@@ -143,6 +143,9 @@ class MemoryView(View):
         place = None
         if now.picked:
             place = "pinned host memory" if now.picked[0] is None else f"device {now.picked[0]}"
+            ranks = {pool.get("rank") for pool in now.pools if pool["device"] == now.picked[0]} - {None}
+            if ranks:
+                place += f" of {ranks_text(cast(set[int], ranks))}"
         self.headline.set_titles(dotted(f"Memory at {trace.when(max(time_ns, 0))}" if now.usage else "Memory", place))
 
     def on_resize(self) -> None:

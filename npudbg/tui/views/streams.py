@@ -19,7 +19,7 @@ from npudbg.tui.views.base import View
 from npudbg.tui.widgets.inspector import Inspector
 from npudbg.tui.widgets.lanes import streams_by_work
 from npudbg.tui.widgets.lines import line
-from npudbg.tui.widgets.output import Output
+from npudbg.tui.widgets.output import Output, ProcessOutput
 from npudbg.tui.widgets.queues import Queue, StreamList
 from npudbg.tui.widgets.source import Source
 from npudbg.tui.widgets.timeline import Timeline
@@ -47,6 +47,7 @@ class StreamsView(View):
         key("shift+left", "extend(-1)", "Move the end of the selection left"),
         key("F", "fold_devices", "Fold the other devices into one lane each, or unfold them", "devices"),
         key("H", "fold_hosts", "Unfold the host's threads and their spans, or fold them", "threads"),
+        key("O", "swap_output", "Show or hide the output of the picked stream's rank alone", "rank's output"),
         key("h", "hold", "Hold or release the picked stream of a live run", "hold"),
         key("left_square_bracket", "frame(1)", "Show the caller of the source line"),
         key("right_square_bracket", "frame(-1)", "Show the line that it calls"),
@@ -67,6 +68,8 @@ class StreamsView(View):
         self.source = Source()
         self.totals = Totals()
         self.output = Output(session.live) if session.live else None
+        self.process_output = ProcessOutput()
+        self._swaps_output = False
         self._selection_follows_cursor = False
         self._summed_for: object = None
         self._background = session.background()
@@ -83,6 +86,7 @@ class StreamsView(View):
                 yield self.totals
                 if self.output:
                     yield self.output
+                yield self.process_output
 
     def first_focus(self) -> Widget:
         return self.timeline
@@ -102,9 +106,23 @@ class StreamsView(View):
         self.inspector.show(scene)
         self.source.show(scene, self.wanted_frame)
         self.wanted_frame = None
-        if self.output:
-            self.output.catch_up()
+        self._show_output(scene)
         self.on_timeline_changed()
+
+    def _show_output(self, scene: Scene) -> None:
+        """Show a live run's whole output, or a recorded job's process by process. The other is one key away."""
+        is_apart = scene.trace.is_a_job and self._swaps_output == (self.output is not None)
+        self.process_output.display = is_apart
+        if is_apart:
+            self.process_output.show(scene, self.stream_id)
+        if self.output:
+            self.output.set_class(is_apart, "-swapped")
+            self.output.catch_up()
+
+    def action_swap_output(self) -> None:
+        self._swaps_output = not self._swaps_output
+        if self.scene:
+            self._show_output(self.scene)
 
     def on_timeline_changed(self) -> None:
         self.on_resize()
@@ -158,6 +176,8 @@ class StreamsView(View):
             return len(trace.devices) > 1
         if action == "fold_hosts":
             return self.timeline.hosts_are_open or any(lane.kind == "hosts" for lane in self.timeline.lanes)
+        if action == "swap_output":
+            return trace.is_a_job
         if action == "hold":
             return is_live
         if action == "stride" and "module" in str(parameters[0]):
@@ -240,6 +260,8 @@ class StreamsView(View):
             return f"{frame.file}:{frame.line}", "the source position"
         if self.output and self.output.has_focus:
             return self.output.text, "the output"
+        if self.process_output.has_focus:
+            return self.process_output.text, "the output"
         if self.totals.has_focus or self.timeline.selection:
             return self.totals.text, "the totals"
         return f"{self.inspector.border_title}\n{self.inspector.text}", "the task's details"

@@ -10,7 +10,7 @@ from npudbg.analysis import timeline
 from npudbg.analysis.structure import Structure
 from npudbg.trace.queries import lanes as queries
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import END, REQUESTS_THREAD
+from npudbg.trace.rows import END, REQUESTS_THREAD, Thread
 
 _MOST_SPAN_ROWS = 4
 _MOST_REQUEST_ROWS = 16
@@ -87,6 +87,8 @@ def _computes(trace: Trace, stream_id: int) -> bool:
 
 def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: list[int]) -> list[Lane]:
     prefix = f"d{device} " if any(trace.devices) else ""
+    if trace.is_a_job and (rank := queries.rank_of_device(trace, device)) is not None:
+        prefix = f"r{rank} "
     lanes = []
     for stream_id in stream_ids:
         if timeline.has_executions(trace, stream_id):
@@ -95,7 +97,11 @@ def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: l
             main_id = next((one for one in stream_ids if _computes(trace, one)), stream_id)
             lanes += _scope_lanes(trace, structure, main_id, prefix)
         is_minor = not _busy_ns(trace, stream_id) or (_is_host_copies(trace, stream_id) and stream_id != stream_ids[0])
-        lanes.append(Lane("stream", stream_id, trace.stream_name(stream_id), most_rows=1 if is_minor else _TALLEST))
+        lanes.append(
+            Lane(
+                "stream", stream_id, trace.stream_name(stream_id, is_short=True), most_rows=1 if is_minor else _TALLEST
+            )
+        )
     if trace.is_imported and device in queries.devices_with_whole_collectives(trace):
         lanes.append(Lane("collectives", device, f"{prefix}collectives", most_rows=2))
     if "memory_clock" not in trace.meta and device in queries.devices_with_pools(trace):
@@ -109,16 +115,23 @@ def _folded_lane(trace: Trace, device: int) -> Lane:
     return Lane("device", device, f"▸ {name}", most_rows=2)
 
 
+def _host_label(trace: Trace, thread: Thread) -> str:
+    if not trace.is_a_job:
+        return "host" if thread.id == 0 else thread.name.removeprefix("Thread ")
+    name = "host" if thread.name == "MainThread" else thread.name.removeprefix("Thread ")
+    return f"{trace.process(thread.process_id).tag} {name}"
+
+
 def _host_lanes(trace: Trace, are_open: bool) -> list[Lane]:
     requests: list[Lane] = []
     hosts = []
-    for thread in trace.threads.values():
+    for thread in sorted(trace.threads.values(), key=lambda thread: (thread.process_id, thread.id)):
         depths = timeline.span_depths(trace, thread.id)
         if thread.name == REQUESTS_THREAD:
             for depth in range(min(depths, _MOST_REQUEST_ROWS)):
                 requests.append(Lane("spans", thread.id, "" if depth else "requests", depth))
             continue
-        hosts.append(Lane("host", thread.id, "host" if thread.id == 0 else thread.name.removeprefix("Thread ")))
+        hosts.append(Lane("host", thread.id, _host_label(trace, thread)))
         hosts += [Lane("spans", thread.id, "", depth) for depth in range(min(depths, _MOST_SPAN_ROWS))]
     if len(hosts) < 2:
         return requests + hosts

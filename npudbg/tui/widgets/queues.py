@@ -40,7 +40,7 @@ class StreamList(ListPane):
             now = state.stream_state(trace, self._ids[index], self.scene.moment)
             doing = trace.plan_of(now.head).title if now.head else "idle"
             doing = "held" if self.scene.is_held(now.stream_id) else doing
-            name = f" {trace.stream_name(now.stream_id):<11} "
+            name = f" {trace.stream_name(now.stream_id, is_short=True):<11} "
             self._lines[index] = Line(
                 [STATE_MARKS[now.state], (name, ""), (doing, "warn" if now.state == "blocked" else "muted")],
                 [(f" {now.done:,}", "muted"), (f" + {now.unfinished:,}", "" if now.unfinished else "muted")],

@@ -107,6 +107,7 @@ class Client(Peer):
     def start_stand_in(self, me: HostThread, thread: messages.NewThread, descriptor: int) -> None:
         me.os_ids = thread.ident, thread.native_id
         stand_in = self.stand_ins[thread.native_id] = StandIn(self, me, descriptor)
+        me.cluster.on_client_thread(me)
         threads.start_unseen(stand_in.serve)
 
     def _kill(self) -> None:
