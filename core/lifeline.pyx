@@ -1,10 +1,11 @@
 """Ties this process's life to its parent's, and reports its exit status, which Python's exit handlers are not told."""
 
 from libc.errno cimport ECONNRESET, EINTR, errno
-from libc.signal cimport SIGKILL
+from libc.signal cimport SIG_DFL, SIGKILL, SIGTERM, signal
 from libc.stdint cimport intptr_t
 from libc.stdio cimport snprintf
-from posix.signal cimport SIG_SETMASK, kill, sigfillset, sigset_t
+from libc.string cimport strlen
+from posix.signal cimport SA_RESTART, SIG_SETMASK, kill, sigaction, sigaction_t, sigfillset, sigset_t
 from posix.unistd cimport getpid, read
 
 cdef extern from "<pthread.h>" nogil:
@@ -20,6 +21,11 @@ cdef extern from "<sys/socket.h>" nogil:
     Py_ssize_t send(int, const void *, size_t, int)
 
 
+cdef void terminate() noexcept nogil:
+    signal(SIGTERM, SIG_DFL)
+    kill(getpid(), SIGTERM)
+
+
 cdef void *watch(void *descriptor) noexcept nogil:
     cdef char byte
     cdef Py_ssize_t got = -1
@@ -27,12 +33,17 @@ cdef void *watch(void *descriptor) noexcept nogil:
         got = read(<int><intptr_t>descriptor, &byte, 1)
         if got == 0 or (got < 0 and errno == ECONNRESET):
             kill(getpid(), SIGKILL)
+        if got > 0:
+            terminate()
         if got < 0 and errno != EINTR:
             return NULL
 
 
 def die_at_end_of(int descriptor):
-    """Kill this process when the socket's other end closes. A C thread watches, so the GIL is no bar."""
+    """Kill this process when the socket's other end closes. A C thread watches, so the GIL is no bar.
+
+    Whatever comes through the socket ends the process with SIGTERM.
+    """
     cdef pthread_t thread
     cdef sigset_t everything, before
     sigfillset(&everything)
@@ -69,3 +80,18 @@ def send_status_at_exit(int descriptor):
     status_socket = descriptor
     if on_exit(send_status, NULL) != 0:
         raise MemoryError()
+
+
+cdef void on_terminate(int number) noexcept nogil:
+    cdef const char *notice = '{"type":"Terminated"}'
+    if getpid() != own_pid or send(status_socket, notice, strlen(notice), MSG_NOSIGNAL) < 0:
+        terminate()
+
+
+def report_termination():
+    """Have SIGTERM reported through the socket of the exit status, unless the program has a use for that signal."""
+    cdef sigaction_t action
+    if sigaction(SIGTERM, NULL, &action) == 0 and action.sa_handler == SIG_DFL:
+        action.sa_handler = on_terminate
+        action.sa_flags = SA_RESTART
+        sigaction(SIGTERM, &action, NULL)

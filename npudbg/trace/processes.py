@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from npudbg.text import ranks_text, storable
 from npudbg.trace.rows import Process
 
 FIRST_SIGNAL_STATUS = 128
-_LONGEST_EXCEPTION = 200
+_LONGEST_EXCEPTION = 160
 WITH_THE_RUN = "was still running when the run ended, and was killed"
 IN_DEADLOCK = "was ended in its deadlock"
 
@@ -27,7 +28,7 @@ def ending_text(returncode: int | None, exception: str | None = None) -> str:
         return f"was killed by {signal_name(-returncode)}"
     if returncode == 0:
         return "exited with status 0"
-    cause = (exception or "").partition("\n")[0][:_LONGEST_EXCEPTION].rstrip(".")
+    cause = textwrap.shorten((exception or "").partition("\n")[0], _LONGEST_EXCEPTION, placeholder=" […]").rstrip(".")
     return f"failed with status {returncode}" + (f": it died of {cause}" if cause else "")
 
 

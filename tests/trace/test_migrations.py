@@ -36,7 +36,7 @@ def edit(path, script):
 def test_an_old_trace_gains_its_process_and_is_not_changed(old):
     edit(old, "REPLACE INTO _meta VALUES ('program', 'my job.py'), ('arguments', '[\"-n\", \"2\"]'), ('exit_code', 3)")
     before = old.read_bytes()
-    assert sql(old, "SELECT * FROM processes") == [(1, None, "'my job.py' -n 2", 3)]
+    assert sql(old, "SELECT id, rank, command, exit_code FROM processes") == [(1, None, "'my job.py' -n 2", 3)]
     assert sql(old, "SELECT DISTINCT process, rank FROM tasks") == [(1, None)]
     assert sql(old, "SELECT value FROM meta WHERE key = 'format_version'") == [("2",)]
     assert old.read_bytes() == before

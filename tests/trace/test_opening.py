@@ -181,7 +181,9 @@ def test_short_rows_get_the_defaults_of_their_last_columns():
 
 def test_a_recorded_run_has_its_command_and_exit_code():
     trace, _ = record(".", "sys.exit(3)", arguments=("--name", "a b"), status=3)
-    assert sql(trace, "SELECT * FROM processes") == [(1, None, "prog.py --name 'a b'", 3)]
+    assert sql(trace, "SELECT * FROM processes") == [
+        (1, None, "prog.py --name 'a b'", 3, None, None, "failed with status 3")
+    ]
 
 
 def test_open_trace_gives_a_read_only_database_of_an_old_trace():

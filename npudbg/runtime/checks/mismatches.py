@@ -23,6 +23,7 @@ class _Doing(NamedTuple):
 
     text: str
     stack_id: int | None
+    before_line: str = ", at"
 
 
 def _shown(communicator: Communicator, ranks: Sequence[int]) -> str:
@@ -212,9 +213,9 @@ class Mismatches:
     def _doing(self, instance: CollectiveInstance, rank: int) -> _Doing:
         process = ended_members(self._cluster.processes, instance).get(rank)
         if process and process.row.exit_code != 0:
-            return _Doing(f"it {process.ending}, after its last line", process.last_stack_id)
+            return _Doing(f"it {process.ending}", process.last_stack_id, "; it was last seen at")
         if process and rank not in instance.calls and rank not in instance.communicator.left:
-            return _Doing("no call: it exits with status 0, after its last call", process.last_stack_id)
+            return _Doing("no call: it exits with status 0", process.last_stack_id, "; its last call is at")
         if rank not in instance.calls:
             return self._doing_instead(instance.communicator, rank)
         task = instance.tasks[rank]
@@ -234,7 +235,7 @@ class Mismatches:
         for title, (doing, ranks) in zip(titles, alike.items(), strict=True):
             line = f"  {title:<{max(map(len, titles))}}  {doing.text}"
             if doing.stack_id:
-                line += f", at {at(doing.stack_id)}"
+                line += f"{doing.before_line} {at(doing.stack_id)}"
                 task = instance.tasks.get(ranks[0])
                 sites.append(Site("rank", doing.stack_id, title.partition(" ")[2], task.id if task else None))
             lines.append(line)
@@ -256,4 +257,5 @@ class Mismatches:
         findings = self._cluster.findings
         key = "collective-mismatch", communicator
         if finding := findings.known.get(key) or findings.first(*key):
+            finding.processes |= {one.id for one in ended_members(self._cluster.processes, instance).values()}
             finding.tell("\n".join([f"At {instance.title}, {what}:", *lines]), advice, sites[:_MOST_SITES])

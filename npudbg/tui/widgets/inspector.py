@@ -53,6 +53,7 @@ def _overview(scene: Scene) -> Iterator[Line]:
             "tasks": f"{trace.extent[0]:,}",
             "time": duration(end_ns - start_ns),
             "steps": f"{len(scene.structure.steps):,}" if scene.structure.steps else None,
+            "processes": str(len({one.process_id for one in trace.streams.values()})) if trace.is_a_job else None,
             "devices": str(len(trace.devices)) if len(trace.devices) > 1 else None,
             "streams": str(len(trace.streams)),
             "host threads": str(len(trace.threads)) if trace.threads else None,

@@ -22,6 +22,7 @@ from npudbg.runtime.host.clients.channel import Gone
 from npudbg.runtime.host.clients.client import Client
 from npudbg.runtime.host.clients.quiet import Quiet
 from npudbg.runtime.host.clients.standstill import Standstill, is_working
+from npudbg.runtime.host.clients.terminations import Terminations
 from npudbg.runtime.host.run_folder import pid_behind
 from npudbg.runtime.host.simulation import Simulation
 from npudbg.runtime.state.process import HostThread, Process
@@ -67,6 +68,7 @@ class Door:
         self._gone: dict[Client, int | None] = {}
         """The clients that have ended but are still in the state, each with its code as `subprocess` gives it."""
         self._leaving_count = 0
+        self._terminations = Terminations()
         self._waiting_since_s: float | None = None
         self._resting_since_s: float | None = None
         self._turns = -1
@@ -154,6 +156,8 @@ class Door:
         client = self._clients[connection]
         if isinstance(notice, messages.Exits):
             client.reported_status = notice.status % 256
+        elif isinstance(notice, messages.Terminated):
+            self._terminations.add(client)
         elif isinstance(notice, messages.NewThread):
             self._hear_of_thread(client, notice, descriptors)
         elif stand_in := client.stand_ins.get(notice.native_id):
@@ -337,6 +341,7 @@ class Door:
     def _look(self) -> None:
         gate = self._gate
         now_s = monotonic()
+        self._terminations.carry_out(is_idle=False, one_is_ending=bool(self._gone or self._leaving_count))
         if self._arrivals or self._new_threads:
             self._waiting_since_s = self._waiting_since_s or now_s
         is_overdue = self._waiting_since_s is not None and now_s - self._waiting_since_s > _LONGEST_AT_THE_DOOR_S
@@ -369,6 +374,7 @@ class Door:
         gate.is_unsettled = True
         if gate.holder is not None or any(thread.state == State.READY for thread in self.cluster.threads):
             return  # One has just come back, so the run must come to rest first.
+        self._terminations.carry_out(is_idle=True, one_is_ending=False)
         if self._lingering and not self.has_clients:
             self._lingering.wake_now()
         else:

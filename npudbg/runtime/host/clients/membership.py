@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import socket
 import sys
 import threading
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from npudbg._core.calls import activate
-from npudbg._core.lifeline import die_at_end_of, send_status_at_exit
+from npudbg._core.lifeline import die_at_end_of, report_termination, send_status_at_exit
 from npudbg.runtime.host import signals, standard_library
 from npudbg.runtime.host.clients import client as engine_side
 from npudbg.runtime.host.clients import messages
@@ -26,6 +27,12 @@ class Membership:
         self._pid = os.getpid()
         die_at_end_of(connection.fileno())
         send_status_at_exit(connection.fileno())
+        if str(getattr(signal.getsignal(signal.SIGTERM), "__module__", "")).startswith(
+            "npudbg."
+        ):  # A fork of the host.
+            with suppress(ValueError):  # Not on the main thread.
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        report_termination()
         self._link = Link(connection, descriptors)
         self._for_life = ExitStack()
         if not standard_library.is_in_virtual_time():  # A forked process has that from its parent.

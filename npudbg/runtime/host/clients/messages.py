@@ -59,6 +59,10 @@ class Exits(Struct, tag=True):
     status: int
 
 
+class Terminated(Struct, tag=True):
+    """The process has got SIGTERM. It dies of that once it is sent any packet."""
+
+
 class Welcome(Struct, tag=True):
     """It carries two channels, and the files of the output, of pinned memory and of each device's memory."""
 
@@ -75,7 +79,7 @@ class Refusal(Struct, tag=True):
     why: str
 
 
-Notice = Hello | NewThread | Interrupt | Rouse | Waits | Exits
+Notice = Hello | NewThread | Interrupt | Rouse | Waits | Exits | Terminated
 Answer = Welcome | BeHost | Refusal
 
 
