@@ -20,7 +20,7 @@ from npudbg.kernels.aclnn.promotion import converted, type_of
 from npudbg.kernels.aclnn.signatures import Parameter
 from npudbg.kernels.indexing import Indexing
 from npudbg.kernels.operator import Operator, Problem, axis_of, bad_attr, bad_input, bad_type
-from npudbg.kernels.tensors import EVERY_TYPE, FLOATS, TYPE_NAMES, Array, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, FLOATS, NUMPY_TYPES, TYPE_NAMES, Array, Spec
 
 Call = SimpleNamespace
 """An operator's arguments by name. A tensor that it reads is a `Spec` for `infer`, and an array for `compute`."""
@@ -143,6 +143,8 @@ class Definition:
         kernel = problem.memo.get("kernel") or problem.memo.setdefault("kernel", self._kernel_for(problem))
         results = kernel(arrays)
         outputs = problem.outputs
+        if type(results) is np.ndarray and len(outputs) == 1 and results.dtype == NUMPY_TYPES[outputs[0].dtype]:
+            return [results]
         if type(results) in (list, tuple):
             pairs = zip(self._declared(problem, results), outputs, strict=False)
             values = [converted(result, spec.dtype) for (_, result), spec in pairs]

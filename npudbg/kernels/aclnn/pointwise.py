@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ def graph_function(op_type: str, **attrs: Any) -> Callable[..., Any]:
     assert operator.function
     attrs = {**operator.defaults, **attrs}
     return partial(operator.function, **attrs) if attrs else operator.function
+
+
+class _Scaled(NamedTuple):
+    """A sum or a difference whose second operand is first multiplied by alpha."""
+
+    unscaled: Callable[..., Any]
+
+    def __call__(self, x: Array, other: Array, alpha: Array) -> Any:
+        return self.unscaled(x, other if alpha.item() == 1 else other * alpha)
 
 
 def _shape(*operands: Any) -> tuple[int, ...]:
@@ -74,6 +83,11 @@ def _pointwise(
         known = [one if one is None or at in places else prepare(one) for at, one in enumerate(operands)]
         is_ready = dtype not in _NARROW and all(operands[at].dtype == dtype for at in places)
 
+        if is_ready and len(places) == len(operands):
+            return lambda arrays: function(*arrays)
+        if is_ready and len(places) == 2 and isinstance(function, _Scaled) and call.alpha == 1:
+            return lambda arrays: function.unscaled(*arrays)
+
         def kernel(arrays: Sequence[Array]) -> Any:
             given = known.copy()
             for at, array in zip(places, arrays, strict=True):
@@ -100,11 +114,6 @@ def _unary(name: str, op_type: str = "", dtypes: Sequence[str] = EVERY_TYPE, giv
 def _rounding(name: str) -> Definition:
     function = graph_function(name)
     return _pointwise(name, "self, out out", lambda x: function(x) if x.dtype.kind == "f" else x, NUMBERS)
-
-
-def _with_alpha(op_type: str) -> Callable[..., Any]:
-    function = graph_function(op_type)
-    return lambda x, other, alpha: function(x, other if alpha.item() == 1 else other * alpha)
 
 
 def _tensor_and_scalar(name: str, function: Callable[..., Any], more: str = "", **options: Any) -> list[Definition]:
@@ -219,8 +228,8 @@ _OUT_OF_PLACE = [
     _unary("Hardswish", "HardSwish", FLOATS),
     _unary("LogicalNot", gives="bool"),
     _pointwise("Sign", "self, out result", lambda x: x if x.dtype.kind == "b" else np.sign(x)),
-    *_tensor_and_scalar("Add", _with_alpha("Add"), "scalar alpha, ", factors="alpha"),
-    *_tensor_and_scalar("Sub", _with_alpha("Sub"), "scalar alpha, ", factors="alpha", dtypes=NUMBERS),
+    *_tensor_and_scalar("Add", _Scaled(graph_function("Add")), "scalar alpha, ", factors="alpha"),
+    *_tensor_and_scalar("Sub", _Scaled(graph_function("Sub")), "scalar alpha, ", factors="alpha", dtypes=NUMBERS),
     *_tensor_and_scalar("Mul", graph_function("Mul")),
     *_tensor_and_scalar("Div", graph_function("RealDiv"), gives="float"),
     *(definition for pair in _COMPARISONS.items() for definition in _comparison(*pair)),
