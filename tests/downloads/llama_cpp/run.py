@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -95,7 +96,7 @@ def outcomes_of(folder, tester, operator, cases):
     findings = []
     left = list(cases)
     selection = operator
-    trace = folder / "operator.db"
+    trace = folder / "logs" / f"{operator}.db"
     with open(folder / "logs" / f"{operator}.log", "w") as log:
         while left:
             command = "stdbuf", "-oL", tester, "-b", BACKEND, "--output", "csv", "-o", selection
@@ -112,6 +113,7 @@ def outcomes_of(folder, tester, operator, cases):
                 print(f"aborted: {operator}({left.pop(0)})", file=log, flush=True)
                 outcomes["aborted"] += 1
             selection = ",".join(f"{operator}({case})" for case in dict.fromkeys(left))
+    trace.unlink(missing_ok=True)
     (folder / "logs" / f"{operator}.json").write_text(json.dumps(findings, indent=1))
     return outcomes, findings
 
@@ -131,11 +133,13 @@ def main():
     tester = programs / "test-backend-ops"
     cases = claimed_cases(tester)
     total = Counter()
-    for operator in options.operators or sorted(cases, key=lambda name: len(cases[name])):
-        outcomes, findings = outcomes_of(folder, tester, operator, cases[operator])
-        kinds = sorted({f"{finding['severity']} {finding['kind']}" for finding in findings})
-        print(operator, dict(outcomes), *kinds, sep="  ", flush=True)
-        total += outcomes
+    operators = options.operators or sorted(cases, key=lambda name: -len(cases[name]))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda name: outcomes_of(folder, tester, name, cases[name]), operators)
+        for operator, (outcomes, findings) in zip(operators, results, strict=True):
+            kinds = sorted({f"{finding['severity']} {finding['kind']}" for finding in findings})
+            print(operator, dict(outcomes), *kinds, sep="  ", flush=True)
+            total += outcomes
     share = total["passed"] / total.total()
     print(f"{total['passed']:,} of {total.total():,} claimed cases pass ({share:.1%}): {dict(total)}")
     return 0 if agrees and share >= SHARE_THAT_MUST_PASS else 1
