@@ -86,6 +86,7 @@ FORMAT_NAMES = {
     35: "NC",
     47: "NCL",
 }
+FORMAT_NUMBERS = {name: number for number, name in FORMAT_NAMES.items()}
 TILED_FORMATS = ("NC1HWC0", "FRACTAL_Z", "NC1HWC0_C04", "FRACTAL_NZ", "NDC1HWC0", "FRACTAL_Z_3D")
 
 
