@@ -9,13 +9,16 @@ import numpy as np
 from msgspec import structs
 
 from npudbg.errors import NpudbgError
+from npudbg.kernels import aipp
 from npudbg.kernels.tensors import NUMPY_TYPES, STORED_TYPES, Array, Spec
 from npudbg.models import graph as container
 from npudbg.models import settings as options
 from npudbg.models.graph import Graph, Node, Port
+from npudbg.models.precision import Policy, policy_of
 from npudbg.models.schedule import Schedule, schedule
 from npudbg.models.settings import Settings
 from npudbg.models.specialise import Kernel, Walk, with_onnx
+from npudbg.text import listed
 
 _MOST_PROGRAMS = 256
 
@@ -36,6 +39,8 @@ class Model:
     def __init__(self, graph: Graph, block: bytes | memoryview) -> None:
         self.graph = graph
         self.block = block
+        self.notes: list[str] = []
+        """What the compiler has to tell whoever compiled it."""
         self.values: dict[str, Array] = {
             name: np.ndarray(weight.shape, NUMPY_TYPES[weight.dtype], block, weight.offset)
             for name, weight in graph.weights.items()
@@ -112,11 +117,27 @@ def _in_order(graph: Graph, constants: dict[str, Array]) -> list[Node]:
         raise NpudbgError(f"the node {graph.nodes[cycle.args[1][0]].name!r} depends on itself") from None
 
 
-def _folded(graph: Graph, constants: dict[str, Array]) -> Model:
-    """Compute what is constant, drop the nodes that are then unused, and pack the weights."""
+def _fold(graph: Graph, constants: dict[str, Array]) -> Walk:
+    """Compute what is constant, and drop the nodes that are then unused."""
     graph.nodes = _needed(_in_order(graph, constants), graph)
     walk = Walk(graph, constants, {port.tensor: port.spec for port in graph.inputs if port.spec})
     graph.nodes = _needed(walk.unfolded, graph)
+    return walk
+
+
+def _halve(graph: Graph, walk: Walk, types: dict[str, str], policy: Policy, kept: set[str]) -> list[str]:
+    """Make a folded graph compute in float16 as far as the policy says, and return what the user should know."""
+    types = types | {port.tensor: port.dtype for port in graph.inputs}
+    types |= {node.outputs[0]: "float16" for node in graph.nodes if node.op == aipp.OP_TYPE}
+    types |= {name: spec.dtype for name, spec in walk.specs.items()}
+    clamped = with_onnx("halving").Halving(graph, walk.constants, types, policy, kept).clamped
+    graph.nodes = _needed(graph.nodes, graph)
+    if not clamped:
+        return []
+    return [f"Values beyond float16's range became ±65504 in: {listed(clamped)}. --keep_dtype keeps a node in float32."]
+
+
+def _packed(graph: Graph, walk: Walk) -> Model:
     used = [*(name for node in graph.nodes for name in node.inputs), *(port.tensor for port in graph.outputs)]
     weights = {name: walk.constants[name] for name in used if name in walk.constants}
     for name, value in weights.items():
@@ -139,14 +160,16 @@ def _measure(model: Model, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int
 
 
 def compile_onnx(data: bytes, folder: Path | None, settings: Settings) -> Model:
-    graph, constants = with_onnx("onnx_file").read(data, folder)
-    before = [port.shape for port in graph.inputs]
-    options.apply(graph, settings)
-    model = _folded(graph, constants)
+    policy = policy_of(settings.precision_mode, settings.precision_mode_v2)
+    graph, constants, types = with_onnx("onnx_file").read(data, folder)
+    kept = options.kept_nodes(graph, settings.keep_dtype)
+    is_resized = options.apply(graph, settings, types)
+    walk = _fold(graph, constants)
+    notes = [] if policy == "keep" else _halve(graph, walk, types, policy, kept)
+    model = _packed(graph, walk)
+    model.notes = notes
     graph.chip = settings.soc_version
-    # If the options changed a size that the file had fixed, the file's output shapes no longer hold.
-    pairs = zip(before, graph.inputs, strict=True)
-    if any(-1 != old != new for shape, port in pairs for old, new in zip(shape or (), port.shape or (), strict=False)):
+    if is_resized:  # The file's output shapes no longer hold.
         graph.outputs = [structs.replace(port, shape=port.shape and (-1,) * len(port.shape)) for port in graph.outputs]
     graph.gears = [structs.replace(gear, outputs=_measure(model, gear.inputs)) for gear in graph.gears]
     if all(port.spec for port in graph.inputs):

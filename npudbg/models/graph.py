@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from npudbg.errors import NpudbgError
 from npudbg.kernels.tensors import STORED_TYPES, Array, Shape, Spec
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 MAGIC = b"NPUDBGOM"
 ALIGNMENT = 512
 GEAR_INPUT = "ascend_mbatch_shape_data"
@@ -31,6 +31,8 @@ class Port(Struct, frozen=True):
     dtype: str
     shape: Shape | None
     bounds: tuple[tuple[int, int], ...] = ()
+    format: str = ""
+    """The layout that the compiler was told it has, such as NHWC."""
 
     @property
     def spec(self) -> Spec | None:

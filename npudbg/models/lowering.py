@@ -6,8 +6,10 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from npudbg.errors import NpudbgError
+from npudbg.kernels import aipp
 from npudbg.kernels.operator import UnknownValue, axis_of, broadcast
 from npudbg.kernels.tensors import TYPE_NUMBERS, Array, Shape, Spec
 from npudbg.models.graph import Node
@@ -27,6 +29,12 @@ ONNX_TYPES = {
     13: "uint64",
     16: "bfloat16",
 }
+
+
+def cast_node(source: str, target: str, dtype: str) -> Node:
+    """Return a node that the compiler adds to change a tensor's type."""
+    number = next(number for number, name in ONNX_TYPES.items() if name == dtype)
+    return Node("Cast", f"cast {source} to {dtype}", (source,), (target,), {"to": number})
 
 
 class Call(NamedTuple):
@@ -272,6 +280,20 @@ def _resize(use: Use) -> Call | None:
     return Call("UpsampleNearest", [0], {"multiples": tuple(map(int, scales))}) if is_whole else None
 
 
+def _aipp(use: Use) -> Call:
+    """Fill in the sizes that the model leaves open. The batch is the first size of the node's last input."""
+    layout = use.attr("layout")
+    shape = [use.shape(use.slots[-1])[0], *use.attr("shape")[1:]]
+    if len(use.slots) > 1:
+        return Call(aipp.OP_TYPE, use.slots, {"shape": tuple(shape), "layout": layout})
+    settings = aipp.from_attrs(use.node.attrs)
+    if min(shape) < 0:
+        rows, shape[layout.index("W")] = use.shape()[1:3]
+        shape[layout.index("H")] = rows * 2 // 3 if settings.input_format == "YUV420SP_U8" else rows
+    settings = settings.sized_for(*aipp.sizes_of(shape, layout)[1:])
+    return Call(aipp.OP_TYPE, use.slots, {"shape": tuple(shape), "layout": layout, **structs.asdict(settings)})
+
+
 _AS_THEY_ARE = (
     "Abs Add Ceil Cos Div Equal Erf Exp Floor Greater HardSwish Less Log Mul Neg Pow PRelu Reciprocal Relu Sigmoid "
     "Sin Softplus Sqrt Sub Tanh"
@@ -291,6 +313,7 @@ RULES: dict[str, Rule] = {
     **{name: _same(name) for name in _AS_THEY_ARE.split()},
     **{name: _same(own) for name, own in _RENAMED.items()},
     **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"), _reduce),
+    aipp.OP_TYPE: _aipp,
     "AveragePool": _pool("AvgPool"),
     "BatchNormalization": _batch_norm,
     "Cast": _cast,

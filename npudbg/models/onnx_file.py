@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx.inliner
@@ -14,6 +14,13 @@ from npudbg.models.graph import Graph, Node, Port
 
 _PLAIN = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS)
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
+
+class Source(NamedTuple):
+    graph: Graph
+    constants: dict[str, Array]
+    types: dict[str, str]
+    """The element type of each tensor for which ONNX can tell it."""
 
 
 def dtype_name(number: int) -> str:
@@ -95,7 +102,7 @@ def _parsed(data: bytes, folder: Path | None) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def _read(model: onnx.ModelProto) -> tuple[Graph, dict[str, Array]]:
+def _read(model: onnx.ModelProto) -> Source:
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     inputs = [_port(one, "input") for one in model.graph.input if one.name not in values]
     typed = _with_types(model).graph
@@ -115,10 +122,12 @@ def _read(model: onnx.ModelProto) -> tuple[Graph, dict[str, Array]]:
             maker = makers[value.name]
             raise NpudbgError(f"the node {maker.name!r} ({maker.op}) gives {what}, which npudbg does not support")
     opsets = {"" if one.domain == "ai.onnx" else one.domain: one.version for one in model.opset_import}
-    return Graph(opsets, inputs, [_port(one, "output") for one in typed.output], nodes), values
+    numbers = {one.name: one.type.tensor_type.elem_type for one in (*typed.input, *typed.value_info, *typed.output)}
+    types = {name: dtype_name(number) for name, number in numbers.items() if number}
+    return Source(Graph(opsets, inputs, [_port(one, "output") for one in typed.output], nodes), values, types)
 
 
-def read(data: bytes, folder: Path | None) -> tuple[Graph, dict[str, Array]]:
+def read(data: bytes, folder: Path | None) -> Source:
     """Read an ONNX file's bytes. Weights that lie in other files are looked for in `folder`."""
     try:
         return _read(_parsed(data, folder))

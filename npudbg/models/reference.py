@@ -13,7 +13,7 @@ from npudbg.errors import NpudbgError
 from npudbg.kernels import indexing
 from npudbg.kernels.indexing import Indexing, Pick
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
-from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec
+from npudbg.kernels.tensors import NUMPY_TYPES, Array, Shape, Spec, widened
 from npudbg.models.corrections import restated
 from npudbg.models.graph import Node
 from npudbg.models.onnx_file import dtype_name, shape_of
@@ -53,6 +53,9 @@ class ReferenceNode:
             self._proto = onnx.NodeProto.FromString(node.proto)
             domain = "" if self._proto.domain == "ai.onnx" else self._proto.domain
             self._proto.domain = domain
+            # The compiler may have led the node to its tensors' float16 forms.
+            self._proto.input[:] = node.inputs[: len(self._proto.input)]
+            self._proto.output[:] = node.outputs
             self._schema = onnx.defs.get_schema(self._proto.op_type, opsets[domain], domain)
             self._restated = restated(self._proto, opsets.get("", 0))
         except Exception:
@@ -122,6 +125,9 @@ class ReferenceNode:
             raise KernelFault(_cause(error)) from None
 
     def _run(self, problem: Problem, arrays: Sequence[Array | None], _: Sequence[Array]) -> list[Array]:
+        if self.node.op not in (*_BY_VALUES, "BitCast") and all(spec.dtype == "float16" for spec in problem.outputs):
+            # Cores sum in float32, and round once.
+            arrays = [widened(array) if array is not None and array.dtype == np.float16 else array for array in arrays]
         results = self.compute(arrays)
         if [result.size for result in results] != [spec.elements for spec in problem.outputs]:
             planned = ", ".join(map(str, problem.outputs))

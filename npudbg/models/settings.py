@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from npudbg.errors import NpudbgError
-from npudbg.kernels.tensors import Shape
-from npudbg.models.graph import Gear, GearKind, Graph, Node, Port
-from npudbg.models.lowering import ONNX_TYPES
-from npudbg.text import suggestion
+from npudbg.kernels.tensors import STORED_TYPES, Shape
+from npudbg.models import aipp_file
+from npudbg.models.graph import Gear, GearKind, Graph, Port
+from npudbg.models.lowering import cast_node
+from npudbg.models.option_files import read_text
+from npudbg.models.preprocessing import insert_aipp
+from npudbg.text import counted, suggestion
 
 _OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "UINT8": "uint8", "INT8": "int8"}
 _GEAR_OPTIONS: dict[GearKind, str] = {
@@ -30,6 +33,12 @@ class Settings:
     input_fp16_nodes: str = ""
     output_type: str = ""
     soc_version: str = ""
+    input_format: str = ""
+    out_nodes: str = ""
+    insert_op_conf: str = ""
+    precision_mode: str = ""
+    precision_mode_v2: str = ""
+    keep_dtype: str = ""
 
 
 def _entries(text: str) -> list[str]:
@@ -96,9 +105,54 @@ def _set_gears(graph: Graph, settings: Settings) -> None:
         graph.gear_kind = kind
 
 
-def _cast(source: str, target: str, dtype: str) -> Node:
-    number = next(number for number, name in ONNX_TYPES.items() if name == dtype)
-    return Node("Cast", f"cast {source} to {dtype}", (source,), (target,), {"to": number})
+def _set_layout(graph: Graph, layout: str) -> None:
+    """Note the layout that the inputs already have. Nothing is transposed."""
+    for at, port in enumerate(graph.inputs):
+        if layout == "ND" or len(port.shape or ()) == len(layout):
+            graph.inputs[at] = structs.replace(port, format=layout)
+
+
+def _named_tensor(graph: Graph, entry: str) -> str:
+    """Return the tensor that an entry of --out_nodes names: as NODE:INDEX, or else by its own name."""
+    name, _, slot = entry.rpartition(":")
+    nodes = {node.name: node for node in graph.nodes}
+    if name in nodes and re.fullmatch("[0-9]{1,9}", slot):
+        outputs = nodes[name].outputs
+        if int(slot) >= len(outputs) or not outputs[int(slot)]:
+            has = counted(len(outputs), "output")
+            raise NpudbgError(f"--out_nodes has {entry!r}, but that node has {has}, counted from 0")
+        return outputs[int(slot)]
+    if any(entry in node.outputs for node in graph.nodes):
+        return entry
+    known = [f"{name}:0" for name in nodes]
+    raise NpudbgError(f"--out_nodes has {entry!r}, which is no node.{suggestion(entry, known)} Write NODE:INDEX;...")
+
+
+def _set_outputs(graph: Graph, text: str, types: dict[str, str]) -> None:
+    own = {port.name: port for port in graph.outputs}
+    outputs = []
+    for entry in _entries(text):
+        tensor = _named_tensor(graph, entry)
+        if types.get(tensor) not in STORED_TYPES:
+            raise NpudbgError(f"--out_nodes has {entry!r}, whose type ONNX cannot tell. Name a node before it")
+        outputs.append(own.get(tensor) or Port(tensor, tensor, types[tensor], None))
+    graph.outputs = outputs or graph.outputs
+
+
+def kept_nodes(graph: Graph, path: str) -> set[str]:
+    """Return the nodes that the file of --keep_dtype lists: a name, or OpType::TYPE, on each line."""
+    kept: set[str] = set()
+    nodes: dict[str, list[str]] = {}
+    for node in graph.nodes:
+        for key in (node.name, f"OpType::{node.op}"):
+            nodes.setdefault(key, []).append(node.name)
+    for number, line in enumerate(read_text(path, "keep_dtype").splitlines() if path else (), 1):
+        if (name := line.strip()) in nodes:
+            kept.update(nodes[name])
+        elif name and not name.startswith("#"):
+            why = f"the model has no node {name[:200]!r}.{suggestion(name[:200], nodes)}"
+            raise NpudbgError(f"{path}, line {number}: {why} Write a node's name, or OpType::TYPE, on each line")
+    return kept
 
 
 def _set_types(graph: Graph, settings: Settings) -> None:
@@ -109,7 +163,7 @@ def _set_types(graph: Graph, settings: Settings) -> None:
         if port.dtype not in ("float16", "float32", "float64"):
             raise NpudbgError(f"--input_fp16_nodes names {name!r}, which is {port.dtype}. Name inputs that are floats")
         if port.dtype != "float16":
-            graph.nodes.insert(0, _cast(outer, name, port.dtype))
+            graph.nodes.insert(0, cast_node(outer, name, port.dtype))
             graph.inputs[at] = structs.replace(port, dtype="float16", tensor=outer)
     for entry in _entries(settings.output_type):
         where, _, word = entry.rpartition(":")
@@ -119,7 +173,7 @@ def _set_types(graph: Graph, settings: Settings) -> None:
             port = graph.outputs[at]
             dtype = _OUTPUT_TYPES[word.upper()]
             if port.dtype != dtype and (where or "float" in port.dtype):
-                graph.nodes.append(_cast(port.name, f"{port.name} as {dtype}", dtype))
+                graph.nodes.append(cast_node(port.name, f"{port.name} as {dtype}", dtype))
                 graph.outputs[at] = structs.replace(port, dtype=dtype, tensor=f"{port.name} as {dtype}")
 
 
@@ -134,7 +188,18 @@ def _output_at(graph: Graph, where: str) -> int:
     return _index(graph.outputs, where, "output_type")
 
 
-def apply(graph: Graph, settings: Settings) -> None:
+def apply(graph: Graph, settings: Settings, types: dict[str, str]) -> bool:
+    """Change the graph's ends as the options say. Return whether they changed a size that the file had fixed."""
+    before = [port.shape or () for port in graph.inputs]
+    _set_outputs(graph, settings.out_nodes, types)
     _set_shapes(graph, settings.input_shape)
+    pairs = zip(before, graph.inputs, strict=True)
+    is_resized = any(
+        -1 != old != new for shape, port in pairs for old, new in zip(shape, port.shape or (), strict=False)
+    )
+    _set_layout(graph, settings.input_format)
     _set_gears(graph, settings)
     _set_types(graph, settings)
+    if path := settings.insert_op_conf:
+        insert_aipp(graph, aipp_file.parse(read_text(path, "insert_op_conf"), path))
+    return is_resized
