@@ -3,10 +3,17 @@
 import sys
 from types import ModuleType
 
-from npudbg.frontends.acl import descriptors, mdl, media, op, prof, rt, top, util
+from npudbg.frontends.acl import descriptors, mdl_aipp, media, op, prof, rt, top, util
 from npudbg.frontends.acl.table import Table
 
-_SUBMODULES = {"rt": rt.RT, "op": op.OP, "mdl": mdl.MDL, "util": util.UTIL, "prof": prof.PROF, "media": media.MEDIA}
+_SUBMODULES = {
+    "rt": rt.RT,
+    "op": op.OP,
+    "mdl": mdl_aipp.MDL,
+    "util": util.UTIL,
+    "prof": prof.PROF,
+    "media": media.MEDIA,
+}
 _EMPTY = ("blas", "himpi", "fv")
 
 

@@ -14,7 +14,7 @@ from npudbg.frontends.acl.descriptors import DataBuffer, TensorDesc
 from npudbg.frontends.acl.model_descs import ModelDesc
 from npudbg.frontends.acl.table import Body, Table, changing, creator, destroyer, lookup, state
 from npudbg.frontends.native import headers
-from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
+from npudbg.kernels.tensors import TYPE_NUMBERS, Array, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Port
 from npudbg.runtime.ops import copies, graphs, memory
 from npudbg.runtime.services import model_runs, models
@@ -73,7 +73,8 @@ def _add_buffer(me: HostThread, handle: int, buffer: int) -> int:
     return handle
 
 
-def _at(me: HostThread, handle: int, index: int) -> Dataset:
+def dataset_with(me: HostThread, handle: int, index: int) -> Dataset:
+    """Return the data set, if it has a buffer of this index."""
     dataset = lookup(me, handle, Dataset)
     if index >= len(dataset.buffers):
         raise NpuError(Code.INVALID_PARAM, f"a data set of {len(dataset.buffers)} buffers has no index {index}")
@@ -83,7 +84,7 @@ def _at(me: HostThread, handle: int, index: int) -> Dataset:
 def _set_desc(me: HostThread, handle: int, desc: int, index: int) -> int:
     """Give the data set a copy of the description, so that the program may destroy its own."""
     given = lookup(me, desc, TensorDesc)
-    _describe(me, _at(me, handle, index), index, given.dtype, given.dims)
+    _describe(me, dataset_with(me, handle, index), index, given.dtype, given.dims)
     return handle
 
 
@@ -96,6 +97,14 @@ def _describe(me: HostThread, dataset: Dataset, index: int, dtype: int, dims: Sh
         dataset.descs[index] = state(me).handles.add(TensorDesc(dtype, dims, _ND))
 
 
+def write_input(me: HostThread, dataset: Dataset, index: int, data: Array) -> None:
+    """Copy a choice of the program's into the buffer of the extra input that holds it."""
+    buffer = lookup(me, dataset.buffers[index], DataBuffer)
+    target = me.process.locate(buffer.pointer)
+    if not me.process.captures:
+        copies.copy(me, target, buffer.size_bytes, pageable(data), data.nbytes, copies.ANY_KIND, None)
+
+
 def _choose(kind: str, sizes_of: Callable[..., Shape]) -> Body:
     """Return the call that chooses a gear. The choice also goes into the extra input's buffer, as on a card."""
 
@@ -103,7 +112,7 @@ def _choose(kind: str, sizes_of: Callable[..., Shape]) -> Body:
         loaded = models.find(me, model_id)
         sizes = sizes_of(*given)
         graph = loaded.model.graph
-        dataset = _at(me, handle, index)
+        dataset = dataset_with(me, handle, index)
         if graph.gear_kind != kind:
             option = {"batch": "dynamic_batch_size", "image": "dynamic_image_size", "dims": "dynamic_dims"}[kind]
             raise NpuError(Code.MODEL_NOT_DYNAMIC, f"{loaded.name} was not compiled with --{option}")
@@ -114,11 +123,7 @@ def _choose(kind: str, sizes_of: Callable[..., Shape]) -> Body:
             code = Code.GE_DYNAMIC_BATCH_SIZE_INVALID if kind == "batch" else Code.GE_PARAM_INVALID
             raise NpuError(code, f"{loaded.name} has no gear {list(sizes)}. It has: {list(map(list, choices))}")
         gear = choices[sizes]
-        buffer = lookup(me, dataset.buffers[index], DataBuffer)
-        data = np.array(gear.sizes, np.int64)
-        target = me.process.locate(buffer.pointer)
-        if not me.process.captures:
-            copies.copy(me, target, buffer.size_bytes, pageable(data), data.nbytes, copies.ANY_KIND, None)
+        write_input(me, dataset, index, np.array(gear.sizes, np.int64))
         dataset.gears[model_id] = gear
         loaded.current = [Port("", "", p.dtype, s).spec for p, s in zip(graph.outputs, gear.outputs, strict=True)]
 
@@ -266,7 +271,7 @@ table.value(
 table.value(
     "get_dataset_buffer",
     "aclDataBuffer *aclmdlGetDatasetBuffer(const aclmdlDataset *dataset, size_t index)",
-    lambda me, handle, index: _at(me, handle, index).buffers[index],
+    lambda me, handle, index: dataset_with(me, handle, index).buffers[index],
 )
 table.values(
     "set_dataset_tensor_desc",
@@ -277,7 +282,7 @@ table.values(
 table.value(
     "get_dataset_tensor_desc",
     "aclTensorDesc *aclmdlGetDatasetTensorDesc(const aclmdlDataset *dataset, size_t index)",
-    lambda me, handle, index: _at(me, handle, index).descs.get(index, 0),
+    lambda me, handle, index: dataset_with(me, handle, index).descs.get(index, 0),
 )
 
 table.code(

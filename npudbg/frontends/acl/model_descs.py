@@ -8,12 +8,12 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.descriptors import UNDEFINED
 from npudbg.frontends.acl.table import Body, Table, creator, destroyer, lookup
-from npudbg.kernels.tensors import TYPE_NUMBERS, Shape, Spec
+from npudbg.kernels import aipp
+from npudbg.kernels.tensors import FORMAT_NUMBERS, TYPE_NUMBERS, Shape, Spec
 from npudbg.models.graph import GEAR_INPUT, Gear, Graph, Port
+from npudbg.models.preprocessing import Preprocessed, preprocessed
 from npudbg.runtime.services.models import Loaded
 from npudbg.runtime.state.process import HostThread
-
-_NCHW, _ND = 0, 2
 
 
 class Entry(NamedTuple):
@@ -23,12 +23,27 @@ class Entry(NamedTuple):
     dtype: str
     dims: Shape
     size_bytes: int
+    format: str = ""
+    picture_dims: Shape | None = None
+    """For an input with AIPP, its pictures as N, H, W and C. `dims` then says how their bytes lie."""
 
 
 def _entry(port: Port, dims: Shape | None, largest: Shape | None) -> Entry:
     is_bounded = largest is not None and min(largest, default=0) >= 0
     size_bytes = Spec(port.dtype, largest or ()).size_bytes if is_bounded else 0
-    return Entry(port.name, port.dtype, (-2,) if dims is None else dims, size_bytes)
+    return Entry(port.name, port.dtype, (-2,) if dims is None else dims, size_bytes, port.format)
+
+
+def _picture_dims(found: Preprocessed) -> Shape:
+    channels, height, width = aipp.sizes_of(found.shape, found.layout)
+    if found.settings_index is not None:
+        return found.shape[0], height, width, channels
+    settings = found.settings.sized_for(height, width)
+    return found.shape[0], settings.src_image_size_h, settings.src_image_size_w, aipp.CHANNELS[settings.input_format]
+
+
+def _format(entry: Entry) -> int:
+    return FORMAT_NUMBERS[entry.format or ("NCHW" if len(entry.dims) == 4 else "ND")]
 
 
 @dataclass
@@ -49,6 +64,8 @@ class ModelDesc:
                 shows_gear = side == "output" and graph.gear_kind
                 choices = [_entry(port, shape if shows_gear else port.shape, shape) for shape in shapes]
                 entries.append(max(choices, key=lambda entry: entry.size_bytes))
+        for at, found in preprocessed(graph).items():
+            self.sides["input"][at] = self.sides["input"][at]._replace(picture_dims=_picture_dims(found))
         if graph.gear_kind:
             self.sides["input"].append(Entry(GEAR_INPUT, "int64", (len(gears[0].sizes),), 8 * len(gears[0].sizes)))
 
@@ -62,7 +79,7 @@ def all_dims(gear: Gear) -> Shape:
     return tuple(size for shape in gear.inputs for size in shape)
 
 
-def _dims(name: str, dims: Shape) -> dict[str, Any]:
+def io_dims(name: str, dims: Shape) -> dict[str, Any]:
     return {"name": name, "dimCount": len(dims), "dims": list(dims)}
 
 
@@ -84,7 +101,7 @@ def _index_by_name(desc: ModelDesc, side: str, name: str) -> int:
 def _current_dims(desc: ModelDesc, index: int) -> dict[str, Any]:
     entry = desc.entry("output", index)
     spec = desc.loaded.current[index] if desc.loaded and desc.loaded.current else None
-    return _dims(entry.name, spec.shape if spec else entry.dims)
+    return io_dims(entry.name, spec.shape if spec else entry.dims)
 
 
 def _gears(desc: ModelDesc, kind: str) -> list[Gear]:
@@ -103,11 +120,11 @@ def _dynamic_dims(me: HostThread, handle: int, __: int, count: int) -> list[dict
     gears = _gears(lookup(me, handle, ModelDesc), "dims")
     if count < len(gears):
         raise NpuError(Code.INVALID_PARAM, f"the model has {len(gears)} gears, which is more than {count}")
-    return [_dims("", all_dims(gear)) for gear in gears]
+    return [io_dims("", all_dims(gear)) for gear in gears]
 
 
 def _dims_of(entry: Entry) -> dict[str, Any]:
-    return _dims(entry.name, entry.dims)
+    return io_dims(entry.name, entry.picture_dims or entry.dims)
 
 
 def _declare_side(table: Table, side: str) -> None:
@@ -135,7 +152,7 @@ def _declare_side(table: Table, side: str) -> None:
     table.value(
         f"get_{side}_format",
         f"aclFormat {get}Format({one})",
-        _of_entry(side, lambda entry: _NCHW if len(entry.dims) == 4 else _ND),
+        _of_entry(side, _format),
         UNDEFINED,
     )
     table.values(
@@ -157,7 +174,7 @@ def declare(table: Table) -> None:
     table.values(
         "get_input_dims_v2",
         "aclmdlGetInputDimsV2(const aclmdlDesc *desc, size_t index, out aclmdlIODims *dims)",
-        _of_entry("input", _dims_of),
+        _of_entry("input", lambda entry: io_dims(entry.name, entry.dims)),
         "local",
         {},
     )
