@@ -85,17 +85,21 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
-    """Run the command line, and turn every expected failure into one message and an exit status."""
+    run_command(root)
+
+
+def run_command(program: click.Command) -> None:
+    """Run a command line, and turn every expected failure into one message and an exit status."""
     # With its default thresholds the collector walks every imported module again and again, also between frames.
     gc.set_threshold(50_000, 20, 100)
     # Without this setting NumPy's idle threads spin for a tenth of a second.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     guard_standard_streams()
     try:
-        status = root.main(prog_name="npudbg", standalone_mode=False)
+        status = program.main(prog_name=program.name, standalone_mode=False)
         sys.stdout.flush()
     except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "npudbg"
+        command = error.ctx.command_path if error.ctx else program.name
         problem = " ".join(error.format_message().split()).rstrip(".")
         _fail(f"{problem}. See `{command} --help`.", 2)
     except (click.Abort, KeyboardInterrupt, Cancelled):

@@ -6,22 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from npudbg.cli.converter_options import converter_options, honoured, note_ignored
 from npudbg.cli.output import PATH, force_option, json_option, note, say, say_json, whole_file
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, size
 
 if TYPE_CHECKING:
     from npudbg.models.compiler import Model
-
-_SETTINGS = {
-    "input_shape": "Shapes of inputs, such as x:1,3,224,224;y:-1,8. -1 leaves a size open, and 1~8 bounds it.",
-    "dynamic_batch_size": "The batch sizes to choose from at run time, such as 1,2,4.",
-    "dynamic_image_size": "The heights and widths to choose from, such as 224,224;448,448.",
-    "dynamic_dims": "The choices for all open sizes, such as 1,16;2,32.",
-    "input_fp16_nodes": "Inputs that take float16, such as x;y.",
-    "output_type": "FP32, FP16, UINT8 or INT8, for all float outputs or as NODE:INDEX:TYPE.",
-    "soc_version": "The chip that it is meant for.",
-}
 
 
 def _program_for_largest_inputs(model: "Model") -> Any:
@@ -76,44 +67,96 @@ def _print(facts: dict[str, Any]) -> None:
     )
 
 
-def _with_settings(command: Any) -> Any:
-    """Add the vendor converter's options, each spelled with underscores and with dashes."""
-    for name, text in reversed(_SETTINGS.items()):
-        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-        command = click.option(*spellings, name, default="", metavar="TEXT", help=text)(command)
-    return command
+def _write(output: Path, pieces: list[bytes | memoryview]) -> None:
+    with whole_file(output) as partial, partial.open("wb") as file:
+        file.writelines(pieces)
 
 
-@click.command("compile")
-@click.argument("source", metavar="MODEL.onnx", type=PATH)
-@click.option(
-    "-o", "--output", type=PATH, metavar="MODEL.om", help="The model to write. By default, beside the source."
-)
-@force_option
-@_with_settings
-@click.option("--framework", type=click.Choice(["5"]), hidden=True, expose_value=False)
-@click.option("--input_format", type=click.Choice(["NCHW", "ND"]), hidden=True, expose_value=False)
-@json_option
-def command(source: Path, output: Path | None, force: bool, as_json: bool, **settings: str) -> None:
-    """Compile an ONNX model for acl.mdl, with the options of the vendor's converter."""
-    from npudbg.chips.catalog import load_chip
-    from npudbg.models import compiler, graph
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise NpudbgError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --output.") from None
+
+
+def _refuse_to_replace(output: Path, force: bool) -> None:
+    if os.path.exists(output) and not (force and output.is_file()):
+        raise NpudbgError(f"{output} exists. Pass --force to replace a file, or choose another name with -o.")
+
+
+def compile_operators(options: dict[str, str], folder: Path, force: bool, as_json: bool) -> None:
+    """Write one model into the folder for each operator that --singleop lists."""
+    from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
+    from npudbg.models import graph, single_operators
+
+    if options["model"]:
+        raise NpudbgError("--singleop compiles operators in place of a model. Give one of the two.")
+    graphs = single_operators.compile_list(options["singleop"], load_chip(options["soc_version"] or DEFAULT_CHIP))
+    for name in graphs:
+        _refuse_to_replace(folder / name, force)
+    make_folder(folder)
+    for name, one in graphs.items():
+        _write(folder / name, graph.encode(one, b""))
+    if as_json:
+        say_json({"models": [str(folder / name) for name in graphs]})
+    note(f"Wrote {counted(len(graphs), 'model')} into {folder}.")
+
+
+def compiled(options: dict[str, str]) -> "Model":
+    from npudbg.models import compiler
     from npudbg.models.settings import Settings
 
-    output = output or source.parent / f"{source.stem}.om"
-    if not output.suffix and not output.is_dir():
-        output = output.with_suffix(".om")  # The vendor's converter adds the suffix too.
-    if output.exists() and not (force and output.is_file()):
-        raise NpudbgError(f"{output} exists. Pass --force to replace a file, or choose another name with -o.")
-    if not source.is_file() or not os.access(source, os.R_OK):
+    source = Path(options["model"])
+    if not os.path.isfile(source) or not os.access(source, os.R_OK):
         raise NpudbgError(f"{source} is not a file that can be read. Pass the path of an ONNX model.")
-    if settings["soc_version"]:
-        settings["soc_version"] = load_chip(settings["soc_version"]).name
-    model = compiler.model_from(source.read_bytes(), str(source), source.parent, Settings(**settings))
-    with whole_file(output) as partial, partial.open("wb") as file:
-        file.writelines(graph.encode(model.graph, model.block))
+    settings = Settings(**{name: value for name, value in options.items() if name not in ("model", "singleop")})
+    return compiler.model_from(source.read_bytes(), str(source), source.parent, settings)
+
+
+def write_model(model: "Model", output: Path, as_json: bool) -> None:
+    from npudbg.models import graph
+
+    _write(output, graph.encode(model.graph, model.block))
+    for text in model.notes:
+        note(text)
     if as_json:
         say_json(_facts(model))
     else:
         _print(_facts(model))
     note(f"Wrote {output}.")
+
+
+def _model_path(source: Path, output: Path | None, stem: str | None) -> Path:
+    if stem:
+        return Path(stem if stem.endswith(".om") or os.path.isdir(stem) else f"{stem}.om")
+    if output is None:
+        return source.parent / f"{source.stem}.om"
+    return output if output.suffix or os.path.isdir(output) else output.with_suffix(".om")
+
+
+@click.command("compile")
+@click.argument("source", metavar="MODEL.onnx", type=PATH, required=False)
+@click.option("-o", "output", type=PATH, metavar="MODEL.om", help="The model to write. By default, beside the source.")
+@click.option("--output", "stem", metavar="NAME", help="The same, but .om is added to a name that does not end in it.")
+@force_option
+@converter_options
+@json_option
+def command(
+    source: Path | None, output: Path | None, stem: str | None, force: bool, as_json: bool, **given: str | None
+) -> None:
+    """Compile an ONNX model for acl.mdl, with the options of the vendor's converter.
+
+    Unlike `atc`, it keeps the model's own types unless a precision mode is given.
+    """
+    if source and given["model"]:
+        raise click.UsageError("Give the model once, as an argument or with --model")
+    options = honoured(given | {"model": str(source)} if source else given)
+    if options["singleop"]:
+        compile_operators(options, Path(stem or output or "."), force, as_json)
+    elif options["model"]:
+        output = _model_path(Path(options["model"]), output, stem)
+        _refuse_to_replace(output, force)
+        write_model(compiled(options), output, as_json)
+    else:
+        raise click.UsageError("Missing argument 'MODEL.onnx'")
+    note_ignored(given)
