@@ -19,5 +19,5 @@ def open_trace(path: str | PathLike[str]) -> "sqlite_utils.Database":
     Raises NpudbgError if the path is neither. Warns if the result may lack rows, as when an import skipped some.
     """
     # Every part of npudbg imports this module, so it imports the rest only when asked.
-    database: sqlite_utils.Database = import_module("npudbg.formats.database").open_database(path)
+    database: sqlite_utils.Database = import_module("npudbg.loading.database").open_database(path)
     return database

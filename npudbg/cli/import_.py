@@ -8,7 +8,7 @@ import click
 from npudbg.cli.inputs import importing
 from npudbg.cli.output import PATH, force_option, note, output_option
 from npudbg.errors import NpudbgError
-from npudbg.formats.opening import notices
+from npudbg.loading.opening import notices
 from npudbg.text import counted
 from npudbg.trace.queries import imports
 from npudbg.trace.reader import Trace

@@ -11,7 +11,7 @@ from npudbg.cli.output import ProgressLine, note
 from npudbg.errors import NpudbgError
 from npudbg.formats.files import Progress, Source
 from npudbg.formats.inputs import find_sources
-from npudbg.formats.opening import prepared_trace, title_of
+from npudbg.loading.opening import prepared_trace, title_of
 from npudbg.trace.reader import Trace
 
 STDIN = Path("-")

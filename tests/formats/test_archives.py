@@ -19,7 +19,7 @@ from support import npudbg
 from npudbg.cli.inputs import open_trace
 from npudbg.errors import NpudbgError
 from npudbg.formats import archives, files
-from npudbg.formats.opening import notices
+from npudbg.loading.opening import notices
 
 TABLE = samples.SUMMARY.encode()
 TASKS = "SELECT name, start_ns, dur_ns, units FROM tasks"

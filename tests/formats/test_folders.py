@@ -13,7 +13,7 @@ from formats import samples
 from npudbg.cli.inputs import open_trace, trace_path
 from npudbg.errors import NpudbgError
 from npudbg.formats.inputs import find_sources
-from npudbg.formats.opening import notices
+from npudbg.loading.opening import notices
 
 LATER_SUMMARY = samples.SUMMARY.replace("17364088", "17364099")
 LATER_TIMELINE = samples.timeline().replace(b"17364088", b"17364099")

@@ -12,7 +12,7 @@ _MOST_PRINTED = 20
 
 def _compare(debugger: Debugger, rest: str) -> Reply:
     from npudbg.formats.inputs import find_sources
-    from npudbg.formats.opening import prepared_trace, title_of
+    from npudbg.loading.opening import prepared_trace, title_of
 
     if not rest:
         raise Usage

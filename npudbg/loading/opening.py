@@ -28,7 +28,7 @@ def prepared_trace(
     if may_stay and len(sources) == 1 and sources[0].kind == "trace" and not sources[0].compression:
         path = sources[0].path
     else:
-        from npudbg.formats.cache import cached_trace
+        from npudbg.loading.cache import cached_trace
 
         path = cached_trace(sources, title, progress)
     doubts = prepare(path, lambda text: progress(f"migrating, {text}"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import sqlite_utils
 
 from npudbg.formats.inputs import find_sources
-from npudbg.formats.opening import prepared_trace, title_of
+from npudbg.loading.opening import prepared_trace, title_of
 from npudbg.trace import opening
 
 _CALLER_OF_OPEN_TRACE = 3
