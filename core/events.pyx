@@ -180,6 +180,16 @@ cdef inline bytes raw(Text text):
     return PyBytes_FromStringAndSize(text.start, text.stop - text.start)
 
 
+cdef inline bint may_describe(Text key) noexcept:
+    """Rule out most keys cheaply. Of those in lower case, only some of a piece of a collective describe it."""
+    if c'A' <= key.start[1] <= c'Z':
+        return True
+    return (
+        equals(key, "src rank", 8) or equals(key, "dst rank", 8) or equals(key, "size(Byte)", 10)
+        or equals(key, "link type", 9)
+    )
+
+
 cdef class Scanner:
     """Turns the pieces of one file into staged rows.
 
@@ -321,7 +331,7 @@ cdef class Scanner:
                 row[<int>LINK] = mixed(0, connection) if connection >= 0 else NOT_GIVEN
             elif equals(key, "Call stack", 10) or equals(key, "Counters", 8):
                 row[<int>EXTRA] = self._text(value)
-            elif c'A' <= key.start[1] <= c'Z' and raw(key) in self.about:
+            elif may_describe(key) and raw(key) in self.about:
                 member = raw(Text(key.start, value.stop))
                 about = member if about is None else about + b"," + member
         if about is not None:

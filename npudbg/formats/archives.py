@@ -150,7 +150,9 @@ def unpacked(sources: list[Source], folder: Path, progress: Progress) -> list[So
     found = []
     for number, source in enumerate(sources):
         if source.kind in ARCHIVE_KINDS:
-            found += _Unpacker(source, progress).unpack(source, folder / f"archive-{number}")
+            for inner in _Unpacker(source, progress).unpack(source, folder / f"archive-{number}"):
+                inner.archive = source
+                found.append(inner)
         else:
             found.append(source)
     return found

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from npudbg.formats.files import Source
-from npudbg.formats.runs import Run
+from npudbg.formats.runs import FAULT_KINDS, Run
 from npudbg.trace.importing.builder import TraceBuilder
 
 Level = Literal["read", "repeated", "left out", "skipped", "repaired", "warning"]
@@ -39,6 +39,10 @@ class Builder(TraceBuilder):
         if count != 0:
             self._notes[self._short_names[source], level, text] += count or 0
 
+    def note_on_folder(self, run: Run, level: Level, text: str, count: int | None = None) -> None:
+        """Note something about a whole run, under the name of the folder that sets it apart."""
+        self._notes[run.name, level, text] += count or 0
+
     def device(self, run: Run, number: int | None = None) -> int:
         """Return the trace's number for a device of a run, or for the run's main device if no number is given.
 
@@ -58,11 +62,19 @@ class Builder(TraceBuilder):
 
     def add_processes(self, runs: list[Run]) -> None:
         """Give each run that has a profile or a snapshot a process, in the order of their ranks."""
-        profiled = [
-            run for run in runs if any(source.kind not in ("log", "dump", "flight_recorder") for source in run.sources)
-        ]
+        profiled = [run for run in runs if any(source.kind not in FAULT_KINDS for source in run.sources)]
         for run in sorted(profiled, key=lambda run: math.inf if run.rank is None else run.rank):
-            run.process_id = self.add_process(run.rank)
+            if not run.has_all_ranks:
+                run.process_id = self.add_process(run.rank)
+
+    def add_ranks(self, runs: list[Run]) -> None:
+        """Note the rank and the files behind each device. All devices must have their numbers by now."""
+        for run in runs:
+            files = [] if run.has_all_ranks else [one.reference() for one in run.sources]
+            for own, device in sorted(run.devices.items()):
+                self.add_rank(device, own if run.has_all_ranks else run.rank, files)
+                if run.has_all_ranks:
+                    self.add_process(own)
 
     def add_thread_of(self, run: Run, name: str) -> int:
         """Add a thread of the run. Among several runs, its name starts with the run's device."""

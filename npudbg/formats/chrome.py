@@ -10,10 +10,11 @@ from npudbg._core.events import ScanError, Scanner
 from npudbg.formats.builder import Builder
 from npudbg.formats.descriptions import COLUMNS, SIMULATED_PROCESS
 from npudbg.formats.files import Source
+from npudbg.formats.peers import PIECE_KEYS
 from npudbg.formats.runs import Run, small_number
 from npudbg.formats.staging import Staging, Track, parsed
 
-_DESCRIBING_KEYS = frozenset(json.dumps(name).encode() for name in COLUMNS)
+_DESCRIBING_KEYS = frozenset(json.dumps(name).encode() for name in (*COLUMNS, *PIECE_KEYS))
 _HEADER_KEYS = (b'"deviceProperties"', b'"distributedInfo"', b'"otherData"')
 _PROCESS_NAMES_BY_ROLE = {
     "device": "Ascend Hardware|Task Scheduler",

@@ -16,6 +16,7 @@ _TENSOR_FACTS = ("Shapes", "Data Types", "Formats")
 TENSOR_COLUMNS = [f"{side} {fact}" for side in _SIDES for fact in _TENSOR_FACTS]
 COLUMNS = ["Kind", "OP Type", "Task Type", "Block Num", "Mix Block Num", "HF32 Eligible", *TENSOR_COLUMNS]
 KINDS = ("kernel", "copy", "memset", "record", "wait", "callback", "collective", "control")
+PIECE_OF = "piece of"
 SIMULATED_PROCESS = "Simulated by npudbg"
 _LARGEST_SIZE_BYTES = 1 << 62
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "BF16": "bfloat16"}
@@ -116,6 +117,7 @@ def work_of(name: str | None, about: About) -> Work:
         "task type": task_type,
         "mix blocks": str(_count(about.get("Mix Block Num"))),
         "hf32": known(about.get("HF32 Eligible")),
+        PIECE_OF: about.get(PIECE_OF),
     }
     return Work(
         kind=kind,

@@ -12,8 +12,10 @@ _JSON_MARKS = {
     "chrome": r'"traceEvents"\s*:|"ph"\s*:\s*"|"deviceProperties"\s*:',
     "flight_recorder": r'"(pg_config|collective_seq_id)"\s*:',
     "communication": r'"Communication Time Info"|"(p2p|collective)"\s*:\s*\{',
-    "run_info": r'"platform_version"\s*:|"DeviceInfo"\s*:|"experimental_config"\s*:',
+    "run_info": r'"platform_version"\s*:|"DeviceInfo"\s*:|"experimental_config"\s*:|"rank_id"\s*:|'
+    r'"(parallel_group_info|distributed_args)"\s*:',
 }
+_CLUSTERS_START = re.compile(r'\{\s*"([(\[]\d|p2p"\s*:\s*\{\s*"step)')
 _LOG_NAME = re.compile(r"\.(log|txt|out|err)(\.\d+)?$|^(std(out|err)|workerlog\.\d+)$", re.IGNORECASE)
 _TABLE_NAME = re.compile("op_summary|kernel_details|task_time|op_statistic|operator_memory|memory_record")
 _OTHER_ARCHIVE_MARKS = {"7z": b"7z\xbc\xaf", "RAR": b"Rar!", "Zstandard": b"\x28\xb5\x2f\xfd"}
@@ -23,7 +25,9 @@ _WHAT_IS_READ = "npudbg reads its own traces, and profiles, memory snapshots, er
 
 def _binary_kind(head: bytes) -> str | None:
     if head.startswith(b"SQLite format 3"):
-        return "trace" if is_trace(head) else "database"
+        if is_trace(head):
+            return "trace"
+        return "memscope" if re.search(rb"CREATE TABLE[^(]{1,30}(memscope|leaks)_dump", head) else "database"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
     if re.match(rb"ustar(\0|  \0)", head[257:]):
@@ -43,8 +47,9 @@ def _is_text(start: str) -> bool:
 
 def _json_kind(text: str) -> str | None:
     kind = next((kind for kind, mark in _JSON_MARKS.items() if re.search(mark, text)), None)
-    is_matrix = kind == "communication" and "Communication Time Info" not in text and "Transit Size" in text
-    return None if is_matrix else kind
+    if kind in (None, "communication") and re.search(r'"\d+-\d+"\s*:\s*\{[^{}]*"Transit Size', text):
+        return "cluster_communication_matrix" if _CLUSTERS_START.match(text) else "communication_matrix"
+    return "cluster_communication" if kind == "communication" and _CLUSTERS_START.match(text) else kind
 
 
 def _text_kind(source: Source, is_given: bool) -> str | None:

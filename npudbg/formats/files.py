@@ -25,6 +25,9 @@ LARGEST_BYTES_BY_KIND = {
     "flight_recorder": 1 << 30,
     "dump": 8 << 30,
     "communication": 1 << 30,
+    "cluster_communication": 1 << 30,
+    "communication_matrix": 1 << 30,
+    "cluster_communication_matrix": 1 << 30,
     "run_info": 64 << 20,
 }
 """The limits of the kinds that are read into memory whole. All others are read piece by piece."""
@@ -48,7 +51,12 @@ class Refusal(NpudbgError):
 
     def __init__(self, name: str, problem: str, next_step: str) -> None:
         super().__init__(f"{name} {problem}. {next_step}.")
+        self.name = name
         self.problem = problem
+        self._parts = name, problem, next_step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refusal, self._parts
 
 
 @dataclass(eq=False)
@@ -65,6 +73,8 @@ class Source:
     reason: str = ""
     is_cut: bool = False
     """Whether the file is compressed and ends too early. This is known once it has been read to its end."""
+    archive: "Source | None" = None
+    """The archive that the file was unpacked from, for as long as it is needed."""
     on_read: Callable[[int], object] | None = field(default=None, repr=False)
     """Called with the number of stored bytes that were read since the last call."""
 
@@ -76,6 +86,10 @@ class Source:
     def unpacked_name(self) -> str:
         """The file's own name, without the suffix of a compression."""
         return re.sub(r"(?<=.)\.(gz|bz2|xz)$", "", self.path.name, flags=re.IGNORECASE)
+
+    def reference(self) -> list[str]:
+        """Return the file's kind, path and name, and after them its archive's. A trace keeps them to find it again."""
+        return [self.kind, str(self.path.absolute()), self.name, *(self.archive.reference() if self.archive else ())]
 
     def refuse(self, problem: str, next_step: str = "Copy it again, or export it anew") -> Refusal:
         """Return the error that turns this file down."""

@@ -11,13 +11,19 @@ REQUIRED_COLUMNS = {
     "op_summary": ("Task Start Time|Start Time", "Task Duration|Duration", "Op Name|Name"),
     "task_time": ("task_start", "task_time", "kernel_name"),
     "op_statistic": ("OP Type", "Count", "Total Time"),
+    "cluster_step_trace_time": ("Computing", "Free", "Step", "Type", "Index"),
     "step_trace_time": ("Computing", "Free", "Step"),
     "operator_memory": ("Allocation Time", "Size", "Name"),
     "memory_record": ("Component", "Timestamp", "Total Reserved"),
+    "op_basic_info": ("Op Name", "Task Duration", "Block Dim", "Pid|Current Freq|Rated Freq"),
+    "op_blocks": ("block_id", "sub_block_id"),
+    "memscope_table": ("Event", "Event Type", "Timestamp", "Ptr", "Attr"),
 }
 """The columns that each kind of table must have. A bar separates the titles that one column goes by."""
 UNITS = r"s|ms|us|ns|b|[kmg]i?b|%"
 _UNIT_IN_TITLE = re.compile(rf"\s*[(\[]\s*({UNITS})\s*[)\]]$")
+_ONLY_WHOLE = ("cluster_step_trace_time", "op_basic_info", "op_blocks")
+"""A table that is nearly of one of these kinds is more likely of another."""
 _MOST_LINES_ABOVE = 30
 _LONGEST_HEADER = 20_000
 _DELIMITERS = ",;\t|"
@@ -72,6 +78,6 @@ def find_header(lines: Iterable[str]) -> Header | None:
                 missing = [names for names, aliases in required.items() if keys.isdisjoint(aliases)]
                 if not missing:
                     return Header(kind, number, delimiter, titles)
-                if nearly is None and len(missing) == 1 and len(titles) > len(required):
+                if nearly is None and len(missing) == 1 and len(titles) > len(required) and kind not in _ONLY_WHOLE:
                     nearly = Header(kind, number, delimiter, titles, missing[0].partition("|")[0])
     return nearly

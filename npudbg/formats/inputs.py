@@ -4,12 +4,13 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 from npudbg.errors import NpudbgError
 from npudbg.formats import detect
 from npudbg.formats.files import Refusal, Source
+from npudbg.spreading import Workers, in_batches
 from npudbg.text import listed
 from npudbg.trace.reader import Trace
 
@@ -60,6 +61,10 @@ def _found_in_folder(path: Path, name: str) -> Source | None:
     return None
 
 
+def _all_found(files: Sequence[tuple[Path, str]]) -> list[Source]:
+    return [source for path, name in files if (source := _found_in_folder(path, name))]
+
+
 def _main_trace(traces: list[Source], folder_name: str) -> Source:
     """Return the one trace that is not the trace of another one's worker process."""
     of_workers: set[str] = set()
@@ -95,7 +100,9 @@ def _chosen(found: list[Source], folder_name: str) -> list[Source]:
     raise NpudbgError(f"{problem} If it has only a profiler's raw data, export that first with `msprof --export=on`.")
 
 
-def sources_in_folder(folder: Path, folder_name: str, also: Sequence[Source] = ()) -> list[Source]:
+def sources_in_folder(
+    folder: Path, folder_name: str, also: Sequence[Source] = (), workers: Workers | None = None
+) -> list[Source]:
     """Return the sources in a folder and below it. `also` are files that belong there but could not be put there."""
     found = list(also)
 
@@ -106,15 +113,16 @@ def sources_in_folder(folder: Path, folder_name: str, also: Sequence[Source] = (
         path = Path(error.filename)
         found.append(Source(path, name_of(path), "unreadable", f"the folder cannot be read: {error.strerror}"))
 
-    for count, path in enumerate(_files_in(folder, note_unreadable_folder), 1):
-        if count > MOST_FILES:
-            raise NpudbgError(f"{folder_name} holds more than {MOST_FILES:,} files. Name the profile's own folder.")
-        if source := _found_in_folder(path, name_of(path)):
-            found.append(source)
+    paths = list(islice(_files_in(folder, note_unreadable_folder), MOST_FILES + 1))
+    if len(paths) > MOST_FILES:
+        raise NpudbgError(f"{folder_name} holds more than {MOST_FILES:,} files. Name the profile's own folder.")
+    files = [(path.absolute(), name_of(path)) for path in paths]
+    for batch in (workers or Workers()).map(_all_found, in_batches(files), needs=[folder]):
+        found += batch
     return _chosen(found, folder_name)
 
 
-def _sources_at(path: Path, name: str) -> list[Source]:
+def _sources_at(path: Path, name: str, workers: Workers | None) -> list[Source]:
     source = Source(path, name)
     try:
         mode = path.stat().st_mode
@@ -123,7 +131,7 @@ def _sources_at(path: Path, name: str) -> list[Source]:
     except OSError as error:
         raise source.unreadable(error) from None
     if stat.S_ISDIR(mode):
-        return sources_in_folder(path, name)
+        return sources_in_folder(path, name, workers=workers)
     if not stat.S_ISREG(mode):
         raise source.refuse("is neither a file nor a folder", "To read a pipe, give - as the path")
     if not _identified(source, is_given=True).kind:
@@ -131,11 +139,13 @@ def _sources_at(path: Path, name: str) -> list[Source]:
     return [source]
 
 
-def find_sources(paths: Sequence[Path], names: Mapping[Path, str] | None = None) -> list[Source]:
+def find_sources(
+    paths: Sequence[Path], names: Mapping[Path, str] | None = None, workers: Workers | None = None
+) -> list[Source]:
     """Return the sources behind these paths, each once. `names` tells what messages should call some of the paths."""
     found: dict[Path, Source] = {}
     for path in paths:
-        for source in _sources_at(path, (names or {}).get(path, str(path))):
+        for source in _sources_at(path, (names or {}).get(path, str(path)), workers):
             real_path = source.path.resolve()
             if source.is_read or real_path not in found:
                 found[real_path] = source

@@ -1,6 +1,7 @@
 """Gives the trace's ids for the threads, names, stacks, launches and streams that staged events refer to."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from npudbg.formats import descriptions
@@ -17,6 +18,11 @@ KINDS_BY_CATEGORY = {
 }
 """The categories that Kineto gives to work on a device."""
 _FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+
+
+def frames_in(texts: Iterable[str]) -> list[tuple[str, int, str]]:
+    """Return the frames among texts such as `model.py(4): forward`."""
+    return [(found[1], int(found[2]), found[3]) for text in texts if (found := _FRAME.fullmatch(text.strip()))]
 
 
 class Lookup:
@@ -51,7 +57,7 @@ class Lookup:
         """Return the id of a stack, or -1 if it has no frame. The key is one text with all frames, or one for each."""
         text_of = self._staging.text
         texts = re.split(r";\s*", text_of(key)) if isinstance(key, int) else map(text_of, key)
-        frames = [(found[1], int(found[2]), found[3]) for text in texts if (found := _FRAME.fullmatch(text.strip()))]
+        frames = frames_in(texts)
         return self._builder.stack(frames) if frames else -1
 
     def launch(self, name_id: int, category_id: int, about_id: int) -> tuple[int, bool, bool]:

@@ -39,7 +39,7 @@ class _Change(NamedTuple):
     totals: Totals
 
 
-def add_totals(builder: Builder, device: int, component: str, time_ns: int, totals: Totals) -> None:
+def add_totals(builder: Builder, device: int | None, component: str, time_ns: int, totals: Totals) -> None:
     for name, value in zip(TOTALS, totals, strict=True):
         if value is not None:
             builder.add_sample(builder.series(device, component, f"{name}_bytes"), time_ns, value)
@@ -71,7 +71,7 @@ def _add_allocations(builder: Builder, run: Run, lifetimes: list[Lifetime]) -> l
 
 def add_lifetimes(builder: Builder, run: Run, lifetimes: list[Lifetime], with_totals: bool) -> None:
     """Add allocations with their memory events, and if asked also their totals as counters."""
-    held_bytes: Counter[int] = Counter()
+    held_bytes: Counter[int | None] = Counter()
     for time_ns, action, allocation_id, allocation, totals in _add_allocations(builder, run, lifetimes):
         device = allocation.device
         held_bytes[device] += allocation.size_bytes if action == MemoryAction.ALLOC else -allocation.size_bytes

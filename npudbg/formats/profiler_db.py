@@ -4,12 +4,13 @@ A table exists only if its data was collected, and columns change their names be
 in STRING_IDS.
 """
 
+import json
 import shutil
 import sqlite3
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from npudbg.formats.builder import Builder
 from npudbg.formats.collectives import Collectives
 from npudbg.formats.files import Source
 from npudbg.formats.memory_totals import TOTALS, Lifetime
+from npudbg.formats.peers import piece_of, read_groups
 from npudbg.formats.runs import Run, small_number
 from npudbg.formats.staging import NOT_GIVEN, Staging, Track
 from npudbg.trace.format import uri
@@ -39,7 +41,7 @@ _SUMMARY_COUNTER_NAMES = {"aic_total_time": "aicore_time", "aiv_total_time": "ai
 _KINETO_CATEGORIES = {"op": "cpu_op", "trace": "python_function"}
 
 
-def _connect(source: Source, folder: Path) -> sqlite3.Connection:
+def connect(source: Source, folder: Path) -> sqlite3.Connection:
     """Open the database without changing anything beside it.
 
     SQLite cannot read a packed file, and would write beside one that has a write-ahead log. Those are copied first.
@@ -78,7 +80,7 @@ def _total_columns(prefix: str) -> str:
     return " ".join(f"{prefix}total{name}" for name in TOTALS)
 
 
-def _plain_tables(db: sqlite3.Connection) -> dict[str, sqlite_utils.db.Table]:
+def plain_tables(db: sqlite3.Connection) -> dict[str, sqlite_utils.db.Table]:
     """Return the tables by name. Virtual ones are left out, since reading one runs code that the file chooses."""
     tables = sqlite_utils.Database(db, execute_plugins=False, recursive_triggers=False).tables
     return {table.name: table for table in tables if not table.schema.upper().startswith("CREATE VIRTUAL")}
@@ -88,7 +90,7 @@ def is_profile(source: Source) -> bool:
     """Return False for the other databases that profilers keep. One that cannot be looked into counts as a profile."""
     try:
         with closing(sqlite3.connect(uri(source.path, "ro&immutable=1"), uri=True)) as db:
-            return "STRING_IDS" in _plain_tables(db)
+            return "STRING_IDS" in plain_tables(db)
     except sqlite3.Error:
         return True
 
@@ -100,7 +102,7 @@ class DatabaseReader:
         self._run = run
         self._source = source
         self._db = db
-        self._tables = _plain_tables(db)
+        self._tables = plain_tables(db)
         if "STRING_IDS" not in self._tables or self._tables.keys().isdisjoint(("TASK", "CANN_API", "PYTORCH_API")):
             raise source.refuse(
                 "is an SQLite database, but not an npudbg trace and no profiler's",
@@ -156,6 +158,8 @@ class DatabaseReader:
                 run.rank = small_number(rank)
             run.own_device = small_number(device)
         about = dict(self._rows("META_DATA", "name value"))
+        with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+            read_groups(run, {"parallel_group_info": json.loads(about["parallel_group_info"])})
         if about.get("SOURCE") == "simulated":
             self._builder.facts["source"] = "simulated"
         if schema := about.get("SCHEMA_VERSION"):
@@ -193,15 +197,21 @@ class DatabaseReader:
                 about[title] = text
         return self._text(name), about | {"Kind": "kernel"}
 
-    def read_tasks(self) -> None:
+    def read_tasks(self, collectives: Collectives) -> None:
         columns = "globalTaskId name blockDim|blockNum mixBlockDim|mixBlockNum "
         columns += " ".join(_COLUMNS_BY_SUMMARY_TITLE.values())
         kernels = {row[0]: row[1:] for row in self._rows("COMPUTE_TASK_INFO", columns)}
         counters = self._stage_counters()
+        pieces = self._pieces_of_collectives()
         rows = self._timed_rows("TASK", "globalTaskId taskType deviceId streamId taskId connectionId")
         for start_ns, duration_ns, task, task_type, *ids in rows:
             device, stream, hardware_id, connection = map(_integer, ids)
             name, about = self._describe(self._text(task_type), kernels.get(task))
+            if task in pieces:
+                piece_name, facts, owner = pieces[task]
+                collectives.add_piece(self._run, piece_of(piece_name, start_ns, duration_ns, facts, owner))
+                if about["Kind"] == "copy":
+                    about[descriptions.PIECE_OF] = "collective"
             track = self._track("device", f"{device} {stream}")
             self._staging.add(
                 Type.TASK,
@@ -257,10 +267,20 @@ class DatabaseReader:
                 self._staging.add(Type.FLOW_START, track, start_ns, key=key)
 
     def read_collectives(self, collectives: Collectives) -> None:
-        rows = self._timed_rows("COMMUNICATION_OP", "opName opType deviceId")
-        for start_ns, duration_ns, name_id, op_type, device in rows:
+        rows = self._timed_rows("COMMUNICATION_OP", "opName opType deviceId opId")
+        for start_ns, duration_ns, name_id, op_type, device, own_id in rows:
             name = self._text(name_id) or "unnamed"
-            collectives.add(self._run, _integer(device), name, self._text(op_type), start_ns, duration_ns)
+            collectives.add(
+                self._run, "database", _integer(device), name, self._text(op_type), start_ns, duration_ns
+            ).owner = own_id
+
+    def _pieces_of_collectives(self) -> dict[object, tuple[str, list[object], object]]:
+        """Return the name, the facts and the collective of each task that is a piece of one."""
+        links = dict(self._rows("ENUM_HCCL_LINK_TYPE", "id name"))
+        rows = self._rows("COMMUNICATION_TASK_INFO", "globalTaskId taskType srcRank dstRank size linkType opId")
+        return {
+            task: (self._text(name) or "", [*facts, links.get(link)], owner) for task, name, *facts, link, owner in rows
+        }
 
     def read_memory(self) -> None:
         has_totals = False
@@ -283,22 +303,28 @@ class DatabaseReader:
                 yield Lifetime(device, self._text(name), size_bytes, alloc_ns, free_ns, totals[:3], totals[3:])
 
 
-def read_database(
-    builder: Builder, staging: Staging, collectives: Collectives, run: Run, source: Source, folder: Path
-) -> None:
-    """Read a profiler's database. `folder` has room for a copy, if one is needed."""
+@contextmanager
+def blaming(source: Source) -> Iterator[None]:
+    """Turn SQLite's errors into a message that names the file."""
     try:
-        with closing(_connect(source, folder)) as db:
-            reader = DatabaseReader(builder, staging, run, source, db)
-            reader.read_facts()
-            reader.read_tasks()
-            reader.read_calls()
-            reader.read_operators()
-            reader.read_collectives(collectives)
-            reader.read_memory()
+        yield
     except sqlite3.DatabaseError as error:
         if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_INTERRUPT):
             raise  # These come from the trace that is being written.
         raise source.refuse(f"is a damaged database ({error})") from None
     except UnicodeDecodeError:
         raise source.refuse("is a damaged database") from None
+
+
+def read_database(
+    builder: Builder, staging: Staging, collectives: Collectives, run: Run, source: Source, folder: Path
+) -> None:
+    """Read a profiler's database. `folder` has room for a copy, if one is needed."""
+    with blaming(source), closing(connect(source, folder)) as db:
+        reader = DatabaseReader(builder, staging, run, source, db)
+        reader.read_facts()
+        reader.read_tasks(collectives)
+        reader.read_calls()
+        reader.read_operators()
+        reader.read_collectives(collectives)
+        reader.read_memory()

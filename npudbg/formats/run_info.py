@@ -1,9 +1,10 @@
-"""Reads profiler_info.json and info.json, which tell a run's rank, device and chip."""
+"""Reads profiler_info.json, profiler_metadata.json and info.json, which tell a run's rank, groups and chip."""
 
 import json
 from typing import Any
 
 from npudbg.formats.files import Source
+from npudbg.formats.peers import read_groups
 from npudbg.formats.runs import Run, small_number
 
 _CHIP_FAMILIES_BY_PLATFORM = {
@@ -20,12 +21,13 @@ def read_info(run: Run, source: Source) -> dict[str, Any]:
     """Complete the run, and return facts for the trace's meta. A damaged file is marked, since all else is usable."""
     try:
         info = json.loads(source.text())
+        read_groups(run, info)
         device = (info.get("DeviceInfo") or [{}])[0]
         facts = {key: device.get(key) for key in ("ai_core_num", "aiv_num", "aic_frequency")}
         facts |= {key: info.get(key) for key in ("cann_version", "torch_npu_version", "platform_version")}
         facts["source"] = "simulated" if info.get("source") == "simulated" else None
         facts["profiler_level"] = info.get("config", {}).get("experimental_config", {}).get("_profiler_level")
-    except (ValueError, AttributeError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, AttributeError, LookupError, TypeError, OverflowError, RecursionError) as error:
         source.kind = "unreadable"
         source.reason = f"the file is damaged ({error}), so the run's rank and chip may be missing"
         return {}

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from npudbg.formats.files import Source
@@ -16,7 +17,10 @@ from npudbg.formats.headers import REQUIRED_COLUMNS
 from npudbg.formats.tables import Table
 
 _ONCE_IN_A_RUN = ("op_summary", "task_time", "chrome", "database", "snapshot", "communication", "step_trace_time")
-_MANY_IN_A_RUN = ("log", "dump", "flight_recorder", "run_info")
+FAULT_KINDS = ("log", "dump", "flight_recorder")
+CLUSTER_KINDS = ("cluster_step_trace_time", "cluster_communication", "cluster_communication_matrix")
+_KINDS_WITH_TIMES = ("op_summary", "task_time", "chrome", "database", "communication", "step_trace_time")
+_MANY_IN_A_RUN = (*FAULT_KINDS, "run_info", "op_basic_info", "op_blocks", "memscope", "memscope_table")
 _FRAMEWORKS_NAME = re.compile("trace_view|kernel_details|ascend_pytorch|ascend_mindspore")
 _MSPROFS_NAME = re.compile("^(msprof|op_summary|communication.json|[a-z_]+.csv)")
 _EXPORT_TIME = re.compile(r"_(\d{14})(?=\.)")
@@ -35,6 +39,29 @@ class Run:
     """The trace's number for each device number in the run's files."""
     steps: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The first start and the last end of the tasks of each step, where only a table tells the steps."""
+
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    """The global ranks of each group, by the hash of its name."""
+
+    @cached_property
+    def has_all_ranks(self) -> bool:
+        """Whether the files are those of a cluster's analysis. Their device numbers are then global ranks."""
+        return any(source.kind in CLUSTER_KINDS for source in self.sources)
+
+    @property
+    def has_times(self) -> bool:
+        """Whether the files tell how one rank spent its time."""
+        return any(source.kind in _KINDS_WITH_TIMES for source in self.sources)
+
+    @property
+    def name(self) -> str:
+        """The name of the profiler's folder, or else of the run's first file."""
+        first = self.sources[0]
+        return (_profiler_folder(first) or first.path).name
+
+    def add_to_step(self, step: str, start_ns: int, end_ns: int) -> None:
+        first_ns, last_ns = self.steps.get(step, (start_ns, end_ns))
+        self.steps[step] = min(first_ns, start_ns), max(last_ns, end_ns)
 
     def main_device(self) -> int:
         """Return the device that is meant where a file of this run names none."""
@@ -216,7 +243,8 @@ def _keep_best(sources: list[Source]) -> list[Source]:
 def runs_of(sources: list[Source]) -> list[Run]:
     """Sort the sources into runs. Among several runs with no file that tells their rank, their paths may tell it."""
     runs = []
-    for group in _grouped(sources, _profiler_folder):
+    of_the_cluster = [source for source in sources if source.kind in CLUSTER_KINDS]
+    for group in _grouped([source for source in sources if source.kind not in CLUSTER_KINDS], _profiler_folder):
         parts = [group] if _profiler_folder(group[0]) else _loose_runs(group)
         runs += [Run(_keep_best(part)) for part in parts]
     for run in runs:
@@ -224,4 +252,9 @@ def runs_of(sources: list[Source]) -> list[Run]:
         ranks = re.findall(r"rank[-_]?(\d{1,6})", path_end, re.IGNORECASE)
         if ranks and len(runs) > 1 and not run.of_kind("run_info"):
             run.rank = int(ranks[-1])
+    if of_the_cluster and not any(run.has_times for run in runs):
+        return [*runs, Run(_keep_best(of_the_cluster))]
+    for source in of_the_cluster:
+        source.kind = "other"
+        source.reason = "the ranks' own profiles were read instead; to read the cluster's analysis, give it alone"
     return runs

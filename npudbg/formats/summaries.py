@@ -9,7 +9,7 @@ from npudbg.formats import descriptions
 from npudbg.formats.builder import Builder
 from npudbg.formats.collectives import Collectives
 from npudbg.formats.headers import REQUIRED_COLUMNS, folded
-from npudbg.formats.runs import Run
+from npudbg.formats.runs import Run, small_number
 from npudbg.formats.staging import Staging, Track
 from npudbg.formats.tables import Row, Table
 from npudbg.trace.importing.records import OperatorStatistic, StepTimes
@@ -66,6 +66,10 @@ def _counter_name(title: str) -> str:
     """Return a counter's name as msprof spells it, whatever became of its letter case and underscores."""
     name = re.sub(r"\s+", "_", re.sub(r"\s+\(", "(", folded(title)))
     return name.replace("(gb/s)", "(GB/s)").replace("(kb)", "(KB)")
+
+
+def counter_columns_of(table: Table) -> dict[int, str]:
+    return {column: name for column, name in enumerate(map(_counter_name, table.titles)) if _COUNTER.match(name)}
 
 
 class _StartTimes:
@@ -146,7 +150,7 @@ def read_tasks(builder: Builder, staging: Staging, collectives: Collectives, run
     has_timeline = bool(run.of_kind("chrome"))
     track = staging.add_track(Track(run, source, source.kind, "", "rounded" if starts.are_rounded else "device"))
     row_type = Type.DETAIL if source.kind == "op_summary" else Type.TASK
-    counters = {column: name for column, name in enumerate(map(_counter_name, table.titles)) if _COUNTER.match(name)}
+    counters = counter_columns_of(table)
     counter_columns = list(counters)
     counter_names = list(counters.values())
     count = 0
@@ -164,12 +168,13 @@ def read_tasks(builder: Builder, staging: Staging, collectives: Collectives, run
             run.own_device = device
         if about["Kind"] == "collective" and not (starts.are_lost and has_timeline):
             is_exact = not starts.are_rounded
-            collectives.add(run, device, name or "unnamed", about.get("OP Type"), start_ns, duration_ns, is_exact)
+            collectives.add(
+                run, source.kind, device, name or "unnamed", about.get("OP Type"), start_ns, duration_ns, is_exact
+            )
         if table.text(row, "OP State") == "simulated":
             builder.facts["source"] = "simulated"
         if not has_timeline and (step := table.label(row, "Step Id")):
-            first_ns, last_ns = run.steps.get(step, (start_ns, 0))
-            run.steps[step] = min(first_ns, start_ns), max(last_ns, start_ns + duration_ns)
+            run.add_to_step(step, start_ns, start_ns + duration_ns)
         extra = staging.add_counters((counter_names, array("d", table.floats(row, counter_columns)))) if counters else 0
         staging.add(
             row_type,
@@ -219,10 +224,15 @@ def read_operator_statistics(builder: Builder, run: Run, table: Table) -> None:
 
 
 def read_step_times(builder: Builder, run: Run, table: Table) -> None:
+    """Read a step_trace_time, or a whole cluster's, in which the rows of stages only sum up those of ranks."""
     count = 0
     for row in table:
+        if run.has_all_ranks and (table.text(row, "Type") or "").lower() == "stage":
+            builder.note(table.source, "repeated", "rows of stages", 1)
+            continue
         compute_ns = table.nanoseconds(row, "Computing")
-        if compute_ns is None:
+        device = table.identifier(row, "Index" if run.has_all_ranks else "Device_id")
+        if compute_ns is None or (run.has_all_ranks and small_number(device) is None):
             table.skip(row)
             continue
         count += 1
@@ -234,5 +244,5 @@ def read_step_times(builder: Builder, run: Run, table: Table) -> None:
             free_ns=table.nanoseconds(row, "Free"),
             stage_ns=table.nanoseconds(row, "Stage"),
         )
-        builder.add_step_times(builder.device(run, table.identifier(row, "Device_id")), times)
+        builder.add_step_times(builder.device(run, device), times)
     finish_table(builder, table, count)

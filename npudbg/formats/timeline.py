@@ -4,8 +4,10 @@ The first pass decides what each event is, and sorts the events into batches of 
 rows of summary tables to the tasks that they describe, and hands each batch to the weaver in core/weave.pyx.
 """
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from npudbg.formats import descriptions
 from npudbg.formats.builder import Builder
 from npudbg.formats.collectives import Collectives
 from npudbg.formats.lookup import KINDS_BY_CATEGORY, Lookup
+from npudbg.formats.peers import PIECE_KEYS, piece_of
 from npudbg.formats.runs import Run
 from npudbg.formats.staging import NOT_GIVEN, Batches, Staging
 from npudbg.kernels.tensors import Array
@@ -32,9 +35,16 @@ ABOUT = int(Field.ABOUT)
 EXTRA = int(Field.EXTRA)
 
 _TYPES_BY_ROLE = {"runtime": Type.CALL, "framework": Type.OPERATOR, "": Type.OPERATOR}
+_COLLECTIVE = re.compile(r"^hcom|-op\d+(_\d+)*$", re.IGNORECASE)
+_ITERATION = re.compile(r"Iteration (\d{1,18})")
 _TOLERANCE_NS = 2
 """A table and a timeline round differently, so their times for one task differ by up to this much."""
 _OFFSETS_NEAREST_FIRST_NS = sorted(range(-_TOLERANCE_NS, _TOLERANCE_NS + 1), key=abs)
+
+
+def _keys_by_time(rows: Array) -> Array:
+    """Return a number for each row that is equal for rows with the same start and duration."""
+    return np.asarray(rows[:, TIME] ^ (rows[:, DURATION] << 32))
 
 
 def _least(known: int | None, new: int) -> int:
@@ -82,6 +92,9 @@ class Timeline:
         self._runs_with_timeline: set[Run] = set()
         self._rounded_details: dict[tuple[Run, str], deque[Array]] = defaultdict(deque)
         self._series: dict[tuple[int, ...], int] = {}
+        self._owners: dict[int, object] = {}
+        self._pieces = [np.zeros(0, np.int64)]
+        self._runs_with_framework = {track.run for track in staging.tracks if track.role == "framework"}
         for rows in staging.stored():
             self._classify(rows)
             self._sort_into_batches(rows[rows[:, TYPE] != Type.SKIPPED])
@@ -105,7 +118,10 @@ class Timeline:
         types[may_be_on_device & (rows[slices, HARDWARE_ID] != NOT_GIVEN)] = Type.TASK
         rows[slices, TYPE] = types
         self._collect_collectives(rows[slices[(self._roles == "communication")[tracks]]])
-        for track_id, count in Counter(tracks[types == Type.SKIPPED].tolist()).items():
+        is_unused = types == Type.SKIPPED
+        markers = np.flatnonzero(is_unused & (self._roles == "device")[tracks])
+        is_unused[markers[self._collect_iterations(rows[slices[markers]])]] = False
+        for track_id, count in Counter(tracks[is_unused].tolist()).items():
             track = self._staging.tracks[track_id]
             what = f"slices of {track.process} that are no work of their own"
             is_repeated = track.role in ("restated", "communication")
@@ -114,13 +130,57 @@ class Timeline:
         ends = rows[:, TYPE] == Type.FLOW_END
         rows[ends, EXTRA] = (self._roles == "framework")[rows[ends, TRACK]]
 
+    def _owner_of(self, track_id: int) -> object:
+        """Return the row of a group's collectives, which stands just above the planes that hold their pieces."""
+        track = self._staging.tracks[track_id]
+        if track_id not in self._owners:
+            above = [
+                (len(other.thread), other.thread)
+                for other in self._staging.tracks
+                if other.run is track.run and other.role == track.role and (other.name or "").startswith("Group")
+            ]
+            self._owners[track_id] = max(
+                (row for row in above if row <= (len(track.thread), track.thread)), default=None
+            )
+        return self._owners[track_id]
+
     def _collect_collectives(self, rows: Array) -> None:
+        self._pieces.append(_keys_by_time(rows))
+        about_of = cache(self._staging.about)
         for row in rows.tolist():
             name = self._staging.text(row[NAME])
-            if name.lower().startswith("hcom"):
-                track = self._staging.tracks[row[TRACK]]
-                op_type = descriptions.known(self._staging.about(row[ABOUT]).get("OP Type"))
-                self._collectives.add(track.run, track.device, name, op_type, row[TIME], row[DURATION])
+            about = about_of(row[ABOUT])
+            track = self._staging.tracks[row[TRACK]]
+            owner = self._owner_of(row[TRACK])
+            if _COLLECTIVE.search(name):
+                op_type = descriptions.known(about.get("OP Type"))
+                self._collectives.add(
+                    track.run, "chrome", track.device, name, op_type, row[TIME], row[DURATION]
+                ).owner = owner
+            else:
+                facts = [about.get(key) for key in PIECE_KEYS]
+                self._collectives.add_piece(track.run, piece_of(name, row[TIME], row[DURATION], facts, owner))
+
+    def _collect_iterations(self, rows: Array) -> Array:
+        """Take MindSpore's iterations for steps, and return which of the slices those are."""
+        is_step = np.zeros(len(rows), bool)
+        for index, row in enumerate(rows.tolist()):
+            run = self._staging.tracks[row[TRACK]].run
+            found = _ITERATION.fullmatch(self._staging.text(row[NAME]))
+            if found and run not in self._runs_with_framework:
+                run.add_to_step(found[1], row[TIME], row[TIME] + row[DURATION])
+                is_step[index] = True
+        return is_step
+
+    def _mark_pieces(self, rows: Array, pieces: Array) -> None:
+        """Mark the copies that HCCL's rows repeat. Older releases give them the names of plain copies."""
+        tasks = np.flatnonzero(rows[:, TYPE] == Type.TASK)
+        tasks = tasks[np.isin(_keys_by_time(rows[tasks]), pieces)]
+        for name_id, about_id in np.unique(rows[tasks][:, [NAME, ABOUT]], axis=0).tolist():
+            about = {key: str(value) for key, value in self._staging.about(about_id).items()}
+            if descriptions.kind_of(self._staging.text(name_id), about) == "copy":
+                alike = tasks[(rows[tasks, NAME] == name_id) & (rows[tasks, ABOUT] == about_id)]
+                rows[alike, ABOUT] = self._staging.intern((*about.items(), (descriptions.PIECE_OF, "collective")))
 
     def _run_and_name(self, row: Array) -> tuple[Run, str]:
         return self._staging.tracks[row[TRACK]].run, self._staging.text(row[NAME])
@@ -215,8 +275,11 @@ class Timeline:
         """Write all events, and call `progress` now and then with the number that are done."""
         weaver = Weaver(Lookup(self._builder, self._staging), origin_ns)
         done = 0
+        pieces = np.concatenate(self._pieces)
         for rows in self._batches:
             self._join_details(rows)
+            if len(pieces):
+                self._mark_pieces(rows, pieces)
             self._write_samples(rows[rows[:, TYPE] == Type.SAMPLE], origin_ns)
             task_starts = rows[rows[:, TYPE] == Type.TASK, TIME]
             if len(task_starts):

@@ -11,7 +11,7 @@ from sqlite_utils import Database, Migrations
 
 from npudbg.chips.card_names import card_kernel
 from npudbg.trace import definitions
-from npudbg.trace.format import FORMAT_VERSION, VIEWS, view_definitions
+from npudbg.trace.format import FORMAT_VERSION, SCHEMA, VIEWS, view_definitions
 from npudbg.trace.processes import command_line
 from npudbg.trace.rows import FIRST_PROCESS
 
@@ -92,6 +92,15 @@ def add_calls_of_operators(db: Database) -> None:
         return
     db.table("_foreign").add_column("call", str)
     db.execute("CREATE TABLE _task_numbers (task_id INTEGER PRIMARY KEY, numbers BLOB NOT NULL)")
+
+
+@_STEPS()
+def add_ranks_of_imports(db: Database) -> None:
+    """Make room for what an import of format 1 did not keep: its ranks, their peers and links, and kernels' blocks."""
+    if _format_of(db) > 1:
+        return
+    for table in ("_rank", "_peer_wait", "_link_use", "_summary", "_block_counter"):
+        db.execute(re.findall(rf"CREATE TABLE {table} [^;]*", SCHEMA.read_text())[0])
 
 
 def _make_room(db: Database) -> None:

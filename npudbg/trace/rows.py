@@ -77,6 +77,12 @@ class Task(NamedTuple):
         return None if self.end_ns is None or self.start_ns is None else self.end_ns - self.start_ns
 
 
+def collective_type(name: str) -> str:
+    """Return the type of a card's collective, which is its name without the scope, the group and the numbers."""
+    of_mindspore = re.search(r"(\w+)-op\d+(_\d+)*$", name)
+    return of_mindspore[1] if of_mindspore else re.sub(r"(?<=_)_\d+_\d+(_\d+)?$", "", name)
+
+
 class Plan(NamedTuple):
     """What a task does and what that costs, apart from where its operands are."""
 
@@ -93,6 +99,8 @@ class Plan(NamedTuple):
 
     @property
     def title(self) -> str:
+        if self.op_type is None and self.kind == "collective":
+            return collective_type(self.name)
         return self.op_type or self.name
 
 

@@ -266,3 +266,29 @@ CREATE TABLE _step (
     device INTEGER, step TEXT, compute_ns INTEGER, exposed_communication_ns INTEGER, overlapped_ns INTEGER,
     free_ns INTEGER, stage_ns INTEGER
 );
+
+-- The rank that each device of an import stands for. `files` is a JSON array of the kinds, paths and names of its files.
+CREATE TABLE _rank (device INTEGER PRIMARY KEY, rank INTEGER, files TEXT);
+
+-- `member` and `peer` count within the collective's group. `peer_rank` is global, where the files tell it.
+CREATE TABLE _peer_wait (
+    collective_id INTEGER, peer INTEGER, member INTEGER NOT NULL, peer_rank INTEGER, wait_ns INTEGER NOT NULL,
+    PRIMARY KEY (collective_id, peer)
+) WITHOUT ROWID;
+
+CREATE TABLE _link_use (
+    device INTEGER NOT NULL, "group" TEXT, member INTEGER NOT NULL, peer INTEGER NOT NULL, peer_rank INTEGER,
+    link TEXT NOT NULL, size_bytes INTEGER NOT NULL, transit_ns INTEGER NOT NULL
+);
+
+-- What stands for a rank's tasks in a job that was folded: one row for its whole profile, with no step, and one for
+-- each step. `details` is an analysis.profile.summaries.Details, as JSON packed with zlib.
+CREATE TABLE _summary (
+    device INTEGER NOT NULL, step INTEGER, compute_ns INTEGER, exposed_communication_ns INTEGER NOT NULL,
+    copy_ns INTEGER NOT NULL, idle_ns INTEGER, details BLOB
+);
+
+CREATE TABLE _block_counter (
+    task_id INTEGER, block INTEGER, core TEXT, name_id INTEGER, value NOT NULL,
+    PRIMARY KEY (task_id, block, core, name_id)
+) WITHOUT ROWID;

@@ -359,3 +359,34 @@ CREATE VIEW steps AS SELECT
     free_ns,                   -- time with neither, in ns
     stage_ns                   -- the profiler's stage time, in ns
 FROM _step;
+
+-- How long each rank of an imported collective waited for each of its peers, where a timeline or a database tells.
+CREATE VIEW peer_waits AS SELECT
+    c.device AS device,        -- the device that waited
+    c.name AS name,            -- `collectives.name`
+    c.start_ns /*+origin*/ AS start_ns,  -- when that collective started, in ns
+    w.member AS member,        -- the waiting rank's number within the group
+    w.peer AS peer,            -- the peer's number within the group
+    w.peer_rank AS peer_rank,  -- the peer's global rank; NULL without profiler_metadata.json
+    w.wait_ns AS wait_ns       -- time in which it waited for that peer, in ns
+FROM _peer_wait w JOIN _collective c ON c.id = w.collective_id;
+
+-- The time of each rank, in a job whose tasks are loaded only when a rank is opened.
+CREATE VIEW rank_summaries AS SELECT
+    r.rank AS rank,      -- its global rank; NULL if unknown
+    s.device AS device,  -- device number, as in `collectives`
+    s.step AS step,      -- the step's number; NULL for the rank's whole profile
+    s.compute_ns AS compute_ns,  -- time in which a kernel ran, in ns; NULL if the rank's files do not tell
+    s.exposed_communication_ns AS exposed_communication_ns,  -- time with communication and no kernel, in ns
+    s.copy_ns AS copy_ns,  -- time with nothing but copies, in ns
+    s.idle_ns AS idle_ns   -- time with nothing at all, in ns; NULL if the rank's files do not tell
+FROM _summary s LEFT JOIN _rank r ON r.device = s.device;
+
+-- Counters of each block of a kernel, from `msprof op`.
+CREATE VIEW block_samples AS SELECT
+    c.task_id AS task_id,  -- `tasks.id`
+    c.block AS block,      -- the block's number, from 0
+    c.core AS core,        -- the core within the block, such as `cube0` or `vector1`
+    n.text AS metric,      -- msprof's column name
+    c.value AS value       -- in the name's unit; a ratio runs from 0 to 1
+FROM _block_counter c JOIN _name n ON n.id = c.name_id;

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from npudbg.diagnosis.groups import Members
 from npudbg.formats.logs.fault import Fault, Wait
 
 KINDS = ("collective-timeout", "link-timeout", "collective-mismatch")
@@ -24,48 +25,22 @@ def _number(facts: Mapping[str, str], name: str) -> int | None:
     return int(facts[name]) if name in facts and (name == "seq" or int(facts[name]) < _MOST_RANKS) else None
 
 
-class _Group:
-    """A communicator, with the global ranks of its members as far as they can be told."""
+def _members_of(reports: Sequence[Stuck], world_size: int) -> Members:
+    known: dict[int, int] = {}
+    for rank, facts in reports:
+        if (member := _number(facts, "group_rank")) is not None:
+            known.setdefault(member, member if rank is None else rank)
+    is_world = all(member == rank for member, rank in known.items())
+    least_size = max(max(known, default=-1) + 1, world_size if is_world else 0)
+    return Members(known, max(_stated_size(facts) for _, facts in reports) or least_size, world_size)
 
-    def __init__(self, stuck: Sequence[Stuck], world_size: int) -> None:
-        self.known: dict[int, int] = {}
-        for rank, facts in stuck:
-            if (member := _number(facts, "group_rank")) is not None:
-                self.known.setdefault(member, member if rank is None else rank)
-        self.is_world = all(member == rank for member, rank in self.known.items())
-        self.size = max((_stated_size(facts) for _, facts in stuck), default=0)
-        self.is_assumed = False
-        """Whether a rank was placed on the assumption that the group's ranks are consecutive."""
-        if not self.size:
-            self.size = max(max(self.known, default=-1) + 1, world_size if self.is_world else 0)
-        self._stride = self._even_stride()
-        self._is_sure = len(self.known) > 1 or (self.is_world and self.size >= world_size)
 
-    def _even_stride(self) -> int | None:
-        """Return the distance between neighbours, if the known members are evenly spread."""
-        pairs = sorted(self.known.items())
-        if len(pairs) < 2:
-            return 1 if all((rank - member) % max(self.size, 1) == 0 for member, rank in pairs) else None
-        (first, base), (last, top) = pairs[0], pairs[-1]
-        stride = (top - base) // (last - first)
-        return stride if all(rank == base + (member - first) * stride for member, rank in pairs) else None
-
-    def global_rank(self, member: int) -> int | None:
-        if member in self.known or not self.known:
-            return self.known.get(member, member)
-        if self._stride is None:
-            return None
-        self.is_assumed |= not self._is_sure
-        known_member, known_rank = next(iter(self.known.items()))
-        rank = known_rank + (member - known_member) * self._stride
-        return rank if rank >= 0 else None
-
-    def silent_ranks(self) -> list[int]:
-        """Return the members that report nothing, unless they are the most, as in a log that is only a part."""
-        if not self.known or self.size > 2 * len(self.known):
-            return []
-        ranks = (self.global_rank(member) for member in range(self.size) if member not in self.known)
-        return [rank for rank in ranks if rank is not None]
+def _silent_ranks(group: Members) -> list[int]:
+    """Return the members that report nothing, unless they are the most, as in a log that is only a part."""
+    if not group.known or group.size > 2 * len(group.known):
+        return []
+    ranks = (group.global_rank(member) for member in range(group.size) if member not in group.known)
+    return [rank for rank in ranks if rank is not None]
 
 
 def _stated_size(facts: Mapping[str, str]) -> int:
@@ -138,7 +113,7 @@ def _call_of(facts: Mapping[str, str]) -> tuple[str | None, ...]:
     return collective, facts.get("count_in") if has_even_counts else None
 
 
-def _disagreeing(reports: Sequence[Stuck], group: _Group) -> tuple[list[int], bool]:
+def _disagreeing(reports: Sequence[Stuck], group: Members) -> tuple[list[int], bool]:
     """Return the ranks that the watchdog shows in another call than the rest, and whether it has the same number."""
     calls = {}
     for _, facts in reports:
@@ -158,9 +133,9 @@ def follow(fault: Fault, stuck: Sequence[Stuck], world_size: int, is_deduplicate
     behind: list[int] = []
     is_assumed = False
     for reports in _groups(stuck):
-        group = _Group(reports, world_size)
+        group = _members_of(reports, world_size)
         has_peers = any(_number(facts, "peer") is not None for _, facts in reports)
-        silent = [] if has_peers or is_deduplicated or fault.kind == "collective-mismatch" else group.silent_ranks()
+        silent = [] if has_peers or is_deduplicated or fault.kind == "collective-mismatch" else _silent_ranks(group)
         for rank, facts in reports:
             member = _number(facts, "group_rank")
             peer = _number(facts, "peer")

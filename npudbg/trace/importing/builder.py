@@ -8,7 +8,7 @@ count from that origin.
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ import sqlite_utils
 
 from npudbg.trace.format import view_definitions
 from npudbg.trace.importing.buffer import RowBuffer
+from npudbg.trace.importing.folded import FoldedRows
 from npudbg.trace.importing.records import (
     Allocation,
     CollectiveDetails,
+    LinkUse,
     LoggedFault,
     MemoryEvent,
     OperatorStatistic,
+    PeerWait,
     StepTimes,
     Tensor,
     Work,
@@ -85,7 +88,7 @@ class TraceBuilder:
     def stack(self, frames: Sequence[FrameRow]) -> int:
         return self._rows.stack(frames)
 
-    def series(self, device: int, name: str, series: str) -> int:
+    def series(self, device: int | None, name: str, series: str) -> int:
         return self._rows.once("_series", device, name, series)
 
     def stream(self, process_id: int, device: int, number: int | None, is_for_collectives: bool = False) -> int:
@@ -150,8 +153,28 @@ class TraceBuilder:
 
     def add_collective(
         self, device: int, name: str, op_type: str | None, start_ns: int, duration_ns: int, details: CollectiveDetails
-    ) -> None:
-        self._rows.add("_collective", device, name, op_type, start_ns, duration_ns, *details)
+    ) -> int:
+        return self._rows.add("_collective", device, name, op_type, start_ns, duration_ns, *details)
+
+    def add_peer_wait(self, collective_id: int, wait: PeerWait) -> None:
+        self._rows.row("_peer_wait", collective_id, *wait)
+
+    def add_link_use(self, device: int, use: LinkUse) -> None:
+        self._rows.row("_link_use", device, *use)
+
+    def add_rank(self, device: int, rank: int | None, files: Sequence[Sequence[str]]) -> None:
+        self._rows.row("_rank", device, rank, json.dumps(files))
+
+    def add_folded(self, folded: FoldedRows, devices: Mapping[int, int]) -> None:
+        """Add what is kept of one rank's own trace. `devices` gives the new number of each of its devices."""
+        ids = {}
+        for own_id, device, *cells in folded.collectives:
+            ids[own_id] = self._rows.add("_collective", devices[device], *cells)
+        for own_id, *cells in folded.peer_waits:
+            self._rows.row("_peer_wait", ids[own_id], *cells)
+        for table, rows in folded.by_device.items():
+            for device, *cells in rows:
+                self._rows.row(table, devices[device], *cells)
 
     def add_step_times(self, device: int, times: StepTimes) -> None:
         self._rows.row("_step", device, *times)
@@ -210,23 +233,36 @@ class TraceBuilder:
         """Add the counters of tasks. A row is a task, the counter's name and its value."""
         insert_flat(self._db, "_task_counter", ("task_id", "name_id", "value"), flat, "REPLACE")
 
-    def write_dumped_task(
-        self, work: Work, stream_id: int, hardware_id: int | None, time_ns: int, has_failed: bool
-    ) -> int:
-        """Append a task that takes no time and holds the bytes of its operands. Return its id."""
+    def _append_task(self, work: Work, stream_id: int, **columns: int | None) -> int:
         task_id: int = self._value("SELECT coalesce(max(id), 0) + 1 FROM _task")
+        position = self._value("SELECT count(*) FROM _task WHERE stream_id = ?", stream_id)
         task = {
             "id": task_id,
             "stream_id": stream_id,
             "launch_id": self.add_launch(work),
-            "position": self._value("SELECT count(*) FROM _task WHERE stream_id = ?", stream_id),
-            "submit_ns": time_ns,
-            "end_ns": time_ns,
-            "busy_ns": 0,
-            "status": 1 if has_failed else 0,
-            "hardware_id": hardware_id,
-        }
+            "position": position,
+        } | columns
         insert_flat(self._db, "_task", tuple(task), list(task.values()))
+        return task_id
+
+    def write_untimed_task(self, work: Work, stream_id: int, duration_ns: int) -> int:
+        """Append a task of which only the duration is known, just after all others. Return its id."""
+        start_ns = self._value("SELECT coalesce(max(end_ns), 0) FROM _task")
+        busy_ns = duration_ns + self._value(
+            "SELECT coalesce(max(busy_ns), 0) FROM _task WHERE stream_id = ?", stream_id
+        )
+        times = {"submit_ns": start_ns, "start_ns": start_ns, "end_ns": start_ns + duration_ns, "busy_ns": busy_ns}
+        return self._append_task(work, stream_id, status=0, **times)
+
+    def add_block_counter(self, task_id: int, block: int, core: str, metric: str, value: float) -> None:
+        self._rows.row("_block_counter", task_id, block, core, self.name(metric), value)
+
+    def write_dumped_task(
+        self, work: Work, stream_id: int, hardware_id: int | None, time_ns: int, has_failed: bool
+    ) -> int:
+        """Append a task that takes no time and holds the bytes of its operands. Return its id."""
+        times = {"submit_ns": time_ns, "end_ns": time_ns, "busy_ns": 0}
+        task_id = self._append_task(work, stream_id, status=1 if has_failed else 0, hardware_id=hardware_id, **times)
         for slot, tensor in _numbered(work.tensors):
             blob_ids = self._rows.pieces(tensor.data) if tensor.data else None
             for piece, blob_id in enumerate(blob_ids or ()):

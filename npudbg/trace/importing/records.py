@@ -31,9 +31,9 @@ class Work(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """A block of device memory. `size_bytes` was requested, and `actual_bytes` was given."""
+    """A block of memory, on the host if it has no device. `size_bytes` was requested, and `actual_bytes` was given."""
 
-    device: int
+    device: int | None
     pool: str
     address: int | None
     size_bytes: int
@@ -47,7 +47,7 @@ class MemoryEvent(NamedTuple):
     """A change to a pool. `allocated_bytes` is the device's total after it."""
 
     time_ns: int
-    device: int
+    device: int | None
     pool: str
     action: MemoryAction
     size_bytes: int
@@ -69,6 +69,27 @@ class CollectiveDetails(NamedTuple):
     wait_ns: int | None = None
     idle_ns: int | None = None
     size_bytes: int | None = None
+
+
+class PeerWait(NamedTuple):
+    """How long one member of a collective's group waited for another."""
+
+    peer: int
+    member: int
+    peer_rank: int | None
+    wait_ns: int
+
+
+class LinkUse(NamedTuple):
+    """All that one member of a group sent to another, or fetched from it, over one kind of link."""
+
+    group: str | None
+    member: int
+    peer: int
+    peer_rank: int | None
+    link: str
+    size_bytes: int
+    transit_ns: int
 
 
 class StepTimes(NamedTuple):

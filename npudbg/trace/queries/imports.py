@@ -22,3 +22,13 @@ def notes(trace: Trace) -> list[Note]:
 
 def memory_event_count(trace: Trace) -> int:
     return int(trace.value("SELECT coalesce(max(id), 0) FROM _memory_event"))
+
+
+def files_of_rank(trace: Trace, rank: int) -> list[list[str]] | None:
+    """Return the kind, path and name of each file of a rank. A profile with no rank goes by its device."""
+    text = trace.value("SELECT files FROM _rank WHERE coalesce(rank, device) = ? ORDER BY rank IS NULL, device", rank)
+    return None if text is None else list(trace.parse(text))
+
+
+def ranks(trace: Trace) -> list[int]:
+    return trace.all(int, "SELECT DISTINCT coalesce(rank, device) FROM _rank ORDER BY 1")

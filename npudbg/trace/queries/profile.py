@@ -66,10 +66,12 @@ def ratios_by_launch(trace: Trace) -> Iterator[tuple[int, Any, Any]]:
     return trace.rows(sql)
 
 
-def whole_collective_times(trace: Trace, first_ns: int, last_ns: int) -> list[StatedTime]:
-    """Return the time by operator of the collectives that start in a range, if the tasks hold only their pieces."""
-    sql = """SELECT coalesce(op_type, name), count(*), sum(dur_ns), max(dur_ns) FROM _collective
-             WHERE start_ns BETWEEN ? AND ? AND NOT EXISTS (SELECT 1 FROM _plan WHERE kind = 'collective') GROUP BY 1"""
+def whole_collective_times(
+    trace: Trace, first_ns: int, last_ns: int, except_devices: Sequence[int]
+) -> list[StatedTime]:
+    """Return the time by operator of the collectives that start in a range."""
+    sql = f"""SELECT coalesce(op_type, name), count(*), sum(dur_ns), max(dur_ns) FROM _collective
+             WHERE start_ns BETWEEN ? AND ? AND device NOT IN ({",".join(map(str, except_devices))}) GROUP BY 1"""
     return trace.all(StatedTime, sql, first_ns, last_ns)
 
 
@@ -90,6 +92,21 @@ def stated_step_times(trace: Trace) -> Iterator[tuple[str | None, int, float, fl
     sql = """SELECT step, coalesce(device, 0), total(compute_ns), total(exposed_communication_ns), total(free_ns)
              FROM _step GROUP BY 1, 2"""
     return trace.rows(sql)
+
+
+def folded_times(trace: Trace) -> Iterator[tuple[int | None, int, int | None, int, int, int | None]]:
+    """Yield the step, the device and the split of time of each summary. The step is None for a whole profile."""
+    return trace.rows("SELECT step, device, compute_ns, exposed_communication_ns, copy_ns, idle_ns FROM _summary")
+
+
+def folded_details(trace: Trace, step: int | None) -> Iterator[tuple[int, bytes]]:
+    """Yield the device and the packed details of each summary of a step, or of whole profiles."""
+    return trace.rows("SELECT device, details FROM _summary WHERE step IS ? AND details NOT NULL ORDER BY 1", (step,))
+
+
+def block_counters(trace: Trace) -> Iterator[tuple[int, int, str, str, float]]:
+    """Yield the task, block, core, metric and value of each counter of a block."""
+    return trace.rows("SELECT task_id, block, core, metric, value FROM block_samples ORDER BY 1, 2, 3")
 
 
 def launchers(trace: Trace) -> Numbers:

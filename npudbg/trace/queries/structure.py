@@ -27,8 +27,8 @@ def execution_starts(trace: Trace) -> list[int]:
 
 
 def stated_steps(trace: Trace) -> list[str]:
-    """Return the steps that an imported step_trace_time table lists."""
-    return trace.all(str, "SELECT DISTINCT step FROM _step WHERE step NOT NULL")
+    """Return the steps that an imported step_trace_time table lists, or that a folded job has summaries of."""
+    return trace.all(str, f"SELECT DISTINCT step FROM {'_summary' if trace.is_folded else '_step'} WHERE step NOT NULL")
 
 
 def has_nodes(trace: Trace) -> bool:

@@ -24,6 +24,10 @@ def operator_times(trace: Trace, by_card_type: bool = False) -> list[OperatorTim
     return trace.all(OperatorTime, sql, by_card_type)
 
 
+def has_kernel_types(trace: Trace) -> bool:
+    return bool(trace.value("SELECT 1 FROM _plan WHERE kind = 'kernel' AND op_type NOT NULL LIMIT 1"))
+
+
 def peak_memory(trace: Trace) -> int:
     """Return the most bytes that any one device had allocated."""
     return int(trace.value("SELECT coalesce(max(allocated_bytes), 0) FROM _memory_event WHERE device >= 0"))

@@ -21,6 +21,11 @@ class FactLookups(TraceFile):
         return "imported" in self.meta
 
     @property
+    def is_folded(self) -> bool:
+        """Whether this is a job of many ranks, with their summaries in place of their tasks."""
+        return "folded_ranks" in self.meta
+
+    @property
     def name_shown(self) -> str:
         """The name for messages and titles. A cached import's file is named by a hash, so it shows its title."""
         if "title" in self.meta and len(self.path.stem) == _CACHE_KEY_LENGTH:
