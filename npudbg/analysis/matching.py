@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from npudbg.analysis.predict import shapes_text
 from npudbg.analysis.profile import operators, split
 from npudbg.analysis.profile.operators import Use
+from npudbg.analysis.profile.report import profile_of
 from npudbg.analysis.profile.schedule import Schedule
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.profile.steps import Steps
@@ -70,9 +71,9 @@ def _key_and_name(use: Use, grouping: str) -> tuple[Hashable, str]:
 def _read(trace: Trace) -> tuple[Side, Callable[[str], dict[Hashable, tuple[str, Time]]]]:
     schedule = Schedule(trace)
     uses = operators.uses_of(schedule)
-    stated = operators.whole_collectives(schedule) if uses else operators.grouped(schedule, uses, "type")
+    stated = operators.whole_collectives(schedule) if uses else profile_of(trace).groups["type"]
     if stated:
-        uses = [use for use in uses if use.launch.plan.name not in operators.PIECES_OF_COLLECTIVES]
+        uses = [use for use in uses if not operators.is_piece_of_a_collective(use.launch)]
 
     def times(grouping: str) -> dict[Hashable, tuple[str, Time]]:
         found: dict[Hashable, tuple[str, Time]] = {}
@@ -85,8 +86,7 @@ def _read(trace: Trace) -> tuple[Side, Callable[[str], dict[Hashable, tuple[str,
             found[key] = " / ".join(sorted({name, *names.split(" / ")})), known.plus(time)
         return found
 
-    splits = [split.split_of(schedule, device) for device in schedule.devices]
-    time = split.summed(splits or split.stated_by_device(trace, None).values())
+    time = split.summed(split.times_of(schedule, None).by_device.values())
     source = trace.meta.get("source", "")
     return Side(trace.path, trace.name_shown, source, time, peak_memory(trace), len(Steps(schedule).indices)), times
 

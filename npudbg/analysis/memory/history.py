@@ -34,16 +34,13 @@ class Pool(NamedTuple):
     """Where processes have pools of one name on one device, the process follows in brackets."""
     process: Process | None = None
     """Its owner, if the run has several processes."""
+    has_addresses: bool = True
+    """False for the pools of a profile, which tells allocations but not the ranges that they come from."""
 
     @property
     def is_main(self) -> bool:
         """Whether the pool belongs to the device's main allocator, which is the one that a what-if replaces."""
         return self.name.partition(" (")[0].partition(".")[0] in (*POLICIES, "PTA")
-
-    @property
-    def has_addresses(self) -> bool:
-        """False for the pools of a profile's operator_memory table, which has only sizes."""
-        return self.name not in ("PTA", "GE")
 
     @property
     def is_nested(self) -> bool:
@@ -292,6 +289,10 @@ def _load(trace: Trace, count: int) -> History:
         raise ValueError("an id is out of range")
     pools = _pools(trace)
     if trace.is_imported:
+        allocating, reserving = (
+            set(events["pool"][events["action"] == action].tolist()) for action in (ALLOC, RESERVE)
+        )
+        pools = [pool._replace(has_addresses=pool.id in reserving or pool.id not in allocating) for pool in pools]
         by_time = np.argsort(events["time"], kind="stable")  # Ranks are read one after another.
         most_available = int(events["actual"][events["action"] == OOM].max(initial=0))
         return History(events[by_time], pools, Limits(most_available), count, by_time + 1)

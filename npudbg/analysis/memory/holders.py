@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npudbg.analysis.memory import totals
 from npudbg.analysis.memory.history import ALLOC, History, Pool, history_of
 from npudbg.analysis.structure import Scope, Structure, structure_of
 from npudbg.kernels.tensors import Array
@@ -16,6 +17,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID, Frame, Task
 
 GROUPINGS = ("line", "module", "operator")
+BEFORE_THE_PROFILE = "(before the profile began)"
 _NO_STACK = "(no stack was recorded)"
 _UNUSED = "(used by no task)"
 _NO_MODULE = "(outside any module)"
@@ -31,8 +33,9 @@ class Holder(NamedTuple):
 
 
 def pools_of(history: History, device: int | None) -> list[Pool]:
-    """Return a device's pools, without those that lie inside a block of another."""
-    return [pool for pool in history.pools if pool.device == device and not pool.is_nested]
+    """Return a device's pools, such that no byte counts twice."""
+    pools = history.pools_of(device)
+    return [pool for pool in pools if pool.name != "HAL"] or pools  # The driver's blocks hold a framework's pools.
 
 
 def held_blocks(history: History, pools: list[Pool], count: int) -> Array:
@@ -121,7 +124,11 @@ class Holders:
             user = self._first_user(block)
             return self.trace.plan_of(user).title if user else _UNUSED
         frames = self._frames(block)
-        return f"{frames[0].function} at {frames[0].site}" if frames else _NO_STACK
+        if frames:
+            return f"{frames[0].function} at {frames[0].site}"
+        # A profile's table has no name for what was allocated before it, and is freed within it.
+        is_first = self.history.time[block] == self.history.time[0] and not self.history.address[block]
+        return BEFORE_THE_PROFILE if is_first else _NO_STACK
 
     def _names(self, blocks: Array, grouping: str) -> list[str]:
         if grouping == "line":
@@ -151,9 +158,52 @@ def natural_grouping(history: History) -> str:
     return "line" if history.events["stack"].any() else "operator"
 
 
+def _with_earlier_ones(trace: Trace, device: int | None, holders: list[Holder], total: str) -> list[Holder]:
+    """Add what a profile's totals have beyond its allocations, which was allocated before it and outlives it."""
+    peaks = [
+        pool[total] or 0
+        for pool in totals.pools_at(trace, LAST_ID)
+        if pool["device"] == device and pool["name"] != "HAL"
+    ]
+    rest_bytes = max(peaks, default=0) - sum(holder.size_bytes for holder in holders)
+    if rest_bytes <= 1024 * sum(holder.blocks for holder in holders):  # The tables round their sizes.
+        return holders
+    by_name = {holder.name: holder for holder in holders}
+    known = by_name.get(BEFORE_THE_PROFILE, Holder(BEFORE_THE_PROFILE, 0, 0, 0))
+    by_name[BEFORE_THE_PROFILE] = known._replace(size_bytes=known.size_bytes + rest_bytes)
+    return sorted(by_name.values(), key=lambda holder: (-holder.size_bytes, holder.name))
+
+
+def _fullest_device(trace: Trace, history: History) -> int | None:
+    """Return the device with the highest peak. A profile's totals tell that better than its allocations do."""
+    device, _ = peak_of(history)
+    if device is None or any(pool.has_addresses for pool in history.pools):
+        return device
+    stated = [pool for pool in totals.pools_at(trace, LAST_ID) if pool["device"] is not None]
+    peaks = {
+        (pool["peak_allocated_bytes"] or 0, pool["device"]) for pool in stated if pools_of(history, pool["device"])
+    }
+    return int(max(peaks, default=(0, device))[1])
+
+
+def _holders(trace: Trace, grouping: str | None, is_at_peak: bool) -> list[Holder]:
+    history = history_of(trace)
+    if not history.pools:
+        return []
+    device = _fullest_device(trace, history)
+    pools = pools_of(history, device)
+    count = int(history.running_totals(pools)[0].argmax()) if is_at_peak else history.teardown
+    found = Holders(trace, history).of(held_blocks(history, pools, count), grouping or natural_grouping(history))
+    if any(pool.has_addresses for pool in history.pools):
+        return found
+    return _with_earlier_ones(trace, device, found, "peak_allocated_bytes" if is_at_peak else "allocated_bytes")
+
+
 def holders_at_peak(trace: Trace, grouping: str | None = None) -> list[Holder]:
     """Return what held the memory of the fullest device at its peak, largest first."""
-    history = history_of(trace)
-    device, count = peak_of(history)
-    blocks = held_blocks(history, pools_of(history, device), count)
-    return Holders(trace, history).of(blocks, grouping or natural_grouping(history))
+    return _holders(trace, grouping, is_at_peak=True)
+
+
+def holders_at_end(trace: Trace, grouping: str | None = None) -> list[Holder]:
+    """Return what still held the memory of that device just before teardown."""
+    return _holders(trace, grouping, is_at_peak=False)

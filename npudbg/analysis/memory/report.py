@@ -3,12 +3,14 @@
 from typing import Any
 
 from npudbg.analysis.logged_dumps import logged_failures
-from npudbg.analysis.memory import failures, totals, what_if
+from npudbg.analysis.memory import failures, holders, totals, what_if
 from npudbg.analysis.memory.history import History, history_of
+from npudbg.analysis.profile.summaries import Details, details_by_device
 from npudbg.chips.chip import MAX_MEMORY_BYTES
 from npudbg.errors import NpudbgError
 from npudbg.settings.policies import parse_policy
 from npudbg.text import counted, size
+from npudbg.trace.queries.links import ranks_by_device
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import LAST_ID
 
@@ -55,7 +57,24 @@ def _pools_of_a_profile(trace: Trace) -> dict[str, Any] | None:
     }
 
 
-def report(trace: Trace, policy: str | None = None, capacity: int | None = None) -> dict[str, Any]:
+def _holder_json(trace: Trace, holder: holders.Holder) -> dict[str, Any]:
+    """Its file and line are those that allocated its largest block."""
+    frame = trace.telling_frame(holder.stack_id) if holder.stack_id else None
+    place = {"file": frame.file if frame else None, "line": frame.line if frame else None}
+    return {"name": holder.name, "size_bytes": holder.size_bytes, "blocks": holder.blocks or None} | place
+
+
+def fullest_rank(trace: Trace) -> int:
+    """Return the rank of a folded job that had the most allocated."""
+    device, _ = max(
+        details_by_device(trace, None), key=lambda pair: pair[1].peak_bytes, default=(0, Details({}, {}, []))
+    )
+    return ranks_by_device(trace).get(device, device)
+
+
+def report(
+    trace: Trace, policy: str | None = None, capacity: int | None = None, grouping: str | None = None
+) -> dict[str, Any]:
     """Return what `memory --json` prints.
 
     `policy` is None for what was recorded, `all` for that with a comparison of allocators, or an allocator to replay.
@@ -78,6 +97,9 @@ def report(trace: Trace, policy: str | None = None, capacity: int | None = None)
     elif not any(pool.has_addresses for pool in recorded.pools):
         summed = _pools_of_a_profile(trace)
     result |= summed or _pools_with_addresses(trace, histories)
+    at_peak = holders.holders_at_peak(trace, grouping)
+    result["holders"] = [_holder_json(trace, holder) for holder in at_peak]
+    result["holders_at_end"] = [_holder_json(trace, holder) for holder in holders.holders_at_end(trace, grouping)]
     failed = [(history, index) for history in histories for index in failures.failed(history)]
     ooms = [failures.failure(trace, history, index, is_as_recorded) for history, index in failed[:MOST_FAILURES]]
     result["ooms"] = ooms + list(logged_failures(trace))

@@ -31,7 +31,8 @@ def pools_at(trace: Trace, time_ns: int) -> list[dict[str, Any]]:
         for key in ("allocated_bytes", "reserved_bytes"):
             pool[key] = queries.latest_sample(trace, ids.get(key), time_ns)
             pool[f"peak_{key}"] = queries.peak_sample(trace, ids.get(key))
-        pools.append(pool | dict.fromkeys(_UNKNOWN_KEYS))
+        if pool["peak_allocated_bytes"] or pool["peak_reserved_bytes"]:  # The profiler lists dozens that hold nothing.
+            pools.append(pool | dict.fromkeys(_UNKNOWN_KEYS))
     return pools
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.links import collectives_of
 from npudbg.analysis.predict import shapes_text
 from npudbg.analysis.profile import split
 from npudbg.analysis.profile.operators import Use
 from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, Mask, Schedule
 from npudbg.analysis.profile.split import Gaps, Split
+from npudbg.analysis.profile.stragglers import REMEDIES, Job, describe
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import peak_cycles
 from npudbg.chips.families import kind_of
@@ -150,36 +150,21 @@ def exposed_communication(facts: Facts) -> Iterator[Advice]:
         yield Advice("exposed-communication", evidence, remedy, task_id, exposed_ns)
 
 
-def _why_late(schedule: Schedule, late_device: int) -> str:
-    compute_ns = {device: schedule.of_kind(device, KERNEL).total for device in schedule.devices}
-    own_ns = compute_ns.pop(late_device, 0)
-    usual_ns = float(np.median(list(compute_ns.values()) or [0]))
-    ratio = own_ns / max(usual_ns, 1)
-    return f"Its kernels take {ratio:.1f} times as long as theirs." if 1.1 < ratio < 1e6 else "Its host is late."
-
-
-def slow_rank(facts: Facts) -> Iterator[Advice]:
-    """Name the device that causes at least two thirds of the waiting in collectives."""
-    schedule = facts.schedule
-    first_ns, last_ns = schedule.collective_range
-    shared = [collective for collective in collectives_of(schedule.trace) if len(collective.parts) > 1]
-    collectives = [collective for collective in shared if first_ns <= collective.start_ns <= last_ns]
-    waits_caused = Counter[int]()
-    for collective in collectives:
-        if collective.straggler is not None:
-            waits_caused[collective.straggler] += sum(part.wait_ns for part in collective.parts)
-    if not waits_caused:
-        return
-    [(device, wait_ns)] = waits_caused.most_common(1)
-    if 3 * wait_ns >= 2 * waits_caused.total():
-        times_last = sum(1 for collective in collectives if collective.straggler == device)
-        evidence = (
-            f"Device {device} comes last to {times_last:,} of {counted(len(collectives), 'collective')}. "
-            f"{_why_late(schedule, device)}"
-        )
-        remedy = "Even out the ranks' work, or check that card and its host thread."
-        kernels = (schedule.device == device) & (schedule.kind == KERNEL)
-        yield Advice("slow-rank", evidence, remedy, schedule.longest(kernels) if kernels.any() else None, wait_ns)
+def slow_ranks(schedule: Schedule, job: Job) -> list[Advice]:
+    """Return one piece of advice for each cause of slowness, on all the ranks that have it."""
+    found = []
+    for cause, remedy in REMEDIES.items():
+        if slow := [one for one in job.stragglers if one.cause == cause]:
+            evidence = describe(job, slow[0])
+            if len(slow) > 1:
+                cost = duration(sum(one.cost_ns for one in slow))
+                names = job.names([one.rank for one in slow]).capitalize()
+                evidence = f"{names} are slow, and together cost the others {cost}. {evidence}"
+            devices = [device for device in schedule.devices if job.number(device) == slow[0].rank]
+            kernels = np.isin(schedule.device, devices) & (schedule.kind == KERNEL)
+            task_id = schedule.longest(kernels) if kernels.any() else None
+            found.append(Advice("slow-rank", evidence, remedy, task_id, max(one.delay_ns for one in slow)))
+    return found
 
 
 def far_numa(facts: Facts) -> Iterator[Advice]:
@@ -315,7 +300,6 @@ _SCHEDULE_RULES = (
     pageable_copies,
     no_overlap,
     exposed_communication,
-    slow_rank,
     far_numa,
 )
 _KERNEL_RULES = (remote_die, idle_cores, unaligned_shapes, aicpu_operators, cast_layout_churn)

@@ -136,7 +136,7 @@ class Flames:
         self._paths = []
         for index in firsts.tolist():
             launch_id = int(schedule.launch[index])
-            is_piece = self._collectives[None] and trace.launch(launch_id).plan.name in operators.PIECES_OF_COLLECTIVES
+            is_piece = self._collectives[None] and operators.is_piece_of_a_collective(trace.launch(launch_id))
             around = scopes[scope_numbers[index]]
             self._paths.append(
                 {} if is_piece else _paths(trace, steps.structure, around, launch_id, int(stacks[index]))

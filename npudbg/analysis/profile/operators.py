@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.analysis.predict import shapes_text, work_in
-from npudbg.analysis.profile.schedule import Schedule
+from npudbg.analysis.profile.schedule import COLLECTIVE, Schedule
 from npudbg.chips.counters import PIPE_RATIO
 from npudbg.chips.workload import Work
 from npudbg.trace.queries import profile as queries
@@ -15,7 +15,6 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.rows import WORK_KINDS, Launch
 
 GROUPINGS = ("type", "shape", "line")
-PIECES_OF_COLLECTIVES = ("SDMA", "RDMA")
 _BOUND_NAMES = {"mac": "cube", "vec": "vector", "scalar": "scalar", "mte1": "L1 to L0"}
 _MOST_STACKS = 1 << 30
 _BUSY_SHARE = 0.4
@@ -120,11 +119,11 @@ def bound_by(pipes: dict[str, float], resource: str | None) -> str | None:
     return busiest if shares[busiest] >= _BUSY_SHARE else "latency"
 
 
-def _weighted_pipes(uses: Sequence[Use]) -> dict[str, float]:
+def _weighted_pipes(parts: Sequence[Use] | Sequence[Group]) -> dict[str, float]:
     busy_ns = Counter[str]()
-    for use in uses:
-        busy_ns.update({pipe: round(share * use.total_ns) for pipe, share in use.pipes.items()})
-    counted_ns = max(sum(use.total_ns for use in uses if use.pipes), 1)
+    for part in parts:
+        busy_ns.update({pipe: round(share * part.total_ns) for pipe, share in part.pipes.items()})
+    counted_ns = max(sum(part.total_ns for part in parts if part.pipes), 1)
     return {pipe: round(time_ns / counted_ns, 3) for pipe, time_ns in busy_ns.most_common()}
 
 
@@ -175,21 +174,42 @@ def _group_name(trace: Trace, use: Use, grouping: str) -> str:
     return title
 
 
+def is_piece_of_a_collective(launch: Launch) -> bool:
+    return launch.plan.name in ("SDMA", "RDMA") or "piece of" in launch.plan.attrs
+
+
+def merged(groups: Sequence[Group]) -> Group:
+    """Return one group for those of one name on several ranks. It has no task."""
+    pipes = _weighted_pipes(groups)
+    has_work = all(group.flops or group.moved_bytes for group in groups)
+    return groups[0]._replace(
+        runs=sum(group.runs for group in groups),
+        total_ns=sum(group.total_ns for group in groups),
+        longest_ns=max(group.longest_ns for group in groups),
+        task_id=None,
+        pipes=pipes,
+        bound=bound_by(pipes, groups[0].resource),
+        flops=sum(group.flops for group in groups) if has_work else 0,
+        moved_bytes=sum(group.moved_bytes for group in groups) if has_work else 0,
+    )
+
+
 def whole_collectives(schedule: Schedule) -> list[Group]:
     """Return a group for each kind of collective, if the tasks are only their pieces, which then do not count."""
-    found = queries.whole_collective_times(schedule.trace, *schedule.collective_range)
+    with_tasks = np.unique(schedule.device[schedule.kind == COLLECTIVE]).tolist()
+    found = queries.whole_collective_times(schedule.trace, *schedule.collective_range, with_tasks)
     return [_stated_group(stated, "link") for stated in found]
 
 
 def grouped(schedule: Schedule, uses: Sequence[Use], grouping: str) -> list[Group]:
     """Return the groups, longest total first. With no tasks, they are the rows of an imported op_statistic table."""
     trace = schedule.trace
-    if not uses:
-        return [_stated_group(stated, None) for stated in queries.stated_operator_times(trace)]
     collectives = whole_collectives(schedule)
+    if not uses:
+        return [_stated_group(stated, None) for stated in queries.stated_operator_times(trace)] or collectives
     members = defaultdict(list)
     for use in uses:
-        if not (collectives and use.launch.plan.name in PIECES_OF_COLLECTIVES):
+        if not (collectives and is_piece_of_a_collective(use.launch)):
             members[_group_name(trace, use, grouping)].append(use)
     groups = [_group(trace, name, own_uses) for name, own_uses in members.items()] + collectives
     return sorted(groups, key=lambda group: (-group.total_ns, group.name))

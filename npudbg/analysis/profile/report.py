@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.profile import advice, operators, split
+from npudbg.analysis.profile import advice, blocks, operators, split, stragglers, summaries
 from npudbg.analysis.profile.advice import Advice
+from npudbg.analysis.profile.blocks import Blocks
 from npudbg.analysis.profile.intervals import Intervals
 from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.path import critical_path
@@ -13,6 +14,8 @@ from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.profile.steps import Steps, StepTime
+from npudbg.analysis.profile.stragglers import Job, Straggler
+from npudbg.analysis.profile.summaries import Details
 from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
 from npudbg.text import duration
@@ -44,6 +47,7 @@ class Profile(NamedTuple):
     time: Split
     """The sum over the devices."""
     devices: dict[int, Split]
+    job: Job
     groups: dict[str, list[Group]]
     idle_by_cause: dict[str, int]
     gaps: list[Gap]
@@ -58,6 +62,7 @@ class Profile(NamedTuple):
     """All steps of the run, even where the rest is about one."""
     step: int | None
     """The number of the one step that the rest is about, if it is not about the whole run."""
+    blocks: list[Blocks]
 
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
@@ -109,38 +114,60 @@ def profile_of(trace: Trace, step: int | None = None) -> Profile:
     return profile_from(Steps(Schedule(trace)), step)
 
 
+def _details(schedule: Schedule, step: int | None, job: Job, gaps: split.Gaps, chip: Chip | None) -> Details:
+    if schedule.trace.is_folded:
+        return summaries.merged(schedule.trace, step, job)
+    uses = operators.uses_of(schedule)
+    has_operators = bool(uses) or step is None  # A table of totals by operator is about all steps together.
+    time = split.summed(job.times.by_device.values())
+    return Details(
+        groups={by: operators.grouped(schedule, uses, by) if has_operators else [] for by in operators.GROUPINGS},
+        idle_by_cause=_idle_by_cause(gaps),
+        advice=advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
+    )
+
+
 def profile_from(steps: Steps, step: int | None) -> Profile:
     schedule = steps.whole if step is None else steps.schedule_of(step)
     trace = schedule.trace
-    uses = operators.uses_of(schedule)
     named_chip = chip_of(trace)
     chip = named_chip or likely_chip(trace)
-    devices = {device: split.split_of(schedule, device) for device in schedule.devices}
-    if len(schedule.id):
-        span_ns = int(schedule.end.max() - schedule.start.min())
-    else:
-        devices = split.stated_by_device(trace, step) or devices
-        span_ns = max(map(sum, devices.values()), default=0)
-    time = split.summed(devices.values())
+    job = stragglers.job_of(schedule, split.times_of(schedule, step), step)
+    devices = job.times.by_device
+    longest_ns = max(map(sum, devices.values()), default=0)
     gaps = split.gaps_of(schedule)
     path = critical_path(schedule)
-    has_operators = bool(uses) or step is None  # A table of totals by operator is about all steps together.
+    details = _details(schedule, step, job, gaps, chip)
+    kernels = blocks.blocks_of(trace)
+    on_ranks = advice.slow_ranks(schedule, job)
+    # Slow ranks come first, since the rest is often only what they cause.
+    ordered = on_ranks + sorted([*details.advice, *blocks.advise(kernels)], key=lambda one: -one.saves_ns)
     return Profile(
         chip=chip,
         is_inferred=named_chip is None,
-        span_ns=span_ns,
-        time=time,
+        span_ns=int(schedule.end.max() - schedule.start.min()) if len(schedule.id) else longest_ns,
+        time=split.summed(devices.values()),
         devices=devices,
-        groups={by: operators.grouped(schedule, uses, by) if has_operators else [] for by in operators.GROUPINGS},
-        idle_by_cause=_idle_by_cause(gaps),
+        job=job,
+        groups=details.groups,
+        idle_by_cause=details.idle_by_cause,
         gaps=_longest_gaps(schedule, gaps),
         path=schedule.id[path],
         path_ns=_path_time(schedule, path),
-        advice=advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
+        advice=ordered,
         served=served(trace) if step is None else None,
         steps=steps.times,
         step=step,
+        blocks=kernels,
     )
+
+
+def untold_note(job: Job) -> str | None:
+    """Return what to say of the ranks of which the files have only the collectives."""
+    if not job.times.untold:
+        return None
+    who = job.names([job.number(device) for device in job.times.untold])
+    return f"For {who}, these files have no kernels and no step_trace_time.csv, so compute and idle time are unknown."
 
 
 def nothing_to_profile(profile: Profile) -> str | None:
@@ -171,17 +198,41 @@ def _step_json(step: StepTime) -> dict[str, Any]:
     return facts | step.time._asdict()
 
 
+def _split_json(time: Split, is_untold: bool) -> dict[str, int | None]:
+    return time._asdict() | dict.fromkeys(("compute_ns", "copy_ns", "idle_ns") if is_untold else ())
+
+
+def _device_json(job: Job, device: int) -> dict[str, Any]:
+    """A device that shares collectives with others is a rank, even if no process has told its number."""
+    rank = job.ranks.get(device, device if not job.ranks and device in job.waits.collectives else None)
+    waited_ns = job.waits.waited_ns[job.number(device)] if job.number(device) in job.waits.collectives else None
+    time = _split_json(job.times.by_device[device], device in job.times.untold)
+    return {"device": device, "rank": rank} | time | {"waited_ns": waited_ns}
+
+
+def _straggler_json(job: Job, straggler: Straggler) -> dict[str, Any]:
+    waiters = [(rank, wait_ns) for (rank, last), wait_ns in job.waits.between_ns.items() if last == straggler.rank]
+    facts = {key: value for key, value in straggler._asdict().items() if key != "evidence"}
+    waits = [{"rank": rank, "wait_ns": wait_ns} for rank, wait_ns in sorted(waiters)]
+    return facts | {"message": stragglers.describe(job, straggler), "waits": waits}
+
+
 def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> dict[str, Any]:
     """Return what `report --json` prints, with the first `most` of the groups and of the gaps."""
     total_ns = max(sum(group.total_ns for group in groups), 1)
+    job = profile.job
     return {
         "source": trace.meta.get("source"),
         "modelled": trace.meta.get("modelled"),
         "chip": profile.chip.name if profile.chip and not profile.is_inferred else None,
         "step": profile.step,
         "span_ns": profile.span_ns or None,
-        "time": profile.time._asdict() if profile.devices else None,
-        "devices": [{"device": device} | time._asdict() for device, time in profile.devices.items()],
+        "time": _split_json(profile.time, job.times.untold >= profile.devices.keys()) if profile.devices else None,
+        "devices": [_device_json(job, device) for device in profile.devices],
+        "slow_ranks": sorted(one.rank for one in job.stragglers),
+        "stragglers": [_straggler_json(job, one) for one in job.stragglers],
+        "note": untold_note(job),
+        "kernels": [blocks.as_json(kernel) for kernel in profile.blocks],
         "top_ops": [group._asdict() | {"share": group.total_ns / total_ns} for group in groups[:most]],
         "idle_by_cause": profile.idle_by_cause,
         "gaps": [gap._replace(start_ns=gap.start_ns + trace.origin_ns)._asdict() for gap in profile.gaps[:most]],

@@ -62,19 +62,53 @@ def summed(splits: Iterable[Split]) -> Split:
     return Split(*map(sum, zip(*splits, strict=True)))
 
 
+class Times(NamedTuple):
+    by_device: dict[int, Split]
+    untold: frozenset[int]
+    """The devices of which the files have only the collectives. Their compute and idle time are unknown, and 0 here."""
+
+
 def stated_splits(trace: Trace) -> dict[str | None, dict[int, Split]]:
-    """Return the splits of an imported step_trace_time table, by step and device. It counts copies as idle."""
+    """Return the splits of a folded job or of a step_trace_time table, by step and device. The table has no copies."""
     by_step: dict[str | None, dict[int, Split]] = {}
+    if trace.is_folded:
+        for number, device, *times in queries.folded_times(trace):
+            by_step.setdefault(None if number is None else str(number), {})[device] = Split(*(ns or 0 for ns in times))
+        return by_step
     for step, device, compute_ns, communication_ns, free_ns in queries.stated_step_times(trace):
         by_step.setdefault(step, {})[device] = Split(int(compute_ns), int(communication_ns), 0, int(free_ns))
     return by_step
 
 
-def stated_by_device(trace: Trace, step_number: int | None) -> dict[int, Split]:
-    """Return each device's stated split, for one step or summed over all."""
-    steps = [one for step, one in stated_splits(trace).items() if step_number is None or step == str(step_number)]
-    devices = sorted({device for step in steps for device in step})
-    return {device: summed(step[device] for step in steps if device in step) for device in devices}
+def _stated_by_device(trace: Trace, step_number: int | None) -> dict[int, Split]:
+    """Return each device's stated split, for one step or for all."""
+    stated = stated_splits(trace)
+    if step_number is not None or trace.is_folded:
+        return stated.get(None if step_number is None else str(step_number), {})
+    devices = {device for step in stated.values() for device in step}
+    return {device: summed(step[device] for step in stated.values() if device in step) for device in devices}
+
+
+def devices_with_own_tasks(schedule: Schedule) -> set[int]:
+    """Return the devices whose split follows from their tasks. An import may have only a device's collectives."""
+    if not schedule.trace.is_imported:
+        return set(schedule.devices)
+    return set(schedule.devices) & set(np.unique(schedule.device[schedule.kind != COLLECTIVE]).tolist())
+
+
+def times_of(schedule: Schedule, step: int | None) -> Times:
+    """Return each device's split: from its tasks, or else as the files state it."""
+    trace = schedule.trace
+    by_device = _stated_by_device(trace, step)
+    by_device |= {device: split_of(schedule, device) for device in devices_with_own_tasks(schedule)}
+    if trace.is_folded:
+        untold = {device for _, device, compute_ns, *_ in queries.folded_times(trace) if compute_ns is None}
+    else:
+        untold = set(schedule.devices) - set(by_device)
+        by_device |= {
+            device: Split(exposed_communication_ns=schedule.of_kind(device, COLLECTIVE).total) for device in untold
+        }
+    return Times(dict(sorted(by_device.items())), frozenset(untold))
 
 
 class Gaps(NamedTuple):
@@ -153,7 +187,7 @@ def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
 def gaps_of(schedule: Schedule) -> Gaps:
     """Return the gaps of all devices."""
     calls = _waiting_calls(schedule.trace)
-    by_device = [_gaps_on(schedule, device, calls) for device in schedule.devices] or [_NO_GAPS]
+    by_device = [_gaps_on(schedule, device, calls) for device in sorted(devices_with_own_tasks(schedule))] or [_NO_GAPS]
     if len(by_device) == 1:
         return by_device[0]
     return Gaps(*map(np.concatenate, zip(*by_device, strict=True)))

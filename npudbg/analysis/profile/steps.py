@@ -112,24 +112,30 @@ class Steps:
         return whole.part(indices, (first_ns, last_ns))
 
     @cached_property
-    def times(self) -> list[StepTime]:
-        trace = self.whole.trace
+    def by_device(self) -> dict[int, dict[int, Split]]:
+        """Each step's split on each device, by the step's number."""
+        stated = split.stated_splits(self.whole.trace)
         if not self.indices:
-            stated = split.stated_splits(trace)
-            means = {number: _mean(list(stated[str(number)].values())) for number in self._stated_numbers}
-            return _with_outliers([StepTime(number, time) for number, time in means.items()])
+            return {number: stated[str(number)] for number in self._stated_numbers}
+        with_tasks = split.devices_with_own_tasks(self.whole)
+        found = {
+            number: {device: time for device, time in stated.get(str(number), {}).items() if device not in with_tasks}
+            for number in self.indices
+        }
         step_of_task = np.full(len(self.whole.id), -1)
         for place, indices in enumerate(self.indices.values()):
             step_of_task[indices] = place
-        totals = np.zeros((len(self.indices), len(Split._fields)), np.int64)
-        device_counts = np.zeros(len(self.indices), np.int64)
-        for device in self.whole.devices:
+        numbers = list(self.indices)
+        for device in sorted(with_tasks):
             places, splits = self._splits_on(device, step_of_task)
-            totals[places] += splits
-            device_counts[places] += 1
-        rows = zip(self.indices, totals.tolist(), device_counts.tolist(), strict=True)
+            for place, row in zip(places.tolist(), splits.tolist(), strict=True):
+                found[numbers[place]][device] = Split(*row)
+        return {number: splits for number, splits in found.items() if splits}
+
+    @cached_property
+    def times(self) -> list[StepTime]:
         return _with_outliers(
-            [StepTime(number, Split(*(ns // count for ns in row))) for number, row, count in rows if count]
+            [StepTime(number, _mean(list(splits.values()))) for number, splits in self.by_device.items()]
         )
 
     def _splits_on(self, device: int, step_of_task: Numbers) -> tuple[Numbers, Numbers]:

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from npudbg.analysis.links import Aligned, Traffic, collectives_of
+from npudbg.analysis.links import Aligned, Traffic, aligned_collectives
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import counted, size
 from npudbg.trace.reader import Trace
@@ -17,7 +17,7 @@ from npudbg.tui.widgets.pane import TextPane
 
 
 def _read(trace: Trace) -> tuple[Traffic, list[Aligned]]:
-    return Traffic(trace), sorted(collectives_of(trace), key=lambda one: one.end_ns)
+    return Traffic(trace), sorted(aligned_collectives(trace), key=lambda one: one.end_ns)
 
 
 class TopologyView(View):

@@ -132,15 +132,19 @@ class Collectives(PickList):
     def row(self, index: int) -> Line:
         one = self.found[index]
         longest_ns = max(part.dur_ns for part in one.parts)
-        wait = duration(one.wait_ns) if len(one.parts) > 1 else ""
+        wait = duration(one.wait_ns) if len(one.parts) > 1 or one.absent else ""
         bandwidth = "" if one.bus_gbps is None else f"{one.bus_gbps:.1f}"
         last = "" if one.straggler is None else f"d{one.straggler}"
+        name = [(one.name, "")]
+        if one.absent:
+            last = "?" if one.absent[0].rank is None else f"r{one.absent[0].rank}"
+            name.append((f"  last: {one.absent[0]} (not profiled)", "accent"))
         right = [
             (f"{duration(longest_ns):>10}", ""),
             (f"{wait:>10}", "warn" if 10 * one.wait_ns > longest_ns else ""),
             (f"{bandwidth:>9}{last:>5}", ""),
         ]
-        return Line([(one.name, "")], right, Go(None, time_ns=one.end_ns))
+        return Line(name, right, Go(None, time_ns=one.end_ns))
 
 
 def rank_lines(one: Aligned, width: int) -> Iterator[Line]:
@@ -161,3 +165,8 @@ def rank_lines(one: Aligned, width: int) -> Iterator[Line]:
         if has_totals:
             right.append((f"  all {duration(part.dur_ns):>10}", "muted"))
         yield Line([(f"d{part.device:<4}", "strong" if is_last else ""), *bar], right, Go(None, time_ns=part.start_ns))
+    for absent in one.absent:
+        yield Line(
+            [(f"{absent} (not profiled)", "strong")],
+            [(f"{'last':>10}" + (" " * 16 if has_totals else ""), "accent strong")],
+        )
