@@ -4,6 +4,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from npudbg.analysis import summary
+from npudbg.analysis.compare_profiles import compare_profiles, is_a_profile
 from npudbg.analysis.work import work_of
 from npudbg.kernels.effects import only_rounding_apart
 from npudbg.trace.queries import comparison, totals
@@ -211,6 +212,12 @@ def diff(a: Trace, b: Trace, tolerance: float) -> dict[str, Any]:
         "span_ns": {"a": _span_ns(a), "b": _span_ns(b)},
         "peak_memory_bytes": {"a": peak_a, "b": peak_b},
     }
+    if is_a_profile(a) and is_a_profile(b):
+        result |= compare_profiles(a, b, tolerance)
+        if not result["kernels_differ"]:  # On a card, the tasks of two streams end in another order each time.
+            result["first_difference"] = None
+        keys = "findings_gone", "findings_new", "kernels_differ", "time_differs", "memory_differs"
+        return {"identical": not any(result[key] for key in keys)} | result
     results_differ = any(result[key] for key in ("findings_gone", "findings_new", "first_difference"))
     costs_differ = are_apart(peak_a, peak_b) or any(are_apart(row["a_ns"], row["b_ns"]) for row in operators)
     if a.is_imported or b.is_imported:  # Their tasks may have no operands to be paired by, and their waits are real.

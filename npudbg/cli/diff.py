@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from npudbg.cli.diff_profiles import print_profiles
 from npudbg.cli.inputs import open_trace
 from npudbg.cli.output import PATH, json_option, say, say_json
 from npudbg.cli.tables import print_table, shortened
@@ -55,7 +56,7 @@ def _print_unequal_runs(operators: list[dict[str, Any]]) -> None:
         )
 
 
-def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool) -> None:
+def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool, most: int) -> None:
     say(f"A: {a} ({result['source'][0]})\nB: {b} ({result['source'][1]})\n")
     for word, key in (("Gone", "findings_gone"), ("New", "findings_new")):
         for finding in result[key]:
@@ -63,6 +64,9 @@ def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool) -> None:
             if "process" in finding:
                 site += f" in process {finding['process']}"
             say(f"{word}: {finding['kind']} at {site}: {finding['message']}")
+    if "split" in result:
+        print_profiles(result, most)
+        return
     if first := result["first_difference"]:
         say(f"First difference: {first['message']}")
     elif not result["unread_traces"] and not has_import:
@@ -88,24 +92,31 @@ def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool) -> None:
 @click.argument("b", type=PATH)
 @click.option(
     "--tolerance",
+    "--threshold",
+    "tolerance",
     type=click.FloatRange(0),
-    default=0,
     metavar="PERCENT",
-    help="How far an operator's time or the peak memory may move without counting.",
+    help="How far an operator's time or the peak memory may move without counting. "
+    "For two profiles it is a share of the step, and 5 by default; otherwise 0.",
+)
+@click.option(
+    "--top", type=click.IntRange(1), default=12, show_default=True, help="How many operators of two profiles."
 )
 @json_option
-def command(a: Path, b: Path, tolerance: float, as_json: bool) -> int:
+def command(a: Path, b: Path, tolerance: float | None, top: int, as_json: bool) -> int:
     """Compare two traces: findings, outputs, time and memory.
 
     The exit status is 1 if they differ.
     """
     from npudbg.analysis.compare_jobs import diff_jobs
+    from npudbg.analysis.compare_profiles import USUAL_NOISE, is_a_profile
 
     with open_trace(a) as one, open_trace(b) as other:
-        result = diff_jobs(one, other, tolerance / 100)
+        usual = USUAL_NOISE if is_a_profile(one) and is_a_profile(other) else 0
+        result = diff_jobs(one, other, usual if tolerance is None else tolerance / 100)
         has_import = one.is_imported or other.is_imported
     if as_json:
         say_json(result)
     else:
-        _print(result, a, b, has_import)
+        _print(result, a, b, has_import, top)
     return 0 if result["identical"] else 1

@@ -1,6 +1,9 @@
 import json
+import os
 from pathlib import Path
 
+from corpus import needs_corpus, profile_folder
+from formats.job_profiles import write_job
 from support import ROOT, npudbg
 
 
@@ -42,8 +45,9 @@ def test_profiles_without_shapes_are_not_called_alike():
     a = write_profile("a.json", ["gemm", "relu", "fold" * 300])
     b = write_profile("b.json", ["gemm", "gemm", "gelu"])
     text = npudbg("diff", a, b, status=1).stdout
+    sentences = " ".join(text.split())
     assert "No kernel or copy differs" not in text
-    assert "Of 4 operators, 2 ran only in A, 1 only in B, and 1 more often in one than in the other." in text
+    assert "Of 4 operators, 2 ran only in A, 1 only in B, and 1 more often in one than in the other." in sentences
     assert max(map(len, text.splitlines())) < 200
     assert "Not compared in full" in npudbg("diff", a, a).stdout
 
@@ -62,3 +66,23 @@ def test_runs_without_values_are_not_said_to_have_equal_values():
     text = npudbg("diff", "times.db", "times.db").stdout
     assert "differs in its shapes or outcome." in text
     assert "were not compared" in text
+
+
+def test_two_profiles_lead_with_the_part_of_the_step_that_changed():
+    write_job("a", 2, steps=2, transit_us=lambda rank: 10_000, compute_us=lambda rank, step: 20_000)
+    write_job("b", 4, steps=4, transit_us=lambda rank: 50_000, compute_us=lambda rank, step: 20_000)
+    result = diff("a", "b", status=1)
+    changes = {row["part"]: row["change_ns"] for row in result["split"]}
+    assert changes == {"compute": 0, "exposed communication": 40_000_000, "idle": 25_000}
+    assert (result["operators"][0]["op_type"], result["operators"][0]["change_ns"]) == ("hcom_allReduce_", 40_000_000)
+    assert not result["kernels_differ"]
+    text = npudbg("diff", "--tolerance", 150, "a", "b", env=os.environ | {"COLUMNS": "60"}).stdout
+    assert text.index("exposed communication") < text.index("hcom_allReduce_")
+    assert max(map(len, text.splitlines())) <= 60
+
+
+@needs_corpus
+def test_the_noise_between_two_real_ranks_is_no_difference_unless_the_tolerance_says_so():
+    a, b = profile_folder("a_ascend_pt", "cnn-level1"), profile_folder("b_ascend_pt", "cnn-level1-rank1")
+    assert diff(a, b, status=0)["first_difference"] is None
+    assert diff("--tolerance", 1, a, b, status=1)["time_differs"]
