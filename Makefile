@@ -6,7 +6,7 @@ TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-llama-cpp test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
+.PHONY: demo test test-cluster test-llama-cpp test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
@@ -18,6 +18,11 @@ test: $(TORCH_READY)
 test-models: $(TORCH_READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[models]'
 	$(BIN)/pytest -s tests/downloads
+
+# These start a Dask scheduler and two workers on the loopback address.
+test-cluster: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[cluster]'
+	$(BIN)/pytest tests/on_dask
 
 # TensorFlow gets an environment of its own, which finds npudbg and its dependencies after its own packages.
 TENSORFLOW ?= build/tensorflow

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from support import NO_CORPUS, ROOT
 
-from npudbg.formats.convert import convert
 from npudbg.formats.inputs import find_sources
+from npudbg.loading.folding import import_job
+from npudbg.spreading import Workers
 from npudbg.trace.reader import Trace
 
 CORPUS = Path(os.environ.get("NPUDBG_CORPUS", ROOT.parent / "shared" / "corpus"))
@@ -34,7 +35,7 @@ def content(path):
 def imported(*paths):
     """Import files into a new trace in the test's own folder, and open it."""
     target = Path(f"imported-{len(list(Path().glob('imported-*')))}.db")
-    convert(find_sources(list(map(Path, paths))), target, "test", lambda _: None)
+    import_job(find_sources(list(map(Path, paths))), target, "test", lambda _: None, Workers(1))
     return Trace(target)
 
 

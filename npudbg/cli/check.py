@@ -14,7 +14,7 @@ import click
 from npudbg.analysis import caveats, findings
 from npudbg.analysis.findings import Found, Suppression
 from npudbg.analysis.workers import workers_of
-from npudbg.cli.inputs import open_trace
+from npudbg.cli.inputs import open_trace, workers_options
 from npudbg.cli.output import ProgressLine, json_option, note, say, say_json
 from npudbg.cli.run_options import PROGRAM_SETTINGS, given_run_options, runs_a_program
 from npudbg.errors import NpudbgError
@@ -22,6 +22,7 @@ from npudbg.formats.detect import kind_of
 from npudbg.formats.files import Source
 from npudbg.runner.programs import is_command
 from npudbg.settings.options import Options
+from npudbg.spreading import Workers, workers_at
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
 
@@ -76,6 +77,7 @@ def _explore(
     wanted: int,
     rules: Sequence[Suppression],
     command_for: Callable[[int], str],
+    workers: Workers,
 ) -> tuple[dict[str, Any], list[Found]]:
     """Try other schedules. Return the exploration's result, and the findings that only those schedules have."""
     from npudbg.replay.explore import explore
@@ -88,7 +90,7 @@ def _explore(
             if not sys.stderr.isatty() and done % 10 == 0:
                 note(text)
 
-        result, new = explore(trace, printed, attempt, wanted, rules, progress)
+        result, new = explore(trace, printed, attempt, wanted, rules, progress, workers)
     for row in result["changed"]:
         row["command"] = command_for(row["seed"])
     return result, new
@@ -149,6 +151,7 @@ def _check_sarif_target(target: str, force: bool) -> None:
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--suppress", metavar="KIND[:FILE][:LINE]", multiple=True, help="Leave these out. May be repeated.")
 @click.option("--sarif", metavar="FILE", help="Write the findings as SARIF; - is stdout.")
+@workers_options
 @json_option
 @runs_a_program
 def command(program: str, arguments: tuple[str, ...], **given: Any) -> int:
@@ -208,14 +211,18 @@ def _check(
     strict: bool,
     suppress: tuple[str, ...],
     sarif: str | None,
+    cluster: str | None,
+    worker_count: int | None,
     as_json: bool,
 ) -> int:
     """Check a program or a trace, print the result, and return the exit status."""
-    from npudbg.replay.explore import replay_trace, run_program
+    from npudbg.replay.explore import ReplayTrace, RunProgram
 
     rules = [findings.parse_suppression(text) for text in suppress]
     if as_json and sarif == "-":
         raise click.UsageError("--json and --sarif - cannot share stdout.")
+    if cluster and not explore:
+        raise click.UsageError("--cluster goes with --explore.")
     if sarif:
         _check_sarif_target(sarif, force)
     with ExitStack() as stack:
@@ -230,13 +237,18 @@ def _check(
         exploration = None
         if explore:
             trace.require_recorded("--explore")
-            attempt = replay_trace(trace) if is_trace else run_program(program, arguments, options)
+            attempt = (
+                ReplayTrace(trace.path.absolute()) if is_trace else RunProgram(program, arguments, options, Path.cwd())
+            )
             words = ["replay"] if is_trace else ["run", *given_run_options(leave_out=("seed", "output", "force"))]
 
             def command_for(seed: int) -> str:
                 return join(["npudbg", *words, "--seed", str(seed), program, *arguments])
 
-            exploration, found_by_exploring = _explore(trace, printed, attempt, explore, rules, command_for)
+            with workers_at(cluster, worker_count) as workers:
+                exploration, found_by_exploring = _explore(
+                    trace, printed, attempt, explore, rules, command_for, workers
+                )
             found += found_by_exploring
         doubts = caveats.caveats_of(trace)
         result = {

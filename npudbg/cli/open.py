@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from npudbg.cli.inputs import open_trace
+from npudbg.cli.inputs import open_trace, rank_option
 from npudbg.cli.output import PATH
 from npudbg.cli.session import batch_options, check_mode, drive
 from npudbg.debugger.language import Debugger
@@ -23,8 +23,9 @@ def _is_trace(path: Path) -> bool:
 
 @click.command("open")
 @batch_options
+@rank_option
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
-def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_json: bool) -> None:
+def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_json: bool, rank: int | None) -> None:
     """Step through a trace, or files from a card, in the interface, or with commands.
 
     Two traces open side by side.
@@ -32,7 +33,7 @@ def command(paths: tuple[Path, ...], batch: bool, lines: tuple[str, ...], as_jso
     if len(paths) == 2 and all(map(_is_trace, paths)):
         lines = (f"compare {paths[1]}", *lines)
         paths = paths[:1]
-    trace = open_trace(*paths)
+    trace = open_trace(*paths, rank=rank)
     check_mode(batch, lines, as_json)
     try:
         drive(Debugger(trace, interactive=not batch), batch, lines, as_json)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from npudbg.analysis import result_files
-from npudbg.cli.inputs import trace_path
+from npudbg.cli.inputs import rank_option, trace_path
 from npudbg.cli.output import PATH, is_json_strict, json_option, with_finite_numbers
 from npudbg.cli.tables import print_rows
 from npudbg.trace import opening, query
@@ -37,15 +37,16 @@ def _print_table(names: list[str], first_rows: list[tuple[object, ...]], later_r
 @click.argument("path", type=PATH)
 @click.argument("sql")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@rank_option
 @json_option
-def command(path: Path, sql: str, as_csv: bool, as_json: bool) -> None:
+def command(path: Path, sql: str, as_csv: bool, rank: int | None, as_json: bool) -> None:
     """Run read-only SQL on a trace.
 
     The main views are meta, tasks, api_calls, pmc_samples, memory_events, errors and findings.
     """
     if as_csv and as_json:
         raise click.UsageError("Choose one of --csv and --json.")
-    with closing(opening.connect(trace_path(path))) as db:
+    with closing(opening.connect(trace_path(path, rank=rank))) as db:
         query.forbid_changes(db)
         names, cursor = query.execute(db, sql)
         with query.explained():

@@ -6,6 +6,7 @@ An import is kept as KEY.db. A trace that came packed is kept under its own name
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from npudbg import __version__
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.folders import cache_folder, scratch_folder
 from npudbg.formats.files import PIECE_BYTES, Progress, Source
-from npudbg.formats.inputs import sources_in_folder
+from npudbg.formats.inputs import ARCHIVE_KINDS, sources_in_folder
 from npudbg.formats.workspace import workspace
+from npudbg.spreading import Workers, in_batches
 from npudbg.trace import definitions, opening
 from npudbg.trace.format import FORMAT_VERSION
 from npudbg.trace.migrated_copies import is_large_and_untouched
@@ -36,21 +38,41 @@ def _folder() -> Path:
     return scratch_folder()
 
 
-def _key(sources: list[Source], title: str, progress: Progress) -> str:
+def _hash_of(paths: Sequence[Path], progress: Progress = lambda _: None) -> bytes:
+    hasher = xxhash.xxh3_128()
+    for path in paths:
+        for part in (path, Path(f"{path}-wal")):
+            with suppress(OSError), part.open("rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    hasher.update(piece)
+                    progress("looking for an earlier import")
+        hasher.update(b"\0")
+    return hasher.digest()
+
+
+def _key(sources: list[Source], title: str, progress: Progress, workers: Workers, all_tasks: bool) -> str:
     """Return a hash of all that decides the result. Names count too: they tell ranks apart, and a dump's task."""
-    top = Path(os.path.commonpath([source.path.absolute().parent for source in sources]))
+    folders = {source.path.absolute().parent for source in sources}
+    top = Path(os.path.commonpath(list(folders)))
     versions = __version__, IMPORTER_VERSION, FORMAT_VERSION, definitions.fingerprints_of(FORMAT_VERSION)
-    hasher = xxhash.xxh3_128(os.fsencode(f"{versions} {title}"))
+    # The trace of a job refers to its ranks' files, so it holds only for them where they are.
+    places = [
+        top if len(folders) > 2 else None,
+        *(one.path.absolute() for one in sources if one.kind in ARCHIVE_KINDS and not all_tasks),
+    ]
+    hasher = xxhash.xxh3_128(os.fsencode(f"{versions} {title} {places} {all_tasks}"))
     for source in sources:
         path = source.path.absolute()
         # The two folders above a dump tell its device.
         name = Path(*path.parts[-3:]) if source.kind == "dump" else path.relative_to(top)
         hasher.update(os.fsencode(f"\0{name}\0{source.kind}\0{source.reason}\0"))
-        for part in (path, Path(f"{path}-wal")) if source.is_read else ():
-            with suppress(OSError), part.open("rb") as file:
-                while piece := file.read(PIECE_BYTES):
-                    hasher.update(piece)
-                    progress("looking for an earlier import")
+    batches = in_batches([source.path.absolute() for source in sources if source.is_read])
+    if len(batches) == 1:
+        hasher.update(_hash_of(batches[0], progress))
+        return hasher.hexdigest()
+    for digest in workers.map(_hash_of, batches, needs=[top]):
+        hasher.update(digest)
+        progress("looking for an earlier import")
     return hasher.hexdigest()
 
 
@@ -122,10 +144,12 @@ def _keep_trace(source: Source, staged: Path, entry: Path) -> Path:
     return entry / path.name
 
 
-def cached_trace(sources: list[Source], title: str, progress: Progress) -> Path:
+def cached_trace(
+    sources: list[Source], title: str, progress: Progress, workers: Workers, all_tasks: bool = False
+) -> Path:
     """Return the path of the trace for these sources, and make it first if the cache has no sound one."""
     folder = _folder()
-    key = _key(sources, title, progress)
+    key = _key(sources, title, progress, workers, all_tasks)
     as_import = folder / f"{key}.db"
     as_unpacked = folder / key
     if path := _sound_trace_in(as_import) or _sound_trace_in(as_unpacked):
@@ -139,9 +163,9 @@ def cached_trace(sources: list[Source], title: str, progress: Progress) -> Path:
             path = _keep_trace(trace, work / "kept", as_unpacked)
             _evict(folder, as_unpacked)
             return path
-        from npudbg.formats.convert import convert
+        from npudbg.loading.folding import import_job
 
-        convert(sources, as_import, title, progress)
+        import_job(sources, as_import, title, progress, workers, all_tasks)
     _mark_as_used(as_import)
     _evict(folder, as_import)
     return as_import

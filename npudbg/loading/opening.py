@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from npudbg.formats.files import Progress, Source
+from npudbg.spreading import Workers
 from npudbg.text import listed
 from npudbg.trace.opening import prepare
 from npudbg.trace.queries import imports
@@ -19,18 +20,19 @@ def title_of(path: Path) -> str:
 
 
 def prepared_trace(
-    sources: list[Source], title: str, progress: Progress, may_stay: bool = True
+    sources: list[Source], title: str, progress: Progress, may_stay: bool = True, workers: Workers | None = None
 ) -> tuple[Path, list[str]]:
     """Return the path of a trace for the sources, and all that the user should be told about it.
 
-    An unpacked trace is opened where it is, if it `may_stay` there. Anything else goes through the cache.
+    An unpacked trace is opened where it is, if it `may_stay` there. Anything else goes through the cache. Files that
+    may not stay are not there when a rank is opened, so a job of them is not folded.
     """
     if may_stay and len(sources) == 1 and sources[0].kind == "trace" and not sources[0].compression:
         path = sources[0].path
     else:
         from npudbg.loading.cache import cached_trace
 
-        path = cached_trace(sources, title, progress)
+        path = cached_trace(sources, title, progress, workers or Workers(), all_tasks=not may_stay)
     doubts = prepare(path, lambda text: progress(f"migrating, {text}"))
     with Trace(path) as trace:
         return path, doubts + notices(trace)
@@ -58,4 +60,7 @@ def notices(trace: Trace) -> list[str]:
         sentences.append(
             f"Left out: {listed([f'{amount:,} {text}' for text, amount in parts_left_out.most_common()])}."
         )
+    if trace.is_folded:
+        ranks = trace.meta["folded_ranks"]
+        sentences.append(f"This trace has the summaries and collectives of {ranks} ranks. --rank N loads one's tasks.")
     return sentences

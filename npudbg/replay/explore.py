@@ -1,8 +1,11 @@
 """Runs a program, or replays a trace, under other seeds, and tells which of them change the outcome."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir
+from functools import lru_cache, partial
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +19,14 @@ from npudbg.replay.replaying import play
 from npudbg.replay.script import Script
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options
+from npudbg.spreading import Workers
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.run_options import options_of
 
 _SEEDS_CONSIDERED = 40
+_CHANGES_CONFIRMED = 3
 _ORDER_KINDS = ("stream-race", "host-race", "use-after-free")
-Attempt = Callable[[int, Path], bytes | None]
-"""Records a run under a seed into a file, and returns what it printed."""
 
 
 class Outcome(NamedTuple):
@@ -42,27 +45,65 @@ def outcome_of(trace: Trace, printed: bytes | None) -> Outcome:
     return Outcome(printed, frozenset(digests), codes, findings.deadlock(trace) is not None, exit_code)
 
 
-def run_program(program: str, arguments: Sequence[str], options: Options) -> Attempt:
-    def attempt(seed: int, path: Path) -> bytes:
-        with tempfile.TemporaryFile() as printed:
+class RunProgram(NamedTuple):
+    """An attempt that runs the program again."""
+
+    program: str
+    arguments: Sequence[str]
+    options: Options
+    folder: Path
+
+    @property
+    def needs(self) -> list[Path]:
+        program = self.folder / self.program
+        return [program if program.exists() else self.folder]
+
+    def record(self, seed: int, path: Path) -> bytes | None:
+        """Record a run under a seed into a file, and return what it printed."""
+        with chdir(self.folder), tempfile.TemporaryFile() as printed:
             quiet = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": subprocess.DEVNULL}
-            run = Run(program, arguments, structs.replace(options, seed=seed), path, True, None, None, **quiet)
+            options = structs.replace(self.options, seed=seed)
+            run = Run(self.program, self.arguments, options, path, True, None, None, **quiet)
             run.wait()
             if run.was_stopped:
                 raise KeyboardInterrupt
             printed.seek(0)
             return printed.read()
 
-    return attempt
+
+@lru_cache(1)
+def _script_of(path: Path, _process_id: int) -> tuple[Trace, Script]:
+    """Each process opens the trace for itself, and once."""
+    trace = Trace(path)
+    return trace, Script.of(trace)
 
 
-def replay_trace(trace: Trace) -> Attempt:
-    script = Script.of(trace)
+class ReplayTrace(NamedTuple):
+    """An attempt that replays a trace."""
 
-    def attempt(seed: int, path: Path) -> None:
+    path: Path
+
+    @property
+    def needs(self) -> list[Path]:
+        return [self.path]
+
+    def record(self, seed: int, path: Path) -> bytes | None:
+        trace, script = _script_of(self.path, os.getpid())
         play(trace, script, structs.replace(options_of(trace), seed=seed), path, True, carries_findings=True)
+        return None
 
-    return attempt
+
+Attempt = RunProgram | ReplayTrace
+
+
+def _try_seed(attempt: Attempt, rules: Sequence[Suppression], seed: int) -> tuple[Outcome, list[Found]]:
+    """Return the outcome under a seed, and its error findings."""
+    with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
+        path = Path(folder, "explored.db")
+        printed = attempt.record(seed, path)
+        with Trace(path) as trace:
+            found = [findings.describe(trace, finding) for finding in findings.shown(trace, rules)]
+            return outcome_of(trace, printed), [one for one in found if one["severity"] == "error"]
 
 
 def _unordered_pairs(trace: Trace) -> Iterator[tuple[int | None, int | None, int]]:
@@ -132,6 +173,7 @@ def explore(
     wanted: int,
     rules: Sequence[Suppression],
     progress: Callable[[int, int], object],
+    workers: Workers,
 ) -> tuple[dict[str, Any], list[Found]]:
     """Try other seeds. Return what changed, and the error findings that only those seeds gave."""
     base = outcome_of(trace, printed)
@@ -139,22 +181,38 @@ def explore(
     new = []
     changed: list[dict[str, Any]] = []
     known = {_identity(findings.describe(trace, finding)) for finding in trace.findings()}
-    with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
-        path = Path(folder, "explored.db")
-        output = attempt(options_of(trace).seed, path)  # What differs with no other seed is not the schedule's doing.
-        with Trace(path) as again:
-            control = outcome_of(again, output)
-        names = ("exit_code", "downloads", "printed")
-        comparable = [name for name in names if getattr(base, name) == getattr(control, name)]
-        for done, seed in enumerate(seeds):
-            progress(done, len(changed))
-            output = attempt(seed, path)
-            with Trace(path) as other:
-                if changes := _changes(base, outcome_of(other, output), comparable):
-                    changed.append({"seed": seed, "changes": list(changes), "message": ", ".join(changes.values())})
-                for found in (findings.describe(other, finding) for finding in findings.shown(other, rules)):
-                    if _identity(found) not in known and found["severity"] == "error":
-                        known.add(_identity(found))
-                        new.append(found | {"seed": seed})
+    try_seed = partial(_try_seed, attempt, rules)
+
+    def alone(seed: int) -> tuple[Outcome, list[Found]]:
+        [result] = workers.map(try_seed, [seed], attempt.needs, alone=True)
+        return result
+
+    control, _ = alone(options_of(trace).seed)  # What differs with no other seed is not the schedule's doing.
+    names = ("exit_code", "downloads", "printed")
+    comparable = [name for name in names if getattr(base, name) == getattr(control, name)]
+    results = []
+    changed_count = 0
+    progress(0, 0)
+    for result in workers.map(try_seed, seeds, attempt.needs, alone=True):
+        results.append(result)
+        changed_count += bool(_changes(base, result[0], comparable))
+        if len(results) < len(seeds):
+            progress(len(results), changed_count)
+    # Copies of a program that run side by side can spoil each other's files and ports. So a change is tried again
+    # alone, until a few in a row have held.
+    may_collide = isinstance(attempt, RunProgram) and min(workers.count, len(seeds)) > 1
+    to_confirm = _CHANGES_CONFIRMED if may_collide else 0
+    for seed, (outcome, errors) in zip(seeds, results, strict=True):
+        if to_confirm and _changes(base, outcome, comparable):
+            side_by_side = outcome
+            outcome, errors = alone(seed)
+            has_held = _changes(base, outcome, comparable) == _changes(base, side_by_side, comparable)
+            to_confirm = to_confirm - 1 if has_held else len(seeds)
+        if changes := _changes(base, outcome, comparable):
+            changed.append({"seed": seed, "changes": list(changes), "message": ", ".join(changes.values())})
+        for found in errors:
+            if _identity(found) not in known:
+                known.add(_identity(found))
+                new.append(found | {"seed": seed})
     changed.sort(key=lambda row: (row["changes"] == ["printed"], row["seed"]))
     return {"seeds": seeds, "changed": changed, "not_comparable": [n for n in names if n not in comparable]}, new
