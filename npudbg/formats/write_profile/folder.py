@@ -30,7 +30,7 @@ def write_timeline(profile: Profile, path: Path) -> None:
 def write_memory_timeline(profile: Profile, path: Path, device: int) -> None:
     states = [state for state in host_tables.memory_states(profile) if state.event.device == device]
     times = [state.event.time_ns // 1000 for state in states]
-    sizes = [[*[0] * _KNOWN_CATEGORIES, state.event.allocated_bytes] for state in states]
+    sizes = [[*[0] * _KNOWN_CATEGORIES, state.totals[0]] for state in states]
     with (gzip.open if path.suffix == ".gz" else open)(path, "wt", encoding="utf-8") as file:
         json.dump([times, sizes], file)
 

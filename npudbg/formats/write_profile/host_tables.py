@@ -114,18 +114,19 @@ def write_stacks(profile: Profile, path: Path, of_device: bool) -> None:
 
 
 def memory_states(profile: Profile) -> Iterator[MemoryState]:
-    sums: dict[int, Counter[int]] = {}
+    sums: dict[int, Counter[tuple[bool, int]]] = {}
     for event in exports.block_events(profile.trace):
         if event.device not in sums:
             sums[event.device] = Counter(
                 exports.bytes_by_action_before(profile.trace, event.device, profile.trace.start_ns)
             )
         total = sums[event.device]
-        total[event.action] += event.actual_bytes
-        reserved_bytes = total[MemoryAction.RESERVE] - total[MemoryAction.RELEASE]
-        active_bytes = total[MemoryAction.ALLOC] - total[MemoryAction.FREE]
-        if event.allocation_id is not None:
-            yield MemoryState(event, (event.allocated_bytes, reserved_bytes, active_bytes))
+        total[event.is_cached, event.action] += event.actual_bytes
+        if event.is_cached and event.allocation_id is not None:
+            others_bytes = total[False, MemoryAction.ALLOC] - total[False, MemoryAction.FREE]
+            reserved_bytes = total[True, MemoryAction.RESERVE] - total[True, MemoryAction.RELEASE]
+            active_bytes = total[True, MemoryAction.ALLOC] - total[True, MemoryAction.FREE]
+            yield MemoryState(event, (event.allocated_bytes - others_bytes, reserved_bytes, active_bytes))
 
 
 def _lifetime(states: dict[int, MemoryState]) -> list[object]:

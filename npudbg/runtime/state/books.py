@@ -145,6 +145,7 @@ class Books:
         if size_bytes >= 1 << 60:
             return "NPU out of memory. Tried to allocate more than 1EB memory."
         allocator = self.share.main.allocator
+        allocated_bytes = self._tally.nested()["allocated_bytes"]["all"]["current"]
         total_bytes = self.cluster.chip.memory.size_bytes
         allowed = ""
         if isinstance(allocator, Caching):
@@ -153,7 +154,7 @@ class Books:
                 allowed = f"{_size(allocator.allowed)} allowed; "
         return (
             f"NPU out of memory. Tried to allocate {_size(size_bytes)} (NPU {self.share.number}; "
-            f"{_size(total_bytes)} total capacity; {_size(self.device.allocated_bytes)} already allocated; "
+            f"{_size(total_bytes)} total capacity; {_size(allocated_bytes)} already allocated; "
             f"{_size(allocator.allocated_bytes)} current active; {_size(self.free_bytes)} free; {allowed}"
             f"{_size(self.reserved_bytes)} reserved in total by PyTorch). `npudbg memory` gives the cause."
         )

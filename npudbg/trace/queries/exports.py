@@ -6,6 +6,7 @@ from typing import NamedTuple
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call, Span, Task
 
+_IS_CACHED = "pool_id IN (SELECT id FROM _pool WHERE name LIKE 'caching%' OR name LIKE 'expandable%')"
 _COMPUTING_LAUNCHES = """SELECT l.id FROM _launch l JOIN _plan p ON p.id = l.plan_id
                          WHERE kind IN ('kernel', 'collective')"""
 
@@ -92,6 +93,8 @@ class BlockEvent(NamedTuple):
     time_ns: int
     device: int
     action: int
+    is_cached: bool
+    """Whether it is of a framework's allocator."""
     allocation_id: int | None
     actual_bytes: int
     allocated_bytes: int
@@ -114,13 +117,15 @@ def link_totals(trace: Trace) -> list[tuple[int, int, int, int]]:
 
 
 def block_events(trace: Trace) -> Iterator[BlockEvent]:
-    sql = """SELECT e.time_ns, e.device, action, allocation_id, e.actual_bytes, allocated_bytes, stream_key, n.text
-             FROM _memory_event e LEFT JOIN _allocation a ON a.id = e.allocation_id
-             LEFT JOIN main._call c ON c.id = a.alloc_call_id LEFT JOIN _name n ON n.id = c.name_id ORDER BY e.id"""
+    sql = f"""SELECT e.time_ns, e.device, action, {_IS_CACHED}, allocation_id, e.actual_bytes, allocated_bytes,
+                     stream_key, n.text
+              FROM _memory_event e LEFT JOIN _allocation a ON a.id = e.allocation_id
+              LEFT JOIN main._call c ON c.id = a.alloc_call_id LEFT JOIN _name n ON n.id = c.name_id ORDER BY e.id"""
     return map(BlockEvent._make, trace.rows(sql))
 
 
-def bytes_by_action_before(trace: Trace, device: int, time_ns: int) -> dict[int, int]:
-    """Return the sum of the sizes of a device's earlier memory events, for each action."""
-    sql = "SELECT action, sum(actual_bytes) FROM main._memory_event WHERE device = ? AND time_ns < ? GROUP BY 1"
-    return dict(trace.rows(sql, (device, time_ns)))
+def bytes_by_action_before(trace: Trace, device: int, time_ns: int) -> dict[tuple[bool, int], int]:
+    """Return the summed sizes of a device's earlier memory events, by whether their pool caches and by action."""
+    sql = f"""SELECT {_IS_CACHED}, action, sum(actual_bytes) FROM main._memory_event
+              WHERE device = ? AND time_ns < ? GROUP BY 1, 2"""
+    return {(is_cached, action): total for is_cached, action, total in trace.rows(sql, (device, time_ns))}
