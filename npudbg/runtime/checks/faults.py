@@ -36,13 +36,18 @@ def device_fault(findings: Findings, fault: Fault) -> None:
     task = fault.task
     if "ended_process" in fault.details:
         return  # The finding about that process says who was waiting for it.
+    if "hung" in fault.details and findings.has("collective-mismatch"):
+        return  # The timeout only follows from that.
     if "on_host" in fault.details:
         _tell_own_limit(findings, task)
     elif finding := findings.first(_kind_of(fault), task.stack_id, task.code):
         summary = f"{fault.message}. Launched at {at(task.stack_id)}, it gives {task.code} ({meaning(task.code)})."
         shows = "shows who wrote the bad index" if "valid" in fault.details else "has the details"
+        advice = f"`npudbg dump` {shows}."
+        if "late_rank" in fault.details:
+            advice = f"Find what holds up rank {fault.details['late_rank']}, or raise the group's timeout."
         is_error = "injected" not in fault.details and task.code != Code.SUSPECT_REMOTE_ERROR
-        finding.tell(sentence(summary), f"`npudbg dump` {shows}.", [_fault_site(task)], is_error)
+        finding.tell(sentence(summary), advice, [_fault_site(task)], is_error)
 
 
 def unseen_faults(cluster: Cluster) -> None:

@@ -63,7 +63,7 @@ class Mismatches:
         self._causes: dict[Finding, tuple[str, Sequence[Site]]] = {}
         """The findings that ended a rank, as they stood before the waiting ranks were added."""
         self._out_of_step: dict[Communicator, CollectiveInstance] = {}
-        """The collective since which a framework's ranks have made each call from different lines."""
+        """The first collective that a framework's ranks have called from different lines."""
 
     def on_change(self, instance: CollectiveInstance) -> None:
         purposes = {call.purpose for call in instance.calls.values() if call.op_type != INIT}
@@ -82,11 +82,15 @@ class Mismatches:
                 self._look_for_cycle(instance, self._head_of)
 
     def _note_lines(self, instance: CollectiveInstance) -> None:
-        if instance.communicator.title and instance.number and not instance.is_pairwise:
-            if len({task.stack_id for task in instance.tasks.values()}) > 1:
-                self._out_of_step.setdefault(instance.communicator, instance)
-            else:
-                self._out_of_step.pop(instance.communicator, None)
+        """Note calls that match by chance. Barriers and calls with a root are often written once for each role."""
+        call = instance.calls[instance.ranks[0]]
+        is_symmetric = call.root is None and not call.purpose
+        if (
+            instance.communicator.title
+            and is_symmetric
+            and len({task.stack_id for task in instance.tasks.values()}) > 1
+        ):
+            self._out_of_step.setdefault(instance.communicator, instance)
 
     def on_wait(self, instance: CollectiveInstance) -> None:
         communicator = instance.communicator
@@ -148,7 +152,9 @@ class Mismatches:
         missing = [rank for rank in instance.ranks if rank not in instance.calls]
         what = f"{_shown(instance.communicator, missing)} never {'calls' if len(missing) == 1 else 'call'}"
         advice = "Make every rank reach this call: look for a branch, an early return or a loop of another length."
-        if any(self._waiting_in(instance.communicator, rank) for rank in missing) and instance.communicator.title:
+        if instance.is_pairwise and instance.communicator.title:
+            advice = "Give every send its receive, and let one side of each pair receive first."
+        elif any(self._waiting_in(instance.communicator, rank) for rank in missing) and instance.communicator.title:
             advice = "Make every rank reach this call, and use the groups in one order on all ranks."
         self._tell(instance, what, advice, instance.ranks)
 
@@ -236,7 +242,8 @@ class Mismatches:
             line = f"  {title:<{max(map(len, titles))}}  {doing.text}"
             if doing.stack_id:
                 line += f"{doing.before_line} {at(doing.stack_id)}"
-                task = instance.tasks.get(ranks[0])
+                waiting = self._waiting_in(instance.communicator, ranks[0])
+                task = instance.tasks.get(ranks[0], waiting[0] if waiting else None)
                 sites.append(Site("rank", doing.stack_id, title.partition(" ")[2], task.id if task else None))
             lines.append(line)
         return lines, sites
@@ -252,7 +259,10 @@ class Mismatches:
         if earlier and earlier is not instance and not instance.is_pairwise:
             calls = {rank: _Doing(str(earlier.calls[rank]), earlier.tasks[rank].stack_id) for rank in earlier.ranks}
             more_lines, more_sites = self._side_by_side(earlier, calls)
-            lines += [f"The ranks have called from different lines since collective {earlier.number}:", *more_lines]
+            lines += [
+                f"They may have been out of step since collective {earlier.number}, called from different lines:",
+                *more_lines,
+            ]
             sites += more_sites
         findings = self._cluster.findings
         key = "collective-mismatch", communicator

@@ -160,7 +160,7 @@ def _has_waited_too_long(cluster: Cluster, instance: CollectiveInstance) -> bool
             waiting, late = communicator.known_as((rank, instance.arrived[-1]))
             waited = duration(cluster.engine.now_ns - task.submit_ns)
             why = f"rank {waiting} waited {waited} for rank {late}, and its limit is {duration(limit_ns)}"
-            fail(cluster, instance, Code.FFTS_PLUS_TIMEOUT, KernelFault(why))
+            fail(cluster, instance, Code.FFTS_PLUS_TIMEOUT, KernelFault(why, late_rank=late))
             return True
     return False
 
