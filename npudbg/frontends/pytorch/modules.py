@@ -1,6 +1,7 @@
 """Puts `torch_npu` and `torch.npu` together."""
 
 import dis
+import os
 import sys
 from functools import cache, partial
 from types import FrameType, ModuleType
@@ -114,6 +115,8 @@ def _device_module() -> ModuleType:
 
 
 def fill(module: ModuleType) -> None:
+    # A card's shell has sourced set_env.sh, and libraries such as DeepSpeed read this variable without a default.
+    os.environ.setdefault("ASCEND_HOME_PATH", module.__path__[0])
     members = vars(module)
     members["npu"] = sys.modules["torch_npu.npu"] = _device_module()
     members["optim"] = _module("torch_npu.optim", _picked(optimizers))

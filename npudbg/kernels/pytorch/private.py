@@ -53,6 +53,8 @@ NAMES = {
     "verify_replicas": "torch.distributed:_verify_params_across_processes",
     "assign_buckets": "torch.distributed:_compute_bucket_assignment_by_size",
     "rebuild_buckets": "torch.distributed:Reducer._rebuild_buckets",
+    "add_backend": "torch.distributed:ProcessGroup._register_backend",
+    "new_fake_backend": "torch._C._distributed_c10d:FakeProcessGroup._create_internal",
     "fake_backend": "torch.testing._internal.distributed.fake_pg",
 }
 

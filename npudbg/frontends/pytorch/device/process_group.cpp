@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/csrc/utils/pybind.h>
 
 #include "device.h"
@@ -123,7 +124,8 @@ struct Hccl : c10d::Backend {
         return queue("allgather_into_tensors", Tensors{output}, Tensors{input});
     }
 
-    WorkPointer allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs, const c10d::AllgatherOptions &) override {
+    WorkPointer allgather_into_tensor_coalesced(
+        Tensors &outputs, Tensors &inputs, const c10d::AllgatherOptions &) override {
         return queue("allgather_into_tensors", outputs, inputs);
     }
 
@@ -135,7 +137,8 @@ struct Hccl : c10d::Backend {
         return queue("scatter", outputs, inputs, options.rootRank);
     }
 
-    WorkPointer reduce_scatter(Tensors &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &options) override {
+    WorkPointer reduce_scatter(
+        Tensors &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &options) override {
         return queue("reduce_scatter", outputs, inputs, reduction_of(options.reduceOp));
     }
 
@@ -219,7 +222,17 @@ struct Hccl : c10d::Backend {
     Held group;
 };
 
+// DDP warns if a device has no timer for its statistics. This one measures nothing, so it queues no events.
+struct NoTimer : c10d::Timer {
+    std::optional<int64_t> measureDifference(Event, Event) override {
+        return std::nullopt;
+    }
+};
+
 static void bind_process_group(py::module_ &module) {
+    c10d::TimerRegistry()->Register(NPU, [](c10::Device) -> std::unique_ptr<c10d::Timer> {
+        return std::make_unique<NoTimer>();
+    });
     auto make = [](py::object store, int rank, int size, py::object options) {
         py::object group = py::module_::import("npudbg.frontends.pytorch.distributed.calls").attr("Hccl");
         return c10::make_intrusive<Hccl>(rank, size, group(store, rank, size, options));

@@ -21,7 +21,7 @@ from npudbg.frontends.pytorch.distributed.settings import Options, buffer_bytes
 from npudbg.frontends.pytorch.distributed.watchdog import Counters, Record, watchdog
 from npudbg.frontends.pytorch.events import Event
 from npudbg.frontends.pytorch.session import current, plain_entry
-from npudbg.runtime.ops import collectives
+from npudbg.runtime.ops import collectives, processes
 from npudbg.runtime.ops.collectives import Pieces
 from npudbg.runtime.services import groups
 from npudbg.runtime.state.communicators import INIT, OP_TYPES, CollectiveCall
@@ -31,6 +31,7 @@ _KEEPS_MARKS, _ERASES_MARKS, _HOLDS_TENSORS, _ERASES_FREED_TOO = range(4)
 _stream_ids = itertools.count(-1, -1)
 """The ids of groups' streams are negative, so that none is a stream of PyTorch's pool."""
 
+_set_rank = plain_entry("torch.distributed.init_process_group", processes.set_rank, "local")
 _join = plain_entry("hccl.init", groups.join)
 _leave = plain_entry("hccl.destroy", groups.leave)
 _abort = plain_entry("hccl.abort", collectives.abort_one)
@@ -132,6 +133,8 @@ class Group:
         name = self.options.group_id
         job_ranks = tuple(self.options.global_ranks_in_group or range(size))
         self.counters = Counters(len(self.watchdog.groups), name, rank, job_ranks, timedelta())
+        if not self.watchdog.groups and "RANK" not in os.environ:  # As under mp.spawn.
+            _set_rank(current(), job_ranks[rank])
         self.watchdog.groups.append(self.counters)
         self.set_timeout(self.options._timeout)
         self._buffers = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from npudbg.frontends.pytorch import Unsupported
@@ -151,7 +152,12 @@ def _without_gloo(
 ) -> Any:
     """Give a group on the CPU PyTorch's fake backend, whose peers are copies of this rank."""
     assert private.fake_backend  # Importing it registers it.
-    return original(size, rank, ranks, dist.Backend(backend.replace("gloo", "fake")), *more, **named)
+    others = ",".join(part for part in backend.split(",") if "gloo" not in part)
+    group, store = original(size, rank, ranks, dist.Backend(others or "fake"), *more, **named)
+    if others and others != backend and isinstance(group, dist.ProcessGroup):
+        # As a second backend of PyTorch's kind `CUSTOM`, it would take the place of hccl.
+        private.add_backend(group, torch.device("cpu"), group.BackendType.GLOO, private.new_fake_backend(rank, size))
+    return group, store
 
 
 def meet_no_peers() -> None:
