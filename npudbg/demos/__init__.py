@@ -196,6 +196,16 @@ DEMOS = {
             arguments=_FIXED,
             devices=4,
         ),
+        *(
+            twin._replace(devices=2)
+            for twin in _twins(
+                "rank-hang",
+                "rank_hang.py",
+                "In a DDP job, only rank 0 calls an all-reduce. A card would hang for half an hour.",
+                "the line of each rank",
+                "torch",
+            )
+        ),
         Demo(
             "affinity-off",
             "affinity.py",

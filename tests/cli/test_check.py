@@ -10,6 +10,7 @@ from npudbg.demos import DEMOS
 RACE = DEMOS["race"].path
 ERRORS = {
     "cpp-race": "stream-race",
+    "rank-hang": "collective-mismatch",
     "stale-read": "host-race",
     "bad-index": "out-of-bounds",
     "fragmentation": "out-of-memory",

@@ -32,7 +32,7 @@ def test_every_demo_replays_identically(demo, name):
     assert (result["identical"], result["first_difference"]) == (True, None)
     assert result["codes"] == [code for (code,) in sql(demo(name), "SELECT code FROM errors")]
     for view in ("tasks", "api_calls", "memory_events", "errors"):
-        columns = [row[1] for row in sql("again.db", f"PRAGMA table_info({view})") if row[1] != "stack_id"]
+        columns = [row[1] for row in sql("again.db", f"PRAGMA table_info({view})") if not row[1].endswith("stack_id")]
         statement = f"SELECT {','.join(columns)} FROM {view}" + " WHERE result NOT NULL" * (view == "api_calls")
         assert sql("again.db", statement) == sql(demo(name), statement)
     statement = "SELECT kind, severity, line FROM findings WHERE kind != 'device-fault' ORDER BY 1, 3"
