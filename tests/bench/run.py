@@ -8,12 +8,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import features
 import from_c
+import jobs_of_ranks
 import scale
 import training
 
 USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
-USUAL += " training native aclnn"
-MODULES = (scale, features, from_c, training)
+USUAL += " training native aclnn ddp eight_ranks modelled_ranks"
+MODULES = (scale, features, from_c, training, jobs_of_ranks)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():
