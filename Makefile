@@ -6,13 +6,17 @@ TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-cluster test-llama-cpp test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
+.PHONY: demo test test-cluster test-llama-cpp test-parallel test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(READY)
 	$(BIN)/npudbg demo
 
 test: $(TORCH_READY)
 	$(BIN)/pytest -n auto --fail-on-skip
+
+# Jobs of several ranks: each kind of parallelism, and each bug between ranks.
+test-parallel: $(TORCH_READY)
+	$(BIN)/pytest -n auto tests/parallel
 
 # These fetch public models by name.
 test-models: $(TORCH_READY)

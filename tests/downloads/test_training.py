@@ -1,5 +1,6 @@
 """Real libraries train on the npu, alone and on two ranks, to the weights that they reach on the CPU."""
 
+import importlib.util
 import subprocess
 import sys
 from functools import cache
@@ -7,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rank_programs import torchrun
 from safetensors.numpy import load_file
 from support import NPUDBG, sql
 
 CLIENTS = Path(__file__).with_name("clients")
-TORCHRUN = ("--devices=2", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2")
+TORCHRUN = torchrun(2)
 ACCELERATE = ("--devices=2", "accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1")
 
 
@@ -48,4 +50,13 @@ def test_the_weights_are_the_cpus_and_nothing_is_found(on_cpu, program, launcher
     assert found.keys() == wanted.keys()
     for name in wanted:
         np.testing.assert_allclose(found[name], wanted[name], rtol=1e-4, atol=2e-5, err_msg=name)
+    assert sql("job.db", "SELECT message FROM findings WHERE severity = 'error'") == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="pip install deepspeed")
+def test_deepspeeds_three_stages_agree_with_the_cpu():
+    done = subprocess.run(
+        [NPUDBG, "run", "-o", "job.db", *TORCHRUN, CLIENTS / "zero.py"], capture_output=True, text=True
+    )
+    assert done.stdout.count(" agrees ") == 6, done.stdout + done.stderr
     assert sql("job.db", "SELECT message FROM findings WHERE severity = 'error'") == []

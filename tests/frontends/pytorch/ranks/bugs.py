@@ -137,6 +137,38 @@ def late(rank):
     torch.npu.synchronize()
 
 
+def out_of_memory(rank):
+    dist.barrier()
+    kept = torch.empty((1 + 99 * rank * IS_BUGGY) << 30, dtype=torch.uint8, device="npu")  # too large
+    dist.all_reduce(ones())  # after the allocation
+    torch.npu.synchronize()
+    del kept
+
+
+def caught_timeout(rank):
+    """Needs TORCH_HCCL_BLOCKING_WAIT."""
+    dist.barrier()
+    try:
+        dist.all_reduce(ones(4 + rank * IS_BUGGY))
+    except dist.DistBackendError as error:
+        print(str(error).splitlines()[0])
+
+
+def steps(rank):
+    """A clean job, for faults to be injected into."""
+    _train(rank, lambda *_: None)
+    torch.npu.synchronize()
+
+
+def objects(rank):
+    dist.all_gather_object(everyone := [None, None], rank)
+    assert everyone == [0, 1]
+    dist.broadcast_object_list(given := [rank], 1)
+    assert given == [1]
+    (dist.send_object_list, dist.recv_object_list)[rank](given := [rank], 1 - rank)
+    assert given == [0]
+
+
 def slow_host(rank):
     """One rank waits in a collective, while the other waits for the wall clock and then in the store."""
     if rank == 1:

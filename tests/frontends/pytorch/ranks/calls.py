@@ -178,10 +178,18 @@ def flight_recorder(rank, size):
     assert "flight_recorder" in [frame["name"] for frame in latest["frames"]]
 
 
+def profiles(rank, size):
+    x = torch.ones(1 << 16, device="npu")
+    config = torch_npu.profiler._ExperimentalConfig(profiler_level="Level1")
+    handler = torch_npu.profiler.tensorboard_trace_handler("profiles", f"rank{rank}")
+    with torch_npu.profiler.profile(on_trace_ready=handler, experimental_config=config, profile_memory=True):
+        dist.all_reduce(x + 1)
+
+
 def everything(rank, size):
     for part in (
         *(reductions, movements, transfers, objects_and_groups, futures_and_functions),
-        *(waiting_leaves_the_host_free, graphs, fused_products, refusals, flight_recorder),
+        *(waiting_leaves_the_host_free, graphs, fused_products, refusals, flight_recorder, profiles),
     ):
         part(rank, size)
     print(f"rank {rank} is done")

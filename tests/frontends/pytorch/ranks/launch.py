@@ -26,7 +26,6 @@ def on_every_rank(body, size, backend="hccl", **options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
     def run(rank, method):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         _join(rank, size, backend, method, body, options)
         sys.stdout.flush()
 
