@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import duration_ns
 from npudbg.chips.fit import Sample
-from npudbg.chips.workload import Work, describe
+from npudbg.chips.shapes import Work
+from npudbg.chips.workload import describe
 from npudbg.errors import NpudbgError
 from npudbg.trace.queries import totals
 from npudbg.trace.reader import Trace
@@ -59,7 +60,8 @@ def measured_kernels(trace: Trace) -> tuple[list[Measured], int]:
         launch = trace.launch(launch_id)
         if work := work_in(launch):
             signature = tuple((operand.is_output, operand.dtype, operand.shape) for operand in launch.operands)
-            _, _, group_times = groups.setdefault((launch.plan.op_type, signature), (launch, work, []))
+            key = launch.plan.op_type, signature, work.operations  # Attention's lengths are no part of its shapes.
+            _, _, group_times = groups.setdefault(key, (launch, work, []))
             group_times.extend(times)
         elif launch.plan.kind == "kernel":
             unknown_runs += len(times)
@@ -74,11 +76,12 @@ def measured_kernels(trace: Trace) -> tuple[list[Measured], int]:
 
 def samples_of(kernels: Sequence[Measured], chip: Chip) -> list[Sample]:
     """Return the kernels as samples to fit the cost model to."""
-    return [Sample(chip, kernel.work, kernel.median_ns) for kernel in kernels]
+    return [Sample(chip, kernel.work, kernel.median_ns) for kernel in kernels if kernel.work.least is None]
 
 
 def _row(kernel: Measured, chip: Chip) -> dict[str, Any]:
-    predicted_ns = duration_ns(chip, kernel.work)
+    most_ns = duration_ns(chip, kernel.work)
+    least = kernel.work.least
     inputs = [operand for operand in kernel.launch.operands if not operand.is_output]
     outputs = [operand for operand in kernel.launch.operands if operand.is_output]
     return {
@@ -91,20 +94,30 @@ def _row(kernel: Measured, chip: Chip) -> dict[str, Any]:
         "shapes": shapes_text(kernel.launch.operands),
         "runs": kernel.runs,
         "measured_ns": kernel.median_ns,
-        "predicted_ns": predicted_ns,
-        "error": abs(predicted_ns / kernel.median_ns - 1),
+        "predicted_ns": None if least else most_ns,
+        "range_ns": sorted((duration_ns(chip, least), most_ns)) if least else None,
+        "error": None if least else abs(most_ns / kernel.median_ns - 1),
     }
 
 
+def _total_ns(rows: Sequence[dict[str, Any]], key: str) -> int:
+    return sum(row["runs"] * row[key] for row in rows)
+
+
 def compare(kernels: Sequence[Measured], chip: Chip) -> dict[str, Any]:
-    """Return the model's error for each kernel, longest total time first, for each family and for all."""
+    """Return the model's error for each kernel, longest total time first, for each family and for all.
+
+    A kernel whose shapes do not tell its work has a range in place of a time, and counts towards no error.
+    """
     rows = sorted((_row(kernel, chip) for kernel in kernels), key=lambda row: -row["runs"] * row["measured_ns"])
     errors_by_family: dict[str, list[float]] = defaultdict(list)
-    for row in rows:
+    known = [row for row in rows if row["error"] is not None]
+    for row in known:
         errors_by_family[row["family"]].append(row["error"])
     return {
         "chip": chip.name,
-        "median_error": median(row["error"] for row in rows),
+        "median_error": median(row["error"] for row in known) if known else None,
+        "sum_error": _total_ns(known, "predicted_ns") / _total_ns(known, "measured_ns") - 1 if known else None,
         "families": [
             {"family": family, "kernels": len(errors), "median_error": median(errors)}
             for family, errors in errors_by_family.items()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from npudbg.chips.families import FAMILIES
+from npudbg.chips.families import FAMILIES, VARIANTS
 
 MAX_MEMORY_BYTES = 256 << 30
 
@@ -106,9 +106,11 @@ class Chip(Section, frozen=True):
     limits: Limits
     costs: Costs
     families: dict[str, Family]
+    errors: dict[str, Annotated[float, Meta(ge=0)]] = {}
+    """The median error of each family's times on runs that its fit had not seen, where that has been measured."""
 
     def __post_init__(self) -> None:
-        if mismatched := set(FAMILIES) ^ set(self.families):
+        if mismatched := set(FAMILIES) ^ (set(self.families) - set(VARIANTS)):
             name = min(mismatched)
             raise ValueError(f"{'missing' if name in FAMILIES else 'unknown'} family `{name}`")
 

@@ -1,12 +1,13 @@
 """The analytic cost model, which times simulated runs and predicts measured ones. docs/chips.md has its formulas."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
 from npudbg.chips.chip import Chip, Family
 from npudbg.chips.counters import Counter, Counts, Traffic, metrics, step_class
-from npudbg.chips.workload import Work, item_bytes
+from npudbg.chips.shapes import Product, Work, item_bytes, padded
 
 VECTOR_BYTES_PER_CYCLE = 256
 CUBE_MACS_PER_CYCLE = 4096
@@ -17,6 +18,13 @@ _BYTES_PER_VECTOR_BLOCK = 4096
 _MACS_PER_CUBE_BLOCK = 64 * 64 * 64
 _AICPU_ELEMENTS_PER_NS = 0.5
 _OVERLAP = 4  # The power of the norm that joins moving and computing: they overlap, but not fully.
+_TILES = [(rows, columns) for rows in (16, 32, 64, 128) for columns in (32, 64, 128, 256)]
+_TILES += [(256, columns) for columns in (32, 64, 128)]
+_TILE_BYTES_PER_CYCLE = 156  # The rate at which a cube core brings in its tiles.
+_DEPTH_STEP_BYTES = 512
+_DEPTH_STEP_CYCLES = 170  # What a product loses at each step along its inner axis.
+_WRITES_THAT_MISS = 0.42  # The share of a product's result that goes to memory while it runs.
+_SETS_IN_L2 = {"matmul": 6, "attention": 1.6}  # These find their operands in L2 only if it could hold so many sets.
 DISPATCH_SHARE = 0.4  # The share of the fixed cost that is spent outside the core.
 
 
@@ -42,6 +50,8 @@ class Estimate(NamedTuple):
     store_ns: float
     hit: float
     """The share of its traffic that L2 serves."""
+    feed_ns: float = 0
+    """The part of `compute_ns` in which a product's cores bring in tiles."""
 
     @property
     def total_ns(self) -> float:
@@ -71,7 +81,11 @@ def peak_cycles(work: Work) -> float:
     return work.operations * lane_bytes / VECTOR_BYTES_PER_CYCLE
 
 
-def l2_hit(chip: Chip, family: Family, footprint_bytes: int) -> float:
+def family_of(chip: Chip, work: Work) -> Family:
+    return chip.families.get(work.variant or "") or chip.families[work.family]
+
+
+def l2_hit(chip: Chip, family: Family, footprint_bytes: float) -> float:
     """Return the share of a kernel's traffic that L2 serves."""
     return family.l2_hit * min(chip.memory.l2_bytes / max(footprint_bytes, 1), 1) ** 2
 
@@ -82,22 +96,65 @@ def ns_per_byte(chip: Chip, family: Family, cores: int, hit: float) -> float:
     return hit / l2_gbps + (1 - hit) / min(l2_gbps, chip.memory.bandwidth_gbps * family.memory_efficiency)
 
 
-def estimate(chip: Chip, family: Family, work: Work) -> Estimate:
+@lru_cache(1 << 14)
+def _best_tiling(product: Product, dtype: str, cores: int) -> tuple[float, float, int]:
+    """Return the cycles of a product with the tiles that suit it best, those of its loads, and the cores it takes."""
+    item = item_bytes(dtype)
+    depth_cycles = _DEPTH_STEP_CYCLES * ceil(product.depth * item / _DEPTH_STEP_BYTES)
+    found = []
+    for rows, columns in _TILES:
+        tiles = product.matrices * ceil(product.rows / rows) * ceil(product.columns / columns)
+        waves = ceil(tiles / cores)
+        multiplying = rows * columns * padded(product.depth) / macs_per_cycle(dtype)
+        loading = ((rows + columns) * product.depth * item + 2 * rows * columns) / _TILE_BYTES_PER_CYCLE
+        cycles = waves * ((multiplying**3 + loading**3) ** (1 / 3) + depth_cycles)
+        found.append((cycles, waves * loading, max(min(tiles, cores), 1)))
+    return min(found)
+
+
+def _of_product(chip: Chip, family: Family, work: Work, product: Product, hit: float) -> Estimate:
+    cycles, loading, blocks = _best_tiling(product, work.dtype, chip.cores.cube)
+    cycles_per_ns = chip.cores.clock_mhz / 1000
+    pace = (1 - hit) / (chip.memory.bandwidth_gbps * family.memory_efficiency)
+    return Estimate(
+        blocks,
+        family.fixed_ns + family.block_ns * (blocks - 1),
+        cycles / (cycles_per_ns * family.compute_efficiency),
+        work.read_bytes * pace,
+        work.written_bytes * pace * _WRITES_THAT_MISS,
+        hit,
+        loading / cycles_per_ns,
+    )
+
+
+def estimate(chip: Chip, family: Family, work: Work, is_cold: bool = False) -> Estimate:
+    """Return the parts of a kernel's time. If it `is_cold`, none of its inputs is in L2."""
+    footprint_bytes = (work.read_bytes + work.written_bytes) * _SETS_IN_L2.get(work.family, 1)
+    hit = l2_hit(chip, family, footprint_bytes)
+    if work.product:
+        times = _of_product(chip, family, work, work.product, hit)
+        return times._replace(load_ns=_of_product(chip, family, work, work.product, 0).load_ns) if is_cold else times
     cube = work.core == "cube"
+    cores = resource_for(chip, cube)[1]
     vector_bytes = work.elements * max(item_bytes(work.dtype), 2)
     wanted = work.operations / _MACS_PER_CUBE_BLOCK if cube else vector_bytes / _BYTES_PER_VECTOR_BLOCK
-    blocks = max(1, min(resource_for(chip, cube)[1], ceil(wanted)))
-    hit = l2_hit(chip, family, work.read_bytes + work.written_bytes)
-    pace = ns_per_byte(chip, family, blocks, hit)
-    compute_ns = peak_cycles(work) / (blocks * chip.cores.clock_mhz / 1000 * family.compute_efficiency)
+    blocks = max(1, min(cores, ceil(wanted)))
     fixed_ns = family.fixed_ns + family.block_ns * (blocks - 1)
-    return Estimate(blocks, fixed_ns, compute_ns, work.read_bytes * pace, work.written_bytes * pace, hit)
+    if work.family == "attention":  # Each of its pieces costs something, on whichever core does it.
+        fixed_ns = family.fixed_ns + family.block_ns * work.pieces / cores
+    elif work.pieces and work.pieces < blocks:
+        blocks = work.pieces
+        fixed_ns = family.fixed_ns + family.block_ns * (blocks - 1)
+    compute_ns = peak_cycles(work) / (blocks * chip.cores.clock_mhz / 1000 * family.compute_efficiency)
+    load_ns = work.read_bytes * ns_per_byte(chip, family, blocks, 0 if is_cold else hit)
+    store_ns = work.written_bytes * ns_per_byte(chip, family, blocks, hit)
+    return Estimate(blocks, fixed_ns, compute_ns, load_ns, store_ns, hit)
 
 
 def duration_ns(chip: Chip, work: Work) -> int:
     if work.core == "aicpu":
         return chip.costs.aicpu_kernel_ns + ceil(work.operations / _AICPU_ELEMENTS_PER_NS)
-    return ceil(estimate(chip, chip.families[work.family], work).total_ns)
+    return ceil(estimate(chip, family_of(chip, work), work).total_ns)
 
 
 def _counts(chip: Chip, work: Work, times: Estimate) -> Counts:
@@ -106,7 +163,7 @@ def _counts(chip: Chip, work: Work, times: Estimate) -> Counts:
     cycles_per_ns = times.blocks * chip.cores.clock_mhz / 1000
     counts = Counts(cube, times.blocks, (times.total_ns - times.fixed_ns * DISPATCH_SHARE) * cycles_per_ns)
     steps = ceil(peak_cycles(work))
-    busy = {"scalar": times.fixed_ns * (1 - DISPATCH_SHARE) * _SCALAR_SHARE, "mte2": times.load_ns}
+    busy = {"scalar": times.fixed_ns * (1 - DISPATCH_SHARE) * _SCALAR_SHARE, "mte2": max(times.load_ns, times.feed_ns)}
     if cube:
         busy["mac"] = steps / cycles_per_ns
     else:
@@ -137,9 +194,9 @@ def kernel_cost(chip: Chip, work: Work) -> Cost:
     total_ns = duration_ns(chip, work)
     if work.core == "aicpu":
         return Cost("aicpu", 1, total_ns)
-    family = chip.families[work.family]
+    family = family_of(chip, work)
     times = estimate(chip, family, work)
-    cold = times._replace(load_ns=work.read_bytes * ns_per_byte(chip, family, times.blocks, 0))
+    cold = estimate(chip, family, work, is_cold=True)
     traffic = traffic_of(work.read_bytes, work.written_bytes, times.hit, cold.total_ns - times.total_ns)
     counters = metrics(chip, _counts(chip, work, times), traffic, total_ns)
     return Cost(resource_for(chip, work.core == "cube")[0], times.blocks, total_ns, counters, traffic)

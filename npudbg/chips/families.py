@@ -23,7 +23,8 @@ _RULES = [
     ("reduce", "^npumoegatingtopk", 24),
     ("norm", "^npu(dynamic|dequantswiglu)quant", 8),
     ("gather", "gather|embedding(?<!positionembedding)|scatter|^index|maskedselect|onehot|segment|moe", 1),
-    ("reduce", "sort|topk|unique|median|kthvalue", 24),
+    ("reduce", "sort", 80),
+    ("reduce", "topk|unique|median|kthvalue", 24),
     ("reduce", "reduce|^arg(max|min)|^cum|nonzero|loss|^(sum|mean|all|any|a?max|a?min|var|std|prod)$|biasaddgrad", 2),
     ("layout", "^transdata|formatcast", 2),
     ("transpose", "permute|transpose|spaceto|tospace|im2col|col2im|reverse|^roll|^flip", 2),
@@ -44,9 +45,25 @@ _RULES = [
 ]
 
 
+VARIANTS = {
+    "decode": ("attention", "incre|paged"),
+    "quantised": ("matmul", "quant"),
+    "select": ("elementwise", "select|where|maskedfill"),
+    "index": ("gather", "^index(?!select)"),
+    "segment": ("gather", "segment|embeddingdense"),
+    "quantise": ("cast", "quant"),
+    "sort": ("reduce", "sort"),
+}
+"""Parts of a family that have parameters of their own, each with its family and its pattern.
+
+A chip that has none for a variant uses the family's.
+"""
+
+
 class Kind(NamedTuple):
     family: str
     steps: float
+    variant: str | None = None
 
 
 FAMILIES = tuple(dict.fromkeys(family for family, _, _ in _RULES))
@@ -59,5 +76,6 @@ def kind_of(op_type: str) -> Kind:
         name = name.removeprefix(prefix)
     for family, pattern, steps in _RULES:
         if re.search(pattern, name):
-            return Kind(family, steps)
+            own = (one for one, (parent, words) in VARIANTS.items() if parent == family and re.search(words, name))
+            return Kind(family, steps, next(own, None))
     return Kind("elementwise", 1)

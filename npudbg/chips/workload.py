@@ -2,60 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from math import isqrt, prod
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal
 
+from npudbg.chips.attention import attention_work
 from npudbg.chips.families import CUBE_FAMILIES, kind_of
+from npudbg.chips.shapes import Product, Shaped, Work, bytes_of, elements_of, from_ends, item_bytes, padded
 
-CUBE_STEP = 16
 WORKSPACE = "WORKSPACE"
 """The format of the last output of a task to which the program has given a workspace. It is no result."""
 _WEIGHT_LAYOUT_PASSES = 8  # FRACTAL_Z reorders all four axes of a filter, in runs as short as its window.
-_NAMES_OF_ENDS = (("actual_seq_qlen", "actual_seq_lengths"), ("actual_seq_kvlen", "actual_seq_lengths_kv"))
+_EXTRA_ROWS_OF_A_GROUP = 75  # A grouped product takes as long as if each group in use had this many more rows.
 _AICPU_TYPES = ("float64", "uint16", "uint32", "uint64")
 _CUBE_TYPES = ("float16", "bfloat16", "float32", "int8", "uint8", "int4", "hifloat8", "float8_e5m2", "float8_e4m3fn")
-
-
-class Shaped(Protocol):
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def format(self) -> str: ...
-
-
-class Work(NamedTuple):
-    """The amount of work in one kernel, which is all that the cost model looks at."""
-
-    family: str
-    core: Literal["cube", "vector", "aicpu"]
-    read_bytes: int
-    written_bytes: int
-    operations: int
-    """Multiply-adds on a cube core, else steps on single elements."""
-    elements: int
-    """The elements of the largest tensor that it goes through."""
-    dtype: str
-
-
-def item_bytes(dtype: str) -> float:
-    bits = re.search(r"\d+", dtype)
-    return min(max(int(bits[0][:4]), 1), 128) / 8 if bits else 1
-
-
-def _elements(tensor: Shaped) -> int:
-    return prod(abs(size) for size in tensor.shape)
-
-
-def _bytes(tensors: Sequence[Shaped]) -> int:
-    return int(sum(_elements(tensor) * item_bytes(tensor.dtype) for tensor in tensors))
-
-
-def _padded(size: int) -> int:
-    """Round a size up to whole tiles of the cube."""
-    return (abs(size) + CUBE_STEP - 1) // CUBE_STEP * CUBE_STEP
 
 
 def _matrices(tensor: Shaped) -> tuple[int, int, int]:
@@ -78,11 +37,11 @@ def _product(inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
     count_b, *b = _matrices(inputs[1])
     if not outputs:
         inner = next((size for size in (a[1], a[0]) if size in b), a[1])
-        return max(count_a, count_b) * prod(map(_padded, a + b)) // max(_padded(inner), 1)
+        return max(count_a, count_b) * prod(map(padded, a + b)) // max(padded(inner), 1)
     count_c, *c = _matrices(outputs[0])
     if count_b > max(count_a, count_c):  # Groups of rows, each with its own weights.
         count_b = 1
-    sizes = count_a * count_b * count_c * prod(map(_padded, a + b + c))
+    sizes = count_a * count_b * count_c * prod(map(padded, a + b + c))
     return isqrt(sizes // max(min(count_a, count_b), 1))
 
 
@@ -97,8 +56,8 @@ def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped])
         return passes * _convolution("", data[1:], data[:1])
     if "filter" in name or "weight" in name:
         weights, image = result, data[1]
-    elif "backprop" in name:
-        weights, image = data[0], data[1]
+    elif "backprop" in name:  # MindSpore gives the gradient first.
+        weights, image = (data[1], data[0]) if "FRACTAL" in data[1].format else (data[0], data[1])
     elif "transpose" in name or "deconv" in name:
         weights, image = data[1], data[0]
     else:
@@ -111,136 +70,125 @@ def _convolution(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped])
         channels_last = image.format.endswith("C") or (shape[1] != channels == shape[-1])
         positions = prod(shape) // max(shape[-1 if channels_last else 1], 1)
     if "FRACTAL" in weights.format:
-        return positions * _elements(weights)
+        return positions * elements_of(weights)
     channel_axes = {"HWCN": (2, 3), "NHWC": (0, 3)}.get(weights.format, (0, 1))
-    return positions * prod(_padded(n) if axis in channel_axes else abs(n) for axis, n in enumerate(weights.shape))
-
-
-def _attention(name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> int:
-    """Return the multiply-adds of attention: two products forwards, and five backwards.
-
-    A mask is taken to be causal, which halves them.
-    """
-    if len(inputs) < 2 or len(inputs[0].shape) < 2 or not inputs[1].shape:
-        return 0
-    query, key = inputs[0].shape, inputs[1].shape
-    # The softmax's statistics, [batch, heads, length, 8], tell which of the query's sizes is the sequence's length.
-    statistics = [tensor.shape for tensor in (*outputs, *inputs[3:]) if len(tensor.shape) == 4 and tensor.shape[3] == 8]
-    candidates = query[1:3] if len(query) == 4 else query[:2]
-    length = statistics[0][2] if statistics and statistics[0][2] in query else max(candidates)
-    keys = key[query.index(length)] if len(key) == len(query) else length
-    if length == 1 or "incre" in name:
-        keys = max(key[1:-1], default=1)
-    masked = length > 1 and any(tensor.dtype in ("bool", "uint8") and len(tensor.shape) >= 2 for tensor in inputs[3:])
-    products = 5 if re.search("grad|backward", name) else 2
-    operations = products * _elements(inputs[0]) * abs(keys)
-    return operations // 2 if masked else operations
+    return positions * prod(padded(n) if axis in channel_axes else abs(n) for axis, n in enumerate(weights.shape))
 
 
 def _traffic(family: str, name: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> tuple[int, int]:
     """Return the bytes that a kernel reads and writes. One that indexes touches only a part of its largest input."""
-    read, written = _bytes(inputs), _bytes(outputs)
-    largest = max((_bytes([tensor]) for tensor in inputs), default=0)
+    read, written = bytes_of(inputs), bytes_of(outputs)
+    largest = max((bytes_of([tensor]) for tensor in inputs), default=0)
     if not outputs:  # It works in place, on all but the last of its large inputs.
         written = max(read - largest, largest)
     if re.search("like$|(^|::)fill", name):
         return 0, written
     if re.search("scatter|index_?(put|add|copy|fill)|densegrad|cache|viewcopy", name):
-        updates = read - largest if largest >= written else read
+        # Its tables are as large as its largest output, or in place as its largest input. The rest is the update.
+        table_bytes = max(map(bytes_of, ([one] for one in outputs)), default=largest)
+        sizes = [bytes_of([tensor]) for tensor in inputs]
+        smallest_table = table_bytes // 8 if "cache" in name else table_bytes
+        updates = sum(size for size in sizes if size < smallest_table) or min(sizes, default=0)
+        if sum(size >= smallest_table for size in sizes) > len(outputs or [0]) + ("cache" in name):
+            updates = read - largest
         return updates, updates
     if family in ("gather", "slice") and not re.search("grad|backward", name):
         return min(read, written + read - largest), written
     return read, written
 
 
-def _paged_attention(inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> tuple[int, int] | None:
-    """Return the multiply-adds and the bytes read of attention over a paged cache, or None if it has no block table.
+def _sizes(operations: int, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Product | None:
+    """Return the sizes of a product with these multiply-adds. Matrices that share their second factor count as one."""
+    if not (operations and outputs):
+        return None
+    count, rows, columns = _matrices(outputs[0])
+    depth = max(operations // max(count * padded(rows) * padded(columns), 1), 1)
+    if _matrices(inputs[1])[0] == 1:
+        return Product(1, count * rows, columns, depth)
+    return Product(count, rows, columns, depth)
 
-    Lengths that lie on the device are not known at the launch, so each sequence then counts as filling its table.
+
+def _grouped(work: Work, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> Work:
+    """Return the work of products in which each row meets the weights of one group.
+
+    `group_list` among the attributes has each group's end or rows. Without it, the rows may be padding.
     """
-    table = next((tensor for tensor in inputs[3:] if tensor.dtype == "int32" and len(tensor.shape) == 2), None)
-    if table is None or not inputs[1].shape:
-        return None
-    query, key, value = inputs[:3]
-    block_size = attrs.get("block_size") or key.shape[1]
-    names = "actual_seq_lengths_kv", "actual_seq_kvlen", "context_lens"
-    lengths = next((attrs[name] for name in names if attrs.get(name)), [table.shape[1] * block_size])
-    mean_length = sum(lengths) / len(lengths)
-    share_read = table.shape[0] * mean_length / max(key.shape[0] * block_size, 1)
-    return int(2 * _elements(query) * mean_length), _bytes([query, table]) + int(share_read * _bytes([key, value]))
+    depth = padded(inputs[0].shape[-1])
+    if attrs.get("group_type") == 2:  # Split along the inner axis, all groups together make one product.
+        return work._replace(operations=sum(prod(one.shape[-2:]) for one in outputs) * depth, product=None)
+    weights = inputs[1]
+    groups = _matrices(weights)[0]
+    if groups == 1 or len(outputs[0].shape) != 2:
+        return work._replace(operations=sum(map(elements_of, outputs)) * depth, product=None)
+    all_rows, columns = map(abs, outputs[0].shape)
+
+    def with_rows(rows: int, groups_used: int) -> Work:
+        share = rows / max(all_rows, 1)
+        return work._replace(
+            operations=(rows + _EXTRA_ROWS_OF_A_GROUP * groups_used) * columns * depth,
+            read_bytes=int(share * bytes_of(inputs[:1]) + groups_used * bytes_of([weights]) / groups),
+            written_bytes=int(share * work.written_bytes),
+            product=None,
+        )
+
+    if isinstance(listed := attrs.get("group_list"), list | tuple):
+        counts = listed if attrs.get("group_list_type") else from_ends(listed)
+        return with_rows(min(max(sum(counts), 0), all_rows), sum(count > 0 for count in counts))
+    return with_rows(all_rows, min(groups, all_rows))._replace(least=with_rows(1, 1))
 
 
-def _packed_attention(name: str, inputs: Sequence[Shaped], attrs: Mapping[str, Any]) -> int | None:
-    """Return the multiply-adds of attention over sequences that are packed into one axis, or None for others."""
-    ends = [attrs.get(one) or attrs.get(other) or () for one, other in _NAMES_OF_ENDS]
-    if not (str(attrs.get("input_layout")).upper().startswith("TND") and ends[0] and ends[1]):
-        return None
-    rows, columns = ([stop - start for start, stop in pairwise([0, *one])] for one in ends)
-    scores = sum(one * other for one, other in zip(rows, columns, strict=False))
-    products = 5 if re.search("grad|backward", name) else 2
-    return products * scores * prod(inputs[0].shape[1:]) // (2 if attrs.get("sparse_mode") else 1)
+def _of_product(name: str, work: Work, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Any) -> Work:
+    starts_with_vector = len(inputs) == 3 and len(inputs[0].shape) == 1
+    has_bias_first = starts_with_vector or re.match("(aten::|aclnn(inplace)?)b?add", name)
+    factors = inputs[-2:] if has_bias_first else inputs
+    if re.search("grouped_?m(atmul|m)", name) and outputs and len(inputs) > 1 and inputs[0].shape:
+        return _grouped(work, inputs, outputs, attrs)
+    if "transpose_batchmatmul" in name and outputs:
+        return work._replace(operations=elements_of(inputs[0]) * padded(outputs[0].shape[-1]))
+    operations = _product(factors, outputs)
+    return work._replace(operations=operations, product=_sizes(operations, factors, outputs))
 
 
-def _fused(
-    name: str, work: Work, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any]
-) -> Work:
-    """Correct the work of those of torch_npu's operators whose shapes alone would mislead."""
-    if work.family == "attention" and len(inputs) > 2:
-        if paged := _paged_attention(inputs, attrs):
-            return work._replace(operations=paged[0], read_bytes=paged[1])
-        return work._replace(operations=_packed_attention(name, inputs, attrs) or work.operations)
-    if name == "npu::npu_transpose_batchmatmul" and outputs:
-        return work._replace(operations=_elements(inputs[0]) * _padded(outputs[0].shape[-1]))
-    if name == "npu::npu_grouped_matmul" and outputs:
-        # Each row meets one group's weight. Split along the inner axis, all groups together make one product.
-        counted = sum(prod(tensor.shape[-2:] if attrs.get("group_type") == 2 else tensor.shape) for tensor in outputs)
-        return work._replace(operations=counted * _padded(inputs[0].shape[-1]))
-    if re.search("cache$|scatter_nd_update_$", name):
-        stored = _bytes(inputs[:2] if "cache" in name else inputs[-1:])
-        elements = int(stored / item_bytes(work.dtype))
-        return work._replace(read_bytes=stored, written_bytes=stored, operations=elements, elements=elements)
-    return work
+def _of_vector_kernel(name: str, work: Work, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
+    family, steps, _ = kind_of(name)
+    data = [tensor for tensor in inputs if tensor.shape and tensor.dtype != "bool"]
+    read_bytes = work.read_bytes
+    elements = work.elements
+    if family == "pool" and data:  # The mask of a backward pass is declared far larger than it is.
+        elements = elements_of(data[0])
+        read_bytes = min(read_bytes, 3 * bytes_of(data[:1]))
+    if "foreach" in name:
+        widest = max((item_bytes(one.dtype) for one in (*data[:1], *outputs[:1])), default=2)
+        elements = int(work.written_bytes / widest)
+    if family == "layout" and any("FRACTAL_Z" in tensor.format for tensor in (*inputs, *outputs)):
+        steps *= _WEIGHT_LAYOUT_PASSES
+    if family == "elementwise":  # An operand that is broadcast, or of another type, is first made to fit.
+        steps += len([one for one in data[:3] if 1 < elements_of(one) < elements or one.dtype != work.dtype])
+    goes_by_rows = work.variant == "sort" or re.search("softmax|(rms|layer)_?norm", name)
+    pieces = elements // max(abs(data[0].shape[-1]), 1) if goes_by_rows and data else 0
+    core: Literal["vector", "aicpu"] = "aicpu" if work.dtype in _AICPU_TYPES else "vector"
+    operations = int(elements * steps)
+    return work._replace(core=core, read_bytes=read_bytes, operations=operations, elements=elements, pieces=pieces)
 
 
 def describe(
     op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped], attrs: Mapping[str, Any] | None = None
 ) -> Work:
-    """Return the work of a kernel. Only a few fused operators need their attributes for that."""
+    """Return the work of a kernel. Only attention and grouped products look at their attributes."""
     outputs = [tensor for tensor in outputs if tensor.format != WORKSPACE]
-    work = _by_shapes(op_type, inputs, outputs)
-    return _fused(op_type, work, inputs, outputs, attrs or {}) if op_type.startswith("npu::") and inputs else work
-
-
-def _by_shapes(op_type: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]) -> Work:
-    family, steps = kind_of(op_type)
+    family, _, variant = kind_of(op_type)
     name = op_type.lower()
-    data = [
-        tensor
-        for tensor in inputs
-        if tensor.shape and tensor.dtype != "bool" and (family != "convolution" or len(tensor.shape) > 1)
-    ]
+    least_rank = 2 if family == "convolution" else 1
+    data = [tensor for tensor in inputs if len(tensor.shape) >= least_rank and tensor.dtype != "bool"]
     dtype = next((tensor.dtype for tensor in (*data, *outputs, *inputs)), "float16")
     read, written = _traffic(family, name, inputs, outputs)
-    widest = max((item_bytes(tensor.dtype) for tensor in (*data[:1], *outputs[:1])), default=2)
-    elements = min(max(map(_elements, (*inputs, *outputs)), default=0), int(max(read, written, 1) / item_bytes(dtype)))
-    if family == "pool" and data:  # The mask of a backward pass is declared far larger than it is.
-        elements = _elements(data[0])
-        read = min(read, 3 * _bytes(data[:1]))
-    if "foreach" in name:
-        elements = int(written / widest)
-    if family == "layout" and any("FRACTAL_Z" in tensor.format for tensor in (*inputs, *outputs)):
-        steps *= _WEIGHT_LAYOUT_PASSES
-    if family == "elementwise":  # An operand that is broadcast, or of another type, is first made to fit.
-        steps += len([tensor for tensor in data[:3] if 1 < _elements(tensor) < elements or tensor.dtype != dtype])
+    largest = max(map(elements_of, (*inputs, *outputs)), default=0)
+    elements = min(largest, int(max(read, written, 1) / item_bytes(dtype)))
+    work = Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, 0, elements, dtype, variant)
     if family not in CUBE_FAMILIES:
-        core: Literal["vector", "aicpu"] = "aicpu" if dtype in _AICPU_TYPES else "vector"
-        return Work(family, core, read, written, int(elements * steps), elements, dtype)
+        return _of_vector_kernel(name, work, inputs, outputs)
     if family == "matmul":
-        starts_with_vector = len(inputs) == 3 and len(inputs[0].shape) == 1
-        has_bias_first = starts_with_vector or re.match("(aten::|aclnn(inplace)?)b?add", name)
-        operations = _product(inputs[-2:] if has_bias_first else inputs, outputs)
-    elif family == "convolution":
-        operations = _convolution(name, inputs, outputs)
-    else:
-        operations = _attention(name, inputs, outputs)
-    return Work(family, "cube" if dtype in _CUBE_TYPES else "aicpu", read, written, operations, elements, dtype)
+        return _of_product(name, work, inputs, outputs, attrs or {})
+    if family == "convolution":
+        return work._replace(operations=_convolution(name, inputs, outputs))
+    return attention_work(name, work, inputs, outputs, attrs or {})

@@ -25,8 +25,8 @@ def _print(result: dict[str, Any]) -> None:
             shortened(row["shapes"], _SHAPES_WIDTH),
             f"{row['runs']:,}",
             duration(row["measured_ns"]),
-            duration(row["predicted_ns"]),
-            f"{row['predicted_ns'] / row['measured_ns'] - 1:+.0%}",
+            " to ".join(map(duration, row["range_ns"] or [row["predicted_ns"]])),
+            "" if row["range_ns"] else f"{row['predicted_ns'] / row['measured_ns'] - 1:+.0%}",
         ]
         for row in result["kernels"]
     ]
@@ -34,8 +34,17 @@ def _print(result: dict[str, Any]) -> None:
     say("")
     families = [[row["family"], str(row["kernels"]), f"{row['median_error']:.0%}"] for row in result["families"]]
     print_table(["family", "kernels", "median error"], families, [False, True, True])
-    kernels = counted(len(rows), "distinct kernel")
-    say(f"\nMedian error on {result['chip']}: {result['median_error']:.1%}, over {kernels}.")
+    ranges = sum(bool(row["range_ns"]) for row in result["kernels"])
+    say("")
+    if result["median_error"] is not None:
+        kernels = counted(len(rows) - ranges, "distinct kernel")
+        say(f"Median error on {result['chip']}: {result['median_error']:.1%}, over {kernels}.")
+        say(f"Error of their total time: {result['sum_error']:+.1%}.")
+    if ranges:
+        say(
+            f"Only a range for {counted(ranges, 'kernel')}: shapes cannot tell how much of a paged cache, or how many "
+            "rows and experts of a grouped product, were in use."
+        )
     if result["runs_without_shapes"]:
         say(f"Left out: {counted(result['runs_without_shapes'], 'run')} with no type or shapes.")
     if "held_out_error" in result:
@@ -71,9 +80,12 @@ def command(
             raise NpudbgError(f"{trace.name_shown} does not name its chip. Pass --chip; `npudbg chips` lists them.")
     if wants_fit:
         samples = predict.samples_of(kernels, chip)
+        if not samples:
+            raise NpudbgError(f"The shapes in {path} tell the work of none of its kernels, so there is nothing to fit.")
         facts["error_before_fit"] = predict.compare(kernels, chip)["median_error"]
         facts["held_out_error"] = fit.held_out_error(chip.families, samples)
-        chip = structs.replace(chip, families=fit.fit(chip.families, samples))
+        errors = dict.fromkeys({sample.work.family for sample in samples}, round(facts["held_out_error"], 2))
+        chip = structs.replace(chip, families=fit.fit(chip.families, samples), errors=chip.errors | errors)
     if output:
         with whole_file(output) as partial:
             partial.write_text(as_toml(chip), "utf-8")

@@ -168,7 +168,7 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")
     leading = problem.inputs[operator.typed_by] if problem.inputs else None
     dtype = (leading or problem.outputs[0]).dtype
-    work = describe(op_type, [spec for spec in problem.inputs if spec], problem.outputs)
+    work = describe(op_type, [spec for spec in problem.inputs if spec], problem.outputs, problem.attrs)
     on_aicpu = work.core == "aicpu"
     name = "_".join(filter(None, (op_type, dtype, "aicpu" if on_aicpu else operator.variant(problem))))
     return Kernel(name, kernel_cost(chip, work), 0 if on_aicpu else operator.workspace(problem))

@@ -15,7 +15,7 @@ from npudbg.analysis.profile.stragglers import REMEDIES, Job, describe
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import peak_cycles
 from npudbg.chips.families import kind_of
-from npudbg.chips.workload import item_bytes
+from npudbg.chips.shapes import item_bytes
 from npudbg.settings.options import topology_of
 from npudbg.text import counted, duration, size
 from npudbg.trace.queries.links import remote_kernels

@@ -9,7 +9,7 @@ import numpy as np
 from npudbg.analysis.predict import shapes_text, work_in
 from npudbg.analysis.profile.schedule import COLLECTIVE, Schedule
 from npudbg.chips.counters import PIPE_RATIO
-from npudbg.chips.workload import Work
+from npudbg.chips.shapes import Work
 from npudbg.trace.queries import profile as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import WORK_KINDS, Launch

@@ -12,7 +12,7 @@ from npudbg.chips.chip import Chip
 from npudbg.chips.cost import Cost
 from npudbg.chips.counters import Counts, metrics, step_class
 from npudbg.chips.families import kind_of
-from npudbg.chips.workload import CUBE_STEP
+from npudbg.chips.shapes import CUBE_STEP
 from npudbg.kernels.tile.program import (
     ALIGNMENT_BYTES,
     CUBE,

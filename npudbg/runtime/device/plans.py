@@ -14,6 +14,7 @@ from npudbg.kernels.effects import Operand, Recipe
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.pytorch import calls
 from npudbg.kernels.tile.interpreter import TiledKernel
+from npudbg.runtime.device import rows_in_use
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.device.injection import injector_of
 from npudbg.runtime.state.cluster import Cluster
@@ -183,8 +184,9 @@ def _set_behaviour(cluster: Cluster, work: Work) -> None:
     work.demand = _demand(work)
     can_cross = len(cluster.devices) > 1 and work.action == Action.RUN
     crossings = _crossings(cluster, work) if can_cross else []
-    if crossings or (work.is_kernel and work.device.slowness != 1):
-        work.pace = partial(_pace, cluster, crossings)
+    deciding = None if cluster.options.timing_only else rows_in_use.deciding_input(work.plan)
+    if crossings or deciding or (work.is_kernel and work.device.slowness != 1):
+        work.pace = partial(_pace, cluster, crossings, deciding)
 
 
 def _demand(work: Work) -> Demand:
@@ -211,12 +213,16 @@ def _crossings(cluster: Cluster, work: Work) -> list[Crossing]:
     return [one for one in found if one.source != one.target]
 
 
-def _pace(cluster: Cluster, crossings: list[Crossing], task: Task, duration_ns: int) -> int:
-    """Return how long a starting task takes on a slow device, or with operands on other devices.
+def _pace(
+    cluster: Cluster, crossings: list[Crossing], deciding: tuple[str, int] | None, task: Task, duration_ns: int
+) -> int:
+    """Return how long a starting task takes on a slow device, with operands on other devices, or on a few rows.
 
     A kernel streams its remote operands while it computes. A copy's time comes on top of its start-up.
     """
     work = work_of(task)
+    if deciding:
+        duration_ns = max(round(duration_ns * rows_in_use.share_of_the_most(cluster, work, *deciding)), 1)
     now_ns = cluster.engine.now_ns
     arrived_ns = max((cluster.fabric.carry(*one, now_ns, task.id) for one in crossings), default=now_ns)
     for source, target, _ in crossings:
