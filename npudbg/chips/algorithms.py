@@ -125,7 +125,8 @@ def steps_for(
     if op_type in ("Send", "Recv"):
         return [Step([(devices[0], devices[1], size_bytes)])]
     if op_type == "AlltoAll":
-        return [Step(_shifted(devices, shift, size_bytes / len(devices))) for shift in range(1, len(devices))]
+        shifts = [_shifted(devices, shift, size_bytes / len(devices)) for shift in range(1, len(devices))]
+        return [Step([transfer for transfers in shifts for transfer in transfers])]
     if op_type == "Scatter":
         return [Step([(devices[0], device, size_bytes / len(devices)) for device in devices[1:]])]
     if op_type == "Gather":
@@ -149,11 +150,8 @@ def steps_for(
 def uneven_exchange(devices: Devices, sent_bytes: Sequence[Sequence[int]]) -> list[Step]:
     """Return the steps of an AlltoAllV, given what each device sends to each."""
     count = len(devices)
-    steps = []
-    for shift in range(1, count):
-        peers = [(at, (at + shift) % count) for at in range(count)]
-        steps.append(Step([(devices[at], devices[peer], sent_bytes[at][peer]) for at, peer in peers]))
-    return steps
+    peers = [(at, (at + shift) % count) for shift in range(1, count) for at in range(count)]
+    return [Step([(devices[at], devices[peer], sent_bytes[at][peer]) for at, peer in peers])]
 
 
 def as_one_device_sees(topology: Topology, steps: list[Step], device: int) -> list[Step]:
@@ -162,7 +160,7 @@ def as_one_device_sees(topology: Topology, steps: list[Step], device: int) -> li
     for step in steps:
         others = [topology.route(source, target).time_ns(size) for source, target, size in step.transfers]
         own = [transfer for transfer in step.transfers if transfer[0] == device]
-        kept.append(Step(own, step.reduced_bytes, ceil(max(others, default=0))))
+        kept.append(Step(own, step.reduced_bytes, ceil(max(others, default=step.least_ns))))
     return kept
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from npudbg.chips.catalog import check_version, explain, read_toml
-from npudbg.chips.chip import Chip, Rate, Section
+from npudbg.chips.chip import Chip, Nanoseconds, Rate, Section, Share
 from npudbg.errors import NpudbgError
 from npudbg.text import suggestion
 
@@ -33,6 +33,27 @@ class Group(Wire, frozen=True):
     switched: bool = False
 
 
+class Protocol(Section, frozen=True):
+    """The measured time of one kind of collective. Small messages take a slow way, and large ones a fast way."""
+
+    op_type: str
+    start_ns: Nanoseconds
+    growth: Annotated[float, Meta(ge=0, le=2)]
+    """The power of the number of ranks by which `start_ns` grows."""
+    slow_gbps: Rate
+    fast_gbps: Rate
+    fast_start_ns: Nanoseconds
+    pair_share: Share = 1
+    """The share of those rates that two ranks alone reach."""
+
+    def time_ns(self, ranks: int, sent_bytes: float) -> int:
+        """Return the time in which each rank sends so many bytes."""
+        if ranks == 2:
+            sent_bytes /= self.pair_share
+        moving_ns = min(sent_bytes / self.slow_gbps, self.fast_start_ns + sent_bytes / self.fast_gbps)
+        return ceil(self.start_ns * ranks**self.growth + moving_ns)
+
+
 class Server(Section, frozen=True):
     version: int
     name: Annotated[str, Meta(min_length=1, max_length=64)]
@@ -45,6 +66,10 @@ class Server(Section, frozen=True):
     domains: tuple[Numbers, ...] = ()
     """Groups that a collective works within first."""
     far_numa_penalty: Annotated[float, Meta(ge=0, le=0.99)] = 0.25
+    collective_start_ns: Nanoseconds = 0
+    """The time from the arrival of a collective's last rank to its first transfer."""
+    protocols: tuple[Protocol, ...] = ()
+    """A collective whose algorithm the program leaves open takes at least its protocol's time."""
 
     def __post_init__(self) -> None:
         everyone = list(range(self.devices))

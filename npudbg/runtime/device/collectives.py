@@ -144,11 +144,24 @@ def _steps(cluster: Cluster, instance: CollectiveInstance) -> list[Step]:
         steps = steps_for(
             cluster.topology, op_type, from_root, _whole_bytes(call, len(devices)), communicator.algorithm
         )
+    if start_ns := cluster.topology.server.collective_start_ns:
+        steps = [Step([], least_ns=start_ns), *steps]
     if communicator.has_twins:
         steps = as_one_device_sees(cluster.topology, steps, devices[instance.ranks[0]])
     if not (call.is_pairwise or call.counts):
         communicator.steps[call] = steps
     return steps
+
+
+def _protocol_ns(cluster: Cluster, instance: CollectiveInstance) -> int:
+    """Return the time that such a collective has been measured to take on such servers, or 0."""
+    communicator = instance.communicator
+    call = instance.calls[instance.ranks[0]]
+    ranks = len(communicator.job_ranks) if communicator.has_twins else len(instance.ranks)
+    for protocol in cluster.topology.server.protocols:
+        if protocol.op_type == call.op_type and communicator.algorithm is None and ranks > 1:
+            return protocol.time_ns(ranks, _whole_bytes(call, ranks) * bus_factor(call.op_type, ranks))
+    return 0
 
 
 def _has_waited_too_long(cluster: Cluster, instance: CollectiveInstance) -> bool:
@@ -198,11 +211,15 @@ def _run_step(
     """Put one step's transfers on the links, and have the engine come back for the next. `tasks` is by device."""
     if instance.failure:
         return
+    now_ns = cluster.engine.now_ns
     if index == len(steps):
-        _release(cluster, instance)
+        earliest_ns = (instance.started_ns or 0) + _protocol_ns(cluster, instance)
+        if now_ns < earliest_ns:
+            cluster.engine.call_at(earliest_ns, partial(_run_step, cluster, instance, steps, index, tasks))
+        else:
+            _release(cluster, instance)
         return
     injector = injector_of(cluster)
-    now_ns = cluster.engine.now_ns
     end_ns = now_ns + steps[index].least_ns
     for source, target, size_bytes in steps[index].transfers:
         if fault := injector.link_fault(source, target, tasks[source]):
