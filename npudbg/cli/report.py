@@ -107,6 +107,7 @@ def _print_operators(groups: list[dict[str, Any]]) -> None:
 
 
 def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
+    from npudbg.analysis.profile.report import caveats
     from npudbg.analysis.profile.split import CAUSES
     from npudbg.analysis.profile.steps import describe_steps
 
@@ -143,6 +144,8 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
         say(fill(advice["message"], min(_PROSE_WIDTH, screen_width()), initial_indent="  ", subsequent_indent="  "))
     if len(profile.path) and not result["advice"]:
         say("\nNo advice: no rule found 5% of the time to save.")
+    for text in caveats(profile):
+        say("\n" + fill(text, min(_PROSE_WIDTH, screen_width())))
 
 
 @click.command("report")

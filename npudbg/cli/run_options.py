@@ -13,7 +13,7 @@ from npudbg.chips.topology import load_server
 from npudbg.cli.output import among, force_option, output_option
 from npudbg.errors import NpudbgError
 from npudbg.runner.programs import MODULE
-from npudbg.settings.options import MAX_RANKS, Options, chip_with, topology_of
+from npudbg.settings.options import MAX_RANKS, Options, chip_with, topology_of, with_host_cost
 from npudbg.text import parse_duration, parse_size
 
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}
@@ -58,6 +58,10 @@ _DECORATORS = [
         show_default=True,
         help="pipeline: run the built-in kernels that have a tiled form instruction by instruction.",
     ),
+    click.option(
+        "--host-cost", metavar="TIME", help="The host's time for each operator, such as 150us. `report` estimates it."
+    ),
+    click.option("--virtual-clock", is_flag=True, help="Let time.perf_counter and its kin read simulated time."),
     click.option("--sample-interval", metavar="TIME", help="Sample HBM and link bandwidth this often, such as 100us."),
     click.option("--timing-only", is_flag=True, help="Compute and record no tensor values."),
     click.option(
@@ -139,6 +143,8 @@ def runs_a_program(command: Command) -> Command:
         models: tuple[str, ...],
         topology: str | None,
         ranks: int | None,
+        host_cost: str | None,
+        virtual_clock: bool,
         is_module: bool,
         **rest: Any,
     ) -> Any:
@@ -161,7 +167,10 @@ def runs_a_program(command: Command) -> Command:
             models=tuple(map(_substitution, models)),
             server=None if topology is None else load_server(topology),
             ranks=ranks or 0,
+            virtual_clock=virtual_clock,
         )
+        if host_cost is not None:
+            options = structs.replace(options, chip=with_host_cost(options.chip, parse_duration(host_cost)))
         if ranks:  # Programs ask how many devices their server has.
             options = structs.replace(options, devices=max(devices, min(ranks, topology_of(options).server.devices)))
         return command(options=options, **rest)

@@ -19,7 +19,7 @@ from npudbg.errors import NpudbgError
 from npudbg.runner.programs import Program, as_first_rank, find_program, with_standins
 from npudbg.runner.reception import Reception
 from npudbg.runner.sweep import kill_processes
-from npudbg.runtime.host.run_folder import RUN_FOLDER, TRACE
+from npudbg.runtime.host.run_folder import RUN_FOLDER, TRACE, VIRTUAL_CLOCK
 from npudbg.settings.options import Options
 from npudbg.trace.processes import ending_text, shell_status
 from npudbg.trace.run_options import run_meta
@@ -73,6 +73,8 @@ class Run:
         found_at = {RUN_FOLDER: self._reception.folder, TRACE: str(self.path.absolute())}
         if options.ranks:
             found_at |= as_first_rank(options)
+        if options.virtual_clock:
+            found_at[VIRTUAL_CLOCK] = "1"
         self._streams = streams | {"env": {**streams.get("env", os.environ), **found_at}}
         self._is_python = found.is_python
         self._is_closed = False

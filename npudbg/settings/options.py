@@ -41,6 +41,8 @@ class Options(Struct, frozen=True):
     """None stands for the chip's usual one."""
     ranks: int = 0
     """The size of a job of which only rank 0 runs, while the others are modelled as its twins. 0 is for no such job."""
+    virtual_clock: bool = False
+    """Whether the program's own clocks show simulated time."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.ranks <= MAX_RANKS:
@@ -73,6 +75,12 @@ def chip_with(name_or_path: str = DEFAULT_CHIP, hbm_bytes: int | None = None) ->
     if not 1 <= hbm_bytes <= MAX_MEMORY_BYTES:
         raise NpudbgError(f"A device cannot have {size(hbm_bytes)} of memory. Choose up to {size(MAX_MEMORY_BYTES)}.")
     return structs.replace(chip, memory=structs.replace(chip.memory, size_bytes=hbm_bytes))
+
+
+def with_host_cost(chip: Chip, cost_ns: int) -> Chip:
+    if not 1 <= cost_ns <= 10**9:
+        raise NpudbgError("An operator cannot cost the host that time. Choose from 1ns to 1s, such as 150us.")
+    return structs.replace(chip, costs=structs.replace(chip.costs, launch_ns=cost_ns))
 
 
 def topology_of(options: Options) -> Topology:

@@ -1,10 +1,11 @@
 """A whole profile, for the screen and for `report`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npudbg.analysis.profile import advice, blocks, operators, split, stragglers, summaries
+from npudbg.analysis.profile import advice, blocks, operators, split, stragglers, summaries, trust
 from npudbg.analysis.profile.advice import Advice
 from npudbg.analysis.profile.blocks import Blocks
 from npudbg.analysis.profile.intervals import Intervals
@@ -63,6 +64,9 @@ class Profile(NamedTuple):
     step: int | None
     """The number of the one step that the rest is about, if it is not about the whole run."""
     blocks: list[Blocks]
+    host: trust.HostCost | None = None
+    errors: Sequence[trust.FamilyError] = ()
+    """For a simulated run, how far to trust the times of its kernels."""
 
 
 def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
@@ -159,6 +163,8 @@ def profile_from(steps: Steps, step: int | None) -> Profile:
         steps=steps.times,
         step=step,
         blocks=kernels,
+        host=trust.host_cost(schedule, time, gaps, chip),
+        errors=trust.family_errors(uses, chip) if chip and not trace.is_imported else (),
     )
 
 
@@ -175,6 +181,12 @@ def nothing_to_profile(profile: Profile) -> str | None:
     if profile.devices or profile.groups["type"]:
         return None
     return "No work on a device is on record here. Open a profile's folder, or record a run with `npudbg run`."
+
+
+def caveats(profile: Profile) -> list[str]:
+    """Return what the host costs and, for a simulated run, how far to trust its times."""
+    sentences = [str(profile.host)] if profile.host else []
+    return [*sentences, trust.describe_errors(profile.errors)] if profile.errors else sentences
 
 
 def saving(one: Advice) -> str:
@@ -239,6 +251,8 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
         "critical_path": {"task_ids": profile.path.tolist(), "time_ns": profile.path_ns},
         "steps": [_step_json(step) for step in profile.steps],
         "serving": profile.served._asdict() if profile.served else None,
+        "host": profile.host._asdict() if profile.host else None,
+        "model_errors": [one._asdict() for one in profile.errors],
         "advice": [_advice_json(trace, one) for one in profile.advice],
     }
 

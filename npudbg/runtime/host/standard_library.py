@@ -12,9 +12,10 @@ from typing import Any
 
 from npudbg._core.host import Closed
 from npudbg._core.locks import Lock, deadline
-from npudbg.runtime.host import handovers, process_table, signals, threads
+from npudbg.runtime.host import handovers, process_table, signals, threads, virtual_clock
 from npudbg.runtime.host.program_shape import is_in_a_loop
 from npudbg.runtime.host.replacing import Replacement, replace, replace_once_imported
+from npudbg.runtime.host.run_folder import VIRTUAL_CLOCK
 from npudbg.runtime.host.threads import calling_thread, give_way, host_thread_of, inside
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.remote import in_engine
@@ -143,13 +144,18 @@ def sleep_as(me: HostThread, seconds: float, is_polling: Callable[[], bool]) -> 
 
 
 @in_engine
-def _clock_s(me: HostThread) -> float:
-    return (me.clock_ns + me.skipped_ns) / 1e9
+def _clock_ns(me: HostThread) -> int:
+    return me.clock_ns + me.skipped_ns
 
 
 def _monotonic() -> float:
     me = calling_thread()
-    return _clock_s(me) if me else time.monotonic()
+    return _clock_ns(me) / 1e9 if me else time.monotonic()
+
+
+def _simulated_ns() -> int | None:
+    me = calling_thread()
+    return None if me is None or _is_launcher(me) else _clock_ns(me)
 
 
 def _shutdown() -> None:
@@ -194,6 +200,8 @@ def is_in_virtual_time() -> bool:
 def in_virtual_time() -> Iterator[None]:
     with ExitStack() as undo:
         replace(undo, _REPLACEMENTS)
+        if VIRTUAL_CLOCK in os.environ:
+            replace(undo, virtual_clock.replacements(_simulated_ns))
         replace_once_imported(undo, handovers.BY_MODULE)
         undo.enter_context(signals.interrupt_deferred())
         yield

@@ -49,6 +49,8 @@ def advice_lines(profile: Profile) -> Iterator[Line]:
         yield line(advice.remedy, "ok", target)
     if not profile.advice:
         yield line("No rule found 5% of the time to save.", "muted")
+    for text in report.caveats(profile):
+        yield line(text, "muted")
 
 
 def gap_lines(profile: Profile) -> Iterator[Line]:
