@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.ready
 TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
@@ -8,7 +9,7 @@ TORCH ?= torch==2.13.0
 
 .PHONY: demo test test-cluster test-llama-cpp test-parallel test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
 
-demo: $(READY)
+demo: $(RUNNABLE)
 	$(BIN)/npudbg demo
 
 test: $(TORCH_READY)
@@ -83,10 +84,18 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "npudbg needs Python 3.11 or later. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(READY): pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd) | $(BIN)/python
+BUILT_FROM := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
+
+# The demos need none of the tools for development, which take long to install.
+$(RUNNABLE): $(BUILT_FROM) | $(BIN)/python
+	@echo "Installing npudbg into $(VENV) and compiling its core. This takes a minute or two, once."
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile --editable '.[onnx]'
+	touch $@
+
+$(READY): $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	$(BIN)/python -m compileall -q npudbg
-	touch $@
+	touch $(RUNNABLE) $@
 
 $(TORCH_READY): $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check '$(TORCH)'
