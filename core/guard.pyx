@@ -50,7 +50,7 @@ cdef extern from "Python.h":
     void PyErr_Fetch(PyObject **, PyObject **, PyObject **)
     void PyErr_Restore(PyObject *, PyObject *, PyObject *)
     int PyFrame_GetLasti(PyFrameObject *)
-    object PyFrame_GetCode(PyFrameObject *)
+    object PyFrame_GetCode "(PyObject *)PyFrame_GetCode"(PyFrameObject *)
     int PyGC_Disable()
     int PyGC_Enable()
 
