@@ -124,6 +124,12 @@ class Cursor:
     def _find_task(self, moment: Moment, forward: bool, where: Condition, stream_id: int | None) -> Task | None:
         if where == NEVER:
             return None
+        if where == any_of(tasks.FIRST_FAULT):  # One task alone can meet it, so there is no need to walk.
+            fault = self.trace.task(tasks.first_fault_id(self.trace))
+            if fault is None or fault.end_ns is None:
+                return None
+            is_ahead = fault.moment > moment if forward else fault.moment <= moment
+            return fault if is_ahead else None
         try:
             return self.trace.first_from(moment, forward, where.sql, where.parameters, stream_id)
         except NpudbgError as error:
