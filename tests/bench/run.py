@@ -12,7 +12,7 @@ import jobs_of_ranks
 import scale
 import training
 
-USUAL = "launches report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
+USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
 USUAL += " training native aclnn ddp eight_ranks modelled_ranks"
 MODULES = (scale, features, from_c, training, jobs_of_ranks)
 

@@ -57,6 +57,18 @@ def launches(folder):
     print(f"its trace: {path.stat().st_size / LAUNCHES:.0f} bytes a task")
 
 
+def afterwards(folder):
+    """What replaying and exporting a run cost, against recording it with values."""
+    path = folder / "values.db"
+    command = [sys.executable, "-m", "npudbg"]
+    recorded, _ = usage_of(recording(path, LAUNCHES // 4))
+    print(f"recording {LAUNCHES // 4:,} launches with values: {recorded:.1f} s")
+    export = ["export", path, "--format", "chrome", "--force", "-o", folder / "values.json"]
+    for words in (["replay", path], export):
+        seconds, megabytes = usage_of([*command, *words])
+        print(f"{words[0]}: {seconds:.1f} s, {seconds / recorded:.2f}× that, {megabytes} MB")
+
+
 def checks(folder):
     for count in (200_000, 2_000_000):
         (off, off_mb), (on, on_mb) = (

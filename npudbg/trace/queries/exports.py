@@ -54,6 +54,15 @@ def tasks_by_start(trace: Trace, only_kernels_and_collectives: bool = False) -> 
     return map(Task._make, trace.rows(sql))
 
 
+def tasks_with_calls(trace: Trace) -> Iterator[tuple[Task, int | None, int, bool]]:
+    """Yield the same tasks, each with its call's thread and start, and whether its counters differ from its plan's."""
+    sql = """SELECT t.*, c.thread_id, c.start_ns,
+                 t.id IN (SELECT task_id FROM _task_delay) OR EXISTS (SELECT 1 FROM _task_counter WHERE task_id = t.id)
+             FROM _task t LEFT JOIN _call c ON c.id = t.call_id
+             WHERE t.start_ns <= t.end_ns ORDER BY t.start_ns, t.id"""
+    return ((Task._make(row[:-3]), *row[-3:]) for row in trace.rows(sql))
+
+
 def collectives_without_tasks(trace: Trace) -> Iterator[Collective]:
     """Yield the communication operators by their start, unless the trace has them as tasks too."""
     sql = """SELECT device, name, op_type, start_ns, dur_ns FROM _collective
