@@ -66,7 +66,7 @@ class Server(Section, frozen=True):
     domains: tuple[Numbers, ...] = ()
     """Groups that a collective works within first."""
     far_numa_penalty: Annotated[float, Meta(ge=0, le=0.99)] = 0.25
-    collective_start_ns: Nanoseconds = 0
+    collective_start_ns: Annotated[int, Meta(ge=0, le=10**10)] = 0
     """The time from the arrival of a collective's last rank to its first transfer."""
     protocols: tuple[Protocol, ...] = ()
     """A collective whose algorithm the program leaves open takes at least its protocol's time."""

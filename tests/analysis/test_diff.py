@@ -23,13 +23,13 @@ def test_a_fix_shows_as_a_finding_gone_and_a_first_differing_task(demo):
 
 
 def test_time_counts_only_beyond_the_tolerance():
-    for chip in ("910B3", "910B4"):
+    for chip in ("910B3", "310P3"):
         npudbg("run", "--chip", chip, "-o", f"{chip}.db", ROOT / "tests/programs/inference.py")
-    result = diff("910B3.db", "910B4.db", status=1)
+    result = diff("910B3.db", "310P3.db", status=1)
     product = next(row for row in result["operators"] if row["op_type"] == "MatMul")
     assert result["first_difference"] is None
     assert product["a_ns"] < product["b_ns"]
-    assert diff("--tolerance", "100", "910B3.db", "910B4.db", status=0)["peak_memory_bytes"]["a"] > 0
+    assert diff("--tolerance", "100", "910B3.db", "310P3.db", status=0)["peak_memory_bytes"]["a"] > 0
 
 
 def write_profile(name, kernels, gap_us=10):

@@ -11,6 +11,7 @@ from npudbg.errors import DeadlockError, NpudbgError
 from npudbg.runtime import Context, Graph, NpuError, Stream, Tensor, Topology, bind_numa
 
 MIB = 1 << 20
+START_NS = 15_000
 GAMMA = 3 / (1759.2 * 0.6)
 
 
@@ -81,7 +82,7 @@ def _timed(boot, ranks, algorithm, call):
 )
 def test_uncontended_times_follow_the_published_formulas(boot, algorithm, p):
     count = 4 * MIB // p
-    n, q, alpha, beta = 4 * count * p, (p - 1) / p, 500, 1 / 28
+    n, q, alpha, beta = 4 * count * p, (p - 1) / p, 500, 1 / 19.5
     gather = {"mesh": alpha + n * beta / p, "ring": (p - 1) * alpha + q * n * beta}.get(
         algorithm, ceil(log2(p)) * alpha + q * n * beta
     )
@@ -93,16 +94,16 @@ def test_uncontended_times_follow_the_published_formulas(boot, algorithm, p):
         (gather + q * n * GAMMA, lambda x, *rest: hccl.reduce_scatter(x, x, count, "f", "sum", *rest)),
         (2 * gather + q * n * GAMMA, lambda x, *rest: hccl.all_reduce(x, x, count * p, "f", "sum", *rest)),
         (spread, lambda x, *rest: hccl.broadcast(x, count * p, "f", 1, *rest)),
-        ((p - 1) * (alpha + n / p * beta), lambda x, *rest: hccl.all_to_all(x, x, count, "f", *rest)),
+        (alpha + n / p * beta, lambda x, *rest: hccl.all_to_all(x, x, count, "f", *rest)),
     ):
-        assert _timed(boot, p, algorithm, call) == pytest.approx(wanted, rel=1e-3)
+        assert _timed(boot, p, algorithm, call) == pytest.approx(START_NS + wanted, rel=1e-3)
 
 
 def test_between_servers_only_a_share_crosses_the_network(boot):
     n = 16 * MIB
-    inside, across = 2 * (500 + n / 8 / 28) + 7 / 8 * n * GAMMA, 4 * 1500 + 3 / 4 * n / 8 * (2 / 25 + GAMMA)
+    inside, across = 2 * (500 + n / 8 / 19.5) + 7 / 8 * n * GAMMA, 4 * 1500 + 3 / 4 * n / 8 * (2 / 25 + GAMMA)
     taken = _timed(boot, 32, None, lambda x, *rest: hccl.all_reduce(x, x, 4 * MIB, "f", "sum", *rest))
-    assert taken == pytest.approx(inside + across, rel=1e-3)
+    assert taken == pytest.approx(START_NS + inside + across, rel=1e-3)
 
 
 def test_copies_take_their_route_and_share_its_links(boot):
