@@ -137,7 +137,9 @@ def main(corpus: Path) -> None:
     shared = fitted(START, *shared_runs.values())
     errors = errors_by_family(shared_runs)
     write("shared", shared, errors)
-    write("Ascend910B4", fitted(shared, shared_runs["qwen3-rank0"]), errors)
+    # That run's products are all bound by arithmetic, so they say nothing of how fast a product reads its weights.
+    no_products = [kernel for kernel in shared_runs["qwen3-rank0"] if kernel.sample.work.family != "matmul"]
+    write("Ascend910B4", fitted(shared, no_products), errors)
     for name, kernels in other_runs.items():
         print_row(name, predictions(shared, kernels))
     write("gen1", fitted(START, *gen1_runs.values()), errors_by_family(gen1_runs))

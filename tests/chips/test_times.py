@@ -84,13 +84,17 @@ def test_a_scatter_moves_only_its_rows():
     )
 
 
-@needs_corpus
 def test_predict_gives_a_range_where_shapes_cannot_tell():
-    profile = min((CORPUS / "timings" / "glm5-decode").glob("*"))
-    kernels = json.loads(npudbg("predict", profile, "--chip", "910_9382", "--json").stdout)["kernels"]
-    unsure = [row for row in kernels if row["predicted_ns"] is None]
-    assert unsure
-    assert all(row["range_ns"][0] < row["range_ns"][1] for row in unsure)
+    Path("kernel_details.csv").write_text(
+        "Name,Type,Accelerator Core,Start Time(us),Duration(us),Input Shapes,Input Data Types,Output Shapes,"
+        "Output Data Types\n"
+        'a,PagedAttention,MIX_AIC,1,80,"2,8,128;9000,128,8,128;9000,128,8,128;2,64",FLOAT16;FLOAT16;FLOAT16;INT32,'
+        '"2,8,128",FLOAT16\n'
+        'b,Relu,AI_VECTOR_CORE,100,3,"64,64",FLOAT16,"64,64",FLOAT16\n'
+    )
+    kernels = json.loads(npudbg("predict", "kernel_details.csv", "--chip", "910B2", "--json").stdout)["kernels"]
+    [(least_ns, most_ns)] = [row["range_ns"] for row in kernels if row["predicted_ns"] is None]
+    assert least_ns < most_ns < 500_000
 
 
 @needs_corpus
