@@ -12,8 +12,8 @@ import jobs_of_ranks
 import scale
 import training
 
-USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels ranks pytorch"
-USUAL += " training native aclnn ddp eight_ranks modelled_ranks"
+USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
+USUAL += " ranks pytorch training native aclnn ddp eight_ranks modelled_ranks"
 MODULES = (scale, features, from_c, training, jobs_of_ranks)
 
 with tempfile.TemporaryDirectory() as scratch:

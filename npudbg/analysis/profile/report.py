@@ -163,8 +163,8 @@ def profile_from(steps: Steps, step: int | None) -> Profile:
         steps=steps.times,
         step=step,
         blocks=kernels,
-        host=trust.host_cost(schedule, time, gaps, chip),
-        errors=trust.family_errors(uses, chip) if chip and not trace.is_imported else (),
+        host=trust.host_cost(schedule, split.summed(devices.values()), gaps, chip),
+        errors=trust.family_errors(details.groups["type"], chip) if chip and not trace.is_imported else (),
     )
 
 

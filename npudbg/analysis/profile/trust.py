@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.analysis.profile import split
-from npudbg.analysis.profile.operators import Use
+from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.schedule import KERNEL, UNKNOWN, Schedule
 from npudbg.analysis.profile.split import Gaps, Split
 from npudbg.chips.chip import Chip
+from npudbg.chips.families import kind_of
 from npudbg.text import duration
 from npudbg.trace.columns import Numbers
 from npudbg.trace.queries import profile as queries
@@ -96,13 +97,14 @@ def host_cost(schedule: Schedule, time: Split, gaps: Gaps, chip: Chip | None) ->
     return None
 
 
-def family_errors(uses: Sequence[Use], chip: Chip) -> list[FamilyError]:
+def family_errors(groups: Sequence[Group], chip: Chip) -> list[FamilyError]:
     """Return the families that make up a simulated run's kernel time, largest first."""
     times = Counter[str]()
-    for use in uses:
-        if use.launch.plan.kind == "kernel":
-            is_modelled = use.work and use.launch.plan.resource in ("cube", "vector")
-            times[use.work.family if use.work and is_modelled else "other"] += use.total_ns
+    for group in groups:
+        if group.resource in ("cube", "vector"):
+            times[kind_of(group.op_type).family] += group.total_ns
+        elif group.resource == "aicpu":
+            times["AI CPU"] += group.total_ns
     total_ns = max(times.total(), 1)
     return [FamilyError(family, ns / total_ns, chip.errors.get(family)) for family, ns in times.most_common()]
 
