@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from npudbg.chips.engines import ENGINES
 from npudbg.text import counted, duration, size
 from npudbg.trace.queries import state as queries
 from npudbg.trace.reader import Trace
@@ -17,6 +18,7 @@ RESOURCE_NOUNS = {
     "copy": "copy engine",
     "link": "link",
     "on_device": "on-device copy engine",
+    **ENGINES,
 }
 
 

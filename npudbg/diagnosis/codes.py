@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from npudbg.chips.engines import ENGINES
+
 
 class Code(IntEnum):
     """A code under the vendor's name for it, without `ACL_ERROR_` and, where that is unambiguous, `RT_`."""
@@ -283,6 +285,8 @@ def meaning(code: int | None) -> str:
 
 def fault_code(resource: str | None, timed_out: bool) -> Code:
     """Return the code of a task that failed on this resource. A task that fails with no resource is a wait."""
+    if resource in ENGINES:  # A task of the AI CPU drives each of DVPP's engines.
+        resource = "aicpu"
     exception, timeout = {
         "cube": (Code.AICORE_EXCEPTION, Code.AICORE_TIMEOUT),
         "vector": (Code.VECTOR_CORE_EXCEPTION, Code.VECTOR_CORE_TIMEOUT),

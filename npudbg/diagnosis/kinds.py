@@ -22,6 +22,7 @@ KINDS = {
     "pipe-hazard": "Inside a kernel, two pipes or two blocks use the same bytes, one writes, and nothing orders them",
     "overflow": "A kernel overflows or clamps its results, or an Inf or NaN reaches a model's weights or outputs",
     "bad-mask": "Attention in a sparse mode gets another mask than the triangle that the kernel counts on",
+    "bad-picture": "DVPP refuses a picture or its buffer, or a picture is read with another layout than it has",
     "out-of-memory": "An allocation fails",
     "device-fault": "A task fails for a reason that no other kind covers",
     "unseen-error": "A task fails, and no call ever returns its code to the program",

@@ -72,6 +72,29 @@ def _product(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
     return [a @ b + _accumulating(arrays[2]) if problem.optional(2) else a @ b]
 
 
+def _as_product(problem: Problem) -> Problem:
+    """Return the MatMul that is in a GEMM."""
+    attrs = {"transpose_x1": problem.attrs["transpose_a"], "transpose_x2": problem.attrs["transpose_b"]}
+    return Problem(problem.inputs[:2], attrs | {"adj_x1": False, "adj_x2": False})
+
+
+def _infer_gemm(problem: Problem) -> list[Spec]:
+    """Describe alpha A B + beta C. The inputs are A, B, C, alpha and beta."""
+    batch, m, _, n = matrix_sizes(_as_product(problem))
+    problem.same_type(0, 1)
+    if broadcast(problem.input(2).shape, (*batch, m, n)) != (*batch, m, n):
+        raise bad_input(f"C is {problem.input(2)}, but the product has {m} rows and {n} columns")
+    if problem.input(3).elements != 1 or problem.input(4).elements != 1:
+        raise bad_input("alpha and beta must have one element each")
+    return [Spec(problem.same_type(2, 3, 4), (*batch, m, n))]
+
+
+def _gemm(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
+    c, alpha, beta = (_accumulating(array) for array in arrays[2:])
+    scaled = alpha.reshape(()) * _product(_as_product(problem), arrays)[0]
+    return [scaled + beta.reshape(()) * c if beta.any() else scaled]
+
+
 def _product_workspace(problem: Problem) -> int:
     """Return the bytes for padded copies of the matrices whose rows are not whole tiles."""
     matrices = problem.input(0), problem.input(1)
@@ -172,6 +195,15 @@ OPERATORS = [
         defaults={"transpose_x1": False, "transpose_x2": False, "adj_x1": False, "adj_x2": False},
         workspace=_product_workspace,
         variant=lambda problem: "unaligned" if _product_workspace(problem) else "",
+    ),
+    Operator(
+        ("GEMM",),
+        inputs=(5, 5),
+        dtypes=NUMBERS,
+        infer=_infer_gemm,
+        compute=_gemm,
+        defaults={"transpose_a": False, "transpose_b": False},
+        kept_inputs=(2,),  # With a beta of 0, C need not have been written.
     ),
     Operator(
         ("Conv2D",),

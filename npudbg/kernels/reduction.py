@@ -57,6 +57,32 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
     )
 
 
+def _position_of_extreme(name: str, function: Callable[[Array, int], Any]) -> Operator:
+    """Return ArgMax or ArgMin. The axis is an input, or in the forms that end in D an attribute."""
+
+    def axis(problem: Problem) -> int:
+        given = problem.integers(1, "dimension", "axis")
+        if given is None or len(given) != 1:
+            raise bad_input("it needs exactly one axis, as in1 or as the attribute dimension")
+        return axis_of(given[0], len(problem.input(0).shape))
+
+    def infer(problem: Problem) -> list[Spec]:
+        x = problem.input(0)
+        if not x.shape or x.shape[axis(problem)] == 0:
+            raise bad_input(f"{x} has no elements to choose from")
+        return [Spec(problem.declared_type(("int32", "int64"), "int32"), _reduced(x.shape, (axis(problem),), False))]
+
+    return Operator(
+        (name + "V2", name + "D", name),
+        (1, 2),
+        NUMBERS,
+        infer,
+        lambda problem, arrays: [function(widened(arrays[0]), axis(problem))],
+        other_attrs=("dimension", "axis", "output_type"),
+        parameters=lambda _: (1,),
+    )
+
+
 def _mean(x: Array, axes: Shape) -> Any:
     count = int(np.prod([x.shape[axis] for axis in axes]))
     total = x.sum(axes, keepdims=True)
@@ -143,6 +169,8 @@ OPERATORS = [
     _reduction("ReduceMean", _mean),
     _reduction("ReduceMax", lambda x, axes: x.max(axes), needs_elements=True),
     _reduction("ReduceMin", lambda x, axes: x.min(axes), needs_elements=True),
+    _position_of_extreme("ArgMax", np.argmax),
+    _position_of_extreme("ArgMin", np.argmin),
     *(
         Operator(
             (name, name + "V2"), (1, 1), FLOATS, _infer_softmax, compute, {"half_to_float": False}, ("axes", "axis")

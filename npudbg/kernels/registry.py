@@ -13,6 +13,7 @@ from npudbg.chips.workload import describe
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import aipp, cube, elementwise, images, movement, reduction, shaping
+from npudbg.kernels.media import operators as media
 from npudbg.kernels.operator import (
     Attrs,
     KernelFault,
@@ -57,7 +58,7 @@ _NO_OPERATORS: dict[str, Operator] = {}
 def register(operator: Operator) -> None:
     """Add a user's operator. It replaces an earlier one of its name, but never a built-in."""
     name = operator.names[0]
-    if name in OPERATORS and OPERATORS[name].compute:
+    if name in media.ENGINE_OF or (name in OPERATORS and OPERATORS[name].compute):
         raise NpuError(Code.INVALID_PARAM, f"{name} is a built-in operator. Give the kernel another name")
     OPERATORS[name] = operator
     REGISTERED.append(operator)
@@ -74,6 +75,8 @@ def _add_from_aclnn(op_type: str) -> None:
 def find(op_type: str) -> Operator:
     if own := OF_CLIENT.get(_NO_OPERATORS).get(op_type):
         return own
+    if op_type in media.OPERATORS:
+        return media.OPERATORS[op_type]
     if op_type not in OPERATORS and op_type.startswith("aclnn"):
         _add_from_aclnn(op_type)
     if op_type not in OPERATORS:
@@ -163,6 +166,8 @@ def pick(chip: Chip, op_type: str, problem: Problem) -> Kernel:
     except UnknownValue:  # The kernel checks them when it has read the value.
         for slot, spec in enumerate(problem.outputs):
             check_spec(op_type, operator, f"out{slot}", spec)
+    if op_type in media.OPERATORS:
+        return Kernel(op_type, media.cost_of(chip, op_type, problem), 0)
     operands = (*problem.inputs, *problem.outputs)
     if not chip.features.bf16 and any(spec and spec.dtype == "bfloat16" for spec in operands):
         raise bad_type(f"{op_type}: {chip.name} has no bfloat16. Use float16, or an A2 or A3 chip")

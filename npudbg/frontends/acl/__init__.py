@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from npudbg.frontends.acl import descriptors, mdl_aipp, media, op, prof, rt, top, util
+from npudbg.frontends.acl import blas, descriptors, mdl_aipp, media, op, prof, rt, top, util
 from npudbg.frontends.acl.table import Table
 
 _SUBMODULES = {
@@ -13,8 +13,9 @@ _SUBMODULES = {
     "util": util.UTIL,
     "prof": prof.PROF,
     "media": media.MEDIA,
+    "blas": blas.BLAS,
 }
-_EMPTY = ("blas", "himpi", "fv")
+_EMPTY = ("himpi", "fv")
 
 
 def build() -> ModuleType:

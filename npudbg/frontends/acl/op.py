@@ -125,7 +125,11 @@ def _places(me: HostThread, buffers: Ids, descs: Sequence[TensorDesc], what: str
 
 def _launch(me: HostThread, op: OpHandle, in_buffers: Ids, out_buffers: Ids, stream: int) -> object:
     sources = _places(me, in_buffers, op.inputs, "input")
-    targets = _places(me, out_buffers, op.outputs, "output")
+    return launch_on(me, op, sources, _places(me, out_buffers, op.outputs, "output"), stream)
+
+
+def launch_on(me: HostThread, op: OpHandle, sources: list[Place], targets: list[Place], stream: int) -> object:
+    """Queue the operator. Return what a repeat needs, or None."""
     inputs = _input_specs(op.inputs, sources)
     if any(desc.is_dynamic for desc in op.outputs):
         _infer(me, op.op_type, inputs, sources, op.attrs, op.outputs)
@@ -152,12 +156,16 @@ def _execute(
 
 def _create_handle(me: HostThread, op_type: str, in_descs: Ids, out_descs: Ids, attrs: int) -> int:
     inputs, outputs = ([replace(lookup(me, h, TensorDesc)) for h in ids] for ids in (in_descs, out_descs))
-    op = OpHandle(op_type, inputs, outputs, _attributes(me, attrs))
-    registry.find(op_type)
-    if not any(desc.is_dynamic for desc in outputs):
-        specs = [desc.spec() for desc in inputs]
-        problem = registry.problem_for(op_type, specs, dict(op.attrs), _output_specs(outputs))
-        registry.pick(me.cluster.chip, op_type, problem)
+    return add_handle(me, OpHandle(op_type, inputs, outputs, _attributes(me, attrs)))
+
+
+def add_handle(me: HostThread, op: OpHandle) -> int:
+    """Check that there is a kernel for the operator, and return its handle."""
+    registry.find(op.op_type)
+    if not any(desc.is_dynamic for desc in op.outputs):
+        specs = [desc.spec() for desc in op.inputs]
+        problem = registry.problem_for(op.op_type, specs, dict(op.attrs), _output_specs(op.outputs))
+        registry.pick(me.cluster.chip, op.op_type, problem)
     return state(me).handles.add(op)
 
 

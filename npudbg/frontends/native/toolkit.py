@@ -20,7 +20,7 @@ _HERE = Path(__file__).parent
 _LIBRARY = "libascendcl.so"
 """The one real library. It has every function, and the other names are links to it."""
 _SOURCES = "src"
-_OTHER_LIBRARIES = "acl_dvpp acl_retr ascend_hal ascendalog c_sec error_manager mmpa unified_dlog"
+_OTHER_LIBRARIES = "acl_retr ascend_hal ascendalog c_sec error_manager mmpa unified_dlog"
 """Names that builds link with, whether or not they call anything of them."""
 _MIRRORS = (f"{platform.machine()}-linux", "runtime", "acllib", "compiler", "fwkacllib", "toolkit", "tools")
 """The folders in which other releases keep `include` and `lib64`."""

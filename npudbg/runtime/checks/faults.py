@@ -19,7 +19,7 @@ def _kind_of(fault: Fault) -> str:
         return "pipe-hazard"
     if "valid" in fault.details or "overrun" in fault.details:
         return "out-of-bounds"
-    return "device-fault"
+    return "bad-picture" if "advice" in fault.details else "device-fault"
 
 
 def _tell_own_limit(findings: Findings, task: Task) -> None:
@@ -43,7 +43,7 @@ def device_fault(findings: Findings, fault: Fault) -> None:
     elif finding := findings.first(_kind_of(fault), task.stack_id, task.code):
         summary = f"{fault.message}. Launched at {at(task.stack_id)}, it gives {task.code} ({meaning(task.code)})."
         shows = "shows who wrote the bad index" if "valid" in fault.details else "has the details"
-        advice = f"`npudbg dump` {shows}."
+        advice = str(fault.details.get("advice", f"`npudbg dump` {shows}."))
         if "late_rank" in fault.details:
             advice = f"Find what holds up rank {fault.details['late_rank']}, or raise the group's timeout."
         is_error = "injected" not in fault.details and task.code != Code.SUSPECT_REMOTE_ERROR

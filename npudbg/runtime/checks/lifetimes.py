@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 from npudbg._core.caching import FIRST_PRIVATE_STREAM
 from npudbg._core.engine import Task
+from npudbg.kernels.media.operators import ENGINE_OF
 from npudbg.runtime.checks.accesses import (
     HostAccess,
     allocation_site,
@@ -276,6 +277,8 @@ def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int,
     if position in work.plan.recipe.kept_inputs:
         return
     is_whole = count >= operand.spec.size_bytes
+    if op_type in ENGINE_OF and (position > 0 or not is_whole):
+        return  # DVPP skips a picture's padding, and a paste only passes the rest of its output on.
     indexing = work.plan.recipe.indexing
     if not (is_whole or is_picked) and (work.plan.recipe.is_users or (indexing and position in indexing.tables)):
         return  # Such a kernel may read only the part that was written.

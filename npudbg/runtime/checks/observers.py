@@ -4,11 +4,12 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 
 from npudbg._core.engine import Task
+from npudbg.chips.engines import ENGINES
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.hazards import Offsets
 from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, races
+from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, pictures, races
 from npudbg.runtime.checks.footprints import footprint_of
 from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.checks.memory import WatchedMemory
@@ -25,7 +26,7 @@ from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.objects import Allocation, Context, Stream
 from npudbg.runtime.state.observer import Observer
 from npudbg.runtime.state.process import HostThread
-from npudbg.runtime.state.work import Fault, Work
+from npudbg.runtime.state.work import Fault, Work, work_of
 
 _QUERY_KEY_AND_VALUE = 3
 
@@ -38,6 +39,7 @@ class CallChecks(Observer):
         self._mismatches = Mismatches(cluster)
         self._overflows = Overflows(cluster)
         self._pipes = PipeHazards(cluster)
+        self._pictures = pictures.Pictures(cluster)
         self._has_timed_out = False
 
     def wait_timed_out(self) -> None:
@@ -96,6 +98,11 @@ class CallChecks(Observer):
         self._overflows.check(task, inputs, outputs, overflowed)
         if len(inputs) > _QUERY_KEY_AND_VALUE:
             masks.check(task, inputs)
+        if self._pictures.written or work_of(task).plan.cost.resource in ENGINES:
+            self._pictures.computed(task, inputs)
+
+    def frame_failed(self, me: HostThread, op_type: str, stack_id: int, why: str, advice: str, is_error: bool) -> None:
+        pictures.frame_failed(me, op_type, stack_id, why, advice, is_error)
 
     def model_returned(self, name: str, output: Operand, stack_id: int, next_task_id: int) -> None:
         self._overflows.model_returned(name, output, stack_id, next_task_id)
@@ -205,6 +212,12 @@ class AllChecks(CallChecks):
             self._leaks.closed(allocation)
             lifetimes.check_free(self.memory, me, allocation)
         self.memory.freed(allocation)
+
+    def descriptor_touched(self, me: HostThread, task: Task, noun: str, how: str) -> None:
+        pictures.descriptor_touched(self.memory.thread_order, me, task, noun, how)
+
+    def range_left_as_padding(self, start: int, stop: int) -> None:
+        self.memory.shadow.mark_written(start, stop)
 
     def range_settled(self, start: int, stop: int) -> None:
         self.memory.shadow.forget(start, stop)

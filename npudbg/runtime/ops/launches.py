@@ -12,6 +12,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.effects import Operand, Recipe
+from npudbg.kernels.media import operators as media
 from npudbg.kernels.operator import Foreign, Problem
 from npudbg.kernels.tensors import Spec
 from npudbg.kernels.tile import builtin, define, timing
@@ -80,6 +81,8 @@ def _draft_foreign(cluster: Cluster, request: Request, saturates: bool) -> Draft
     if workload.core == "aicpu":
         name += "_aicpu"
     recipe = Recipe("kernel", op_type, Problem(inputs, dict(attrs), outputs), saturates, None, foreign)
+    if op_type in media.ENGINE_OF:
+        return Draft(op_type, recipe, media.cost_of(cluster.chip, op_type, recipe.problem))
     return Draft(name, recipe, kernel_cost(_limited_chip(cluster, request), workload))
 
 

@@ -221,7 +221,10 @@ def take(
     """Allocate from the pool. Return None if it has no room. A private pool's `key` takes the place of the stream's."""
     if key is None:
         key = stream.key if stream else 0
-    found = pool.allocator.allocate(size_bytes, key, pages)
+    if pool.alignment:
+        found = pool.allocator.allocate(size_bytes + -size_bytes % pool.alignment, key, pages | Pages.UNPADDED)
+    else:
+        found = pool.allocator.allocate(size_bytes, key, pages)
     note_changes(me, pool)
     if found is None:
         return None

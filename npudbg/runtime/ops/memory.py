@@ -151,12 +151,15 @@ def allocate_for(me: HostThread, size_bytes: int, purpose: str, name: str) -> in
 
 
 @operation("memory.allocate_in")
-def allocate_in(me: HostThread, pool_name: str, size_bytes: int) -> int:
-    """Allocate from `dvpp` or `managed`. Each of those pools is one contiguous range of its own."""
+def allocate_in(me: HostThread, pool_name: str, size_bytes: int, alignment: int = 0) -> int:
+    """Allocate from `dvpp` or `managed`. Each of those pools is one contiguous range of its own.
+
+    The first allocation from a pool sets the alignment of all.
+    """
     context = me.require_context()
     share = context.share
     if pool_name not in share.side_pools:
-        share.side_pools[pool_name] = Pool(share, pool_name, BestFit(share.device.budget), caches=False)
+        share.side_pools[pool_name] = Pool(share, pool_name, BestFit(share.device.budget), False, alignment)
     allocation = _take(me, context, share.side_pools[pool_name], size_bytes, Pages.NORMAL_ONLY)
     if pool_name == "managed":
         share.managed[allocation.address] = allocation

@@ -12,6 +12,7 @@ from npudbg._core.engine import Resource, Task
 from npudbg._core.ids import IdPool
 from npudbg._core.memory import SparseMemory
 from npudbg._core.traffic import Bus
+from npudbg.chips.dvpp import engine_counts
 from npudbg.runtime.state.private_pools import PrivatePools
 from npudbg.settings.addresses import DEVICE_BASE, DEVICE_WINDOW
 from npudbg.settings.options import Options
@@ -40,7 +41,8 @@ class Device:
         self.freed: deque[Allocation] = deque(maxlen=_FREED_KEPT)
         self.exposed: list[tuple[int, int]] = []
         """The ranges that the host can write without calling the runtime."""
-        self.resources = {name: Resource(units) for name, units in chip.units().items() if units}
+        counts = chip.units() | engine_counts(chip)
+        self.resources = {name: Resource(units) for name, units in counts.items() if units}
         self.bus = Bus(chip.memory.bandwidth_gbps, chip.memory.l2_bytes)
         self.stream_ids = IdPool(chip.limits.streams)
         self.event_ids = IdPool(chip.limits.events)
@@ -73,6 +75,8 @@ class Pool:
     allocator: Allocator
     caches: bool
     """Whether freed memory stays reserved and mapped."""
+    alignment: int = 0
+    """The multiple at which each block must start, if the allocator's own is too small."""
 
     def tier_name(self, tier: int) -> str:
         return f"{self.name}.{self.allocator.tiers[tier]}".rstrip(".")

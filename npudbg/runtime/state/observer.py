@@ -109,6 +109,17 @@ class Observer:
     def freed_with_other_call(self, me: HostThread, allocation: Allocation, proper_call: str) -> None:
         """The program frees a buffer with the call of another pool."""
 
+    # DVPP.
+
+    def descriptor_touched(self, me: HostThread, task: Task, noun: str, how: str) -> None:
+        """The call changes or destroys a descriptor that the task was given. `how` is the verb."""
+
+    def range_left_as_padding(self, start: int, stop: int) -> None:
+        """A decoder was given these addresses as part of its output, and has no use for them."""
+
+    def frame_failed(self, me: HostThread, op_type: str, stack_id: int, why: str, advice: str, is_error: bool) -> None:
+        """A frame of video, sent from that stack, will come back with a code of failure."""
+
     # Memory.
 
     def allocated(self, me: HostThread, allocation: Allocation) -> None:

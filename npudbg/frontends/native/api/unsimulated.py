@@ -174,12 +174,3 @@ aclrtAllocatorSetGetAddrFromBlockFuncToDesc(aclrtAllocatorDesc desc, aclrtAlloca
 aclrtAllocatorRegister(aclrtStream stream, aclrtAllocatorDesc desc);
 aclrtAllocatorUnregister(aclrtStream stream);
 """)
-
-BLAS = Header("acl/ops/acl_cblas.h", "acl_cblas", "acl/acl.h")
-BLAS.enum("aclTransType", "ACL_TRANS_", "N T NZ NZ_T")
-BLAS.enum("aclComputeType", "ACL_COMPUTE_", "HIGH_PRECISION LOW_PRECISION")
-BLAS.unsimulated("""
-aclblasGemmEx(aclTransType transA, aclTransType transB, aclTransType transC, int m, int n, int k, const void *alpha,
-    const void *matrixA, int lda, aclDataType dataTypeA, const void *matrixB, int ldb, aclDataType dataTypeB,
-    const void *beta, void *matrixC, int ldc, aclDataType dataTypeC, aclComputeType type, aclrtStream stream);
-""")

@@ -1,0 +1,1 @@
+"""What DVPP computes: the layouts of pictures, VPC, and the codecs."""

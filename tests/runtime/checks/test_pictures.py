@@ -1,0 +1,136 @@
+"""The findings about DVPP, each beside its clean twin."""
+
+import numpy as np
+import pytest
+from pictures import NV21, Dvpp, saved, scene
+from support import D2D, ok
+
+
+@pytest.fixture
+def dvpp(boot):
+    return Dvpp(boot("Ascend310P3"))
+
+
+def from_rt_malloc(dvpp):
+    return {"pointer": ok(dvpp.card.rt.malloc(1 << 16, 0))}
+
+
+REFUSED = {
+    "its output is from rt.malloc, at test_pictures.py": from_rt_malloc,
+    "takes 8,400 bytes, but the size of its descriptor is 7,500": lambda _: {"size": 100 * 50 * 3 // 2},
+    "takes 8,400 bytes, but the buffer from": lambda dvpp: {"pointer": ok(dvpp.media.dvpp_malloc(7500))},
+    "must be a multiple of 16": lambda _: {"width_stride": 100},
+    "more than the width stride": lambda _: {"width_stride": 96},
+    "no multiple of 128": lambda dvpp: {"pointer": ok(dvpp.media.dvpp_malloc(1 << 16)) + 64},
+    "needs an even width and height": lambda _: {"width": 99},
+    "but must be 10 × 6 to 4096 × 4096": lambda _: {"width": 8},
+    "may only be scaled by 1/32 to 16": lambda _: {"width": 4000},
+}
+
+
+@pytest.mark.parametrize("why", REFUSED)
+def test_what_the_engine_refuses_fails_the_sync_with_one_finding(dvpp, why):
+    target = dvpp.picture(**{"width": 100, "height": 50} | REFUSED[why](dvpp))
+    assert dvpp.resize(dvpp.of(scene()), target) == 0
+    assert dvpp.sync() == 507018
+    [(kind, severity, summary)] = dvpp.findings()
+    assert (kind, severity) == ("bad-picture", "error")
+    assert why in summary
+
+
+def test_the_twin_of_those_is_clean(dvpp):
+    assert dvpp.resize(dvpp.of(scene()), dvpp.picture(100, 50)) == 0
+    assert dvpp.sync() == 0
+    assert dvpp.findings() == []
+
+
+@pytest.mark.parametrize(
+    ("edges", "why"), [((0, 200, 0, 119), "is not within"), ((1, 100, 0, 119), "even left"), ((0, 199, 0, 119), None)]
+)
+def test_a_regions_edges_belong_to_it(dvpp, edges, why):
+    crop = dvpp.media.dvpp_create_roi_config(*edges)
+    ok(
+        dvpp.media.dvpp_vpc_crop_async(
+            dvpp.channel, dvpp.of(scene()).desc, dvpp.picture(64, 48).desc, crop, dvpp.stream
+        )
+    )
+    dvpp.sync()
+    assert [why in summary for _, _, summary in dvpp.findings()] == ([True] if why else [])
+
+
+TOUCHES = {
+    "use-after-free": lambda media, picture: media.dvpp_destroy_pic_desc(picture.desc),
+    "host-race": lambda media, picture: media.dvpp_set_pic_desc_width(picture.desc, 32),
+}
+
+
+@pytest.mark.parametrize("kind", TOUCHES)
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_descriptor_must_stay_as_it_is_until_its_task_is_over(dvpp, kind, waits):
+    target = dvpp.picture(64, 48)
+    assert dvpp.resize(dvpp.of(scene()), target) == 0
+    ok(dvpp.media.dvpp_set_pic_desc_width(target.desc, 64))
+    ok(dvpp.media.dvpp_destroy_resize_config(dvpp.config))
+    if waits:
+        dvpp.sync()
+    ok(TOUCHES[kind](dvpp.media, target))
+    dvpp.sync()
+    assert [found[:2] for found in dvpp.findings()] == ([] if waits else [(kind, "error")])
+
+
+def test_a_buffer_that_is_freed_in_use_is_found_as_for_any_task(dvpp):
+    source = dvpp.of(scene())
+    assert dvpp.resize(source, dvpp.picture(64, 48)) == 0
+    ok(dvpp.media.dvpp_free(source.pointer))
+    dvpp.sync()
+    assert [kind for kind, _, _ in dvpp.findings()] == ["use-after-free"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "consequence"),
+    [
+        ({"width_stride": 208}, "the picture is skewed"),
+        ({"height_stride": 120}, "the colours are shifted"),
+        ({"format": NV21}, "colours come out wrong"),
+        ({}, None),
+    ],
+)
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_picture_must_be_read_as_it_was_written(dvpp, fields, consequence, is_copied):
+    decoded = dvpp.decode(saved(scene()))
+    pointer = decoded.pointer
+    if is_copied:
+        pointer = ok(dvpp.media.dvpp_malloc(decoded.size))
+        ok(dvpp.card.rt.memcpy_async(pointer, decoded.size, decoded.pointer, decoded.size, D2D, dvpp.stream))
+    source = dvpp.picture(200, 120, **{"width_stride": 256, "height_stride": 128, "pointer": pointer} | fields)
+    assert dvpp.resize(source, dvpp.picture(64, 48)) == 0
+    assert dvpp.sync() == 0
+    assert [consequence in summary for _, _, summary in dvpp.findings()] == ([True] if consequence else [])
+
+
+def test_a_buffer_may_be_used_again_for_another_layout(dvpp):
+    decoded = dvpp.decode(saved(scene()))
+    dvpp.sync()
+    ok(dvpp.card.rt.memset(decoded.pointer, decoded.size, 9, decoded.size))
+    assert dvpp.resize(dvpp.picture(200, 120, pointer=decoded.pointer), dvpp.picture(64, 48)) == 0
+    assert dvpp.sync() == 0
+    assert dvpp.findings() == []
+
+
+def test_padding_and_the_rest_of_a_letterbox_need_not_be_written(dvpp):
+    media = dvpp.media
+    source = dvpp.picture(200, 120)
+    rows = np.zeros((180, 200), np.uint8)
+    ok(dvpp.card.rt.memcpy2d(source.pointer, 208, rows.ctypes.data, 200, 200, 180, 1))
+    box = dvpp.picture(96, 96)
+    regions = media.dvpp_create_roi_config(0, 199, 0, 119), media.dvpp_create_roi_config(0, 95, 0, 57)
+    ok(media.dvpp_vpc_crop_and_paste_async(dvpp.channel, source.desc, box.desc, *regions, dvpp.stream))
+    assert dvpp.sync() == 0
+    dvpp.download(box.pointer, box.size)
+    assert dvpp.findings() == []
+
+
+def test_a_picture_that_nothing_wrote_is_found(dvpp):
+    assert dvpp.resize(dvpp.picture(200, 120), dvpp.picture(64, 48)) == 0
+    dvpp.sync()
+    assert [kind for kind, _, _ in dvpp.findings()] == ["uninitialized-read"]
