@@ -26,7 +26,7 @@ def test_arguments_are_parsed_as_pyacl_does(card):
 def test_an_unsupported_call_fails_by_name(card):
     with pytest.raises(Exception, match=r"acl\.media\.dvpp_vpc_pyr_down_async is not supported"):
         card.acl.media.dvpp_vpc_pyr_down_async()
-    assert not hasattr(card.acl.blas, "gemm_ex")
+    assert not hasattr(card.acl.fv, "search")
 
 
 def test_init_counts_references_and_reads_its_configuration(boot, tmp_path):
