@@ -10,13 +10,14 @@ CUBE_FAMILIES = ("matmul", "convolution", "attention")
 _RULES = [
     ("layout", "^transmatmulweight", 2),
     ("attention", "attention|flashattn|mlaprolog", 0),
-    ("convolution", r"conv[123]d|^conv$|convolution|^deconv", 0),
+    ("convolution", r"conv[123]d|^conv(transpose|integer)?$|convolution|^deconv", 0),
+    ("matmul", "^(einsum|lstm|gru|rnn)$", 0),
     ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add|int|scaled|grouped)?b?mm$|^(add)?mv$|^ffn$", 0),
     ("optimiser", "^apply(?!rotary|topk)|adam|^lamb|sgd|rmsprop|adagrad|momentum", 16),
     ("reduce", "lpnorm|^norm$|vectornorm", 2),
     ("norm", "norm.*(grad|back)|^bn.*grad", 20),
     ("norm", "layernorm|groupnorm|batchnorm|instancenorm|^bn(training|infer)", 8),
-    ("norm", "norm(?!al)", 6),
+    ("norm", "norm(?!al)|normalization|^lrn$", 6),
     ("softmax", "softmax|crossentropy", 8),
     ("pool", "pool.*argmax", 45),
     ("pool", "pool|resize|upsample|gridsampl|roialign", 9),
@@ -72,7 +73,7 @@ FAMILIES = tuple(dict.fromkeys(family for family, _, _ in _RULES))
 @cache
 def kind_of(op_type: str) -> Kind:
     name = op_type.lower().rpartition("::")[2].replace("_", "")
-    for prefix in ("aclnn", "foreach", "inplace"):
+    for prefix in ("onnx.", "aclnn", "foreach", "inplace"):
         name = name.removeprefix(prefix)
     for family, pattern, steps in _RULES:
         if re.search(pattern, name):

@@ -37,6 +37,7 @@ def _facts(model: "Model") -> dict[str, Any]:
         "streams": None,
         "events": None,
         "aicpu_nodes": None,
+        "reference_nodes": None,
         "weight_bytes": len(model.block),
         "workspace_bytes": None,
     }
@@ -45,7 +46,8 @@ def _facts(model: "Model") -> dict[str, Any]:
         facts["tasks"] = len(kernels)
         facts["streams"] = program.schedule.lanes
         facts["events"] = len(program.schedule.events)
-        facts["aicpu_nodes"] = [kernel.node for kernel in kernels if kernel.foreign]
+        facts["aicpu_nodes"] = [kernel.node for kernel in kernels if kernel.foreign and kernel.foreign.on_aicpu]
+        facts["reference_nodes"] = [kernel.node for kernel in kernels if kernel.foreign]
         facts["workspace_bytes"] = graph.workspace_bytes
     return facts
 
@@ -61,7 +63,7 @@ def _print(facts: dict[str, Any]) -> None:
         say(f"{counted(facts['nodes'], 'node')} and {size(facts['weight_bytes'])} of weights; scheduled at run time.")
         return
     say(
-        f"{counted(facts['tasks'], 'task')} ({len(facts['aicpu_nodes'])} from onnx.reference) on "
+        f"{counted(facts['tasks'], 'task')} ({len(facts['reference_nodes'])} from onnx.reference) on "
         f"{counted(facts['streams'], 'stream')} with {counted(facts['events'], 'event')}; "
         f"{size(facts['weight_bytes'])} of weights and a workspace of {size(facts['workspace_bytes'])}."
     )

@@ -12,7 +12,7 @@ from npudbg.chips.cost import Cost, kernel_cost
 from npudbg.chips.workload import describe
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.kernels import aipp, cube, elementwise, images, movement, reduction, shaping
+from npudbg.kernels import aipp, cube, elementwise, images, movement, reduction, shaping, vision
 from npudbg.kernels.media import operators as media
 from npudbg.kernels.operator import (
     Attrs,
@@ -30,7 +30,7 @@ from npudbg.text import counted, suggestion
 
 OPERATORS: dict[str, Operator] = {
     name: operator
-    for module in (elementwise, cube, movement, shaping, reduction, images, aipp)
+    for module in (elementwise, cube, movement, shaping, reduction, images, vision, aipp)
     for operator in module.OPERATORS
     for name in operator.names
 }

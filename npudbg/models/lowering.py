@@ -29,6 +29,7 @@ ONNX_TYPES = {
     13: "uint64",
     16: "bfloat16",
 }
+_RESIZE_ATTRS = ("mode", "coordinate_transformation_mode", "nearest_mode", "cubic_coeff_a")
 
 
 def cast_node(source: str, target: str, dtype: str) -> Node:
@@ -270,14 +271,33 @@ def _pad(use: Use) -> Call | None:
 
 
 def _resize(use: Use) -> Call | None:
-    rule = use.attr("coordinate_transformation_mode", "half_pixel"), use.attr("nearest_mode", "round_prefer_floor")
-    repeats = rule in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"))
-    if use.opset < 11 or use.attr("mode", "nearest") != "nearest" or not repeats or "axes" in use.node.attrs:
+    shape = use.shape()
+    attrs = {name: use.attr(name) for name in _RESIZE_ATTRS if name in use.node.attrs}
+    is_plain = use.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not is_plain or any(use.attr(name) for name in ("axes", "antialias", "exclude_outside")):
         return None
-    sizes = use.given(3) if use.attr("keep_aspect_ratio_policy", "stretch") == "stretch" else None
-    scales = [new / old for new, old in zip(sizes, use.shape(), strict=True)] if sizes else use.given(2) or [0]
-    is_whole = all(scale >= 1 and scale == int(scale) for scale in scales)
-    return Call("UpsampleNearest", [0], {"multiples": tuple(map(int, scales))}) if is_whole else None
+    if use.opset < 11:
+        attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    sizes = use.given(3)
+    scales = () if sizes else use.given(1 if use.opset < 11 else 2, "scales") or ()
+    exact = sizes or [size * scale for size, scale in zip(shape, scales, strict=True)]
+    transform = attrs.get("coordinate_transformation_mode", "half_pixel")
+    if transform in ("align_corners", "pytorch_half_pixel") and any(size != int(size) for size in exact):
+        return None  # For these, runtimes disagree on whether the size is rounded first.
+    rule = transform, attrs.get("nearest_mode", "round_prefer_floor")
+    repeats = rule in (("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"))
+    multiples = [new / old for new, old in zip(exact, shape, strict=True)]
+    if use.attr("mode", "nearest") == "nearest" and repeats and all(n >= 1 and n == int(n) for n in multiples):
+        return Call("UpsampleNearest", [0], {"multiples": tuple(map(int, multiples))})
+    return Call("ResizeD", [0], attrs | {"sizes": tuple(map(int, exact)), "scales": scales})
+
+
+def _transposed_convolution(use: Use) -> Call | None:
+    if len(use.shape()) != 4 or use.attr("output_shape") or use.attr("auto_pad", "NOTSET").startswith("SAME"):
+        return None
+    strides, dilations, pads = _window(use, use.shape(1)[2:])
+    attrs = {"strides": strides, "dilations": dilations, "pads": pads, "groups": use.attr("group", 1)}
+    return Call("Conv2DTransposeD", use.slots, attrs | {"output_padding": use.attr("output_padding", (0, 0))})
 
 
 def _aipp(use: Use) -> Call:
@@ -321,6 +341,7 @@ RULES: dict[str, Rule] = {
     "Clip": _clip,
     "Concat": lambda use: Call("ConcatD", use.slots, {"concat_dim": use.attr("axis")}),
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
     "Dropout": lambda use: None if 2 in use.slots else _reshape(use.shape()),
     "Expand": lambda use: Call("BroadcastTo", [0], {"shape": broadcast(use.shape(), use.given(1) or ())}),
     "Flatten": _flatten,
@@ -331,6 +352,7 @@ RULES: dict[str, Rule] = {
     "GlobalMaxPool": _global_pool("ReduceMax"),
     "HardSigmoid": _same("HardSigmoid", "beta", alpha=0.2),
     "Identity": lambda use: _reshape(use.shape()),
+    "InstanceNormalization": _same("InstanceNorm", "epsilon"),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": _same("LeakyRelu", "alpha"),
     "LogSoftmax": _softmax,
@@ -347,4 +369,5 @@ RULES: dict[str, Rule] = {
     "Tile": lambda use: Call("Tile", [0], {"multiples": use.given(1)}),
     "Transpose": _same("Transpose", "perm"),
     "Unsqueeze": _unsqueeze,
+    "Upsample": _resize,
 }

@@ -1,4 +1,4 @@
-"""Runs the ONNX operators that the registry lacks through `onnx.reference`, as AI CPU kernels."""
+"""Runs the ONNX operators that the registry lacks through `onnx.reference`."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,6 +21,10 @@ from npudbg.models.onnx_file import dtype_name, shape_of
 _MOST_PARAMETER_VALUES = 1024
 # For these operators, ONNX's shape inference gives a shape that the values may contradict.
 _BY_VALUES = ("If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress")
+_SERIAL = """Bernoulli BlackmanWindow Det DFT HammingWindow HannWindow ImageDecoder MelWeightMatrix Multinomial
+RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT TfIdfVectorizer"""
+_ON_AICPU = frozenset((*_BY_VALUES, *_SERIAL.split()))
+"""The operators that a card's AI cores are taken to lack. The others are timed on the cube or the vector unit."""
 
 
 def _cause(error: Exception) -> str:
@@ -47,7 +51,7 @@ class ReferenceNode:
     def __init__(self, node: Node, opsets: dict[str, int]) -> None:
         self.node = node
         self._opsets = opsets
-        self.foreign = Foreign(self._run, on_aicpu=True, indexing=_indexing(node))
+        self.foreign = Foreign(self._run, on_aicpu=node.op in _ON_AICPU, indexing=_indexing(node))
         self._evaluators: dict[tuple[str, ...], ReferenceEvaluator] = {}
         try:
             self._proto = onnx.NodeProto.FromString(node.proto)

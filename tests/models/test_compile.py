@@ -29,12 +29,12 @@ def test_the_node_cases_of_common_operators_pass(tmp_path):
 def test_a_compiled_model_runs_unmodified_and_its_trace_steps_and_replays(tmp_path):
     source = cnn(tmp_path / "cnn.onnx")
     facts = json.loads(npudbg("compile", source, "-o", "cnn.om", "--json").stdout)
-    assert (facts["tasks"], facts["streams"], facts["events"], facts["aicpu_nodes"]) == (11, 2, 2, ["tail"])
+    assert (facts["tasks"], facts["streams"], facts["events"], facts["reference_nodes"]) == (11, 2, 2, ["tail"])
     (got,), trace, _ = recorded(tmp_path, "cnn.om", {"x": IMAGE}, repeats=2)
     np.testing.assert_allclose(got, truth(source, x=IMAGE)[0], atol=1e-5)
     assert sql(trace, "SELECT * FROM findings") == []
     rows = sql(trace, "SELECT id, model, execution, resource FROM tasks WHERE name IN ('tail', 'head')")
-    assert [row[1:] for row in rows] == [("cnn.om", n, core) for n in (1, 2) for core in ("aicpu", "cube")]
+    assert [row[1:] for row in rows] == [("cnn.om", n, core) for n in (1, 2) for core in ("vector", "cube")]
     replies = batch(trace, "break op head", "continue", "print out0")
     assert replies[1]["task_id"] == rows[1][0]
     assert np.array_equal(np.float32(replies[2]["values"]), got)
