@@ -102,7 +102,7 @@ def _product_workspace(problem: Problem) -> int:
     return sum(prod(spec.shape[:-1]) * _padded(spec.shape[-1]) * spec.item_bytes for spec in ragged)
 
 
-class _Convolution(NamedTuple):
+class Convolution(NamedTuple):
     """A convolution's sizes in NCHW order. `x_order` and `filter_order` transpose the operands into that order."""
 
     x_order: Shape
@@ -125,7 +125,7 @@ def _spatial(problem: Problem, name: str, channels_last: bool) -> Shape:
     return values
 
 
-def _convolution(problem: Problem) -> _Convolution:
+def convolution_of(problem: Problem) -> Convolution:
     x, weights = problem.input(0), problem.input(1)
     attrs = problem.attrs
     if len(x.shape) != 4 or len(weights.shape) != 4:
@@ -150,18 +150,18 @@ def _convolution(problem: Problem) -> _Convolution:
     if min(travel) < 0 or min(window) < 1:
         raise bad_input(f"the filter {weights} does not fit into the padded image {x}")
     output_shape = batch, filters, travel[0] // strides[0] + 1, travel[1] // strides[1] + 1
-    return _Convolution(x_order, filter_order, filter_shape, strides, dilations, pads, groups, output_shape)
+    return Convolution(x_order, filter_order, filter_shape, strides, dilations, pads, groups, output_shape)
 
 
 def _infer_convolution(problem: Problem) -> list[Spec]:
-    conv = _convolution(problem)
+    conv = convolution_of(problem)
     _check_bias(problem, conv.output_shape[1])
     shape = tuple(conv.output_shape[axis] for axis in np.argsort(conv.x_order))
     return [Spec(_output_type(problem), shape)]
 
 
 def _convolve(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
-    conv = _convolution(problem)
+    conv = convolution_of(problem)
     x = _accumulating(arrays[0]).transpose(conv.x_order)
     weights = _accumulating(arrays[1]).transpose(conv.filter_order)
     x = np.pad(x, ((0, 0), (0, 0), conv.pads[:2], conv.pads[2:]))
@@ -181,7 +181,7 @@ def _convolve(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
 def _convolution_workspace(problem: Problem) -> int:
     """Return the bytes for a copy of the image whose channels are padded to whole tiles."""
     x = problem.input(0)
-    batch, channels, height, width = (x.shape[axis] for axis in _convolution(problem).x_order)
+    batch, channels, height, width = (x.shape[axis] for axis in convolution_of(problem).x_order)
     return batch * _padded(channels) * height * width * x.item_bytes
 
 

@@ -98,6 +98,8 @@ def _count(program: Program) -> Counts:
         if instruction.op == "alloc" or not (views := instruction.views):
             continue
         unit = {SCALAR: "scalar", CUBE: "cube", VECTOR: "vector"}.get(instruction.pipe)
+        if unit is None and len(views) == 1:  # A fill of on-chip memory, which moves nothing.
+            continue
         if unit is None:  # A copy.
             target, source = views[:2]
             path = buffers[source.buffer].space, buffers[target.buffer].space

@@ -225,12 +225,12 @@ class Tensor:
     def itemsize(self) -> int:
         return self._buffer.item_bytes
 
-    def _viewed_as(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    def viewed_as(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
         return Tensor(self._buffer, View(self.view.buffer, self.view.offset, shape, strides, self.view.register))
 
     @property
     def T(self) -> Tensor:
-        return self._viewed_as(self.shape[::-1], self.view.strides[::-1])
+        return self.viewed_as(self.shape[::-1], self.view.strides[::-1])
 
     def reshape(self, *shape: Any) -> Tensor:
         if len(shape) == 1 and isinstance(shape[0], tuple | list):
@@ -242,14 +242,14 @@ class Tensor:
         has_gaps = any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0 or has_gaps:
             refuse(f"{self} cannot take the shape {list(sizes)}: it needs as many elements, and no gaps")
-        return self._viewed_as(sizes, contiguous(sizes))
+        return self.viewed_as(sizes, contiguous(sizes))
 
     def broadcast_to(self, shape: tuple[int, ...]) -> Tensor:
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(own not in (1, n) for own, n in zip(self.shape, shape[extra:], strict=True)):
             refuse(f"{self} does not fit the shape {list(shape)}")
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.view.strides, strict=True)]
-        return self._viewed_as(tuple(shape), (0,) * extra + tuple(strides))
+        return self.viewed_as(tuple(shape), (0,) * extra + tuple(strides))
 
     def _for_every_axis(self, where: Part | tuple[Part, ...]) -> list[Part]:
         """Expand an index with whole slices, in place of its ellipsis or else at its end."""

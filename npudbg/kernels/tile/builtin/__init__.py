@@ -3,12 +3,19 @@
 from npudbg.chips.chip import Chip
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Problem, UnknownValue
-from npudbg.kernels.tile.builtin import add, gather, layer_norm, matmul, softmax
+from npudbg.kernels.tile.builtin import add, convolution, gather, layer_norm, matmul, softmax
 from npudbg.kernels.tile.define import specialise
 from npudbg.kernels.tile.program import Program
 from npudbg.kernels.tile.tracer import TooLong
 
-_MODULES = {"Add": add, "MatMul": matmul, "Softmax": softmax, "LayerNorm": layer_norm, "Gather": gather}
+_MODULES = {
+    "Add": add,
+    "MatMul": matmul,
+    "Conv2D": convolution,
+    "Softmax": softmax,
+    "LayerNorm": layer_norm,
+    "Gather": gather,
+}
 LIMITS = {name: module.LIMITS for name, module in _MODULES.items()}
 
 

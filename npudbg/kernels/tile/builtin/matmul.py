@@ -14,7 +14,7 @@ from npudbg.kernels.tile.tracer import Tensor
 LIMITS = "each side must have the whole batch or none, and a bias must be one row"
 
 
-def _feed(part: Tensor, in_l1: Queue, in_l0: Queue) -> Tensor:
+def feed(part: Tensor, in_l1: Queue, in_l0: Queue) -> Tensor:
     """Bring a part of a matrix through l1 to the cube."""
     here = slice(part.shape[0]), slice(part.shape[1])
     staged = in_l1.alloc()
@@ -69,8 +69,8 @@ def matmul(
         total = sums.alloc()[: rows.stop - top, : columns.stop - left]
         for start in range(0, k, tile_k):
             inner = slice(start, min(start + tile_k, k))
-            left_part = _feed(x[rows, inner], a1, a2)
-            right_part = _feed(y[inner, columns], b1, b2)
+            left_part = feed(x[rows, inner], a1, a2)
+            right_part = feed(y[inner, columns], b1, b2)
             first_bias = None if bias is None or start else bias[columns]
             tile.matmul(total, left_part, right_part, accumulate=start > 0, bias=first_bias)
             a2.free(left_part)
