@@ -5,10 +5,10 @@ forwards on scratch memory. Each result is checked against the hash that the run
 run's own or is reported as not recorded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -93,7 +93,14 @@ def _pages_of(ranges: Ranges) -> set[int]:
     return pages
 
 
-class _Rebuild:
+class Step(NamedTuple):
+    """A part of a rebuild: one task, or else the loading of a checkpoint's page."""
+
+    task: Task | None
+    run: Callable[[], None]
+
+
+class Rebuild:
     """Scratch memory for all devices, in which the bytes that are asked for are brought to a moment."""
 
     def __init__(self, trace: Trace) -> None:
@@ -123,28 +130,38 @@ class _Rebuild:
             return operand.over(b"")
         return None if memory is None else operand.over(memory.view(operand.address or 0, operand.size_bytes))
 
-    def bring_to(self, moment: Moment, wanted: Ranges) -> None:
-        """Make the wanted addresses hold what they held at the moment. This changes `wanted`."""
-        steps: list[Callable[[], None]] = []
+    def steps_to(self, moment: Moment, wanted: Ranges, watched: Collection[int] = ()) -> list[Step]:
+        """Return the steps, in order, that bring the wanted addresses to the moment. This changes `wanted`.
+
+        Each watched task gets a step too, after which its outputs can be read.
+        """
+        steps: list[Step] = []
+        unseen = set(watched)
         checkpoint = queries.checkpoint_by(self.trace, moment)
         for task in self.trace.tasks_from(moment, False):
-            while checkpoint and wanted and task.moment <= Moment(checkpoint.time_ns, checkpoint.task_id):
-                steps += self._loads(checkpoint, wanted)
+            while checkpoint and task.moment <= Moment(checkpoint.time_ns, checkpoint.task_id) and (wanted or unseen):
+                steps += [Step(None, load) for load in self._loads(checkpoint, wanted)]
                 checkpoint = queries.checkpoint_before(self.trace, checkpoint)
-            if not wanted:
+            if not wanted and not unseen:
                 break
             work = work_of(self.trace, task.launch_id)
-            if task.status == "ok" and wanted.overlaps(work.writes):
+            if task.id in unseen or (task.status == "ok" and wanted.overlaps(work.writes)):
+                unseen.discard(task.id)
                 wanted.remove(work.writes)
                 is_stored = self._is_stored(task, work)
                 if not is_stored:
                     wanted.add(work.reads)
-                steps.append(partial(self._apply, task, work, is_stored))
+                steps.append(Step(task, partial(self._apply, task, work, is_stored)))
+        return steps[::-1]
+
+    def bring_to(self, moment: Moment, wanted: Ranges) -> None:
+        """Make the wanted addresses hold what they held at the moment. This changes `wanted`."""
+        steps = self.steps_to(moment, wanted)
         try:
-            for done, step in enumerate(reversed(steps), 1):
+            for done, step in enumerate(steps, 1):
                 if done % _STEPS_PER_REPORT == 0:
                     progress.report(f"computing values again: {done:,} of {len(steps):,}")
-                step()
+                step.run()
         finally:
             progress.report("")
 
@@ -211,7 +228,7 @@ class _Rebuild:
             arrays.append(array)
         return arrays
 
-    def _run_again(self, task: Task, work: Work) -> effects.Result | None:
+    def run_again(self, task: Task, work: Work) -> effects.Result | None:
         """Compute a task's outputs, or return None if something that this needs is missing."""
         inputs = self._inputs(task, work)
         if inputs is None:
@@ -235,7 +252,7 @@ class _Rebuild:
         result = None
         if task.digest is not None and not is_stored:
             try:
-                result = self._run_again(task, work)
+                result = self.run_again(task, work)
             except KernelFault:
                 self.why = _NOT_REPRODUCED
             if result and effects.digest(work.recipe, result.parts) == task.digest:
@@ -297,7 +314,7 @@ def read(trace: Trace, operand: Operand, moment: Moment) -> Values:
     if options_of(trace).timing_only:
         return _nothing(operand, TIMING_ONLY)
     _refuse_if_too_large(operand)
-    rebuild = _Rebuild(trace)
+    rebuild = Rebuild(trace)
     view = rebuild.view(operand)
     if view is None:
         return _nothing(operand, _UNMAPPED)
@@ -354,7 +371,7 @@ def operand_values(trace: Trace, task: Task, row: rows.Operand) -> Values:
 def _downloaded(trace: Trace, task: Task, operand: Operand, slot: int) -> Values:
     """Return an output in host memory, which is not recorded, by running its task again."""
     work = work_of(trace, task.launch_id)
-    rebuild = _Rebuild(trace)
+    rebuild = Rebuild(trace)
     rebuild.bring_to(task.moment_before, Ranges(work.reads))
     outputs = rebuild.outputs(task, work)
     return _nothing(operand, rebuild.why) if outputs is None else Values(np.array(outputs[slot]))

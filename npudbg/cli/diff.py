@@ -102,21 +102,41 @@ def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool, most: int
 @click.option(
     "--top", type=click.IntRange(1), default=12, show_default=True, help="How many operators of two profiles."
 )
+@click.option("--values", is_flag=True, help="Compare the results of models node by node, across types.")
+@click.option(
+    "--cosine",
+    type=click.FloatRange(-1, 1),
+    metavar="LOWEST",
+    help="With --values: a node whose cosine is lower diverges. By default 0.99.",
+)
+@click.option("--open", "opens", is_flag=True, help="With --values: show the comparison in the interface.")
 @json_option
-def command(a: Path, b: Path, tolerance: float | None, top: int, as_json: bool) -> int:
+def command(
+    a: Path, b: Path, tolerance: float | None, top: int, values: bool, cosine: float | None, opens: bool, as_json: bool
+) -> int:
     """Compare two traces: findings, outputs, time and memory.
 
-    The exit status is 1 if they differ.
+    With --values either may also be a card's tensor dump. The exit status is 1 if they differ.
     """
+    if values:
+        from npudbg.cli.diff_values import diff_values
+
+        return diff_values(a, b, cosine, opens, as_json)
+    if opens or cosine is not None:
+        raise click.UsageError("--cosine and --open go with --values")
     from npudbg.analysis.compare_jobs import diff_jobs
     from npudbg.analysis.compare_profiles import USUAL_NOISE, is_a_profile
+    from npudbg.trace.queries.structure import has_nodes
 
     with open_trace(a) as one, open_trace(b) as other:
         usual = USUAL_NOISE if is_a_profile(one) and is_a_profile(other) else 0
         result = diff_jobs(one, other, usual if tolerance is None else tolerance / 100)
         has_import = one.is_imported or other.is_imported
+        has_models = has_nodes(one) and has_nodes(other)
     if as_json:
         say_json(result)
     else:
         _print(result, a, b, has_import, top)
+        if has_models and result["first_difference"]:
+            say("\nWith --values, the results are compared node by node, across types.")
     return 0 if result["identical"] else 1

@@ -1,5 +1,7 @@
 """The converter's precision modes, and which operators each computes in float16."""
 
+import re
+from collections.abc import Iterable
 from typing import Literal
 
 from npudbg.errors import NpudbgError
@@ -19,13 +21,14 @@ MODES: dict[str, dict[str, Policy]] = {
     },
     "precision_mode_v2": {"fp16": "all", "mixed_float16": "mixed", "origin": "keep"},
 }
-# Both lists name ONNX's operators and then the kernels that have other names.
-_MATRIX = "Attention Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN Conv2D Conv2DTranspose"
+_MATRIX = "Attention Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN"
+# After ONNX's operators come the kernels that have other names.
 _SENSITIVE = """CumSum Div Exp GlobalAveragePool GroupNormalization InstanceNormalization LayerNormalization Log
 LogSoftmax LpNormalization LRN MeanVarianceNormalization Pow Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
 ReduceMean ReduceProd ReduceSum ReduceSumSquare RMSNormalization Softmax Softplus Sqrt InstanceNorm LayerNorm RmsNorm"""
 MATRIX_OPERATORS = frozenset(_MATRIX.split())
 _SENSITIVE_OPERATORS = frozenset(_SENSITIVE.split())
+_CARDS_MATRIX_KERNEL = re.compile("[Cc]onv|MatMul|FullyConnection")
 
 
 def policy_of(mode: str, mode_v2: str) -> Policy:
@@ -48,9 +51,9 @@ def is_halved(policy: Policy, op: str, follows_float16: bool) -> bool:
     return policy == "mixed" and follows_float16 and op not in _SENSITIVE_OPERATORS
 
 
-def mode_that_keeps(op_type: str) -> str:
-    """Return the fastest precision mode under which a kernel of this type is sure to compute in float32."""
-    op = op_type.removeprefix("onnx.")
-    if op in MATRIX_OPERATORS:
+def mode_that_keeps(op_types: Iterable[str]) -> str:
+    """Return the fastest precision mode under which kernels of these types are sure to compute in float32."""
+    ops = {op_type.removeprefix("onnx.") for op_type in op_types}
+    if any(op in MATRIX_OPERATORS or _CARDS_MATRIX_KERNEL.search(op) for op in ops):
         return "must_keep_origin_dtype"
-    return "allow_mix_precision" if op in _SENSITIVE_OPERATORS else "allow_fp32_to_fp16"
+    return "allow_mix_precision" if ops <= _SENSITIVE_OPERATORS else "allow_fp32_to_fp16"

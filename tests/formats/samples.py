@@ -86,3 +86,11 @@ def dump():
     header = _field(1, b"2.0") + _field(2, START_NS // 1000) + _field(3, _field(1, 2) + shapes[1] + _field(6, 4))
     header += _field(4, _field(1, 8) + _field(2, 2) + shapes[0] + _field(5, 32))
     return len(header).to_bytes(8, "little") + header + ids.tobytes() + out.tobytes()
+
+
+def tensor_dump(array, format_number, time_ns):
+    """Return an ordinary dump of a kernel's one output."""
+    shape = _field(3, _field(1, b"".join(map(_varint, array.shape))))
+    output = _field(1, {"float32": 1, "float16": 2}[array.dtype.name]) + _field(2, format_number) + shape
+    header = _field(1, b"2.0") + _field(2, time_ns // 1000) + _field(3, output + _field(6, array.nbytes))
+    return len(header).to_bytes(8, "little") + header + array.tobytes()

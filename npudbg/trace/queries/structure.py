@@ -1,7 +1,7 @@
 """The spans, nodes and executions from which a run's steps and modules are worked out."""
 
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Span
+from npudbg.trace.rows import Span, Task
 
 
 def row_counts(trace: Trace) -> tuple[int, int, int]:
@@ -38,6 +38,13 @@ def has_nodes(trace: Trace) -> bool:
 def node_names(trace: Trace) -> list[str]:
     """Return the names of a model's nodes, and the paths of PyTorch's modules, in the order of their first use."""
     return trace.all(str, "SELECT name FROM _node WHERE name NOT NULL GROUP BY name ORDER BY min(launch_id)")
+
+
+def finished_kernels(trace: Trace) -> list[Task]:
+    """Return the kernels that ended well, in the order of their submission."""
+    sql = """SELECT t.* FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
+             WHERE p.kind = 'kernel' AND t.status = 0 ORDER BY t.id"""
+    return trace.all(Task, sql)
 
 
 def forward_stacks(trace: Trace) -> set[int]:
