@@ -13,6 +13,7 @@ from npudbg.trace.rows import Moment, Task
 
 if TYPE_CHECKING:
     from npudbg.analysis.matching import Comparison
+    from npudbg.analysis.precision.comparison import ValueDiff
     from npudbg.debugger.expressions import Tensor
     from npudbg.runner.live import LiveRun
 
@@ -29,6 +30,7 @@ class Reply(NamedTuple):
     tensor: Tensor | None = None
     comparison: Comparison | None = None
     """Two traces that the interface should show side by side."""
+    value_diff: ValueDiff | None = None
 
 
 class Command(NamedTuple):

@@ -1,5 +1,6 @@
-"""The command that sets another trace beside the open one."""
+"""The commands that set another trace beside the open one."""
 
+import re
 from pathlib import Path
 
 from npudbg.analysis import matching
@@ -10,14 +11,31 @@ from npudbg.trace.reader import Trace
 _MOST_PRINTED = 20
 
 
-def _compare(debugger: Debugger, rest: str) -> Reply:
+def _prepared(text: str) -> tuple[Path, list[str]]:
+    """Return the trace for a path that the user typed, and what its import had doubts about."""
     from npudbg.formats.inputs import find_sources
     from npudbg.loading.opening import prepared_trace, title_of
 
-    if not rest:
+    if not text:
         raise Usage
-    given = Path(rest).expanduser()
-    path, doubts = prepared_trace(find_sources([given]), title_of(given), lambda _: None)
+    given = Path(text).expanduser()
+    return prepared_trace(find_sources([given]), title_of(given), lambda _: None)
+
+
+def _diff(debugger: Debugger, rest: str) -> Reply:
+    from npudbg.analysis.precision import comparison, report
+
+    limit = re.search(r"\s+cosine\s+(-?[0-9]*\.?[0-9]+(e-?[0-9]+)?)$", rest)
+    path, doubts = _prepared(rest[: limit.start()] if limit else rest)
+    with Trace(path) as other:
+        diff = comparison.compare_values(debugger.trace, other, float(limit[1]) if limit else comparison.LOWEST_COSINE)
+    if debugger.interactive:
+        return Reply({}, "\n".join(doubts[:3]), value_diff=diff)
+    return Reply(report.as_json(diff), "\n".join([*doubts, *report.conclusions(diff)]))
+
+
+def _compare(debugger: Debugger, rest: str) -> Reply:
+    path, doubts = _prepared(rest)
     with Trace(path) as other:
         comparison = matching.compare(debugger.trace, other)
     if debugger.interactive:
@@ -37,5 +55,10 @@ def _compare(debugger: Debugger, rest: str) -> Reply:
 COMMANDS = {
     "compare": Command(
         _compare, "compare PATH", "Set another trace or profile beside this one, with the largest changes first."
-    )
+    ),
+    "diff": Command(
+        _diff,
+        "diff PATH [cosine LOWEST]",
+        "Compare the values of each node with those of another run, or of a card's tensor dump.",
+    ),
 }

@@ -14,6 +14,7 @@ from npudbg.tui.views.profile import ProfileView
 from npudbg.tui.views.sql import SqlView
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.views.tensor import TensorView
+from npudbg.tui.views.values import ValuesView
 from npudbg.tui.widgets.bars import Prompt
 from npudbg.tui.widgets.flame import Flame
 from npudbg.tui.widgets.lines import STATE_MARKS, Line, line
@@ -35,6 +36,7 @@ _OWNERS: dict[str, list[type[DOMNode]]] = {
     "Findings": [FindingsView],
     "Profile": [ProfileView, Flame],
     "Compare": [CompareView],
+    "Values": [ValuesView],
     "Kernel": [KernelView],
     "Tensor": [TensorView, TensorPane],
     "SQL": [SqlView, Editor, Library, Results, ResultChart],

@@ -32,6 +32,7 @@ from npudbg.tui.widgets.timeline import Timeline
 if TYPE_CHECKING:
     from npudbg.tui.views.compare import CompareView
     from npudbg.tui.views.tensor import TensorView
+    from npudbg.tui.views.values import ValuesView
 
 _TICK_S = 0.25
 _KEYS_WAIT_FOR_COMMAND_S = 1.5
@@ -219,6 +220,11 @@ class TraceScreen(SettlingScreen):
         elif reply.comparison:
             await self.switch("compare")
             cast("CompareView", self.view).compare(reply.comparison)
+        elif reply.value_diff:
+            if self.view.id != "values":
+                self._visits.append(Visit(str(self.view.id)))
+            await self.switch("values")
+            cast("ValuesView", self.view).compare(reply.value_diff)
         elif "instruction" in reply.data:
             await self.switch("tensor" if self.view.id == "tensor" else "kernel")
         elif jumped_from:
