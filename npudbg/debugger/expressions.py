@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npudbg.analysis import values
+from npudbg.analysis import pictures, values
 from npudbg.analysis.kernel import Inside
+from npudbg.analysis.pictures import Framing
 from npudbg.analysis.values import Values
 from npudbg.analysis.work import operand_of
 from npudbg.errors import NpudbgError
 from npudbg.kernels.effects import Operand, raw_bytes
+from npudbg.kernels.media.layouts import BY_NAME, Layout
 from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, Spec
 from npudbg.kernels.tile.program import View
 from npudbg.text import parse_size, suggestion
@@ -30,6 +32,8 @@ _SHORT_TYPES = {
 _SHORT_TYPES |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
 _SHORT_TYPES |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
 TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\])?(?:\s+as\s+(\w+))?")
+_SIDES = r"\s+(\d{1,5})x(\d{1,5})"
+_PICTURE = re.compile(rf"(.*?)\s+(?:as\s+)?({'|'.join(BY_NAME)})(?:{_SIDES})?(?:{_SIDES})?", re.IGNORECASE)
 
 
 def integer(text: str, what: str) -> int:
@@ -88,6 +92,15 @@ class Tensor(NamedTuple):
     selection: Index = ()
     within: tuple[Inside, View] | None = None
     """For a tensor inside a kernel: the place in the kernel, and the view of one of its buffers."""
+    layout: Layout | None = None
+    """The picture that the user says its bytes are."""
+
+    def framings(self, trace: Trace, task: Task | None) -> list[Framing]:
+        """Return the pictures that its bytes are known to hold."""
+        if self.layout:
+            return [Framing.of(self.layout)]
+        is_as_recorded = self.row and not self.selection and self.operand.spec.dtype == self.row.dtype == "uint8"
+        return pictures.framings_of(trace, task, self.row) if self.row and task and is_as_recorded else []
 
     def as_type(self, dtype: str) -> "Tensor":
         """Return the same bytes as another element type."""
@@ -145,8 +158,36 @@ def _within(inside: Inside, found: re.Match[str]) -> Tensor:
     return tensor.as_type(dtype_name(found[3])) if found[3] else tensor
 
 
+def _layout(found: re.Match[str]) -> Layout:
+    """Return the layout that words such as `nv12 500x375 512x384` give. With no strides, it has no padding."""
+    format = BY_NAME[found[2].upper()]
+    if found[3] is None:
+        raise NpudbgError(f"Give the picture's size, and then any strides, as in: {found[2]} 500x374 512x384")
+    layout = Layout.padded(format, int(found[3]), int(found[4]), format.across, format.down)
+    if found[5]:
+        layout = layout._replace(width_stride=int(found[5]), height_stride=int(found[6]))
+    if layout.flaw:
+        raise NpudbgError(f"There is no such picture as {layout}: {layout.flaw}.")
+    return layout
+
+
+def _as_picture(tensor: Tensor, found: re.Match[str]) -> Tensor:
+    layout = _layout(found)
+    size_bytes = tensor.operand.spec.size_bytes
+    if tensor.selection:
+        raise NpudbgError("A slice cannot be read as a picture. Use `x` with its address.")
+    if layout.size_bytes > size_bytes:
+        raise NpudbgError(f"{layout} takes {layout.size_bytes:,} bytes, but {tensor.label} has {size_bytes:,}.")
+    return tensor._replace(label=found[0], layout=layout)
+
+
 def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | None = None) -> Tensor:
-    """Parse `in0`, `out0[2, :4]` or `in0[:8] as float16`. The index applies to the type that is shown."""
+    """Parse `in0`, `out0[2, :4]`, `in0[:8] as float16` or `in0 as nv12 64x48`.
+
+    The index applies to the type that is shown.
+    """
+    if picture := _PICTURE.fullmatch(text.strip()):
+        return _as_picture(parse_tensor(trace, task, picture[1], inside), picture)
     found = TENSOR.fullmatch(text.strip())
     is_operand = found and re.fullmatch(r"(in|out)\d+", found[1])
     if found and inside and not is_operand:
@@ -165,8 +206,11 @@ def parse_tensor(trace: Trace, task: Task | None, text: str, inside: Inside | No
 
 
 def parse_memory(text: str) -> Tensor:
-    """Parse `ADDRESS DTYPE COUNT`, where the count may be a shape such as 4x8."""
+    """Parse `ADDRESS DTYPE COUNT`, where the count may be a shape such as 4x8, or `ADDRESS FORMAT SIZE [STRIDES]`."""
     words = text.split()
+    if picture := _PICTURE.fullmatch(text.strip()):
+        layout = _layout(picture)
+        return Tensor(" ".join(words), Operand(layout.spec, "device", integer(picture[1], "address")), layout=layout)
     if len(words) != 3:
         raise NpudbgError("Usage: x ADDRESS DTYPE COUNT, such as: x 0x12c000000000 float32 16")
     counts = [words[2]] if words[2].startswith("0x") else words[2].split("x")[:16]

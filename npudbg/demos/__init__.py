@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from npudbg.chips.catalog import DEFAULT_CHIP
 
+_MODULES = {"media": "PIL"}
+"""The module that shows an extra to be installed, where it has another name."""
+
 
 class Demo(NamedTuple):
     """A demo's program, and the options that it runs with."""
@@ -21,11 +24,11 @@ class Demo(NamedTuple):
     devices: int = 1
     chip: str = DEFAULT_CHIP
     needs: str | None = None
-    """The extra, and the module of that name, without which it cannot run."""
+    """The extra without which it cannot run."""
 
     @property
     def can_run(self) -> bool:
-        return self.needs is None or find_spec(self.needs) is not None
+        return self.needs is None or find_spec(_MODULES.get(self.needs, self.needs)) is not None
 
     @property
     def path(self) -> Path:
@@ -131,6 +134,13 @@ DEMOS = {
         *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
         *_twins("missing-flag", "missing_flag.py", "A kernel that computes before its load has arrived.", "the hazard"),
+        *_twins(
+            "wrong-stride",
+            "wrong_stride.py",
+            "A decoded JPEG is read with other strides than it has, and comes out skewed.",
+            "both layouts. Then step with n, and press x to see each picture",
+            "media",
+        ),
         *_twins(
             "record-stream",
             "record_stream.py",

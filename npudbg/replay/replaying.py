@@ -50,7 +50,8 @@ def _carry_findings(trace: Trace, cluster: Cluster) -> None:
     for old in trace.findings():
         sites = [with_new_stack(site) for site in trace.sites(old)]
         is_fault = any(site.role == "fault" for site in sites)
-        is_carried = old.kind in kinds or (old.kind == "deadlock" and hung_at_a_join)
+        is_of_a_frame = old.kind == "bad-picture" and any(site.role == "call" for site in sites)  # Of a video.
+        is_carried = old.kind in kinds or is_of_a_frame or (old.kind == "deadlock" and hung_at_a_join)
         if is_carried and not is_fault and (new := cluster.findings.first(old.kind, "recorded", old.id)):
             new.count = old.repeats
             new.processes = {process.id for process in trace.processes_of(old)}

@@ -20,6 +20,7 @@ ERRORS = {
     "early-free": "use-after-free",
     "hang": "deadlock",
     "missing-flag": "pipe-hazard",
+    "wrong-stride": "bad-picture",
     "poisoned-request": "out-of-bounds",
     "mismatch": "collective-mismatch deadlock",
     "record-stream": "use-after-free",

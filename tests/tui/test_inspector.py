@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image, ImageColor
 from screens import app_for, drive
 from support import record
 
@@ -60,3 +61,21 @@ def test_a_picture_keeps_its_colours_and_their_places(axes):
 def test_noise_of_a_pictures_shape_opens_as_numbers():
     noise = np.random.default_rng(0).standard_normal((3, 32, 32))
     assert not tensor_pictures.looks_like_photograph(Loaded.of(Values(noise), None, []))
+
+
+def test_a_picture_buffer_is_drawn_as_its_task_sees_it_and_can_be_saved(demo):
+    async def script(ui):
+        await ui.press("n", "n", "x")
+        ui.shows("JpegDecode", "NV12 400 × 300 with strides 448 × 304", "▀╱╱╱", "padding")
+        await ui.press("S", "enter", "n")
+        await ui.command("print in0")
+        ui.shows("with strides 400 × 300")
+        ui.lacks("╱")
+        await ui.press("S", "enter")
+        await ui.command("print in0 as nv12 400x200 448x208")
+        ui.shows("NV12 400 × 200 with strides 448 × 208")
+
+    drive(app_for(demo("wrong-stride")), script)
+    written, read = (np.asarray(Image.open(name), int) for name in ("task2-out0.png", "task3-in0.png"))
+    assert np.abs(written[100, 170] - ImageColor.getrgb("firebrick")).max() < 4
+    assert np.abs(read[100, 170] - ImageColor.getrgb("firebrick")).max() > 50

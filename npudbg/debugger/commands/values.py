@@ -1,17 +1,20 @@
 """Commands about values: showing them, saving them and following them back."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from npudbg.analysis import dumps, origin, statistics
+from npudbg.analysis import dumps, origin, pictures, statistics
+from npudbg.analysis.pictures import Framing
 from npudbg.analysis.values import Values
 from npudbg.debugger import expressions, variables
 from npudbg.debugger.commands.moving import describe_task
 from npudbg.debugger.expressions import Tensor
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
+from npudbg.kernels.media.libraries import pillow
 from npudbg.kernels.tensors import widened
 from npudbg.trace.rows import Moment, Operand
 
@@ -33,6 +36,9 @@ def _show(debugger: Debugger, tensor: Tensor) -> Reply:
         raise NpudbgError(f"{tensor.label} has {array.size:,} elements. Print a slice of it, or `save` it.")
     data = {"dtype": dtype, "shape": list(array.shape), "values": statistics.as_lists(values), "note": values.note}
     lines = [f"{tensor.label}: {dtype}{list(array.shape)}"]
+    if framings := tensor.framings(debugger.trace, debugger.cursor.position.task):
+        data["picture"] = framings[0].caption
+        lines.append(f"It is {framings[0].caption}. `save {tensor.label} to FILE.png` writes that picture.")
     if not values.missing:
         shown = widened(array) if values.known is None else np.array(data["values"], object)
         lines.append(np.array2string(shown, 110, 5, threshold=200, formatter={"object": statistics.number}))
@@ -62,14 +68,32 @@ def _print(debugger: Debugger, rest: str) -> Reply:
     return Reply({}, "", inspects=True)
 
 
-def save(values: Values, file: str) -> Path:
-    """Write the values to a new .npy file. NumPy cannot load bfloat16, so that becomes float32, which is exact."""
+def _pictures_in(values: Values, framings: Sequence[Framing]) -> list[pictures.Picture]:
+    pillow()
+    count = pictures.count_in(values.array, framings)
+    if count == 0:
+        raise NpudbgError(
+            f"{values.array.dtype.name}{list(values.array.shape)} is no picture. Say how to read its bytes, as in "
+            "`save in0 as nv12 500x374 512x384 to FILE.png`, or save it as a .npy file."
+        )
+    return [pictures.picture_in(values.array, framings, number) for number in range(count)]
+
+
+def save(values: Values, file: str, framings: Sequence[Framing] = ()) -> Path:
+    """Write the values to a new .npy file, or their pictures to a .png file.
+
+    NumPy cannot load bfloat16, so that becomes float32, which is exact.
+    """
     if values.known is not None and not values.known.all():
         raise NpudbgError(f"Cannot save it, since values are {values.note}.")
-    path = Path(file if file.endswith(".npy") else file + ".npy").expanduser()
+    shown = _pictures_in(values, framings) if file.lower().endswith(".png") else None
+    path = Path(file if shown or file.endswith(".npy") else file + ".npy").expanduser()
     try:
         with path.open("xb") as output:
-            np.save(output, widened(values.array) if values.array.dtype.name == "bfloat16" else values.array)
+            if shown:
+                pictures.write_png(shown, output)
+            else:
+                np.save(output, widened(values.array) if values.array.dtype.name == "bfloat16" else values.array)
     except (OSError, ValueError) as error:
         raise NpudbgError(f"Cannot write {path}: {getattr(error, 'strerror', error)}. Choose another name.") from None
     return path
@@ -80,7 +104,9 @@ def _save(debugger: Debugger, rest: str) -> Reply:
     if not file.strip():
         raise Usage
     tensor = _named_tensor(debugger, what) if what[:1].isalpha() else expressions.parse_memory(what)
-    path = save(_selected(debugger, tensor), file.strip())
+    path = save(
+        _selected(debugger, tensor), file.strip(), tensor.framings(debugger.trace, debugger.cursor.position.task)
+    )
     return Reply({"file": str(path)}, f"Saved {path}.")
 
 
@@ -159,9 +185,13 @@ COMMANDS = {
     "x": Command(
         lambda debugger, rest: _show(debugger, expressions.parse_memory(rest)),
         "x ADDRESS DTYPE COUNT",
-        "Show device memory at the cursor. The count may be a shape, such as 4x8.",
+        "Show device memory at the cursor. The count may be a shape, such as 4x8. Or a picture: nv12 64x48.",
     ),
-    "save": Command(_save, "save OPERAND[SLICE] | ADDRESS DTYPE COUNT to FILE", "Write the values as a .npy file."),
+    "save": Command(
+        _save,
+        "save OPERAND[SLICE] | ADDRESS DTYPE COUNT to FILE",
+        "Write the values as a .npy file, or a picture as a .png file.",
+    ),
     "origin": Command(
         _origin,
         "origin [OPERAND[INDEX] | ADDRESS [BYTES]]",

@@ -54,7 +54,8 @@ def _read(trace: Trace, scene: Scene, tensor: Tensor) -> Reading:
     shape = whole.array.shape
     axes: tuple[Array, ...] = np.indices(shape, sparse=True)
     coordinates = [np.asarray(np.broadcast_to(along, shape)[tensor.selection]) for along in axes]
-    loaded = Loaded.of(part, None if changed is None else np.asarray(changed[tensor.selection]), coordinates)
+    changed = None if changed is None else np.asarray(changed[tensor.selection])
+    loaded = Loaded.of(part, changed, coordinates, tensor.framings(trace, scene.task))
     return Reading(loaded, part.note, looks_like_photograph(loaded))
 
 
@@ -77,7 +78,7 @@ class TensorView(View):
             "next NaN",
         ),
         key("b", "about('watch')", "Watch this element", "watch"),
-        key("S", "save", "Save what is shown as a .npy file", "save"),
+        key("S", "save", "Save what is shown as a .npy file, or a picture as a .png file", "save"),
         key("escape", "screen.back", "Leave the inspector", "back"),
     ]
 
@@ -264,7 +265,8 @@ class TensorView(View):
     def action_save(self) -> None:
         if self.tensor and self.scene:
             name = self._tensor_name or "memory"
-            self.post_message(Ask(f"save {self.tensor.label} to task{self.scene.moment.task_id}-{name}.npy"))
+            suffix = "png" if self.pane.mode == "picture" else "npy"
+            self.post_message(Ask(f"save {self.tensor.label} to task{self.scene.moment.task_id}-{name}.{suffix}"))
 
     def cancel(self) -> bool:
         self._background.cancel()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rich.cells import cell_len, chop_cells, set_cell_size
 from textual.message import Message
 
+from npudbg.chips.engines import ENGINES
 from npudbg.text import plain
 from npudbg.trace.rows import Plan
 
@@ -79,6 +80,8 @@ def width_of(spans: Sequence[Span]) -> int:
 def resource_ink(resource: str | None) -> str:
     if resource is None:
         return "muted"
+    if resource in ENGINES:
+        return "aicpu"  # A task of the AI CPU drives each engine of DVPP.
     return resource if resource in ("cube", "vector", "aicpu") else "copy"
 
 

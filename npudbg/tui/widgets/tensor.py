@@ -1,6 +1,5 @@
 """The inspector's panes: a tensor as numbers, hex, a heat map or a picture, and its histogram."""
 
-from math import prod
 from typing import ClassVar
 
 from textual import events
@@ -53,7 +52,7 @@ class TensorPane(ListPane):
 
     @property
     def _modes(self) -> list[str]:
-        can_be_picture = self.loaded and tensor_pictures.picture_layout(self.loaded.shape)
+        can_be_picture = self.loaded and self.loaded.picture_count
         return ["grid", "hex", "heat map", "picture"] if can_be_picture else ["grid", "hex", "heat map"]
 
     def say(self, text: str, ink: str = "muted") -> None:
@@ -104,7 +103,8 @@ class TensorPane(ListPane):
             self._lay_out_table(loaded)
         else:
             if self.mode == "picture":
-                self._fixed_rows = tensor_pictures.picture(loaded, self.element // prod(loaded.shape[-3:]), *room)
+                number = self.element * loaded.picture_count // loaded.raw.size
+                self._fixed_rows = tensor_pictures.picture(loaded, number, *room)
             else:
                 self._fixed_rows = tensor_pictures.heat_map(loaded, *room)
             self.set_count(len(self._fixed_rows))
@@ -128,7 +128,7 @@ class TensorPane(ListPane):
 
     def action_sideways(self, change: int) -> None:
         if self.loaded and self.mode == "picture":
-            self.select(self.element + change * prod(self.loaded.shape[-3:]))
+            self.select(self.element + change * (self.loaded.raw.size // self.loaded.picture_count))
             self.lay_out()
         elif self.loaded:
             self.select(self.element + change)

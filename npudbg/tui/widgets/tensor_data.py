@@ -1,10 +1,12 @@
 """A selection from a tensor, with everything about it that is too slow to work out while drawing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from npudbg.analysis import statistics
+from npudbg.analysis import pictures, statistics
+from npudbg.analysis.pictures import Framing, Picture
 from npudbg.analysis.statistics import Statistics
 from npudbg.analysis.values import Values
 from npudbg.kernels.tensors import Array, widened
@@ -33,9 +35,13 @@ class Loaded:
     """For each axis of the whole tensor, each element's index along it, in the selection's shape."""
     statistics: Statistics
     histogram: Array
+    framings: Sequence[Framing] = ()
+    """The pictures that its bytes are known to hold."""
 
     @classmethod
-    def of(cls, values: Values, changed: Array | None, coordinates: list[Array]) -> "Loaded":
+    def of(
+        cls, values: Values, changed: Array | None, coordinates: list[Array], framings: Sequence[Framing] = ()
+    ) -> "Loaded":
         raw = np.ravel(values.array)
         found = statistics.summarize(values)
         bins = (shares(statistics.finite_elements(values), found) * _BINS).astype(np.intp)
@@ -48,7 +54,15 @@ class Loaded:
             coordinates=coordinates,
             statistics=found,
             histogram=np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS),
+            framings=framings,
         )
+
+    @property
+    def picture_count(self) -> int:
+        return pictures.count_in(self.raw.reshape(self.shape), self.framings)
+
+    def picture(self, number: int) -> Picture:
+        return pictures.picture_in(self.raw.reshape(self.shape), self.framings, number)
 
     def index_of(self, element: int) -> list[int]:
         """Return an element's index in the whole tensor."""

@@ -1,20 +1,20 @@
 """A tensor as a heat map, and as the picture that it is. Each character shows two pixels, one above the other."""
 
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
-from npudbg.analysis import statistics
+from npudbg.analysis import pictures, statistics
 from npudbg.kernels.tensors import Array
-from npudbg.tui.widgets.lines import Line, Span
+from npudbg.tui.widgets.lines import Line, Span, wrapped
 from npudbg.tui.widgets.tensor_data import Loaded, shares
 
 _RAMP = ["#2c1a55", "#3b3f88", "#35618d", "#2a7f8e", "#219c89", "#3dbb74", "#8bd646", "#e8e419"]
 _SHADES = ".:-=+*#@"
 _NONFINITE = -1
 _UNKNOWN = -2
-_SMALLEST_PICTURE = 16
-_MOST_LOPSIDED = 8
+_PADDING = "╱"
+_NARROWEST_CAPTION = 40
 _LUMINANCE = (0.299, 0.587, 0.114)
 
 
@@ -79,59 +79,51 @@ def heat_map(loaded: Loaded, width: int, height: int, is_plain: bool) -> list[Li
     return [*lines, Line([*legend, (f"   {shape[0]:,} rows × {shape[1]:,}", "muted")])]
 
 
-def picture_layout(shape: tuple[int, ...]) -> str | None:
-    """Return CHW or HWC if the last axes of a shape can be those of a picture with one, three or four channels."""
-    if not 3 <= len(shape) <= 4:
-        return None
-
-    def is_picture(channels: int, *sides: int) -> bool:
-        return channels in (1, 3, 4) and min(sides) >= _SMALLEST_PICTURE and max(sides) <= _MOST_LOPSIDED * min(sides)
-
-    if is_picture(*shape[-3:]):
-        return "CHW"
-    return "HWC" if is_picture(shape[-1], *shape[-3:-1]) else None
-
-
 def looks_like_photograph(loaded: Loaded) -> bool:
-    """Say whether a tensor is best shown as a picture at once: it has its shape, and neighbouring pixels agree."""
-    if picture_layout(loaded.shape) is None or loaded.statistics.nan or loaded.statistics.inf:
+    """Say whether a tensor is best shown as a picture at once.
+
+    That is so if it is known to be one, or if it has the shape of one and neighbouring pixels agree.
+    """
+    if loaded.framings:
+        return True
+    if not loaded.picture_count or loaded.statistics.nan or loaded.statistics.inf:
         return False
-    pixels = _pixels(loaded, 0)
+    pixels = pictures.channels_of(loaded.raw.reshape(loaded.shape), 0)
     if pixels.shape[-1] == 4 and loaded.raw.dtype != np.uint8:  # Four attention heads are no picture.
         return False
     return bool(np.abs(np.diff(pixels, axis=1)).mean() < 0.5 * pixels.std())
 
 
-def _pixels(loaded: Loaded, number: int) -> Array:
-    """Return one picture of a batch as height, width and channels, from 0 to 1."""
-    image = loaded.numbers.reshape(-1, *loaded.shape[-3:])[number]
-    if picture_layout(loaded.shape) == "CHW":
-        image = image.transpose(1, 2, 0)
-    scaled = image / 255 if loaded.raw.dtype == np.uint8 else shares(image, loaded.statistics)
-    return np.asarray(np.nan_to_num(scaled, nan=0, posinf=1, neginf=0))
+def _cells(rgb: Array, columns: int, line_count: int, is_plain: bool) -> list[list[Span]]:
+    colours = _means(rgb.astype(np.float32), line_count if is_plain else 2 * line_count, columns)
+    if is_plain:
+        levels = np.clip(colours @ _LUMINANCE / 255 * (len(_SHADES) + 1), 0, len(_SHADES))
+        return [[("".join(f" {_SHADES}"[level] for level in row), "")] for row in levels.astype(int).tolist()]
+    codes = np.rint(colours).astype(int) @ (1 << 16, 1 << 8, 1)
+    return [
+        [("▀", f"#{one:06x} on#{other:06x}") for one, other in zip(upper, lower, strict=True)]
+        for upper, lower in zip(codes[::2].tolist(), codes[1::2].tolist(), strict=True)
+    ]
+
+
+def _padding(cells: int) -> list[Span]:
+    return [(_PADDING * cells, "warn")] if cells else []
 
 
 def picture(loaded: Loaded, number: int, width: int, height: int, is_plain: bool) -> list[Line]:
-    """Draw one picture of a batch, as large as fits. Its channels are taken for red, green and blue."""
-    pixels = _pixels(loaded, number)
-    tall, wide, channels = pixels.shape
-    lines_free = max(height - 1, 1)
-    scale = min(width / wide, 2 * lines_free / tall)
-    columns = max(int(wide * scale), 1)
-    line_count = max(int(tall * scale / 2), 1)
-    colours = pixels[..., :3] if channels > 1 else pixels.repeat(3, axis=2)
-    if is_plain:
-        levels = np.clip(_means(colours @ _LUMINANCE, line_count, columns) * (len(_SHADES) + 1), 0, len(_SHADES))
-        lines = [Line([("".join(f" {_SHADES}"[level] for level in row), "")]) for row in levels.astype(int).tolist()]
-    else:
-        rgb = np.clip(_means(colours, 2 * line_count, columns) * 255, 0, 255).astype(int) @ (1 << 16, 1 << 8, 1)
-        lines = []
-        for upper, lower in zip(rgb[::2].tolist(), rgb[1::2].tolist(), strict=True):
-            lines.append(Line([("▀", f"#{one:06x} on#{other:06x}") for one, other in zip(upper, lower, strict=True)]))
-    count = loaded.numbers.size // pixels.size
-    facts = f"{wide} × {tall}, {picture_layout(loaded.shape)}, {'as RGB' if channels > 1 else 'grey'}"
-    if loaded.raw.dtype != np.uint8:
-        facts += ", stretched from min to max"
-    if count > 1:
-        facts = f"← picture {number + 1} of {count} → {facts}"
-    return [*lines, Line([(facts, "muted")])]
+    """Draw one picture of a batch, as large as fits. Its padding is hatched, and takes a cell however thin it is."""
+    rgb, caption, margins = loaded.picture(number)
+    if loaded.picture_count > 1:
+        caption = f"← picture {number + 1} of {loaded.picture_count} → {caption}"
+    legend = [("  ", ""), *_padding(2), (" padding", "muted")] if any(margins) else []
+    below = wrapped(Line([(caption, "muted"), *legend]), max(width, _NARROWEST_CAPTION))
+    room = max(height - len(below), 1)
+    tall, wide, _ = rgb.shape
+    scale = min(width / (wide + sum(margins[:2])), 2 * room / (tall + sum(margins[2:])))
+    left, right = (ceil(margin * scale) for margin in margins[:2])
+    top, bottom = (ceil(margin * scale / 2) for margin in margins[2:])
+    columns = max(min(int(wide * scale), width - left - right), 1)
+    line_count = max(min(int(tall * scale / 2), room - top - bottom), 1)
+    hatched = Line(_padding(left + columns + right))
+    lines = [Line([*_padding(left), *row, *_padding(right)]) for row in _cells(rgb, columns, line_count, is_plain)]
+    return [*[hatched] * top, *lines, *[hatched] * bottom, *below]

@@ -1,8 +1,12 @@
 """The findings about DVPP, each beside its clean twin."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from pictures import NV21, Dvpp, saved, scene
+from model_calls import Loaded, convert
+from onnx_models import Net
+from pictures import NV21, RGB, Dvpp, saved, scene
 from support import D2D, ok
 
 
@@ -134,3 +138,63 @@ def test_a_picture_that_nothing_wrote_is_found(dvpp):
     assert dvpp.resize(dvpp.picture(200, 120), dvpp.picture(64, 48)) == 0
     dvpp.sync()
     assert [kind for kind, _, _ in dvpp.findings()] == ["uninitialized-read"]
+
+
+def model_with_aipp(dvpp, settings):
+    """Load a model that takes 96 × 64 pixels through AIPP."""
+    net = Net(image=("float32", (1, 3, 64, 96)))
+    net.save("m.onnx", net.Relu("image"))
+    Path("aipp.cfg").write_text(
+        f"aipp_op {{ aipp_mode: static input_format: YUV420SP_U8 csc_switch: true {settings} }}"
+    )
+    convert("--model=m.onnx", "--framework=5", "--output=m", "--soc_version=Ascend310P3", "--insert_op_conf=aipp.cfg")
+    return Loaded(dvpp.card.acl, "m.om")
+
+
+def run_on(dvpp, model, pointer, size):
+    acl = dvpp.card.acl
+    assert dvpp.sync() == 0
+    inputs = acl.mdl.create_dataset()
+    acl.mdl.add_dataset_buffer(inputs, acl.create_data_buffer(pointer, size))
+    ok(acl.mdl.execute(model.id, inputs, model.outputs))
+
+
+CROPPED = "src_image_size_w: 128 src_image_size_h: 64 crop: true"
+
+
+@pytest.mark.parametrize(
+    ("picture", "settings", "severity", "why"),
+    [
+        ({}, "", None, None),
+        ({"format": NV21}, "", "error", "U and V change places"),
+        ({"format": NV21}, "rbuv_swap_switch: true", None, None),
+        ({}, "rbuv_swap_switch: true", "warning", "U and V change places"),
+        ({"format": RGB}, "", "error", "The model gets noise"),
+        ({"width": 128}, "", "error", "skewed"),
+        ({"height": 96}, "", "error", "colours are shifted"),
+        ({"width_stride": 128}, "", "error", "src_image_size_w: 128"),
+        ({"width_stride": 128}, CROPPED, None, None),
+        ({"width": 84}, "", "error", "12.5% of what the model gets is padding"),
+    ],
+)
+def test_a_picture_must_fit_the_models_aipp(dvpp, picture, settings, severity, why):
+    model = model_with_aipp(dvpp, settings)
+    target = dvpp.picture(**{"width": 96, "height": 64} | picture)
+    assert dvpp.resize(dvpp.of(scene()), target) == 0
+    run_on(dvpp, model, target.pointer, target.size)
+    assert [(found[1], why in found[2]) for found in dvpp.findings()] == ([(severity, True)] if why else [])
+
+
+@pytest.mark.parametrize("is_repacked", [False, True])
+def test_a_copy_into_the_models_input_keeps_the_padding_unless_it_takes_the_planes_apart(dvpp, is_repacked):
+    model = model_with_aipp(dvpp, "")
+    padded = dvpp.picture(96, 64, height_stride=80)
+    assert dvpp.resize(dvpp.of(scene()), padded) == 0
+    assert dvpp.sync() == 0
+    luma, size = 96 * 64, 96 * 96
+    pointer = ok(dvpp.card.rt.malloc(size, 0))
+    ok(dvpp.card.rt.memcpy(pointer, size, padded.pointer, luma if is_repacked else size, D2D))
+    if is_repacked:
+        ok(dvpp.card.rt.memcpy(pointer + luma, size - luma, padded.pointer + 96 * 80, size - luma, D2D))
+    run_on(dvpp, model, pointer, size)
+    assert len(dvpp.findings()) == (0 if is_repacked else 1)
