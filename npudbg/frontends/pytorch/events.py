@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from typing import Any, NamedTuple
 
 import torch
 
 from npudbg.diagnosis.trailers import with_trailer
-from npudbg.frontends.pytorch import Unsupported
 from npudbg.frontends.pytorch.extension import extension
 from npudbg.frontends.pytorch.session import Session, current, plain_entry
 from npudbg.runtime.ops import events
+from npudbg.runtime.services import loans
 from npudbg.runtime.state import objects
 from npudbg.runtime.state.process import HostThread
 
@@ -22,8 +23,17 @@ class _Made(NamedTuple):
     session: Session
     device: int
     handle: int
+    is_shared: bool = False
+    """Whether another process may use it, so that it outlives this one's references."""
 
 
+class _Numbering(threading.local):
+    given = 0
+    """The number that a new event is to take from a record which does nothing else."""
+
+
+_HANDLE_BYTES = 64
+_numbering = _Numbering()
 _made: dict[int, _Made] = {}
 _numbers = itertools.count(1)
 
@@ -37,6 +47,18 @@ def _create(me: HostThread, spent: list[int], flavour: str, flags: int) -> int:
     return handle
 
 
+def _export(me: HostThread, handle: int) -> int:
+    loans.begin_sharing(me)
+    return me.process.handles.get(handle, objects.Event).id
+
+
+def _import(me: HostThread, event_id: int) -> int:
+    loans.begin_sharing(me)
+    return events.open_shared(me, event_id)
+
+
+_export_event = plain_entry("torch.npu.Event.ipc_handle", _export)
+_import_event = plain_entry("torch.npu.Event.from_ipc_handle", _import)
 _new_event = plain_entry("torch.npu.Event", _create, "local")
 _record = plain_entry("torch.npu.Event.record", events.record, "launch")
 _wait = plain_entry("torch.npu.Stream.wait_event", events.wait, "launch")
@@ -67,6 +89,8 @@ def _made_on(number: int, device: int, flavour: str, flags: int) -> _Made:
 
 def record_event(number: int, device: int, stream_id: int) -> int:
     """Record an event, and return its number. One with the number 0 is new."""
+    if _numbering.given:
+        return _numbering.given
     number = number or next(_numbers)
     stream_handle = current().handle_of(device, stream_id)
     made = _made_on(number, device, "ex", events.SYNC | events.TIME_LINE)
@@ -99,7 +123,7 @@ def elapsed_ms(start_number: int, end_number: int) -> float:
 
 def drop_event(number: int, known: dict[int, _Made] = _made) -> None:
     """Note that an event has died. The default is there because at exit the module's names may be gone."""
-    if made := known.pop(number, None):
+    if (made := known.pop(number, None)) and not made.is_shared:
         made.session.spent_events.append(made.handle)
 
 
@@ -113,11 +137,32 @@ def _place_of(stream: Any) -> tuple[int, int]:
 
 class Event(torch.Event):  # type: ignore[misc]
     enable_timing: bool
+    _is_interprocess: bool
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
         event = super().__new__(cls, "npu", enable_timing=bool(enable_timing))
         event.enable_timing = enable_timing
+        event._is_interprocess = interprocess
         return event
+
+    @classmethod
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> Event:
+        session = current()
+        device = session.index(device)
+        session.use(device)
+        number = next(_numbers)
+        event_id = int.from_bytes(handle[:8], "little")
+        _made[number] = _Made(session, device, _import_event(session, event_id), is_shared=True)
+        event = cls(interprocess=True)
+        event._take_number(number, device)
+        return event
+
+    def _take_number(self, number: int, device: int) -> None:
+        _numbering.given = number
+        try:
+            super().record(torch.accelerator.current_stream(device))
+        finally:
+            _numbering.given = 0
 
     @property
     def device(self) -> Any:
@@ -152,7 +197,16 @@ class Event(torch.Event):  # type: ignore[misc]
         return int(_timestamp(made.session, made.handle)) // 1000
 
     def ipc_handle(self) -> bytes:
-        raise Unsupported("torch.npu.Event.ipc_handle")
+        if not self._is_interprocess:
+            raise RuntimeError("Only an event that was created with 'interprocess=True' has an IPC handle.")
+        session = current()
+        if not self.event_id:
+            self._take_number(next(_numbers), session.thread.device)
+        device = self.device.index
+        session.use(device)
+        made = _made_on(self.event_id, device, "ex", events.SYNC | events.TIME_LINE)
+        _made[self.event_id] = made._replace(is_shared=True)
+        return int(_export_event(session, made.handle)).to_bytes(_HANDLE_BYTES, "little")
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.Event {self.npu_event:#x}>" if self.event_id else "<torch_npu.npu.Event uninitialized>"

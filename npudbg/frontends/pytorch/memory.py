@@ -10,6 +10,7 @@ from npudbg.diagnosis.trailers import with_trailer
 from npudbg.frontends.pytorch import Unsupported, devices, environment, streams
 from npudbg.frontends.pytorch.pools import MemPool, release_abandoned, use_mem_pool
 from npudbg.frontends.pytorch.session import Session, current, plain_entry
+from npudbg.frontends.pytorch.sharing import ipc_collect
 from npudbg.runtime.ops import caches, memory
 from npudbg.text import size
 
@@ -83,6 +84,7 @@ def _on(device: Any) -> Session:
 def empty_cache() -> None:
     if devices.is_initialized():
         release_abandoned()
+        ipc_collect()
         for number in list(current().accounts):
             streams.synchronize(number)
             _empty_cache(_on(number))

@@ -30,6 +30,7 @@ from npudbg.frontends.pytorch import (
     profiler,
     randomness,
     ranges,
+    sharing,
     streams,
     switches,
     sync_debugging,
@@ -87,7 +88,7 @@ def _members() -> dict[str, Any]:
         "random": _picked(randomness),
         "streams": _picked(streams) | _picked(events),
         "graphs": _picked(graphs) | _picked(graphed_callables),
-        "utils": _picked(devices) | _picked(streams) | _picked(events),
+        "utils": _picked(devices) | _picked(streams) | _picked(events) | _picked(sharing, ["ipc_collect"]),
     }
     members = _picked(switches) | _picked(sync_debugging) | amp.SWITCHES | casts.legacy_types()
     for name, of_submodule in submodules.items():
@@ -109,6 +110,7 @@ def _device_module() -> ModuleType:
     casts.narrow_casts_to_float64()
     compiling.run_eagerly()
     backend.register()
+    sharing.register()
     trailers.current_device = devices.known_device
     forks.watch(lambda: devices.device_count() if devices.is_initialized() else 0)
     return module
@@ -123,6 +125,8 @@ def fill(module: ModuleType) -> None:
     members["profiler"] = _module("torch_npu.profiler", _picked(profiler))
     members["profiler"].profiler = _module("torch_npu.profiler.profiler", _picked(profiler))
     members["utils"] = _module("torch_npu.utils", {})
+    rebuilders = _module("torch_npu.multiprocessing.reductions", _picked(sharing, ["rebuild_npu_tensor"]))
+    members["multiprocessing"] = _module("torch_npu.multiprocessing", {"reductions": rebuilders})
     members["_C"] = _module(
         "torch_npu._C", {"_distributed_c10d": _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)}
     )

@@ -21,6 +21,7 @@ from npudbg.runtime.host.entries import Entry, current_context, needed_gate
 from npudbg.runtime.ops import devices, memory, streams
 from npudbg.runtime.ops.framework import Origin, OutOfMemory
 from npudbg.runtime.ops.recorded import compound
+from npudbg.runtime.services import loans
 from npudbg.runtime.state import objects
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread, Process
@@ -170,10 +171,10 @@ def _free_dropped(me: HostThread, dropped: list[tuple[Place, int]]) -> None:
     own_stack_id = call.stack_id
     try:
         for place, call.stack_id in dropped:
-            if place.space == "device":
-                memory.free(me, place)
-            else:
+            if place.space != "device":
                 memory.free_pinned(me, place)
+            elif not (me.process.shares_memory and loans.give_back(me, place)):
+                memory.free(me, place)
     finally:
         call.stack_id = own_stack_id
 

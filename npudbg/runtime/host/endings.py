@@ -25,8 +25,10 @@ def exit_now(status: int) -> NoReturn:
 def uncaught_exception() -> BaseException | None:
     """Return the exception that is ending the program. pytest leaves that of a failed test in the same place."""
     traceback_start = getattr(sys, "last_traceback", None)
-    is_outermost = traceback_start is not None and traceback_start.tb_frame.f_back is None
-    return sys.last_value if is_outermost and traceback_start.tb_frame.f_code.co_name in _OUTERMOST else None
+    if traceback_start is None:
+        return None
+    frame = traceback_start.tb_frame
+    return sys.last_value if frame.f_back is None and frame.f_code.co_name in _OUTERMOST else None
 
 
 def frames_of(error: BaseException | None) -> list[tuple[str, int, str]]:

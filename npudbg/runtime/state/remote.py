@@ -73,7 +73,8 @@ class RemoteContainer(Remote):
         return int(self._home.call(len, self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._home.call(list, self))
+        items: list[Any] = self._home.call(list, self)
+        return iter(items)
 
     def __contains__(self, item: object) -> bool:
         return bool(self._home.call(contains, self, item))

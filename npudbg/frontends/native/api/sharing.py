@@ -16,6 +16,7 @@ from npudbg.frontends.native.headers import RT
 from npudbg.frontends.native.structs import read_array
 from npudbg.runtime.ops import devices, events, virtual_memory
 from npudbg.runtime.ops.virtual_memory import Physical
+from npudbg.runtime.services.loans import begin_sharing
 from npudbg.runtime.state.objects import Event, Notify
 from npudbg.runtime.state.process import HostThread, Process
 
@@ -43,7 +44,7 @@ class _Exports(list[_Export]):
 
 def _export(me: HostThread, noun: str, target: int, is_open: object) -> int:
     exports = me.cluster.part(_Exports)
-    me.process.is_linked = me.process.shares_memory = True
+    begin_sharing(me)
     exports.append(_Export(noun, target, me.process, None if is_open else set(), [me.process]))
     return _FIRST_NUMBER + len(exports) - 1
 
@@ -61,7 +62,7 @@ def _import(me: HostThread, noun: str, number: int, pid: int) -> _Export:
     export = _find(me, noun, number)
     if export.process is not me.process and export.allowed_pids is not None and pid not in export.allowed_pids:
         raise NpuError(Code.DRV_INTERNAL_ERROR, f"the exporter of the {noun} has not allowed this process to import it")
-    me.process.is_linked = me.process.shares_memory = True
+    begin_sharing(me)
     export.users.append(me.process)
     learn_from_other_processes(me)
     return export
