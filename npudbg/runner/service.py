@@ -25,7 +25,7 @@ def serve(service: Service) -> None:
     if descriptors.control is not None:
         Control(simulation, descriptors.control).pause("start")
     door = Door(simulation, descriptors.door, service.folder, service.command_pid)
-    door.add_connection(socket.socket(fileno=service.first_client))
+    door.connections.add(socket.socket(fileno=service.first_client))
     door.run()
     simulation.drain()
 

@@ -143,7 +143,7 @@ class LifelongSimulation:
         if self.recorder:
             self.recorder.detach()
         if self._door:
-            self._door.close_in_fork()
+            self._door.connections.close_in_fork()
         elif self._listener is not None:
             os.close(self._listener)
         self._door = self._listener = None

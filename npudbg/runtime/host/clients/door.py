@@ -5,25 +5,19 @@ not depend on who came first.
 """
 
 import os
-import select
 import socket
-import stat
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
-
-import msgspec
 
 from npudbg._core.host import State
 from npudbg.runtime.host import endings, process_table, threads
-from npudbg.runtime.host.clients import leaving, locks, messages
+from npudbg.runtime.host.clients import leaving, messages
 from npudbg.runtime.host.clients.channel import Gone
 from npudbg.runtime.host.clients.client import Client
+from npudbg.runtime.host.clients.connections import Arrival, Connections
 from npudbg.runtime.host.clients.quiet import Quiet
 from npudbg.runtime.host.clients.standstill import Standstill, is_working
-from npudbg.runtime.host.clients.terminations import Terminations
-from npudbg.runtime.host.run_folder import pid_behind
 from npudbg.runtime.host.simulation import Simulation
 from npudbg.runtime.state.process import HostThread, Process
 from npudbg.text import storable
@@ -36,17 +30,6 @@ _LONGEST_AT_THE_DOOR_S = 3.0
 _OWN_THREADS_S = 0.05
 """A thread that waits for a lock may wait for another of its process, which may look at its work only now and then."""
 _STANDSTILL_EVERY_S = 0.05
-_decode = msgspec.json.Decoder(messages.Notice).decode
-
-
-class _Arrival(NamedTuple):
-    pid: int
-    hello: messages.Hello
-
-    @property
-    def order(self) -> tuple[int, int, int]:
-        status = process_table.status_of(self.pid)
-        return -1 if self.hello.rank is None else self.hello.rank, status.start_ticks if status else 0, self.pid
 
 
 class Door:
@@ -56,19 +39,9 @@ class Door:
         self.simulation = simulation
         self.cluster = simulation.cluster
         self._gate = self.cluster.gate
-        self._listener = socket.socket(fileno=listener)
+        self.connections = Connections(listener)
         self._command_pid = command_pid
-        self._poller = select.poll()
-        self._poller.register(listener, select.POLLIN)
-        self._connections: dict[int, socket.socket] = {}
-        self._arrivals: dict[socket.socket, _Arrival] = {}
-        self._new_threads: list[tuple[Client, messages.NewThread, int]] = []
-        self._clients: dict[socket.socket, Client] = {}
-        self._pidfds: dict[Client, int] = {}
-        self._gone: dict[Client, int | None] = {}
-        """The clients that have ended but are still in the state, each with its code as `subprocess` gives it."""
         self._leaving_count = 0
-        self._terminations = Terminations()
         self._waiting_since_s: float | None = None
         self._resting_since_s: float | None = None
         self._turns = -1
@@ -84,10 +57,10 @@ class Door:
 
     @property
     def has_clients(self) -> bool:
-        return bool(self._connections or self._gone or self._leaving_count)
+        return bool(self.connections.are_open or self.connections.gone or self._leaving_count)
 
     def joined_pids(self) -> set[int]:
-        return {os.getpid(), *(client.pid for client in self._clients.values())}
+        return {os.getpid(), *(client.pid for client in self.connections.clients.values())}
 
     def _pid_of(self, process: Process) -> int:
         return process.home.pid if isinstance(process.home, Client) else os.getpid()
@@ -95,102 +68,6 @@ class Door:
     def is_launcher(self, process: Process) -> bool:
         """Return whether the process has started others, and has no use for a device itself."""
         return not threads.uses_a_device(process) and process_table.has_children(self._pid_of(process))
-
-    def close_in_fork(self) -> None:
-        for connection in (self._listener, *self._connections.values()):
-            connection.close()
-
-    # Packets.
-
-    def add_connection(self, connection: socket.socket) -> None:
-        self._connections[connection.fileno()] = connection
-        self._poller.register(connection, select.POLLIN)
-
-    def _hang_up(self, connection: socket.socket, why: str | None = None) -> None:
-        """Stop listening to a process that has ended, or that has done what `why` says."""
-        del self._connections[connection.fileno()]
-        self._poller.unregister(connection)
-        self._arrivals.pop(connection, None)
-        if why:
-            with suppress(OSError):
-                connection.setblocking(False)
-                messages.send(connection, messages.Refusal(f"This process {why}."))
-        client = self._clients.pop(connection, None)
-        if client and why:
-            client.complaint = why
-            self.cluster.tell(f"{client.process.title.capitalize()} {why}, so it is put out of the run.")
-        if client:
-            self._gone[client] = self._returncode_of(client)
-        connection.close()
-
-    def _returncode_of(self, client: Client) -> int | None:
-        pidfd = self._pidfds.pop(client, None)
-        status = process_table.wait_status_of(client.pid, pidfd)
-        if pidfd is not None:
-            os.close(pidfd)
-        if client.reported_status is not None or status is None:
-            return client.reported_status
-        return os.waitstatus_to_exitcode(status)
-
-    def _read(self, connection: socket.socket) -> None:
-        packet, descriptors = messages.receive(connection)
-        try:
-            if packet:
-                self._hear(connection, _decode(packet), descriptors)
-            else:
-                self._hang_up(connection)
-        except (msgspec.DecodeError, LookupError, ValueError, RecursionError):
-            self._hang_up(connection, "has sent something that is no message of npudbg")
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-    def _hear(self, connection: socket.socket, notice: messages.Notice, descriptors: list[int]) -> None:
-        if isinstance(notice, messages.Hello):
-            if connection in self._clients or not 0 <= (notice.rank or 0) < 1 << 31:
-                raise ValueError
-            if notice.version == messages.VERSION:
-                self._arrivals[connection] = _Arrival(pid_behind(connection), notice)
-            else:
-                self._hang_up(connection, f"has {notice.version[:80]}, but the run has {messages.VERSION}")
-            return
-        client = self._clients[connection]
-        if isinstance(notice, messages.Exits):
-            client.reported_status = notice.status % 256
-        elif isinstance(notice, messages.Terminated):
-            self._terminations.add(client)
-        elif isinstance(notice, messages.NewThread):
-            self._hear_of_thread(client, notice, descriptors)
-        elif stand_in := client.stand_ins.get(notice.native_id):
-            if isinstance(notice, messages.Interrupt):
-                stand_in.interrupt()
-            elif isinstance(notice, messages.Waits):
-                stand_in.me.waits_for_others = notice.begins
-            else:
-                locks.rouse(stand_in.me)
-
-    def _hear_of_thread(self, client: Client, thread: messages.NewThread, descriptors: list[int]) -> None:
-        if not stat.S_ISSOCK(os.fstat(descriptors[0]).st_mode):
-            raise ValueError
-        if thread.proxy is None:
-            self._new_threads.append((client, thread, descriptors.pop(0)))
-            return
-        me = client.exported[thread.proxy]
-        if not isinstance(me, HostThread) or me.process is not client.process or me.for_program is not None:
-            raise ValueError
-        client.start_stand_in(me, thread, descriptors.pop(0))
-
-    def _listen(self, timeout_s: float) -> bool:
-        """Read what has come, and return whether anything had."""
-        events = self._poller.poll(timeout_s * 1000)
-        for descriptor, _ in events:
-            if descriptor in self._connections:
-                self._read(self._connections[descriptor])
-            else:
-                self.add_connection(self._listener.accept()[0])
-        for connection, client in list(self._clients.items()):
-            if client.complaint:
-                self._hang_up(connection, client.complaint)
-        return bool(events)
 
     # Changes of the state. The threads are stopped meanwhile.
 
@@ -200,23 +77,22 @@ class Door:
         threads.learn_from_all(me)
         client.start_stand_in(me, thread, descriptor)
 
-    def _admit(self, connection: socket.socket, arrival: _Arrival) -> None:
+    def _admit(self, connection: socket.socket, arrival: Arrival) -> None:
         hello = arrival.hello
         try:
             device_files = [device.memory.share() for device in self.cluster.devices]
             service, their_service = socket.socketpair()
             first, their_first = socket.socketpair()
         except (OSError, MemoryError) as error:
-            self._hang_up(connection, f"cannot be given the devices' memory: {error}")
+            self.connections.hang_up(connection, f"cannot be given the devices' memory: {error}")
             return
         if self._command_pid is not None and hello.compute_threads:  # Sums depend on it, and the engine computes them.
             os.environ.setdefault(messages.THREADS_VARIABLE, str(hello.compute_threads))
         process = self.simulation.process
         if arrival.pid != self._command_pid or process.home:
             process = Process(self.cluster, storable(hello.command), hello.rank)
-        client = self._clients[connection] = Client(process, arrival.pid, connection, service.detach())
-        with suppress(OSError, AttributeError):  # Older systems have no such descriptors.
-            self._pidfds[client] = os.pidfd_open(arrival.pid)
+        client = Client(process, arrival.pid, connection, service.detach())
+        self.connections.note_admitted(client)
         self._new_thread(client, hello.thread, first.detach())
         with their_service, their_first, suppress(OSError):
             own_files = [client.printed.file, client.memory.file]
@@ -264,19 +140,19 @@ class Door:
 
     def _do_business(self) -> None:
         self._waiting_since_s = None
-        for client in sorted(self._gone, key=lambda client: client.process.id):
-            self._see_out(client, self._gone.pop(client))
-        for client in self._clients.values():
+        for client in sorted(self.connections.gone, key=lambda client: client.process.id):
+            self._see_out(client, self.connections.gone.pop(client))
+        for client in self.connections.clients.values():
             self._take_out_vanished_threads(client)
-        self._new_threads.sort(key=lambda new: (new[0].process.id, new[1].native_id))
-        while self._new_threads:
-            client, thread, descriptor = self._new_threads.pop(0)
-            if client in self._clients.values():
+        self.connections.new_threads.sort(key=lambda new: (new[0].process.id, new[1].native_id))
+        while self.connections.new_threads:
+            client, thread, descriptor = self.connections.new_threads.pop(0)
+            if client in self.connections.clients.values():
                 self._new_thread(client, thread, descriptor)
             else:
                 os.close(descriptor)
-        for connection, arrival in sorted(self._arrivals.items(), key=lambda item: item[1].order):
-            del self._arrivals[connection]
+        for connection, arrival in sorted(self.connections.arrivals.items(), key=lambda item: item[1].order):
+            del self.connections.arrivals[connection]
             self._admit(connection, arrival)
 
     def end_in_deadlock(self, group: list[Process]) -> None:
@@ -302,7 +178,7 @@ class Door:
 
     def _activity(self) -> int | None:
         """Return a count that rises with each request, or None if one is on its way or being served."""
-        clients = list(self._clients.values())
+        clients = list(self.connections.clients.values())
         outside = self._outside()
         for client in clients:
             if any(one.me in outside and not one.channel.is_idle for one in list(client.stand_ins.values())):
@@ -315,18 +191,18 @@ class Door:
             return False
         working = [one for one in self._outside() if is_working(one) and not self.is_launcher(one.process)]
         outside = [(self._pid_of(one.process), one.os_ids[1] or 0) for one in working]
-        arriving = [arrival.pid for arrival in self._arrivals.values()]
+        arriving = [arrival.pid for arrival in self.connections.arrivals.values()]
         if not self.quiet.has_come(self.joined_pids(), outside, arriving):
             return False
-        return not self._listen(0) and self._activity() == before
+        return not self.connections.listen(0) and self._activity() == before
 
     def _watch_holder(self, holder: HostThread) -> bool:
         """Take the turn from a holder that waits outside the runtime, or whose process has ended."""
         if holder.depth:
             return False
-        if holder.process.home in self._gone:
+        if holder.process.home in self.connections.gone:
             return not holder.ident and self._gate.send_away(holder)
-        is_wanted = len(self.cluster.threads) > 1 or self._waiting_since_s or self._gone
+        is_wanted = len(self.cluster.threads) > 1 or self._waiting_since_s or self.connections.gone
         has_started = holder.os_ids[1] is not None
         turns = self._gate.turns
         if not (is_wanted and has_started and self._is_at_rest() and turns == self._gate.turns):
@@ -341,11 +217,12 @@ class Door:
     def _look(self) -> None:
         gate = self._gate
         now_s = monotonic()
-        self._terminations.carry_out(is_idle=False, one_is_ending=bool(self._gone or self._leaving_count))
-        if self._arrivals or self._new_threads:
+        connections = self.connections
+        connections.terminations.carry_out(is_idle=False, one_is_ending=bool(connections.gone or self._leaving_count))
+        if connections.arrivals or connections.new_threads:
             self._waiting_since_s = self._waiting_since_s or now_s
         is_overdue = self._waiting_since_s is not None and now_s - self._waiting_since_s > _LONGEST_AT_THE_DOOR_S
-        if self._gone or is_overdue or (self._waiting_since_s and gate.holder is None):
+        if self.connections.gone or is_overdue or (self._waiting_since_s and gate.holder is None):
             gate.is_unsettled = True
         holder: HostThread | None = gate.holder  # type: ignore[assignment]
         if holder is not None and gate.turns != self._turns:
@@ -354,7 +231,7 @@ class Door:
             self._resting_since_s = None
             self.quiet.restart()
         elif holder is not None:
-            if self._watch_holder(holder) and not self._gone:
+            if self._watch_holder(holder) and not self.connections.gone:
                 self._settle()
         elif gate.is_unsettled:
             if self._is_at_rest():
@@ -374,7 +251,7 @@ class Door:
         gate.is_unsettled = True
         if gate.holder is not None or any(thread.state == State.READY for thread in self.cluster.threads):
             return  # One has just come back, so the run must come to rest first.
-        self._terminations.carry_out(is_idle=True, one_is_ending=False)
+        self.connections.terminations.carry_out(is_idle=True, one_is_ending=False)
         if self._lingering and not self.has_clients:
             self._lingering.wake_now()
         else:
@@ -384,12 +261,12 @@ class Door:
     def run(self) -> None:
         """Serve the run. In a process that only hosts the engine, this returns once all others have ended."""
         while self._command_pid is None or self.has_clients or self._is_command_alive(self._command_pid):
-            self._listen(min(max((monotonic() - self._changed_s) / 8, _SHORTEST_LOOK_S), _LONGEST_LOOK_S))
+            self.connections.listen(min(max((monotonic() - self._changed_s) / 8, _SHORTEST_LOOK_S), _LONGEST_LOOK_S))
             self._look()
 
     def _is_command_alive(self, pid: int) -> bool:
         status = process_table.status_of(pid)
-        return (status is not None and not status.has_ended) or self._listen(0)
+        return (status is not None and not status.has_ended) or self.connections.listen(0)
 
     def outlast_clients(self, ended_well: bool) -> None:
         """End this process's own program, and keep the engine going until the clients have ended too."""
@@ -397,7 +274,7 @@ class Door:
             return
         me: HostThread = self._gate.current()
         leaving.wait_for_own_work(me)
-        if self._clients and me.process.is_linked:
+        if self.connections.clients and me.process.is_linked:
             returncode = 0 if ended_well else 1
             leaving.ended(returncode, ending_text(returncode, self.simulation.exception))
         with threads.inside(me):
