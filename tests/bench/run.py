@@ -9,12 +9,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import features
 import from_c
 import jobs_of_ranks
+import processes
 import scale
 import training
 
 USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
-USUAL += " ranks pytorch training native aclnn ddp eight_ranks modelled_ranks"
-MODULES = (scale, features, from_c, training, jobs_of_ranks)
+USUAL += " ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
+MODULES = (scale, features, from_c, training, jobs_of_ranks, processes)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():

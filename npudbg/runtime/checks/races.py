@@ -29,6 +29,10 @@ def _advice(memory: WatchedMemory, first: Access, second: Access, on_host: bool)
         return f"Call wait() on the work of the collective at {after} before {before}, with the same stream current."
     if other.serves_group:
         return f"A collective waits only for the current stream. Make that wait for {one.full_name} before {before}."
+    if one.context.share.process is not other.context.share.process:
+        event = "Event(interprocess=True)" if one.context.share.has_framework else "IPC event"
+        wait = f"have {other.context.share.process.title} wait for it before {before}"
+        return f"Record a shared {event} on {one.full_name} after {after}, and {wait}."
     if one.context.share.has_framework:
         advice = f"Make {other.full_name} wait for {one.full_name} with wait_stream, after {after} and before {before}."
     else:
