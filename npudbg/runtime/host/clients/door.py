@@ -41,7 +41,8 @@ class Door:
         self._gate = self.cluster.gate
         self.connections = Connections(listener)
         self._command_pid = command_pid
-        self._leaving_count = 0
+        self._leaving: set[HostThread] = set()
+        """The threads that record the end of a process. They run here, so they are never outside."""
         self._waiting_since_s: float | None = None
         self._resting_since_s: float | None = None
         self._turns = -1
@@ -57,7 +58,7 @@ class Door:
 
     @property
     def has_clients(self) -> bool:
-        return bool(self.connections.are_open or self.connections.gone or self._leaving_count)
+        return bool(self.connections.are_open or self.connections.gone or self._leaving)
 
     def joined_pids(self) -> set[int]:
         return {os.getpid(), *(client.pid for client in self.connections.clients.values())}
@@ -115,7 +116,7 @@ class Door:
             self.cluster.observer.thread_adopted(me)
         me.signals.clear()
         self._gate.recall(me)
-        self._leaving_count += 1
+        self._leaving.add(me)
         ending = client.complaint or process.fate or ending_text(returncode, client.exception)
 
         def end() -> None:
@@ -126,7 +127,7 @@ class Door:
             finally:
                 self._gate.is_unsettled = True  # Its parent may be about to hear of it, and start another.
                 threads.take_out(me)
-                self._leaving_count -= 1
+                self._leaving.remove(me)
 
         threads.start_unseen(end)
 
@@ -198,7 +199,7 @@ class Door:
 
     def _watch_holder(self, holder: HostThread) -> bool:
         """Take the turn from a holder that waits outside the runtime, or whose process has ended."""
-        if holder.depth:
+        if holder.depth or holder in self._leaving:
             return False
         if holder.process.home in self.connections.gone:
             return not holder.ident and self._gate.send_away(holder)
@@ -218,7 +219,7 @@ class Door:
         gate = self._gate
         now_s = monotonic()
         connections = self.connections
-        connections.terminations.carry_out(is_idle=False, one_is_ending=bool(connections.gone or self._leaving_count))
+        connections.terminations.carry_out(is_idle=False, one_is_ending=bool(connections.gone or self._leaving))
         if connections.arrivals or connections.new_threads:
             self._waiting_since_s = self._waiting_since_s or now_s
         is_overdue = self._waiting_since_s is not None and now_s - self._waiting_since_s > _LONGEST_AT_THE_DOOR_S
