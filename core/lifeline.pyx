@@ -33,7 +33,7 @@ cdef void *watch(void *descriptor) noexcept nogil:
         got = read(<int><intptr_t>descriptor, &byte, 1)
         if got == 0 or (got < 0 and errno == ECONNRESET):
             kill(getpid(), SIGKILL)
-        if got > 0:
+        if got > 0 and byte == b"!":
             terminate()
         if got < 0 and errno != EINTR:
             return NULL
@@ -42,7 +42,7 @@ cdef void *watch(void *descriptor) noexcept nogil:
 def die_at_end_of(int descriptor):
     """Kill this process when the socket's other end closes. A C thread watches, so the GIL is no bar.
 
-    Whatever comes through the socket ends the process with SIGTERM.
+    An exclamation mark that comes through the socket ends the process with SIGTERM.
     """
     cdef pthread_t thread
     cdef sigset_t everything, before
