@@ -41,6 +41,16 @@ def all_reduce():
     hccl.all_reduce(x, x, 256, np.float32, "sum", comm, stream)
 """
 
+TRAINING = """
+for step in range(5):
+    stream.launch("Add", x, x, out=x)
+    all_reduce()
+    stream.synchronize()
+    print(f"rank {rank} step {step}")
+print("result", x.numpy()[0])
+context.close()
+"""
+
 
 def job(folder, source, ranks=2):
     """Write a job whose ranks run the source after RANK_PRELUDE. Return the words that follow `npudbg run`."""

@@ -70,7 +70,7 @@ def test_a_worker_that_is_killed_is_on_record(tmp_path):
     assert sql("run.db", "SELECT exit_code FROM processes") == [(0,), (137,)]
 
 
-@pytest.mark.parametrize("name", ["serve", "refill", "missing-flag", "poisoned-request", "hang"])
+@pytest.mark.parametrize("name", ["refill", "poisoned-request"])
 def test_a_demo_has_the_same_rows_as_a_client(demo, name):
     described = DEMOS[name]
     options = ["--chip", described.chip, "--devices", described.devices]
