@@ -10,7 +10,7 @@ from measuring import PROGRAM, recording, usage_of
 
 HERE = Path(__file__).parent
 RELEASE = "43804ff"
-ROUNDS = 5
+ROUNDS = 3
 PEER_VARIABLE = "NPUDBG_BENCH_RELEASE"
 """May name a folder in which that release is built already."""
 
