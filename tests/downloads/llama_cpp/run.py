@@ -76,16 +76,25 @@ def model_agrees(folder, sources, programs):
     return agrees
 
 
-def _supported_rows(text):
-    """Return the rows of the tester's table. That of a failed case has the error's size before it."""
-    lines = re.findall(f'"(?:backend_name|{BACKEND})",.*', text)
-    return [row for row in csv.DictReader(lines) if row["supported"] == "1"]
+def _claimed_rows(text):
+    """Return the rows of the tester's table whose cases the backend claims.
+
+    That of a failed case has the error's size before it. One that ggml cannot compute on the CPU is the CPU's row.
+    """
+    rows = csv.DictReader(re.findall(f'"(?:backend_name|CPU|{BACKEND})",.*', text))
+    return [row for row in rows if row["supported"] == "1" or row["backend_name"] == "CPU"]
+
+
+def _outcome(row):
+    if row["backend_name"] == "CPU":
+        return "no reference"
+    return "wrong" if row["error_message"] else "passed"
 
 
 def claimed_cases(tester):
     """Return the parameters of the cases that the backend says it supports, by operator."""
     cases = defaultdict(list)
-    for row in _supported_rows(output_of(tester, "support", "-b", BACKEND, "--output", "csv")):
+    for row in _claimed_rows(output_of(tester, "support", "-b", BACKEND, "--output", "csv")):
         cases[row["op_name"]].append(row["op_params"])
     return cases
 
@@ -105,10 +114,10 @@ def outcomes_of(folder, tester, operator, cases):
             log.write(done.stdout)
             log.flush()
             findings += findings_in(trace)
-            for row in _supported_rows(done.stdout):
+            for row in _claimed_rows(done.stdout):
                 if row["op_params"] in left:
                     left.remove(row["op_params"])
-                    outcomes["wrong" if row["error_message"] else "passed"] += 1
+                    outcomes[_outcome(row)] += 1
             if left:
                 print(f"aborted: {operator}({left.pop(0)})", file=log, flush=True)
                 outcomes["aborted"] += 1
