@@ -78,3 +78,54 @@ def absolute_sum(list arrays not None):
         finally:
             PyBuffer_Release(&view)
     return total
+
+
+cdef extern from *:
+    """
+    /* Each converts whole groups of eight, and returns how many values it has done. It stops at a NaN, whose bits
+       NumPy keeps and the processor may change. */
+    #if defined(__x86_64__) && defined(__GNUC__)
+    #include <immintrin.h>
+    #define HAS_NAN(floats) _mm256_movemask_ps(_mm256_cmp_ps(floats, floats, _CMP_UNORD_Q))
+    __attribute__((target("avx,f16c"))) static Py_ssize_t widen(const void *from, void *to, Py_ssize_t count) {
+        Py_ssize_t i = 0;
+        for (; count - i >= 8; i += 8) {
+            __m256 floats = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)((const char *)from + 2 * i)));
+            if (HAS_NAN(floats)) break;
+            _mm256_storeu_ps((float *)to + i, floats);
+        }
+        return i;
+    }
+    __attribute__((target("avx,f16c"))) static Py_ssize_t narrow(const void *from, void *to, Py_ssize_t count) {
+        Py_ssize_t i = 0;
+        for (; count - i >= 8; i += 8) {
+            __m256 floats = _mm256_loadu_ps((const float *)from + i);
+            if (HAS_NAN(floats)) break;
+            _mm_storeu_si128((__m128i *)((char *)to + 2 * i), _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+        }
+        return i;
+    }
+    #define CONVERTS_HALVES __builtin_cpu_supports("avx2") /* Every such processor has F16C too. */
+    #else
+    #define CONVERTS_HALVES 0
+    #define widen(from, to, count) 0
+    #define narrow(from, to, count) 0
+    #endif
+    """
+    bint CONVERTS_HALVES
+    Py_ssize_t widen(const void *source, void *target, Py_ssize_t count)
+    Py_ssize_t narrow(const void *source, void *target, Py_ssize_t count)
+
+
+def convert_halves(const unsigned char[::1] source not None, unsigned char[::1] target not None):
+    """Convert the bytes of float16 into those of float32, or back, as far as the processor can do that for NumPy.
+
+    The two lengths say which way. Return how many values have been converted.
+    """
+    if not CONVERTS_HALVES or source.shape[0] == 0:
+        return 0
+    if target.shape[0] == 2 * source.shape[0]:
+        return widen(&source[0], &target[0], source.shape[0] // 2)
+    if source.shape[0] == 2 * target.shape[0]:
+        return narrow(&source[0], &target[0], target.shape[0] // 2)
+    return 0

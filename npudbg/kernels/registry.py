@@ -25,7 +25,7 @@ from npudbg.kernels.operator import (
     bad_type,
     no_parameters,
 )
-from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, TILED_FORMATS, Array, Spec
+from npudbg.kernels.tensors import EVERY_TYPE, NUMPY_TYPES, TILED_FORMATS, Array, Spec, converted
 from npudbg.text import counted, suggestion
 
 OPERATORS: dict[str, Operator] = {
@@ -203,6 +203,6 @@ def compute(op_type: str, problem: Problem, arrays: Sequence[Array | None]) -> l
     if operator.parameters is not no_parameters:
         problem = with_known_parameters(op_type, problem, arrays)
     return [
-        np.asarray(value).astype(NUMPY_TYPES[spec.dtype], copy=False).reshape(spec.shape)
+        converted(np.asarray(value), NUMPY_TYPES[spec.dtype]).reshape(spec.shape)
         for spec, value in zip(problem.outputs, operator.compute(problem, arrays), strict=False)
     ]

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from npudbg._core.special import convert_halves
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -28,6 +30,10 @@ _EXTRA_TYPES = (
 )
 STORED_TYPES = (*EVERY_TYPE, *_EXTRA_TYPES[1:])
 """The types that an operand can have. Built-in kernels take only EVERY_TYPE. Each element takes a byte or more."""
+_HALF = np.dtype(np.float16)
+_FLOAT = np.dtype(np.float32)
+_HALF_CONVERSIONS = ((_HALF, _FLOAT), (_FLOAT, _HALF))
+_FEWEST_CONVERTED = 2048
 
 
 class _NumpyTypes(dict[str, np.dtype[Any]]):
@@ -119,9 +125,20 @@ def contiguous(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Return `array.astype(dtype, copy=False)`. Between float16 and float32, NumPy alone is many times slower."""
+    if array.size < _FEWEST_CONVERTED or (array.dtype, dtype) not in _HALF_CONVERSIONS or not array.flags.c_contiguous:
+        return array.astype(dtype, copy=False)
+    source = array.reshape(-1)
+    target = np.empty(array.size, dtype)
+    done = convert_halves(source.view(np.uint8), target.view(np.uint8))
+    target[done:] = source[done:]
+    return target.reshape(array.shape)
+
+
 def widened(array: Array) -> Array:
     """Convert narrow floats to float32, in which cores compute, and leave other types as they are."""
-    return array.astype(np.float32) if array.itemsize <= 2 and array.dtype.kind not in "iub" else array
+    return converted(array, _FLOAT) if array.itemsize <= 2 and array.dtype.kind not in "iub" else array
 
 
 def float_limits(dtype: str) -> tuple[float, float]:
