@@ -15,6 +15,7 @@ import xxhash
 from npudbg._core.special import absolute_sum
 from npudbg.kernels import registry
 from npudbg.kernels.indexing import Indexing, Pick, TooManyIndices
+from npudbg.kernels.media import operators as media
 from npudbg.kernels.operator import Foreign, KernelFault, Problem
 from npudbg.kernels.tensors import FLOATS, NUMPY_TYPES, Array, Spec, float_limits, widened
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
@@ -151,7 +152,7 @@ class Recipe(NamedTuple):
         """How the kernel indexes, if it touches only a part of an operand."""
         if self.foreign:
             return self.foreign.indexing
-        operator = registry.OPERATORS.get(self.op_type or "")
+        operator = registry.OPERATORS.get(self.op_type or "") or media.OPERATORS.get(self.op_type or "")
         return operator.indexing if operator else None
 
     @property

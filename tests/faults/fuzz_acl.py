@@ -18,7 +18,7 @@ SEED, ROUNDS = map(int, sys.argv[1:3])
 MODEL_PATH = sys.argv[3]
 # These wait for ever when they are misused, as on a card, and a deadlock ends the run.
 SKIPPED = ("thread", "process_report", "wait_event", "reset_notify", "launch_callback")
-MODULES = acl, acl.rt, acl.op, acl.mdl, acl.util, acl.prof, acl.media
+MODULES = acl, acl.rt, acl.op, acl.mdl, acl.util, acl.prof, acl.media, acl.blas
 ENTRIES = [
     entry
     for module in MODULES
@@ -46,7 +46,7 @@ def is_refusal(entry, error):
     """Whether the exception is the one that pyACL documents for bad arguments of this call."""
     if isinstance(error, TypeError):
         return str(error).startswith(f"{entry.name} args parse failed")
-    return entry.name.startswith("acl.util.") and entry.name in str(error)
+    return entry.name.startswith(("acl.util.", "acl.media.")) and entry.name in str(error)
 
 
 def call(rng, entry):
@@ -58,7 +58,7 @@ def call(rng, entry):
             arguments = [random_argument(rng) for _ in range(count)]
         try:
             result = entry(*arguments)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             if is_refusal(entry, error):
                 continue
             error.add_note(f"From {entry.name}{tuple(arguments)}")

@@ -12,10 +12,11 @@ import numpy as np
 from npudbg.chips.chip import Chip
 from npudbg.chips.cost import Cost
 from npudbg.chips.dvpp import engine_cost
+from npudbg.kernels.indexing import Indexing, Pick
 from npudbg.kernels.media import pixels, stills
 from npudbg.kernels.media.layouts import Layout, Region
 from npudbg.kernels.operator import KernelFault, Operator, Problem, bad_input
-from npudbg.kernels.tensors import Array, Spec
+from npudbg.kernels.tensors import Array, Shape, Spec
 
 ENGINE_OF = {
     "VpcResize": "vpc",
@@ -64,6 +65,19 @@ def _vpc(problem: Problem, arrays: Sequence[Any]) -> Array:
     return result
 
 
+def _pasted_bytes(problem: Problem, _: Sequence[Any], shape: Shape) -> Pick:
+    """Return the rows and columns of bytes that a paste writes, so that pastes side by side do not race."""
+    layout = _layout(problem.outputs[0])
+    region = _region(problem, "paste", layout)
+    format = layout.format
+    rows = np.arange(region.top, region.bottom + 1)
+    if format.is_planar or (format.chroma and format.across == 1):  # Their colours lie in other columns.
+        return slice(None), slice(None)
+    if format.chroma:
+        rows = np.r_[rows, layout.height_stride + np.unique(rows // format.down)]
+    return rows, slice(region.left * format.pixel_bytes, (region.right + 1) * format.pixel_bytes)
+
+
 def _decode(kind: str, problem: Problem, arrays: Sequence[Any]) -> Array:
     try:
         return stills.decode(kind, arrays[0].tobytes(), Layout.of(problem.outputs[0]))
@@ -95,7 +109,8 @@ def _operator(name: str, function: Callable[[Problem, Sequence[Any]], Array], **
             raise KernelFault(why, advice=problem.attrs["advice"])
         return [function(problem, arrays)]
 
-    return Operator((name,), (1, 2), ("uint8",), infer, compute, defaults, ("refusal", "advice"))
+    indexing = Indexing((1, 2), (), _pasted_bytes) if name == "VpcPaste" else None
+    return Operator((name,), (1, 2), ("uint8",), infer, compute, defaults, ("refusal", "advice"), indexing=indexing)
 
 
 OPERATORS = {

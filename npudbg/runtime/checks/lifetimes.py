@@ -277,8 +277,8 @@ def on_unwritten(memory: WatchedMemory, task: Task, position: int, address: int,
     if position in work.plan.recipe.kept_inputs:
         return
     is_whole = count >= operand.spec.size_bytes
-    if op_type in ENGINE_OF and (position > 0 or not is_whole):
-        return  # DVPP skips a picture's padding, and a paste only passes the rest of its output on.
+    if op_type in ENGINE_OF and not is_whole:
+        return  # DVPP skips a picture's padding.
     indexing = work.plan.recipe.indexing
     if not (is_whole or is_picked) and (work.plan.recipe.is_users or (indexing and position in indexing.tables)):
         return  # Such a kernel may read only the part that was written.

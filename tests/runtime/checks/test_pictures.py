@@ -134,6 +134,19 @@ def test_padding_and_the_rest_of_a_letterbox_need_not_be_written(dvpp):
     assert dvpp.findings() == []
 
 
+@pytest.mark.parametrize(("second_left", "kinds"), [(48, []), (32, ["stream-race"])])
+def test_pastes_from_two_streams_race_only_where_they_overlap(dvpp, second_left, kinds):
+    media = dvpp.media
+    source = dvpp.of(scene())
+    mosaic = dvpp.picture(96, 96)
+    crop = media.dvpp_create_roi_config(0, 199, 0, 119)
+    for left in (0, second_left):
+        paste = media.dvpp_create_roi_config(left, left + 47, 0, 95)
+        ok(media.dvpp_vpc_crop_and_paste_async(dvpp.channel, source.desc, mosaic.desc, crop, paste, dvpp.card.stream()))
+    ok(dvpp.card.rt.synchronize_device())
+    assert [kind for kind, _, _ in dvpp.findings()] == kinds
+
+
 def test_a_picture_that_nothing_wrote_is_found(dvpp):
     assert dvpp.resize(dvpp.picture(200, 120), dvpp.picture(64, 48)) == 0
     dvpp.sync()

@@ -75,10 +75,11 @@ class Buffer(NamedTuple):
     def holding(self, layout: Layout) -> Given:
         return layout.spec, self.place
 
-    def filled_with(self, me: HostThread, layout: Layout) -> Given:
-        """Return it as a decoder's output. Programs copy all of it, so what is past the picture counts as padding."""
+    def filled_with(self, me: HostThread, layout: Layout, is_pasted: bool = False) -> Given:
+        """Return it as an output. Programs go on to read all of it, so what is not written counts as padding."""
         start = self.place.address or 0
-        me.cluster.observer.range_left_as_padding(start + layout.size_bytes, start + min(self.size_bytes, self._room))
+        stop = start + min(self.size_bytes, self._room)
+        me.cluster.observer.range_left_as_padding(start if is_pasted else start + layout.size_bytes, stop)
         return self.holding(layout)
 
     def coded(self, kind: str) -> Given:
@@ -114,7 +115,8 @@ def queue_failure(
 ) -> Task | None:
     """Queue a task that its engine refuses. As on a card, the call succeeds, and the next sync has the code."""
     why = me.cluster.findings.rendered(str(refusal))
-    return queue(me, stream_handle, op_type, [source.raw], target.raw, refusal=why, advice=refusal.advice)
+    inputs = [source.raw, target.raw] if op_type == "VpcPaste" else [source.raw]
+    return queue(me, stream_handle, op_type, inputs, target.raw, refusal=why, advice=refusal.advice)
 
 
 def bytes_now(me: HostThread, place: Place, size_bytes: int) -> bytes:

@@ -14,6 +14,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.media import tasks
 from npudbg.frontends.acl.media.base import DVPP, MEDIA, Calls, Descriptor, c_name, declare
+from npudbg.frontends.acl.rt.base import with_last
 from npudbg.frontends.acl.rt.callback import thread_id
 from npudbg.frontends.acl.table import Body, lookup
 from npudbg.kernels.media.video import PROFILES
@@ -110,9 +111,9 @@ def _hand_over(results: list[Any], *_: object) -> Sequence[Array]:
     return [results.pop()]
 
 
-def _set_callback(me: HostThread, handle: int, function: object, kind: type[VideoChannel]) -> None:
+def _set_callback(me: HostThread, handle: int, function: object, name: str, kind: type[VideoChannel]) -> None:
     if not callable(function):
-        raise TypeError("acl.media: args parse failed: the callback is not callable")
+        raise TypeError(f"acl.media.{name} args parse failed: the callback is not callable")
     lookup(me, handle, kind).callback = function
 
 
@@ -125,7 +126,7 @@ def declare_channel(prefix: str, kind: type[VideoChannel], create: Body, destroy
     declare(f"{prefix}_create_channel", descriptor, create, "create")
     declare(f"{prefix}_destroy_channel", descriptor, destroy, "create")
     setter = f"{prefix}_set_channel_desc_callback"
-    declare(setter, f"{descriptor}, acl{prefix}Callback callback", lambda me, *given: _set_callback(me, *given, kind))
+    declare(setter, f"{descriptor}, acl{prefix}Callback callback", with_last(_set_callback, setter, kind))
     getter = f"{prefix}_get_channel_desc_callback"
     MEDIA.value(getter, "K", lambda me, handle: lookup(me, handle, kind).callback)
     DVPP.call(
@@ -145,4 +146,5 @@ def declare_sending(name: str, parameters: str, body: Body, kind: type[VideoChan
         body(me, handle, *rest)
 
     MEDIA.code(name, "K" * (parameters.count(",") + 1) + "O", in_python, "launch")
+    vars(MEDIA.entries[name])["feeds_callback"] = True  # So a client hands over its very object, and no copy.
     DVPP.call(f"{c_name(name)}({parameters}, void *userData)", body, "launch")

@@ -80,7 +80,7 @@ def _queue(
     else:
         inputs = [reads.holding(old)] if paste is None else [reads.holding(old), writes.holding(new)]
         attrs = {"crop": tuple(cropped), "paste": tuple(pasted), "filter": filter}
-        task = tasks.queue(me, stream, op_type, inputs, writes.holding(new), None, **attrs)
+        task = tasks.queue(me, stream, op_type, inputs, writes.filled_with(me, new, paste is not None), None, **attrs)
     channel.note(task, source, target)
 
 

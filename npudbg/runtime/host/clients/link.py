@@ -251,7 +251,8 @@ class Link(Peer):
         if entry.cost != "launch":
             self._report_folder()
         # A callback must get the very objects that the program gave with it.
-        if entry.in_program or ("O" in (entry.signature or "") and any(map(callable, arguments))):
+        takes_objects = "O" in (entry.signature or "")
+        if entry.in_program or (takes_objects and ("feeds_callback" in vars(entry) or any(map(callable, arguments)))):
             arguments = tuple([one if type(one) in _PLAIN_TYPES else Kept(one) for one in arguments])
         try:
             return self._request(caller, number, (self.stacks.own.capture(), arguments))
