@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import features
+import frames
 import from_c
 import jobs_of_ranks
 import processes
@@ -15,7 +16,8 @@ import training
 
 USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
 USUAL += " ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
-MODULES = (scale, features, from_c, training, jobs_of_ranks, processes)
+USUAL += " frames"
+MODULES = (scale, features, frames, from_c, training, jobs_of_ranks, processes)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():

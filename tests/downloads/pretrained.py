@@ -1,9 +1,11 @@
-"""Public models, fetched by name: Xenova/all-MiniLM-L6-v2 and timm/resnet18.a1_in1k."""
+"""Public models, fetched by name: Xenova/all-MiniLM-L6-v2, timm/resnet18.a1_in1k and facebook/detr-resnet-50."""
+
+import re
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from onnx_models import Net
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 
 def minilm(_):
@@ -31,6 +33,39 @@ def resnet18(folder):
     logits = net.Gemm(net.Flatten(net.GlobalAveragePool(x)), weights["fc.weight"], weights["fc.bias"], transB=1)
     image = np.random.default_rng(0).standard_normal((1, 3, 224, 224)).astype(np.float32)
     return net.save(folder / "resnet18.onnx", logits), {"image": image}
+
+
+def _for_own_resnet(name):
+    """Rename a weight of timm's ResNet for that of transformers, so that timm is not needed."""
+    parts = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
+    name = re.sub(r"model\.(conv|bn)1", lambda found: f"model.embedder.embedder.{parts[found[1]]}", name)
+    name = re.sub(r"model\.layer(\d)", lambda found: f"model.encoder.stages.{int(found[1]) - 1}.layers", name)
+    name = re.sub(r"\.(conv|bn)(\d)", lambda found: f".layer.{int(found[2]) - 1}.{parts[found[1]]}", name)
+    return re.sub(r"downsample\.(\d)", lambda found: f"shortcut.{parts[found[1]]}", name)
+
+
+def detr(folder, height, width):
+    """Export DETR for pictures of one size, and return the file."""
+    import torch
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    weights = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    save_file({_for_own_resnet(name): array for name, array in weights.items()}, folder / "model.safetensors")
+    DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91).save_pretrained(folder)
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.detr = DetrForObjectDetection.from_pretrained(folder, attn_implementation="eager")
+
+        def forward(self, image):
+            found = self.detr(image)
+            return found.logits, found.pred_boxes
+
+    path = folder / "detr.onnx"
+    names = {"input_names": ["image"], "output_names": ["logits", "boxes"]}
+    torch.onnx.export(Detector().eval(), (torch.zeros(1, 3, height, width),), path, dynamo=False, **names)
+    return path
 
 
 def shapes_option(feeds):
