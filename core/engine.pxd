@@ -55,7 +55,7 @@ cdef class Launch:
     cdef readonly Action action
     cdef readonly Resource resource
     cdef readonly int units
-    cdef public object on_start, on_end, footprint, pace
+    cdef public object on_start, on_end, footprint, pace, resolve
     cdef public Demand demand
     cdef public bint is_kernel, is_work
 

@@ -86,7 +86,8 @@ cdef class Launch:
 
     `on_end(task)` is the task's effect, and fails the task by setting its code. It is skipped while
     `idle_at` equals the engine's `epoch`. `on_start(task)` runs when a wait reaches the head.
-    `pace(task, duration)` gives the time that a starting task takes.
+    `pace(task, duration)` gives the time that a starting task takes. If what a task does depends on values,
+    `resolve(task)` gives the launch that takes this one's place, once the task is ready.
     """
 
     def __init__(self, Action action, int64_t duration_ns, Resource resource=None, int units=1):
@@ -380,6 +381,8 @@ cdef class Engine:
 
     cdef int _arrive(self, Task task) except -1:
         """Handle a task that has become the ready head of its stream."""
+        if task.launch.resolve is not None and not task.cancelled:
+            task.launch = <Launch?>task.launch.resolve(task)
         cdef Launch launch = task.launch
         cdef Task ahead
         task.ready_ns = self.now_ns

@@ -47,6 +47,7 @@ class Launch:
     footprint: Any
     demand: Demand | None
     pace: Callable[[Task, int], int] | None
+    resolve: Callable[[Task], Launch] | None
     is_kernel: bool
     is_work: bool
     def __init__(self, action: Action, duration_ns: int, resource: Resource | None = None, units: int = 1) -> None: ...
