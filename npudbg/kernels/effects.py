@@ -232,7 +232,7 @@ def evaluate(
         filled = [np.broadcast_to(value, recipe.problem.outputs[0].shape)]
         return Result(filled, filled)
     run = None
-    if recipe.tiled:
+    if recipe.tiled and not recipe.foreign:
         before = before or [np.zeros(spec.shape, NUMPY_TYPES[spec.dtype]) for spec in recipe.problem.outputs]
         run = Run(recipe.tiled, arrays, before)
     with np.errstate(all="ignore"):

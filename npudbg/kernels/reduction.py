@@ -22,7 +22,7 @@ def _reduced(shape: Shape, axes: Shape, keep: bool = True) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes)
 
 
-def _reduction_axes(problem: Problem) -> Shape:
+def reduction_axes(problem: Problem) -> Shape:
     rank = len(problem.input(0).shape)
     given = problem.integers(1, "axes", "axis")
     if given == [] and problem.attrs["noop_with_empty_axes"]:
@@ -33,7 +33,7 @@ def _reduction_axes(problem: Problem) -> Shape:
 def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_elements: bool = False) -> Operator:
     def infer(problem: Problem) -> list[Spec]:
         x = problem.input(0)
-        axes = _reduction_axes(problem)
+        axes = reduction_axes(problem)
         if needs_elements and any(x.shape[axis] == 0 for axis in axes):
             raise bad_input(f"{x} has no elements to reduce")
         keep = problem.attrs["keep_dims"] or problem.attrs.get("keepdims", False)
@@ -48,7 +48,7 @@ def _reduction(name: str, function: Callable[[Array, Shape], Any], needs_element
         (1, 2),
         NUMBERS,
         infer,
-        lambda problem, arrays: [function(widened(arrays[0]), _reduction_axes(problem))],
+        lambda problem, arrays: [function(widened(arrays[0]), reduction_axes(problem))],
         {"keep_dims": False, "noop_with_empty_axes": False},
         other_attrs=("axes", "axis", "keepdims"),
         parameters=lambda _: (1,),

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npudbg._core import pipes
+from npudbg.kernels.tile import program
 
-WORK, SET, WAIT, BARRIER = range(4)
+WORK, SET, WAIT, BARRIER = program.COPY, program.SET_FLAG, program.WAIT_FLAG, program.BARRIER
 
 
 def ticking(code):
@@ -61,7 +62,9 @@ def programs(draw):
 
 def timed(code):
     times, seen = np.empty((len(code), 3), np.int64), np.full((len(code), 7), -1, np.int32)
-    pipes.run(np.array(code, np.int64), 0, len(code), times, seen)
+    table = np.zeros((len(code), len(program.COLUMNS)), np.int64)
+    table[:, [program.PIPE, program.OP, program.CYCLES, program.LATENCY, program.PARTNER]] = code
+    pipes.run(table, [0], 0, times, seen)
     return times, seen
 
 
@@ -77,7 +80,7 @@ def test_times_agree_with_the_ticking_model(code):
         assert all(times[j, 2] <= times[i, 1] for j in before)
 
 
-@pytest.mark.parametrize("row", [[7, 0, 1, 0, -1], [1, 0, -1, 0, -1], [1, WAIT, 0, 0, 5]])
+@pytest.mark.parametrize("row", [[7, WORK, 1, 0, -1], [1, WORK, -1, 0, -1], [1, WAIT, 0, 0, 5]])
 def test_impossible_rows_are_refused(row):
     with pytest.raises(ValueError, match="instruction 0"):
         timed([row])

@@ -58,7 +58,7 @@ def test_tiled_built_ins_equal_the_fast_ones_and_have_no_hazard(op_type, arrays,
         if "MatMul" in op_type and want.dtype.kind == "f":  # Tiles sum their products in another order.
             tolerance = 2e-3 if want.itemsize == 2 else 1e-5
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), tolerance, tolerance)
-    assert hazards.find(kernel, run.offset_of) == []
+    assert hazards.find(kernel, run).hazards == []
 
 
 def launched(op_type, *arrays, trace="t.db", fidelity="fast", timing_only=False, **attrs):

@@ -1,1 +1,1 @@
-"""Kernels written in tiles. A kernel's Python runs once for each shape to list its instructions, as plain data."""
+"""Kernels as lists of instructions. The tile language and Ascend C both make them, and all else here serves both."""

@@ -11,12 +11,11 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.kernels import registry
 from npudbg.kernels.operator import Operator, Problem, bad_attr, bad_input
-from npudbg.kernels.tensors import EVERY_TYPE, Spec, contiguous
-from npudbg.kernels.tile.program import MOST_INSTRUCTIONS, ON_CHIP, Buffer, Program, View
+from npudbg.kernels.tensors import EVERY_TYPE, Spec
+from npudbg.kernels.tile.program import MOST_BLOCKS, MOST_INSTRUCTIONS, Buffer, Program, View, dense
 from npudbg.kernels.tile.tracer import ACTIVE, Tensor, TooLong, Tracer
 
 F = TypeVar("F", bound=Callable[..., None])
-_MOST_BLOCKS = 65535
 
 
 class Tiling(NamedTuple):
@@ -28,12 +27,8 @@ class Tiling(NamedTuple):
     keywords: dict[str, Any]
 
 
-def capacities(chip: Chip) -> dict[str, int]:
-    return {space: getattr(chip.buffers, f"{space}_bytes") for space in ON_CHIP}
-
-
-def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) -> Program:
-    """Run a kernel's Python for one problem, and return the instructions that it asked for."""
+def begin(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) -> tuple[Tracer, list[Tensor | None]]:
+    """Return a tracer for a problem, and the tensors that stand for its inputs and outputs."""
     specs = [*problem.inputs, *problem.outputs]
     names = [f"in{n}" for n in range(len(problem.inputs))] + [f"out{n}" for n in range(len(problem.outputs))]
     buffers: list[Buffer] = []
@@ -41,37 +36,34 @@ def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) 
     for number, (name, spec) in enumerate(zip(names, specs, strict=True)):
         if spec:
             buffers.append(Buffer(name, "gm", spec.dtype, spec.shape))
-            tensors.append(Tensor(buffers[-1], View(number, 0, spec.shape, contiguous(spec.shape))))
+            tensors.append(Tensor(buffers[-1], View(number, 0, dense(spec.dtype, spec.shape))))
         else:  # An omitted input keeps its number, as an empty buffer.
             buffers.append(Buffer(name, "gm", "uint8", (0,)))
             tensors.append(None)
-    program = Program(
-        on_cube=tiling.on_cube,
-        is_built_in=is_built_in,
-        capacities=capacities(chip),
-        inputs=len(problem.inputs),
-        outputs=len(problem.outputs),
-        buffers=buffers,
-        instructions=[],
-        block_starts=[],
-        sites=[],
-        sources={},
-    )
-    tracer = Tracer(chip, program, tiling.blocks)
+    return Tracer(chip, buffers, len(problem.inputs), tiling.on_cube, tiling.blocks, is_built_in), tensors
+
+
+def list_block(tracer: Tracer, tiling: Tiling, tensors: list[Tensor | None], block: int) -> None:
     token = ACTIVE.set(tracer)
+    tracer.begin_block(block)
     try:
-        for _ in range(tiling.blocks):
-            tracer.begin_block()
-            tiling.body(*tensors, **tiling.keywords)
-            tracer.end_block()
-            # A built-in's blocks are alike, so the first ones show early that the whole would be too long.
-            if is_built_in and len(program.instructions) * tiling.blocks > MOST_INSTRUCTIONS * (tracer.block + 2):
-                raise TooLong(Code.INVALID_PARAM, "its blocks are alike, and the first ones are too long")
+        tiling.body(*tensors, **tiling.keywords)
     finally:
+        tracer.end_block()
         ACTIVE.reset(token)
-    if not program.instructions:
+
+
+def specialise(chip: Chip, problem: Problem, tiling: Tiling, is_built_in: bool) -> Program:
+    """Run a kernel's Python for one problem, and return the instructions that it asked for."""
+    tracer, tensors = begin(chip, problem, tiling, is_built_in)
+    for block in range(tiling.blocks):
+        list_block(tracer, tiling, tensors, block)
+        # A built-in's blocks are alike, so the first ones show early that the whole would be too long.
+        if is_built_in and tracer.builder.count * tiling.blocks > MOST_INSTRUCTIONS * (block + 2):
+            raise TooLong(Code.INVALID_PARAM, "its blocks are alike, and the first ones are too long")
+    if not tracer.builder.count:
         raise NpuError(Code.INVALID_PARAM, "the kernel has no instruction. It must call tile.copy or the like")
-    return program
+    return tracer.program()
 
 
 def kernel(
@@ -113,8 +105,8 @@ def kernel(
                     raise bad_attr(f"{name} needs the attribute {attr}")
             wanted = blocks(*problem.inputs, *problem.outputs) if callable(blocks) else blocks
             wanted = resource_for(chip, core == "cube")[1] if wanted is None else index(wanted)
-            if not 1 <= wanted <= _MOST_BLOCKS:
-                raise bad_attr(f"{name} asks for {wanted} blocks, but a kernel has from 1 to {_MOST_BLOCKS:,}")
+            if not 1 <= wanted <= MOST_BLOCKS:
+                raise bad_attr(f"{name} asks for {wanted} blocks, but a kernel has from 1 to {MOST_BLOCKS:,}")
             keywords = {attr: problem.attrs[attr] for attr in attrs if attr in problem.attrs}
             return Tiling(body, core == "cube", wanted, keywords)
 

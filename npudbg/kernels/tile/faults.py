@@ -2,7 +2,8 @@
 
 from npudbg.diagnosis.error_bits import bit_named
 from npudbg.kernels.operator import KernelFault
-from npudbg.kernels.tile.program import ALIGNMENT_BYTES, CUBE, PIPES, SCALAR, VECTOR, Program, View
+from npudbg.kernels.tile import wording
+from npudbg.kernels.tile.program import CUBE, PIPES, SCALAR, SITE, VECTOR, Program, View
 from npudbg.text import size
 
 _OVERFLOWS = {
@@ -11,61 +12,82 @@ _OVERFLOWS = {
     "l0a": "CUBE_L0A_WRAP_AROUND",
     "l0b": "CUBE_L0B_WRAP_AROUND",
     "l0c": "CUBE_L0C_WRAP_AROUND",
+    "bias": "MTE_GDMA_WRITE_OVERFLOW",
 }
+
+
+def reachable(program: Program, number: int) -> tuple[int, int]:
+    """Return the offsets of a buffer between which an access does not fault. If it does not fit, they are reversed.
+
+    Ascend C's tensors are only addresses, so a kernel can run past one for as far as its memory goes.
+    """
+    buffer = program.buffers[number]
+    if buffer.space == "gm":
+        return 0, buffer.size_bytes if number < program.inputs + program.outputs else 0
+    room = program.capacities.get(buffer.space, 0) - buffer.address
+    if program.is_native:
+        return -buffer.address, room
+    return 0, buffer.size_bytes if buffer.size_bytes <= room else -1
 
 
 def fault_at(program: Program, number: int, bit: str | None, text: str, **details: object) -> KernelFault:
     """Return a fault of the instruction with that number. `bit` names the error bit that a card would set."""
-    instruction = program.instructions[number]
-    file, line, _ = program.sites[instruction.site]
-    message = f"{instruction.op} at {file.rpartition('/')[2]}:{line} {text}"
+    site = program.sites[program.code[number, SITE]]
+    message = f"{program.call_of(number)} at {wording.line_of(program, number)} {text}"
+    if program.is_native:
+        details["site"] = site
     return KernelFault(message, instruction=number, error_bits=bit_named(bit) if bit else 0, **details)
 
 
-def view_fault(program: Program, number: int, view: View, offset: int) -> KernelFault | None:
-    """Return the fault of an access that leaves its buffer or is misaligned, or None if it is sound."""
-    instruction = program.instructions[number]
+def _overflow_bit(space: str, pipe: int, is_write: bool) -> str:
+    if space == "gm":
+        return "CCU_BUS_ERR" if pipe == SCALAR else "MTE_BIU_RDWR_RESP"
+    if pipe in (SCALAR, VECTOR, CUBE):
+        return _OVERFLOWS[space]
+    return "MTE_GDMA_WRITE_OVERFLOW" if is_write else "MTE_GDMA_READ_OVERFLOW"
+
+
+def view_fault(program: Program, number: int, slot: int, offset: int | None = None) -> KernelFault:
+    """Return the fault of an instruction that stopped its kernel, or whose operand is out of reach or misaligned."""
+    if (stop := program.stop) and stop.instruction == number:
+        return fault_at(program, number, stop.bit, stop.text, **stop.details)
+    instruction = program.instruction(number)
+    view = instruction.operands[slot] if instruction.operands else None
+    if not isinstance(view, View):
+        return fault_at(program, number, "CCU_ILLEGAL_INSTR", "stops the core")
+    offset = view.offset if offset is None else offset
     buffer = program.buffers[view.buffer]
-    is_write = view is instruction.target
-    reach = view.reach
-    count = buffer.size_bytes // buffer.item_bytes
-    if reach and (offset < 0 or offset + reach > count):
-        if buffer.space == "gm":
-            bit = "CCU_BUS_ERR" if instruction.pipe == SCALAR else "MTE_BIU_RDWR_RESP"
-        elif instruction.pipe in (SCALAR, VECTOR, CUBE):
-            bit = _OVERFLOWS[buffer.space]
-        else:
-            bit = "MTE_GDMA_WRITE_OVERFLOW" if is_write else "MTE_GDMA_READ_OVERFLOW"
-        what = f"{'writes' if is_write else 'reads'} elements {offset:,} to {offset + reach - 1:,} of {buffer.name}"
-        return fault_at(program, number, bit, f"{what}, which has {count:,} in {buffer.space}", overrun=buffer.name)
-    offset_bytes = offset * buffer.item_bytes
-    if buffer.space != "gm" and instruction.pipe != SCALAR and offset_bytes % ALIGNMENT_BYTES and reach:
-        bit = "VEC_INSTR_ADDR_MISALIGN" if instruction.pipe == VECTOR else "MTE_ERR_ADDR_MISALIGN"
-        pipe = PIPES[instruction.pipe]
-        text = f"starts {offset_bytes:,} bytes into {buffer.name}, and the {pipe} pipe needs a multiple of 32"
-        return fault_at(program, number, bit, text)
-    return None
-
-
-def static_fault(program: Program, number: int) -> KernelFault | None:
-    """Return the fault that an instruction has whatever the values are, or None."""
-    instruction = program.instructions[number]
-    for view in instruction.views:
-        buffer = program.buffers[view.buffer]
-        if buffer.space != "gm" and buffer.address + buffer.size_bytes > program.capacities[buffer.space]:
-            text = (
-                f"needs {size(buffer.size_bytes)} for {buffer.name}, but {buffer.space} has "
-                f"{size(program.capacities[buffer.space])}, of which {size(buffer.address)} are taken"
-            )
-            return fault_at(program, number, _OVERFLOWS[buffer.space], text)
-        if view.register is None and (fault := view_fault(program, number, view, view.offset)):
-            return fault
-    return None
+    capacity = program.capacities.get(buffer.space, 0)
+    is_write = slot == 0 and instruction.target is not None
+    low, high = reachable(program, view.buffer)
+    if high < low:
+        text = (
+            f"needs {size(buffer.size_bytes)} for {buffer.name}, but {buffer.space} has "
+            f"{size(capacity)}, of which {size(buffer.address)} are taken"
+        )
+        return fault_at(program, number, _OVERFLOWS[buffer.space], text)
+    if not low <= offset <= high - view.layout.span:
+        text = wording.overrun(program, view._replace(offset=offset), is_write)
+        if program.is_native and buffer.space != "gm":
+            text += f". It lies at {buffer.address:,}, so that is outside the {capacity:,} bytes of {buffer.space}"
+        return fault_at(
+            program, number, _overflow_bit(buffer.space, instruction.pipe, is_write), text, overrun=buffer.name
+        )
+    bit = "VEC_INSTR_ADDR_MISALIGN" if instruction.pipe == VECTOR else "MTE_ERR_ADDR_MISALIGN"
+    where = f"{offset:,} bytes into {buffer.name}"
+    if not program.is_native:
+        return fault_at(
+            program, number, bit, f"starts {where}, and the {PIPES[instruction.pipe]} pipe needs a multiple of 32"
+        )
+    text = f"starts {where}, at the misaligned address {buffer.address + offset:,} of {buffer.space}"
+    text += f". The {PIPES[instruction.pipe]} pipe needs a multiple of 32"
+    return fault_at(program, number, bit, text, overrun=buffer.name)
 
 
 def hang_fault(program: Program, number: int) -> KernelFault:
     """Return the fault of a wait that never ends."""
-    instruction = program.instructions[number]
+    instruction = program.instruction(number)
     cause = "which nothing sets" if instruction.partner < 0 else "whose set is stuck behind another wait"
-    text = f"holds the {PIPES[instruction.pipe]} pipe for ever: it waits for {instruction.note}, {cause}"
+    awaited = wording.note_of(program, instruction)
+    text = f"holds the {PIPES[instruction.pipe]} pipe for ever: it waits for {awaited}, {cause}"
     return fault_at(program, number, None, text, hangs=True)

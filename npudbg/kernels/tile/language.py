@@ -9,7 +9,7 @@ import numpy as np
 
 from npudbg.kernels.tensors import EVERY_TYPE, FLOATS
 from npudbg.kernels.tile.program import CUBE, FIXPIPE, MTE1, MTE2, MTE3, ON_CHIP, PIPES, SCALAR, VECTOR
-from npudbg.kernels.tile.tracer import Scalar, Tensor, current, refuse, source_of
+from npudbg.kernels.tile.tracer import Flag, Scalar, Tensor, current, refuse, source_of
 
 Value = Tensor | Scalar | float
 _PATHS = {("gm", space): MTE2 for space in ("ub", "l1", "l0a", "l0b")}
@@ -31,7 +31,7 @@ def capacity(space: str) -> int:
     """The bytes that one core has in ub, l1, l0a, l0b or l0c."""
     if space not in ON_CHIP:
         refuse(f"{space!r} is no on-chip memory. Use one of {', '.join(ON_CHIP)}")
-    return current().program.capacities[space]
+    return current().capacities[space]
 
 
 def tiles(total: int, size: int) -> Iterator[slice]:
@@ -213,14 +213,18 @@ def pipe_number(name: str) -> int:
     return PIPES.index(name)
 
 
+def _flag(source: str, target: str, number: int) -> Flag:
+    return Flag(pipe_number(source), pipe_number(target), f"flag {number} from {source} to {target}")
+
+
 def set_flag(source: str, target: str, number: int = 0) -> None:
     """Once the source pipe has done all that it was given so far, raise a flag for the target pipe."""
-    current().set_flag(pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
+    current().set_flag(_flag(source, target, number))
 
 
 def wait_flag(source: str, target: str, number: int = 0) -> None:
     """Hold the target pipe until that flag is raised, and lower it."""
-    current().wait_flag(pipe_number(source), pipe_number(target), number, f"flag {number} from {source} to {target}")
+    current().wait_flag(_flag(source, target, number))
 
 
 def barrier() -> None:

@@ -11,12 +11,12 @@ from math import prod
 from operator import index
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from npudbg.chips.chip import Chip
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
-from npudbg.kernels.tensors import contiguous
+from npudbg.kernels.tile.building import Builder
 from npudbg.kernels.tile.program import (
     ALIGNMENT_BYTES,
     CUBE,
@@ -24,24 +24,40 @@ from npudbg.kernels.tile.program import (
     MOST_INSTRUCTIONS,
     MTE1,
     MTE3,
+    ON_CHIP,
     PIPES,
+    PLAIN,
     SCALAR,
     VECTOR,
     Buffer,
-    Instruction,
+    Layout,
     Program,
     Register,
     Source,
     View,
+    dense,
 )
 
-_OWN_FILES = {str(Path(__file__).with_name(name)) for name in ("tracer.py", "language.py", "queues.py")}
+_OWN_FILES = {
+    str(Path(__file__).parent / name)
+    for name in ("tracer.py", "language.py", "queues.py", "models/terms.py", "models/serial.py")
+}
+"""The files whose lines are no part of a kernel."""
 _PACKAGE = str(Path(__file__).parents[3]) + "/"
 ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 class TooLong(NpuError):
     """A kernel has more instructions than npudbg lists."""
+
+
+class Flag(NamedTuple):
+    """A flag from one pipe to another. Its note says what it stands for, and a queue's has its buffer's view."""
+
+    source: int
+    target: int
+    note: str
+    views: tuple[View, ...] = ()
 
 
 def current() -> Tracer:
@@ -54,32 +70,45 @@ def current() -> Tracer:
 def refuse(message: str) -> NoReturn:
     """Raise an error that names the kernel's current line."""
     tracer = current()
-    file, line, _ = tracer.program.sites[tracer.site()]
+    file, line, _ = tracer.sites[tracer.site()]
     raise NpuError(Code.INVALID_PARAM, f"{file.rpartition('/')[2]}:{line}: {message}")
 
 
-class Tracer:
-    """Appends to a program what a kernel's Python asks for, block by block."""
+def capacities(chip: Chip) -> dict[str, int]:
+    return {space: getattr(chip.buffers, f"{space}_bytes") for space in ON_CHIP}
 
-    def __init__(self, chip: Chip, program: Program, blocks: int) -> None:
+
+class Tracer:
+    """Lists what a kernel's Python asks for, block by block. `buffers` are its inputs and then its outputs."""
+
+    def __init__(
+        self, chip: Chip, buffers: list[Buffer], inputs: int, on_cube: bool, blocks: int, is_built_in: bool
+    ) -> None:
         self.chip = chip
-        self.program = program
+        self.capacities = capacities(chip)
+        self.buffers = buffers
         self.blocks = blocks
-        self._sites: dict[tuple[str, int], int] = {}
+        self.block = 0
+        self.builder = Builder()
+        self.most_instructions = MOST_INSTRUCTIONS
+        self.sites: list[tuple[str, int, str]] = []
+        self._inputs = inputs
+        self._outputs = len(buffers) - inputs
+        self._on_cube = on_cube
+        self._is_built_in = is_built_in
+        self._sources: dict[str, str] = {}
+        self._site_numbers: dict[tuple[str, int], int] = {}
         self._used_bytes: dict[str, int] = defaultdict(int)
         self._names: set[str] = set()
         # For each flag of the current block, the instructions that set it and those that wait for it.
         self._sets: dict[object, list[int]] = defaultdict(list)
         self._waits: dict[object, list[int]] = defaultdict(list)
-        of_the_other_core = (VECTOR,) if program.on_cube else (MTE1, CUBE, FIXPIPE)
-        self._missing_pipes = of_the_other_core if chip.split else ()
+        of_the_other_core = (VECTOR,) if on_cube else (MTE1, CUBE, FIXPIPE)
+        self._missing_pipes = of_the_other_core if chip.split and not is_built_in else ()
 
-    @property
-    def block(self) -> int:
-        return len(self.program.block_starts) - 1
-
-    def begin_block(self) -> None:
-        self.program.block_starts.append(len(self.program.instructions))
+    def begin_block(self, block: int) -> None:
+        self.block = block
+        self.builder.begin_block()
         self._used_bytes.clear()
         self._names.clear()
         self._sets.clear()
@@ -89,50 +118,66 @@ class Tracer:
         """Pair each flag's n-th wait with its n-th set."""
         for flag, waits in self._waits.items():
             for setter, waiter in zip(self._sets[flag], waits, strict=False):
-                self.program.instructions[waiter].partner = setter
+                self.builder.pair(waiter, setter)
+
+    def program(self) -> Program:
+        return self.builder.program(
+            on_cube=self._on_cube,
+            is_built_in=self._is_built_in,
+            capacities=self.capacities,
+            inputs=self._inputs,
+            outputs=self._outputs,
+            buffers=self.buffers,
+            sites=self.sites,
+            sources=self._sources,
+        )
 
     def site(self) -> int:
         """Return the number of the kernel's current source line, within the program's sites."""
-        frame = sys._getframe(1)
+        frame = sys._getframe(2)
         while frame.f_code.co_filename in _OWN_FILES and frame.f_back:
             frame = frame.f_back
         key = frame.f_code.co_filename, frame.f_lineno
-        if key not in self._sites:
+        if key not in self._site_numbers:
             path, line = key
-            file = path.removeprefix(_PACKAGE) if self.program.is_built_in else path
-            self._sites[key] = len(self.program.sites)
-            self.program.sites.append((file, line, frame.f_code.co_name))
-            if file not in self.program.sources:
-                self.program.sources[file] = "".join(linecache.getlines(path, frame.f_globals))
-        return self._sites[key]
+            file = path.removeprefix(_PACKAGE) if self._is_built_in else path
+            self._site_numbers[key] = len(self.sites)
+            self.sites.append((file, line, frame.f_code.co_name))
+            if file not in self._sources:
+                self._sources[file] = "".join(linecache.getlines(path, frame.f_globals))
+        return self._site_numbers[key]
 
     def emit(
-        self, op: str, pipe: int, target: View | None = None, sources: tuple[Source, ...] = (), note: str = ""
+        self,
+        op: str,
+        pipe: int,
+        target: View | None = None,
+        sources: tuple[Source, ...] = (),
+        note: str = "",
+        mode: int = 0,
     ) -> int:
         """Append an instruction, and return its number."""
-        instructions = self.program.instructions
         if pipe in self._missing_pipes:
-            kind, other = ("cube", "vector") if self.program.on_cube else ("vector", "cube")
+            kind, other = ("cube", "vector") if self._on_cube else ("vector", "cube")
             refuse(f'{self.chip.name} has no {PIPES[pipe]} pipe in its {kind} cores. That needs core="{other}"')
-        if target is not None and target.buffer < self.program.inputs:
-            refuse(f"{self.program.buffers[target.buffer].name} is an input, which a kernel may not write")
-        if len(instructions) >= MOST_INSTRUCTIONS:
-            raise TooLong(Code.INVALID_PARAM, f"it has over {MOST_INSTRUCTIONS:,} instructions. Use larger tiles")
+        if target is not None and target.buffer < self._inputs:
+            refuse(f"{self.buffers[target.buffer].name} is an input, which a kernel may not write")
+        if self.builder.count >= self.most_instructions:
+            raise TooLong(Code.INVALID_PARAM, f"it has over {self.most_instructions:,} instructions. Use larger tiles")
         if pipe == FIXPIPE and not self.chip.features.fixpipe:
             pipe = MTE3
-        instructions.append(Instruction(op, pipe, self.site(), target, sources, note))
-        return len(instructions) - 1
+        return self.builder.add(op, pipe, self.site(), target, sources, note, mode)
 
-    def set_flag(self, source: int, target: int, key: object, note: str) -> None:
-        self._sets[source, target, key].append(self.emit("set_flag", source, note=note))
+    def set_flag(self, flag: Flag, event: int = PLAIN) -> None:
+        self._sets[flag].append(self.emit("set_flag", flag.source, None, flag.views, flag.note, event))
 
-    def wait_flag(self, source: int, target: int, key: object, note: str) -> None:
-        self._waits[source, target, key].append(self.emit("wait_flag", target, note=note))
+    def wait_flag(self, flag: Flag, event: int = PLAIN) -> None:
+        self._waits[flag].append(self.emit("wait_flag", flag.target, None, flag.views, flag.note, event))
 
     def name_here(self, wanted: str | None, space: str) -> str:
         """Return a new buffer's name: the wanted one, or the variable that the line assigns to, made unique."""
-        file, line, _ = self.program.sites[self.site()]
-        text = "".join(self.program.sources[file].split("\n", line)[line - 1 : line])
+        file, line, _ = self.sites[self.site()]
+        text = "".join(self._sources[file].split("\n", line)[line - 1 : line])
         found = re.match(r"\s*(?:self\.)?(\w+)\s*=[^=]", text)
         name = wanted or (found[1] if found else space)
         while name in self._names:
@@ -140,11 +185,11 @@ class Tracer:
         self._names.add(name)
         return name
 
-    def allocate(self, name: str, space: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        buffer = Buffer(name, space, dtype, shape, self._used_bytes[space])
+    def allocate(self, name: str, space: Any, dtype: str, shape: tuple[int, ...], queue: str = "") -> Tensor:
+        buffer = Buffer(name, space, dtype, shape, self._used_bytes[space], queue)
         self._used_bytes[space] += (buffer.size_bytes + ALIGNMENT_BYTES - 1) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
-        self.program.buffers.append(buffer)
-        tensor = Tensor(buffer, View(len(self.program.buffers) - 1, 0, shape, contiguous(shape)))
+        self.buffers.append(buffer)
+        tensor = Tensor(buffer, View(len(self.buffers) - 1, 0, dense(dtype, shape)))
         self.emit("alloc", SCALAR, None, (tensor.view,))
         return tensor
 
@@ -204,7 +249,8 @@ class Tensor:
     def __init__(self, buffer: Buffer, view: View) -> None:
         self._buffer = buffer
         self.view = view
-        self.shape = view.shape
+        self.shape = view.layout.shape
+        self.strides = view.layout.strides
         self.dtype = buffer.dtype
         self.space = buffer.space
 
@@ -226,11 +272,12 @@ class Tensor:
         return self._buffer.item_bytes
 
     def viewed_as(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-        return Tensor(self._buffer, View(self.view.buffer, self.view.offset, shape, strides, self.view.register))
+        view = self.view
+        return Tensor(self._buffer, View(view.buffer, view.offset, Layout(self.dtype, shape, strides), view.register))
 
     @property
     def T(self) -> Tensor:
-        return self.viewed_as(self.shape[::-1], self.view.strides[::-1])
+        return self.viewed_as(self.shape[::-1], self.strides[::-1])
 
     def reshape(self, *shape: Any) -> Tensor:
         if len(shape) == 1 and isinstance(shape[0], tuple | list):
@@ -238,17 +285,19 @@ class Tensor:
         sizes = tuple(map(index, shape))
         rest = self.size // max(prod(n for n in sizes if n != -1), 1)
         sizes = tuple(rest if n == -1 else n for n in sizes)
-        axes = zip(self.shape, self.view.strides, contiguous(self.shape), strict=True)
+        axes = zip(self.shape, self.strides, dense(self.dtype, self.shape).strides, strict=True)
+        if sizes == self.shape:
+            return self
         has_gaps = any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0 or has_gaps:
             refuse(f"{self} cannot take the shape {list(sizes)}: it needs as many elements, and no gaps")
-        return self.viewed_as(sizes, contiguous(sizes))
+        return self.viewed_as(sizes, dense(self.dtype, sizes).strides)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> Tensor:
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(own not in (1, n) for own, n in zip(self.shape, shape[extra:], strict=True)):
             refuse(f"{self} does not fit the shape {list(shape)}")
-        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.view.strides, strict=True)]
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.viewed_as(tuple(shape), (0,) * extra + tuple(strides))
 
     def _for_every_axis(self, where: Part | tuple[Part, ...]) -> list[Part]:
@@ -263,7 +312,7 @@ class Tensor:
 
     def __getitem__(self, where: Part | tuple[Part, ...]) -> Tensor:
         view = self.view
-        axes = iter(zip(view.shape, view.strides, strict=True))
+        axes = iter(zip(self.shape, self.strides, strict=True))
         kept = []  # The size and stride of each axis of the result.
         offset = view.offset
         moved = None if view.register is None else Scalar(view.register)  # The part of the offset that values decide.
@@ -271,7 +320,8 @@ class Tensor:
             size, stride = (1, 0) if part is None else next(axes)
             start: Any = part.start if type(part) is slice else part
             if isinstance(start, Scalar):
-                moved = start * stride if moved is None else moved + start * stride
+                elements = start * (stride // self.itemsize)
+                moved = elements if moved is None else moved + elements
             elif start is not None:
                 offset += index(start) * stride
             if type(part) is slice:
@@ -279,10 +329,10 @@ class Tensor:
             elif part is None:
                 kept.append((1, 0))
         shape, strides = zip(*kept, strict=True) if kept else ((), ())
-        if abs(offset) >= 1 << 48:
+        if abs(offset) >= 1 << 51:
             refuse(f"that index of {self} is past any memory")
         register = None if moved is None else moved.register.instruction
-        return Tensor(self._buffer, View(view.buffer, offset, shape, strides, register))
+        return Tensor(self._buffer, View(view.buffer, offset, Layout(self.dtype, shape, strides), register))
 
     def _element(self, where: Any) -> View:
         element = self[where]

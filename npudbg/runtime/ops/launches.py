@@ -18,6 +18,7 @@ from npudbg.kernels.tensors import Spec
 from npudbg.kernels.tile import builtin, define, timing
 from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.kernels.tile.program import Program
+from npudbg.kernels.tile.tracer import capacities
 from npudbg.runtime.device.plans import Draft, Plans, plan_for, work_on
 from npudbg.runtime.ops import memory, pools, streams
 from npudbg.runtime.ops.recorded import note_operation
@@ -95,27 +96,28 @@ def _draft_registered(cluster: Cluster, request: Request, saturates: bool) -> Dr
     program = _program(cluster, op_type, problem, cost)
     if program is None:
         return Draft(name, Recipe("kernel", op_type, problem, saturates), cost, workspace_bytes)
-    cost = timing.price(cluster.chip, op_type, program)
-    recipe = Recipe("kernel", op_type, problem, saturates, TiledKernel(program))
+    cost, times = timing.price(cluster.chip, op_type, program)
+    recipe = Recipe("kernel", op_type, problem, saturates, TiledKernel(program, times))
     return Draft(f"{op_type}_{problem.input(0).dtype}_tiled", recipe, cost)
 
 
-def _draft_stored(cluster: Cluster, recipe: Recipe, name: str) -> Draft:
-    """Draft a tiled kernel whose instructions come from the trace that is being replayed."""
+def draft_stored(cluster: Cluster, recipe: Recipe, name: str, cost: Cost | None) -> Draft:
+    """Draft a tiled kernel whose instructions come from the trace of a replay. With no cost, it is priced."""
     assert recipe.tiled is not None
     assert recipe.op_type is not None
-    if stored_cost := cluster.part(Plans).stored_cost:
-        return Draft(name, recipe, *stored_cost)
+    if cost:
+        return Draft(name, recipe, cost)
     program = TiledKernel.decode(recipe.tiled.encode()).program  # A copy, since pricing changes it.
-    program.capacities = define.capacities(cluster.chip)
-    cost = timing.price(cluster.chip, recipe.op_type, program)
-    return Draft(name, recipe._replace(tiled=TiledKernel(program)), cost)
+    program.capacities |= capacities(cluster.chip)
+    cost, times = timing.price(cluster.chip, "elementwise" if program.is_native else recipe.op_type, program)
+    return Draft(name, recipe._replace(tiled=TiledKernel(program, times)), cost)
 
 
 def plan(cluster: Cluster, request: Request, saturates: bool) -> Plan:
     if stored := cluster.part(Plans).stored_kernel:
         recipe, name = stored
-        return plan_for(cluster, recipe.tiled, lambda: _draft_stored(cluster, recipe, name))
+        cost, _ = cluster.part(Plans).stored_cost or (None, 0)
+        return plan_for(cluster, recipe.tiled, lambda: draft_stored(cluster, recipe, name, cost))
     if request.foreign:
         return plan_for(cluster, (request, saturates), lambda: _draft_foreign(cluster, request, saturates))
     operator = registry.find(request.op_type)
