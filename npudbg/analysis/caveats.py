@@ -112,6 +112,8 @@ def _of_a_run(trace: Trace, workers: Workers) -> Iterator[Caveat]:
     if name := _exception(trace, "unsupported_call"):
         text = f"The program called {name}, which npudbg does not simulate, so that call failed."
         yield Caveat("unsupported-call", "warning", text)
+    if gap := _exception(trace, "kernel_gap"):
+        yield Caveat("kernel-not-whole", "warning", f"{gap}.")
     if modelled := _exception(trace, "modelled"):
         yield Caveat("modelled-ranks", "warning", f"{modelled}, so no bug between ranks could be found.")
     if not options_of(trace).checks:

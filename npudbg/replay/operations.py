@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
+from npudbg._core import engine
 from npudbg.analysis.work import work_of
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.replay.program_memory import Addresses, HostData
 from npudbg.replay.script import Script, is_place
-from npudbg.runtime.device.plans import Plans
-from npudbg.runtime.ops import launches
+from npudbg.runtime.device.plans import Plans, plan_for
+from npudbg.runtime.ops import kernels, launches
 from npudbg.runtime.ops.catalog import OPERATIONS
 from npudbg.runtime.ops.recorded import COMPOUND, compound
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import NOWHERE
 from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.work import Work
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call, Task
@@ -34,6 +36,7 @@ class RecordedOperations:
             self._tasks[task.call_id].append(task)
         self._addresses = Addresses(trace)
         self.data = HostData(trace, cluster)
+        self._plans.stored_listing = self._listed
         self._late_frees = queries.late_frees(trace)
         self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self.stack = cache(lambda stack_id: cluster.recording.stack(trace.stack(stack_id)))
@@ -89,6 +92,22 @@ class RecordedOperations:
         if launch_id and not self._recost:
             plan = self._trace.launch(launch_id).plan
             self._plans.stored_cost = self._cost(plan.id), plan.workspace_bytes
+
+    def _listed(self, task: engine.Task) -> Work:
+        """Return the launch of an Ascend C kernel's task, with the instructions that it had in the trace."""
+        recorded = self.data.recorded_as(task)
+        work = work_of(self._trace, recorded.launch_id) if recorded else None
+        if recorded is None or work is None or work.recipe.tiled is None:
+            return cast(Work, task.launch)
+        recipe = work.recipe._replace(foreign=self.data.kernels[False] if work.recipe.foreign else None)
+        cost = None if self._recost else self._cost(self._trace.plan_of(recorded).id)
+        self._plans.stored_cost = None
+        cluster = cast(Work, task.launch).share.process.cluster
+        name = recipe.op_type or ""
+        plan = plan_for(cluster, recipe.tiled, lambda: launches.draft_stored(cluster, recipe, name, cost))
+        operands = filter(None, (*work.inputs, *work.outputs))
+        places = [self._addresses.place(one.space, one.address, at) for at, one in enumerate(operands)]
+        return kernels.work_for(task, plan, places)
 
     def _launch(self, me: HostThread, stream_handle: int, launch_id: int) -> None:
         self._use_cost_of(launch_id)

@@ -104,6 +104,10 @@ class HostData:
         if recorded:
             self._recorded[call_id] = recorded
 
+    def recorded_as(self, task: Task) -> rows.Task | None:
+        of_call = self._recorded.get(task.call_id, [])
+        return of_call[task.ordinal] if task.ordinal < len(of_call) else None
+
     def _as_recorded(self, *_: object) -> Sequence[Array]:
         if isinstance(self._outputs, KernelFault):
             raise self._outputs
@@ -176,8 +180,7 @@ class HostData:
 
     def _compute(self, task: Task) -> None:
         work = work_of(task)
-        of_call = self._recorded.get(task.call_id, [])
-        recorded = of_call[task.ordinal] if task.ordinal < len(of_call) else None
+        recorded = self.recorded_as(task)
         is_known = self._supply(task, recorded)
         if work.plan.recipe.is_pytorchs:
             is_known = self._compute_operator(task, recorded, is_known)

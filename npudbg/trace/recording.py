@@ -40,7 +40,7 @@ def is_standard_library(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
 
 
-def _native_text(file: str) -> str:
+def native_text(file: str) -> str:
     """Return the text of a C or C++ file, which unlike Python's does not name its encoding."""
     try:
         with open(file, "rb") as opened:
@@ -170,7 +170,7 @@ class Recording:
     def keep_source(self, file: str) -> None:
         if self.reads_sources and file not in self._sources:
             self._sources.add(file)
-            text = _native_text(file) if is_native_source(file) else "".join(linecache.getlines(file))
+            text = native_text(file) if is_native_source(file) else "".join(linecache.getlines(file))
             if 0 < len(text) <= _LONGEST_SOURCE:
                 self.source(file, text)
 

@@ -17,6 +17,8 @@ def _fault_site(task: Task) -> Site:
 def _kind_of(fault: Fault) -> str:
     if "hangs" in fault.details:
         return "pipe-hazard"
+    if "freed" in fault.details:
+        return "use-after-free"
     if "valid" in fault.details or "overrun" in fault.details:
         return "out-of-bounds"
     return "bad-picture" if "advice" in fault.details else "device-fault"
@@ -40,14 +42,19 @@ def device_fault(findings: Findings, fault: Fault) -> None:
         return  # The timeout only follows from that.
     if "on_host" in fault.details:
         _tell_own_limit(findings, task)
-    elif finding := findings.first(_kind_of(fault), task.stack_id, task.code):
+    elif finding := findings.first(_kind_of(fault), task.stack_id, task.code, str(fault.details.get("site"))):
         summary = f"{fault.message}. Launched at {at(task.stack_id)}, it gives {task.code} ({meaning(task.code)})."
         shows = "shows who wrote the bad index" if "valid" in fault.details else "has the details"
         advice = str(fault.details.get("advice", f"`npudbg dump` {shows}."))
         if "late_rank" in fault.details:
             advice = f"Find what holds up rank {fault.details['late_rank']}, or raise the group's timeout."
         is_error = "injected" not in fault.details and task.code != Code.SUSPECT_REMOTE_ERROR
-        finding.tell(sentence(summary), advice, [_fault_site(task)], is_error)
+        sites = [_fault_site(task)]
+        if isinstance(line := fault.details.get("site"), tuple):
+            in_kernel = sites[0]._replace(stack_id=findings.recording.stack([line]))
+            sites = [in_kernel, sites[0]._replace(role="submitted", text=f"{name_of(task)} is launched")]
+            summary = f"The kernel {summary}"
+        finding.tell(sentence(summary), advice, sites, is_error)
 
 
 def unseen_faults(cluster: Cluster) -> None:

@@ -14,17 +14,41 @@ from npudbg.kernels import indexing
 from npudbg.kernels.effects import Operand, picks_of
 from npudbg.kernels.operator import KernelFault
 from npudbg.kernels.tensors import Array, contiguous
+from npudbg.kernels.tile.interpreter import TiledKernel
 from npudbg.runtime.checks.accesses import Access, HostAccess
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.operands import arrays_of, check_addresses
 from npudbg.runtime.state.work import Work, work_of
+from npudbg.trace.ranges import Ranges
 
 Touched = dict[int, Array]
 """For each table of a task, by its position, the (start, stop) addresses that the task touches."""
 _UNKNOWN_KEPT = 100_000
 
 
+def _listed_footprint(work: Work, kernel: TiledKernel) -> Footprint:
+    """Return the very bytes of an Ascend C kernel. What it reaches outside its allocations has a finding of its own."""
+    program = kernel.program
+    names = [buffer.name for buffer in program.buffers]
+    uses = []
+    for position, (operand, (read, written)) in enumerate(zip(work.operands, kernel.touched, strict=True)):
+        if operand is None or not operand.address:
+            continue
+        low, high = program.buffers[position].bounds or (0, operand.size_bytes)
+        only_read = Ranges(read)
+        only_read.remove(written)
+        for at, ranges in ((names.index(names[position]), only_read), (position, written)):
+            for start, stop in ranges:
+                start = max(start, low)
+                if (at < program.inputs) == (ranges is only_read):
+                    uses.append((at, ranges is written, operand.address + start, min(stop, high) - start, 0, 1))
+    return Footprint(sorted(uses))
+
+
 def footprint_of(work: Work) -> Footprint:
+    kernel = work.plan.recipe.tiled
+    if kernel and kernel.program.is_native and not kernel.program.gap:
+        return _listed_footprint(work, kernel)
     uses = []
     input_count = len(work.inputs)
     for position, operand in enumerate(work.operands):

@@ -7,8 +7,7 @@ from npudbg._core.engine import Task
 from npudbg.chips.engines import ENGINES
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
-from npudbg.kernels.tile.hazards import Offsets
-from npudbg.kernels.tile.interpreter import TiledKernel
+from npudbg.kernels.tile.interpreter import Run, TiledKernel
 from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, pictures, races
 from npudbg.runtime.checks.footprints import footprint_of
 from npudbg.runtime.checks.leaks import Leaks
@@ -16,7 +15,7 @@ from npudbg.runtime.checks.memory import WatchedMemory
 from npudbg.runtime.checks.mismatches import Mismatches
 from npudbg.runtime.checks.overflows import Overflows
 from npudbg.runtime.checks.pinned import PinnedGuards
-from npudbg.runtime.checks.pipes import PipeHazards
+from npudbg.runtime.checks.pipes import KernelChecks
 from npudbg.runtime.checks.replicas import Replicas
 from npudbg.runtime.state.capture import CapturedTask
 from npudbg.runtime.state.cluster import Cluster
@@ -38,7 +37,7 @@ class CallChecks(Observer):
         self._cluster = cluster
         self._mismatches = Mismatches(cluster)
         self._overflows = Overflows(cluster)
-        self._pipes = PipeHazards(cluster)
+        self._pipes = KernelChecks(cluster)
         self._pictures = pictures.Pictures(cluster)
         self._has_timed_out = False
 
@@ -91,8 +90,8 @@ class CallChecks(Observer):
         if allocation.purpose == "buffer" and not allocation.is_sub_allocation:
             calls.judge_out_of_memory(me, is_error=False)
 
-    def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
-        self._pipes.check(task, kernel, offsets)
+    def tiles_ran(self, task: Task, kernel: TiledKernel, run: Run | None) -> None:
+        self._pipes.check(task, kernel, run)
 
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
         self._overflows.check(task, inputs, outputs, overflowed)
@@ -112,6 +111,8 @@ class CallChecks(Observer):
 
     def task_failed(self, fault: Fault) -> None:
         faults.device_fault(self._cluster.findings, fault)
+        if kernel := work_of(fault.task).plan.recipe.tiled:
+            self._pipes.check(fault.task, kernel, None)
 
     def collective_changed(self, instance: CollectiveInstance) -> None:
         self._mismatches.on_change(instance)

@@ -1,67 +1,45 @@
-"""Findings for the hazards of a user's tiled kernel."""
+"""Findings for the mistakes inside a user's kernel."""
+
+from weakref import WeakKeyDictionary
 
 from npudbg._core.engine import Task
-from npudbg.kernels.tile import hazards
-from npudbg.kernels.tile.hazards import Access, Hazard, Offsets
-from npudbg.kernels.tile.interpreter import TiledKernel
-from npudbg.kernels.tile.program import PIPES, View
-from npudbg.runtime.checks.accesses import role, verb
+from npudbg.kernels.tile import mistakes
+from npudbg.kernels.tile.interpreter import Run, TiledKernel
+from npudbg.kernels.tile.mistakes import Mistake
+from npudbg.kernels.tile.program import SITE
 from npudbg.runtime.state.cluster import Cluster
-from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.work import work_of
 from npudbg.trace.rows import Site
 
 
-def _fixed_offset(view: View) -> int | None:
-    """Return the view's offset, unless it depends on values."""
-    return view.offset if view.register is None else None
-
-
-def _pipe_of(kernel: TiledKernel, access: Access) -> str:
-    return PIPES[kernel.program.instructions[access.instruction].pipe]
-
-
-class PipeHazards:
+class KernelChecks:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._found: dict[TiledKernel, list[Hazard]] = {}
+        self._found: WeakKeyDictionary[TiledKernel, list[Mistake]] = WeakKeyDictionary()
 
-    def check(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
-        """Report the kernel's hazards. They are searched once, unless its addresses depend on values."""
-        if kernel.program.is_built_in or kernel.certain_fault:
-            return
-        if kernel not in self._found or (kernel.is_dynamic and offsets):
-            self._found[kernel] = hazards.find(kernel, offsets or _fixed_offset)
-        for hazard in self._found[kernel]:
-            self._tell(task, kernel, hazard)
-
-    def _site(self, task: Task, kernel: TiledKernel, access: Access) -> Site:
+    def check(self, task: Task, kernel: TiledKernel, run: Run | None) -> None:
+        """Report the kernel's mistakes. They are searched once, unless its addresses depend on values."""
         program = kernel.program
-        instruction = program.instructions[access.instruction]
-        text = (
-            f"{instruction.op} on the {_pipe_of(kernel, access)} pipe of block {kernel.block_of(access.instruction)} "
-            f"{verb(access.is_write)} {program.buffers[access.view.buffer].name}"
-        )
-        stack_id = self._cluster.recording.stack([program.sites[instruction.site]])
-        return Site(role(access.is_write), stack_id, text, task.id)
+        if program.is_built_in or (kernel.certain_fault and not program.is_native):
+            return
+        if kernel not in self._found or (kernel.is_dynamic and run):
+            self._found[kernel] = mistakes.find(kernel, run)
+        for mistake in self._found[kernel]:
+            self._tell(task, kernel, mistake)
 
-    def _tell(self, task: Task, kernel: TiledKernel, hazard: Hazard) -> None:
-        first = self._site(task, kernel, hazard.first)
-        second = self._site(task, kernel, hazard.second)
-        finding = self._cluster.findings.first("pipe-hazard", first.stack_id, second.stack_id, hazard.across_blocks)
+    def _tell(self, task: Task, kernel: TiledKernel, mistake: Mistake) -> None:
+        program = kernel.program
+        stack = self._cluster.recording.stack
+        sites = [
+            Site(part.role, stack([program.sites[program.code[part.instruction, SITE]]]), part.text, task.id)
+            for part in mistake.parts
+        ]
+        key = frozenset(site.stack_id for site in sites), mistake.variety
+        finding = self._cluster.findings.first_or_graver(mistake.is_error, mistake.kind, *key)
         if finding is None:
             return
-        if hazard.across_blocks:
-            cause = "blocks run in no order"
-            advice = "Give each block its own part of the output, as tile.tiles does."
-        else:
-            pair = f'"{_pipe_of(kernel, hazard.first)}", "{_pipe_of(kernel, hazard.second)}"'
-            cause = "no flag orders them"
-            advice = f"Put tile.set_flag({pair}) after the first and tile.wait_flag({pair}) before the second."
         name = work_of(task).plan.recipe.op_type
-        finding.tell(
-            f"In {name}, {first.text} ({at(first.stack_id)}), and {second.text} ({at(second.stack_id)}). "
-            f"They meet on the same elements, and {cause}.",
-            advice,
-            [second, first, Site("submitted", task.stack_id, f"{name} is launched", task.id)],
-        )
+        sites.append(Site("submitted", task.stack_id, f"{name} is launched", task.id))
+        if mistake.allocated:
+            sites.append(Site("allocated", stack(mistake.allocated), "it is allocated"))
+        finding.tell(f"In {name}, {mistake.summary}", mistake.advice, sites, mistake.is_error)

@@ -105,8 +105,8 @@ class Executor:
         else:
             result = effects.evaluate(recipe, inputs, targets if recipe.foreign or is_users else (), task.numbers)
         outputs, parts, magnitude, overflowed, run = result
-        if run:
-            self._cluster.observer.tiles_ran(task, run.kernel, run.offset_of)
+        if recipe.tiled:
+            self._cluster.observer.tiles_ran(task, recipe.tiled, run)
         if work.change_outputs:
             outputs = [output.copy() for output in outputs]
             work.change_outputs(task, outputs)

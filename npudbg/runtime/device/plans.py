@@ -54,6 +54,8 @@ class Plans:
         """Set by a replay: the cost and the workspace bytes that the next new plan had in the trace."""
         self.stored_kernel: tuple[Recipe, str] | None = None
         """Set by a replay: the recipe and the name that the next launch had in the trace, if it was tiled."""
+        self.stored_listing: Callable[[Task], Work] | None = None
+        """Set by a replay: gives the task of an Ascend C kernel the launch that it had in the trace."""
 
 
 def plan_for(cluster: Cluster, key: Hashable, make: Callable[[], Draft]) -> Plan:
@@ -104,7 +106,7 @@ def _write_plan(recording: Recording, plan: Plan) -> None:
 
 def _write_program(recording: Recording, plan_id: int, kernel: TiledKernel) -> None:
     recording.write(records.Program(plan_id, recording.blob(kernel.encode(), budgeted=False)))
-    for file, line, _ in kernel.program.sites:
+    for file, line in dict.fromkeys(site[:2] for site in kernel.program.sites):
         recording.write(records.ProgramLine(line, file, plan_id))
         if not kernel.program.is_built_in:
             recording.keep_source(file)

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from npudbg._core.engine import Task
     from npudbg.kernels.effects import Operand
     from npudbg.kernels.tensors import Array
-    from npudbg.kernels.tile.hazards import Offsets
-    from npudbg.kernels.tile.interpreter import TiledKernel
+    from npudbg.kernels.tile.interpreter import Run, TiledKernel
     from npudbg.runtime.state.capture import CapturedTask
     from npudbg.runtime.state.communicators import CollectiveInstance, Comparison
     from npudbg.runtime.state.devices import Device
@@ -157,8 +156,8 @@ class Observer:
     def host_operands_reached(self, task: Task) -> None:
         """Such a task is about to take effect."""
 
-    def tiles_ran(self, task: Task, kernel: TiledKernel, offsets: Offsets | None) -> None:
-        """A tiled kernel has run. Without values there are no `offsets` for addresses that depend on them."""
+    def tiles_ran(self, task: Task, kernel: TiledKernel, run: Run | None) -> None:
+        """A tiled kernel has run. Without values, or if it has failed, there is no `run`."""
 
     def computed(self, task: Task, inputs: Sequence[Array | None], outputs: Sequence[Array], overflowed: int) -> None:
         """A task's outputs are about to be written. `overflowed` of them came out as Inf or NaN, or were clamped."""

@@ -51,7 +51,7 @@ def _unfold(image: Tensor, conv: Convolution, rows: range, columns: range, in_l1
     _load_patch(patch, image, top, columns.start * conv.strides[1] - conv.pads[2])
     in_l1.push(patch)
     in_l1.pop()
-    plane, row, column = patch.view.strides
+    plane, row, column = patch.strides
     windows = patch.viewed_as(
         (len(image), *conv.filter_shape[2:], len(rows), len(columns)),
         (plane, row * conv.dilations[0], column * conv.dilations[1], row * conv.strides[0], column * conv.strides[1]),
