@@ -1,0 +1,2 @@
+#pragma once
+#error "npudbg does not simulate operator projects. Launch the kernel directly, with <<<>>>."

@@ -1,0 +1,2 @@
+#pragma once
+#include "op_def_registry.h"
