@@ -133,6 +133,7 @@ DEMOS = {
         *_twins("refill", "refill.py", "The host refills a pinned buffer that an upload still needs.", "the write"),
         *_twins("early-free", "early_free.py", "A free that comes before its kernel has run.", "the four lines"),
         *_twins("hang", "hang.py", "A reset clears the record that the next wait needs.", "the chain of waits"),
+        *_twins("ascend-c", "add.asc", "An Ascend C kernel that frees a tensor before its last use.", "the hazard"),
         *_twins("missing-flag", "missing_flag.py", "A kernel that computes before its load has arrived.", "the hazard"),
         *_twins(
             "wrong-stride",

@@ -22,7 +22,7 @@ def record_demo(name: str, folder: Path, output: Path | None = None, replace: bo
     options = Options(chip_with(demo.chip, demo.hbm_bytes), demo.devices, inject=demo.inject)
     with tempfile.TemporaryFile("w+") as printed:
         run = Run(
-            str(toolkit.executable_of(demo.path) if demo.path.suffix == ".cpp" else demo.path),
+            str(toolkit.executable_of(demo.path) if demo.path.suffix in (".cpp", ".asc") else demo.path),
             demo.arguments,
             options,
             output or folder / f"{name}.db",

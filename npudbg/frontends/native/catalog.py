@@ -12,6 +12,7 @@ _MODULES = {
     "npudbg.frontends.native.api.marks": ("mstx",),
     "npudbg.frontends.native.aclnn": ("acl", "Acl"),
     "npudbg.frontends.native.api.unsimulated": ("acl",),
+    "npudbg.frontends.native.ascendc.calls": ("aclrt",),
 }
 """Each declaring module, with how the names of its functions begin. A program loads only the modules that it needs."""
 

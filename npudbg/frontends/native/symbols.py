@@ -22,7 +22,7 @@ _FOREIGN_OBJECTS = re.compile(
     r"|/lib-dynload/|-packages/(torch/lib|tensorflow|numpy|numpy\.libs)/|^linux-vdso"
 )
 _FOREIGN_SOURCES = re.compile(
-    r"/include/(\w+-linux-gnu/)?(c\+\+|bits)/|/lib/gcc/|-packages/(torch|tensorflow)/include/"
+    r"/include/(\w+-linux-gnu/)?(c\+\+|bits)/|/lib/gcc/|/include/(ascendc/|tikicpulib)|-packages/(torch|tensorflow)/include/"
 )
 _FOREIGN_FUNCTIONS = re.compile(r"(\S+ )?(std|__gnu_cxx|pybind11|c10)::|_start$|__libc_")
 _PLACE = re.compile(r"(.*):(\d+)(?: \(discriminator \d+\))?")

@@ -104,7 +104,10 @@ def _links(headers: list[Header]) -> dict[str, str]:
         "pkg_inc": "include",
         "bin/setenv.bash": "../set_env.sh",
     }
-    links |= {"bin/npudbg-c++": "npudbg-cc"}
+    links |= {"bin/npudbg-c++": "npudbg-cc", "bin/ccec": "bisheng", "compiler/tikcpp": "../tikcpp"}
+    links |= {f"{platform.machine()}-linux/tikcpp": "../tikcpp", "tools/tikcpp": "../tikcpp"}
+    links |= {"compiler/ccec_compiler/bin": "../../bin", "tools/ccec_compiler/bin": "../../bin"}
+    links |= {f"{platform.machine()}-linux/ccec_compiler/bin": "../../bin", "tikcpp/tikcfw": "../include"}
     links |= {f"python/site-packages/{name}": str(_HERE.parent / "standins" / name) for name in ("acl.py", "torch_npu")}
     for mirror in _MIRRORS:
         links |= {
@@ -137,12 +140,14 @@ def root() -> Path:
 
 
 def executable_of(source: Path) -> Path:
-    """Return a C++ file's program, built against the toolkit into the user's cache."""
+    """Return a C++ or Ascend C file's program, built against the toolkit into the user's cache."""
     toolkit = root()
     flags = ["-g", f"-I{toolkit}/include", f"-L{toolkit}/lib64", f"-Wl,-rpath,{toolkit}/lib64", "-lascendcl"]
 
+    command = [str(toolkit / "bin" / "bisheng")] if source.suffix == ".asc" else compiler("C++")
+
     def build(folder: Path) -> None:
-        run_compilers([[*compiler("C++"), source, "-o", folder / source.stem, *flags]])
+        run_compilers([[*command, source, "-o", folder / source.stem, *flags]])
 
     inputs: list[str | bytes] = [str(source), source.read_bytes(), *flags]
     return built_folder("program", f"{source.parent.name}/{source.name}", inputs, build) / source.stem

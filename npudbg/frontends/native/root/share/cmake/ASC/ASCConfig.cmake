@@ -1,0 +1,10 @@
+# find_package(ASC) makes Ascend C a language of CMake, which npudbg's bisheng compiles.
+get_filename_component(_npudbg_here "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
+get_filename_component(_npudbg_root "${_npudbg_here}/../../.." ABSOLUTE)
+set(NPUDBG_TOOLKIT "${_npudbg_root}" CACHE INTERNAL "")
+list(APPEND CMAKE_MODULE_PATH "${_npudbg_here}")
+if(NOT ASCEND_CANN_PACKAGE_PATH)
+    set(ASCEND_CANN_PACKAGE_PATH "${NPUDBG_TOOLKIT}")
+endif()
+link_directories("${NPUDBG_TOOLKIT}/lib64")
+include_directories(SYSTEM "${NPUDBG_TOOLKIT}/include")
