@@ -114,8 +114,8 @@ def _instruction(trace: Trace, task: Task) -> dict[str, Any] | None:
     buffers = inside.buffers()
     for buffer in buffers:
         buffer["first_values"] = None
-        if not isinstance(run, str):
-            first = np.ravel(run.array(views[buffer["name"]], 0))[:_ELEMENTS_PREVIEWED]
+        if not isinstance(run, str) and (array := run.array(views[buffer["name"]], inside.block)) is not None:
+            first = np.ravel(array)[:_ELEMENTS_PREVIEWED]
             buffer["first_values"] = statistics.as_lists(values.Values(first))
     return inside.describe() | {"blocks": len(opened.program.block_starts), "buffers": buffers}
 

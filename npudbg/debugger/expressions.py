@@ -90,8 +90,8 @@ class Tensor(NamedTuple):
     operand: Operand
     row: rows.Operand | None = None
     selection: Index = ()
-    within: tuple[Inside, View] | None = None
-    """For a tensor inside a kernel: the place in the kernel, and the view of one of its buffers."""
+    within: tuple[Inside, View, bool] | None = None
+    """For a tensor inside a kernel: the place in the kernel, a view, and whether it is meant as it was read."""
     layout: Layout | None = None
     """The picture that the user says its bytes are."""
 
@@ -115,7 +115,7 @@ class Tensor(NamedTuple):
     def whole(self, trace: Trace, task: Task | None, moment: Moment) -> Values:
         """Return the tensor's values before slicing."""
         if self.within:
-            data = self.within[0].values(trace, self.within[1])
+            data = self.within[0].values(trace, *self.within[1:])
         elif self.row and task:
             data = values.operand_values(trace, task, self.row)
         else:
@@ -149,12 +149,12 @@ class Tensor(NamedTuple):
 
 
 def _within(inside: Inside, found: re.Match[str]) -> Tensor:
-    views = inside.views()
+    views = inside.variables() | inside.views()
     if found[1] not in views:
         raise NpudbgError(f"There is no {found[1]} here. Print an operand such as in0, or {', '.join(views)}.")
     view = views[found[1]]
     operand = Operand(inside.spec(view), inside.opened.program.buffers[view.buffer].space)
-    tensor = Tensor(found[0], operand, None, parse_index(found[2] or ""), (inside, view))
+    tensor = Tensor(found[0], operand, None, parse_index(found[2] or ""), (inside, view, found[1].startswith("src")))
     return tensor.as_type(dtype_name(found[3])) if found[3] else tensor
 
 

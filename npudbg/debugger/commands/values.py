@@ -1,5 +1,6 @@
 """Commands about values: showing them, saving them and following them back."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.analysis import dumps, origin, pictures, statistics
+from npudbg.analysis.kernel import OpenKernel
 from npudbg.analysis.pictures import Framing
 from npudbg.analysis.values import Values
+from npudbg.analysis.work import work_of
 from npudbg.debugger import expressions, variables
+from npudbg.debugger.commands import inside
 from npudbg.debugger.commands.moving import describe_task
 from npudbg.debugger.expressions import Tensor
 from npudbg.debugger.language import Command, Debugger, Reply, Usage
 from npudbg.errors import NpudbgError
 from npudbg.kernels.media.libraries import pillow
 from npudbg.kernels.tensors import widened
+from npudbg.kernels.tile.program import View, dense
 from npudbg.trace.rows import Moment, Operand
 
 _MOST_PRINTED = 1 << 24
@@ -148,9 +153,45 @@ def _what_to_follow(debugger: Debugger, rest: str) -> Followed:
     return Followed(tensor.operand.space, start, size_bytes, task.moment if is_output else task.moment_before)
 
 
+def _origin_inside(debugger: Debugger, rest: str) -> Reply | None:
+    """Follow an element of a kernel's tensor, or of an Ascend C kernel's output, to the instruction that made it."""
+    trace = debugger.trace
+    place = debugger.cursor.inside
+    task = debugger.cursor.position.task
+    if task is None or not rest[:1].isalpha() or re.match(r"in\d", rest) or variables.named(debugger.cursor, rest):
+        return None
+    kernel = work_of(trace, task.launch_id).recipe.tiled
+    if place is None and not (kernel and kernel.program.is_native and task.status == "ok" and not kernel.program.gap):
+        return None
+    tensor = expressions.parse_tensor(trace, task, rest, place)
+    spec = tensor.operand.spec
+    chosen = expressions.select(Values(np.arange(spec.elements).reshape(spec.shape)), tensor.selection).array
+    if chosen.size == 0:
+        raise NpudbgError(f"{tensor.label} selects no element. Choose another index.")
+    opened = place.opened if place else OpenKernel(trace, task)
+    if tensor.within:
+        _, view, as_read = tensor.within
+        element = int(chosen.flat[0]) * spec.item_bytes // view.layout.item_bytes
+        if reply := inside.follow(debugger, opened, view, element, place, as_read):
+            return reply
+        what = "is as the kernel was given it" if tensor.operand.space == "gm" else "is fresh on-chip memory"
+        return Reply(
+            {"task_id": task.id, "instructions": []}, f"No instruction wrote it before: {tensor.label} {what}."
+        )
+    assert tensor.row is not None
+    view = View(opened.program.inputs + tensor.row.slot, int(chosen.flat[0]) * spec.item_bytes, dense(spec.dtype, ()))
+    for window in opened.windows(trace):
+        if reply := inside.follow(debugger, window, view, 0, None, False):
+            return reply
+    text = f"No instruction of task {task.id} wrote {tensor.label}, so it holds what it held before."
+    return Reply({"task_id": None, "instructions": [], "chain": [], "host_stack": None}, text)
+
+
 def _origin(debugger: Debugger, rest: str) -> Reply:
     trace = debugger.trace
     trace.require_recorded("`origin`")
+    if reply := _origin_inside(debugger, rest):
+        return reply
     space, address, size_bytes, moment = _what_to_follow(debugger, rest)
     hops = origin.chain(trace, address, size_bytes, moment) if space == "device" else []
     data: dict[str, object] = {"task_id": None, "chain": [hop.task.id for hop in hops], "host_stack": None}

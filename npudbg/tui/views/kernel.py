@@ -1,6 +1,7 @@
 """Inside a kernel: its pipes, its source with cycles per line, the instruction at the cursor and the buffers."""
 
 from collections.abc import Iterator
+from textwrap import wrap
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -9,16 +10,20 @@ from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.kernel import Inside
+from npudbg.analysis.kernel_advice import bound_of
+from npudbg.kernels.tile import wording
 from npudbg.kernels.tile.program import PIPES
-from npudbg.text import size
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.chip_memory import memory_lines
 from npudbg.tui.widgets.lines import Line, Span, line
 from npudbg.tui.widgets.pane import TextPane
 from npudbg.tui.widgets.pipes import PipeTimeline
 from npudbg.tui.widgets.source import Source
+
+_NARROWEST = 20
 
 
 def _short(cycles: int) -> str:
@@ -40,7 +45,7 @@ class KernelSource(Source):
         self.set_titles(self._titles[0], "cycles, summed over the blocks · ‖ stalled")
 
     def text_of(self, file: str) -> str | None:
-        return self._opened.program.sources.get(file)
+        return self._opened.sources.get(file)
 
     def margin(self, file: str, number: int) -> list[Span]:
         busy, stalled = self._opened.line_cycles.get((file, number), (0, 0))
@@ -49,25 +54,23 @@ class KernelSource(Source):
         return [(f"{_short(busy) if busy else '':>5} ", "vector")]
 
 
-def _tensor_lines(inside: Inside) -> Iterator[Line]:
-    """List the instruction's operands, and then the block's buffers."""
+def _operand_lines(inside: Inside) -> Iterator[Line]:
+    program = inside.opened.program
     for name, view in inside.views().items():
-        buffer = inside.opened.program.buffers[view.buffer]
-        if name == buffer.name:
-            spans = [(f"{name} ", ""), (f"{buffer.dtype}{list(view.shape)}".replace(" ", ""), "")]
-            place = f" {size(buffer.size_bytes)} {buffer.space}"
-        else:
-            spans = [(f"{name} ", "muted"), (inside.opened.source_text(view), "")]
-            place = f" {buffer.space}"
-        yield Line(spans, [(place, "muted")], Execute(f"print {name}"))
+        buffer = program.buffers[view.buffer]
+        if name != buffer.name:
+            spans = [(f"{name} ", "muted"), (wording.source_text(program, view), "")]
+            yield Line(spans, [(f" {view.layout.dtype} {buffer.space}", "muted")], Execute(f"print {name}"))
 
 
-def _details(scene: Scene, inside: Inside) -> Iterator[Line]:
+def _details(scene: Scene, inside: Inside, width: int) -> Iterator[Line]:
     opened = inside.opened
     facts = inside.describe()
-    partner = inside.instruction.partner
+    instruction = inside.instruction
     if inside.number == opened.fault and (error := scene.trace.error_of(opened.task)):
-        yield line(f"✖ {error.code} {error.message.partition(' failed: ')[2]}", "fail")
+        yield from (
+            line(part, "fail") for part in wrap(f"✖ {error.code} {error.message.partition(' failed: ')[2]}", width)
+        )
     yield line(facts["text"], "strong")
     if facts["end_cycle"] is None:
         yield line("It never ends.", "fail")
@@ -75,9 +78,12 @@ def _details(scene: Scene, inside: Inside) -> Iterator[Line]:
         stalled = f", stalled for {facts['stall_cycles']:,}" if facts["stall_cycles"] else ""
         cycles = f"cycles {facts['start_cycle']:,} to {facts['end_cycle']:,}"
         yield line(cycles + stalled, "warn" if stalled else "muted")
-    if partner >= 0:
-        yield line(f"released by {opened.frame(partner).site}", "", Execute(f"into {partner}"))
-    yield from _tensor_lines(inside)
+    if instruction.op == "wait_flag" and instruction.partner >= 0:
+        yield line(f"released by {opened.frame(instruction.partner).site}", "", Execute(f"into {instruction.partner}"))
+    yield from _operand_lines(inside)
+    yield from memory_lines(inside, width)
+    bound = bound_of(opened, inside.block)
+    yield from map(line, wrap(f"Bound by {bound.pipe}, busy {bound.share:.0%}. {bound.advice}", width))
     for pipe, (_, stalls) in opened.pipe_use(inside.block).items():
         for awaited, count in stalls.most_common():
             yield line(f"{PIPES[pipe]} stalls {count:,} cycles for {awaited}", "warn")
@@ -105,6 +111,7 @@ class KernelView(View):
         self.source = KernelSource()
         self.details = TextPane(id="instruction")
         self.inside: Inside | None = None
+        self._scene: Scene | None = None
 
     def compose(self) -> ComposeResult:
         yield self.pipes
@@ -124,10 +131,17 @@ class KernelView(View):
             self.source.scene = scene
             self.source.refresh()
             self.details.set_titles(f"Instruction {inside.number:,} · {PIPES[inside.instruction.pipe]}")
-            self.details.set_lines(list(_details(scene, inside)), moved)
+            self._scene = scene
+            self._fill_details(moved)
+
+    def _fill_details(self, from_the_top: bool = False) -> None:
+        if self._scene and self.inside:
+            width = max(self.details.size.width - 2, _NARROWEST)
+            self.details.set_lines(list(_details(self._scene, self.inside, width)), from_the_top)
 
     def on_resize(self) -> None:
         if inside := self.inside:
+            self.call_after_refresh(self._fill_details)
             rows = len(inside.opened.pipe_use(inside.block)) + 1
             blocks = min(max(self.size.height * 2 // 5 // rows, 1), len(inside.opened.program.block_starts))
             self.pipes.styles.height = rows * blocks + 1
@@ -137,8 +151,12 @@ class KernelView(View):
 
     def action_block(self, change: int) -> None:
         if self.inside:
-            count = self.inside.opened.kernel.block_of(self.inside.opened.last) + 1
-            self.post_message(Execute(f"block {(self.inside.block + change) % count}"))
+            count = (
+                self.inside.opened.blocks
+                if self.inside.opened.fault is None
+                else self.inside.opened.kernel.block_of(self.inside.opened.last) + 1
+            )
+            self.post_message(Execute(f"block {(self.inside.opened.first_block + self.inside.block + change) % count}"))
 
     def action_toggle_breakpoint(self) -> None:
         self.source.toggle_breakpoint()

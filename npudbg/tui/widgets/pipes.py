@@ -1,10 +1,12 @@
 """The pipe timeline of a kernel's cores: work, stalls and what each stall waits for."""
 
+import numpy as np
 from textual import events
 
 from npudbg.analysis.kernel import Inside
+from npudbg.analysis.kernel_advice import bound_of
 from npudbg.analysis.timeline import Window
-from npudbg.kernels.tile.program import PIPES
+from npudbg.kernels.tile.program import CYCLES, PIPE, PIPES, Table
 from npudbg.tui.messages import Execute
 from npudbg.tui.widgets.cells import Cells
 from npudbg.tui.widgets.lines import Line, Span, alternating
@@ -69,11 +71,12 @@ class PipeTimeline(Picture, can_focus=False):
     def repaint(self) -> None:
         super().repaint()
         if inside := self.inside:
-            program = inside.opened.program
+            opened = inside.opened
             window = self.window
-            where = f"block {inside.block} of {len(program.block_starts)}, on core {inside.block % program.cores}"
-            view = f"cycles {window.start_ns:,} to {window.end_ns:,}"
-            self.set_titles(f"Task {inside.opened.task.id} · {inside.opened.title} · {where}", view)
+            where = f"{opened.block_title(inside.block)} of {opened.blocks}"
+            title = f"{opened.title}, as npudbg models it" if opened.program.is_built_in else opened.title
+            view = f"bound by {bound_of(opened, inside.block).pipe} · cycles {window.start_ns:,} to {window.end_ns:,}"
+            self.set_titles(f"Task {opened.task.id} · {title} · {where}", view)
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset_capture(self)
@@ -83,39 +86,48 @@ class PipeTimeline(Picture, can_focus=False):
     def _paint_instruction(self, inside: Inside, cells: Cells, row: int, number: int, place: int = 0) -> None:
         """Paint an instruction's work or stall. `place` counts the working instructions before it in its pipe."""
         opened = inside.opened
-        instruction = opened.program.instructions[number]
+        pipe, cycles = opened.program.code[number, [PIPE, CYCLES]].tolist()
         start = int(opened.timing.start[number])
         is_current = number == inside.number
         never_ends = opened.timing.end[number] < 0
-        end = self.window.end_ns if never_ends else start + max(instruction.cycles, opened.stall(number))
+        end = self.window.end_ns if never_ends else start + max(cycles, int(opened.stalls[number]))
         covered = self.window.cover(start, end) if start >= 0 and (end > start or is_current) else range(0)
-        if instruction.cycles:
-            ink = alternating(_INKS.get(PIPES[instruction.pipe], "copy"), place)
-            cells.bar(covered, "accent strong" if is_current else ink, [instruction.op])
+        if cycles:
+            ink = alternating(_INKS.get(PIPES[pipe], "copy"), place)
+            cells.bar(covered, "accent strong" if is_current else ink, [opened.program.call_of(number)])
         else:
-            ink, awaited = ("fail", "ever") if never_ends else ("warn", "all")
+            ink, awaited = (
+                ("fail", "ever") if never_ends else ("warn", opened.awaited(number).replace("a barrier", "all"))
+            )
             ink = "accent strong" if is_current else ink
-            if instruction.partner >= 0:
-                awaited = PIPES[opened.program.instructions[instruction.partner].pipe]
             cells.fill(covered, "·" if end > start else "◆", ink)
             cells.label(covered[1:-1], [f" for {awaited} ", awaited], ink, centred=True)
         if number == opened.fault and covered:
             cells.put(covered[-1], "✖", "fail bar strong")
         self._owners |= {(row, cell): number for cell in covered}
 
+    def _visible(self, inside: Inside, numbers: Table) -> list[int]:
+        """Return the places among these instructions of one pipe that show: the last to start before each cell ends."""
+        window = self.window
+        edges = window.start_ns + np.arange(window.cells + 1) * window.span_ns // window.cells
+        places = np.unique(np.searchsorted(inside.opened.timing.start[numbers], edges, "right") - 1)
+        found: list[int] = places[places >= 0].tolist()
+        return found
+
     def _pipe_cells(self, inside: Inside, block: int, pipe: int, row: int) -> Cells:
         """Paint the stalls of a pipe, its work over them, and the cursor's instruction on top."""
-        instructions = inside.opened.program.instructions
+        opened = inside.opened
         cells = Cells(self.window.cells)
-        numbers = [number for number in inside.opened.program.block(block) if instructions[number].pipe == pipe]
-        for number in numbers:
-            if not instructions[number].cycles:
-                self._paint_instruction(inside, cells, row, number)
-        for place, number in enumerate(number for number in numbers if instructions[number].cycles):
-            self._paint_instruction(inside, cells, row, number, place)
-        if inside.number in numbers:
+        whole = opened.program.block(block)
+        numbers = np.flatnonzero(opened.program.code[whole.start : whole.stop, PIPE] == pipe) + whole.start
+        numbers = numbers[opened.timing.start[numbers] >= 0]
+        stalls = numbers[(opened.stalls[numbers] > 0) | (opened.timing.end[numbers] < 0)]
+        for kind in (stalls, numbers[opened.program.code[numbers, CYCLES] > 0]):
+            for place in self._visible(inside, kind):
+                self._paint_instruction(inside, cells, row, int(kind[place]), place)
+        if block == inside.block and pipe == inside.instruction.pipe:
             self._paint_instruction(inside, cells, row, inside.number)
-        cursor = self.window.cell_before(int(inside.opened.timing.end[inside.number]))
+        cursor = self.window.cell_before(int(opened.timing.end[inside.number]))
         if block == inside.block and cells.is_blank(range(cursor, cursor + 1)):
             cells.put(cursor, "│", "accent")
         return cells
@@ -139,6 +151,6 @@ class PipeTimeline(Picture, can_focus=False):
         for block in range(inside.block + 1, inside.opened.kernel.block_of(inside.opened.last) + 1):
             if len(lines) + rows_per_block > self.size.height:
                 break
-            lines.append(Line([(f"core {block % inside.opened.program.cores}, block {block}", "muted")]))
+            lines.append(Line([(inside.opened.block_title(block), "muted")]))
             lines += self._block_lines(inside, block, len(lines))
         return lines
