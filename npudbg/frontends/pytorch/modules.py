@@ -19,6 +19,7 @@ from npudbg.frontends.pytorch import (
     dispatch,
     dormant,
     events,
+    extensions,
     forks,
     fused,
     graphed_callables,
@@ -127,6 +128,7 @@ def fill(module: ModuleType) -> None:
     members["utils"] = _module("torch_npu.utils", {})
     rebuilders = _module("torch_npu.multiprocessing.reductions", _picked(sharing, ["rebuild_npu_tensor"]))
     members["multiprocessing"] = _module("torch_npu.multiprocessing", {"reductions": rebuilders})
+    members["utils"].cpp_extension = _module("torch_npu.utils.cpp_extension", _picked(extensions))
     members["_C"] = _module(
         "torch_npu._C", {"_distributed_c10d": _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)}
     )

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -118,6 +119,12 @@ def _chip_fact(me: HostThread, name: str) -> int:
     return (facts | {"cube": chip.cores.cube, "vector": chip.cores.vector}).get(name, 0)
 
 
+def _torch_stream(device: int) -> tuple[int]:
+    """Return the handle of PyTorch's current stream. That also makes its device's context the thread's own."""
+    streams = sys.modules.get("npudbg.frontends.pytorch.streams")
+    return (streams.current_stream(None if device < 0 else device).npu_stream if streams else 0,)
+
+
 def _load(path: str, _: int = 0) -> int:
     try:
         return _handle_of(_Binary(path, ctypes.PyDLL(os.path.abspath(path))))
@@ -221,6 +228,7 @@ _declare(
     kernels.launch,
 )
 LAUNCHING.call("uint64_t aclrtAscendCChipFact(const char *name)", _chip_fact, "local")
+LAUNCHING.call("void *aclrtTorchStream(int32_t device)", lambda _, handle: handle, "local", before=_torch_stream)
 _OPTIONS = "aclrtBinaryLoadOptions *options, out aclrtBinHandle *binHandle"
 _ARGUMENTS = "aclrtArgsHandle argsHandle"
 _NEW_PARAMETER = "out aclrtParamHandle *paramHandle"

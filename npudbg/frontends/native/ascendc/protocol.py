@@ -27,7 +27,9 @@ def _numbered(names: tuple[str, ...]) -> str:
     return " ".join(f"{name.upper()}={number}" for number, name in enumerate(names) if name.isidentifier())
 
 
-LAUNCHING = Header("ascendc/launching.h", "ascendc_runtime tiling_api platform register", "<stdint.h> acl/acl_base.h")
+LAUNCHING = Header(
+    "ascendc/launching.h", "ascendc_runtime tiling_api platform register torch_npu", "<stdint.h> acl/acl_base.h"
+)
 LAUNCHING.enum("npudbg_op", "NPUDBG_OP_", _numbered(program.OPS))
 LAUNCHING.enum("npudbg_pipe", "NPUDBG_PIPE_", _numbered((*program.PIPES, "count")))
 LAUNCHING.enum("npudbg_space", "NPUDBG_SPACE_", _numbered(program.SPACES))
