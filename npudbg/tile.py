@@ -1,4 +1,4 @@
-"""The tile language, for writing operators the way Ascend C is written. See docs/kernels.md."""
+"""The tile language, for writing operators the way Ascend C is written. See docs/tile.md."""
 
 from npudbg.kernels.tile.define import kernel
 from npudbg.kernels.tile.language import (

@@ -41,7 +41,7 @@ def test_shell_examples_run(page):
 
 
 def test_the_python_and_chip_examples_work(tmp_path):
-    for page in ("acl.md", "memory.md", "kernels.md", "models.md", "devices.md"):
+    for page in ("acl.md", "memory.md", "tile.md", "models.md", "devices.md"):
         assert blocks(page, "python"), page
         for block in blocks(page, "python"):
             subprocess.run([sys.executable, "-c", block], check=True)

@@ -12,15 +12,12 @@ from statistics import median
 import numpy as np
 from measuring import PROGRAM, cpu_of, p95_ms, record, timed, usage_of
 
-from npudbg import runtime
-from npudbg._core import pipes
 from npudbg._core.allocator import Budget
 from npudbg.analysis.memory import picture
 from npudbg.analysis.memory.history import history_of
 from npudbg.debugger.commands import execute
 from npudbg.debugger.language import Debugger
 from npudbg.runner.live import LiveRun
-from npudbg.runtime import Context, Tensor, simulate
 from npudbg.settings.options import Options, chip_with
 from npudbg.settings.policies import POLICIES, parse_policy
 from npudbg.trace.reader import Trace
@@ -96,23 +93,6 @@ def imports(folder):
                 [sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", source]
             )
             print(f"json.load on it: {seconds:.1f} s, {megabytes} MB")
-
-
-def kernels(folder):
-    """One block of loads, adds and stores with their flags; then `into` on a fast 512³ MatMul, as a whole command."""
-    round_ = [(1, 0, 100, 450, -1), (1, 1, 0, 0, -1), (4, 2, 0, 0, 1), (4, 0, 60, 20, -1), (4, 1, 0, 0, -1)]
-    code = np.tile(np.array([*round_, (6, 2, 0, 0, 4), (6, 0, 100, 450, -1)], np.int64), (300_000, 1))
-    code[:, 4] += (code[:, 4] >= 0) * (np.arange(len(code)) // 7 * 7)
-    times, seen = np.empty((len(code), 3), np.int64), np.empty((len(code), 7), np.int32)
-    seconds = cpu_of(lambda: pipes.run(code, 0, len(code), times, seen))
-    print(f"pipe timing: {len(code) / seconds / 1e6:.1f}M instructions/s")
-    path = folder / "matmul.db"
-    with simulate(trace=path), Context(), runtime.Stream() as stream:
-        a = Tensor.from_numpy(np.ones((512, 512), np.float16))
-        stream.launch("MatMul", a, a)
-    for commands in (["goto 2"], ["goto 2", "into", "step 40", "print a2.0[0]"]):
-        words = [sys.executable, "-m", "npudbg", "open", path, "--batch", *(w for c in commands for w in ("-ex", c))]
-        print(f"{'; '.join(commands)}: {cpu_of(partial(subprocess.run, words, check=True, capture_output=True)):.2f} s")
 
 
 def models(folder):

@@ -9,15 +9,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import features
 import frames
 import from_c
+import inside_kernels
 import jobs_of_ranks
 import processes
 import scale
 import training
 
 USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
-USUAL += " ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
+USUAL += " into ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
 USUAL += " frames"
-MODULES = (scale, features, frames, from_c, training, jobs_of_ranks, processes)
+MODULES = (inside_kernels, scale, features, frames, from_c, training, jobs_of_ranks, processes)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():
