@@ -1,5 +1,6 @@
 """`transfer_to_npu`: what a script asks of CUDA goes to the npu."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import cache, partial, partialmethod, wraps
@@ -25,6 +26,7 @@ _MORE_FACTORIES = (
     "randint_like",
     "normal",
 )
+_NAMES_CUDA = re.compile(r"torch\.cuda\.\w+|(cpu:\w+,)?(cuda(:\w+)?|nccl|NCCL)(,cpu:\w+)?")
 _METHODS = ("to", "new", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor", "type")
 
 
@@ -32,7 +34,7 @@ def _for_npu(value: Any) -> Any:
     """Return a CUDA device, its name, a tensor type's or a backend's as the npu's. Anything else stays."""
     if isinstance(value, torch.device) and value.type == "cuda":
         return torch.device("npu", value.index)
-    if isinstance(value, str):
+    if isinstance(value, str) and _NAMES_CUDA.fullmatch(value):
         return value.replace("cuda", "npu").replace("nccl", "hccl").replace("NCCL", "hccl")
     return value
 

@@ -78,7 +78,8 @@ def _replace(owner: Any, name: str, stand_in: Any) -> None:
 
 
 def _wrap_unannounced_uses() -> None:
-    functions = [(torch, "compile"), (torch.Tensor, "pin_memory"), (torch.distributed, "init_process_group")]
+    functions = [(torch, "compile"), (torch.Tensor, "pin_memory")]
+    functions += [(torch.distributed.distributed_c10d, name) for name in ("rendezvous", private.make_group.__name__)]
     functions += [(torch.accelerator, name) for name in torch.accelerator.memory.__all__]
     for owner, name in functions:
         if original := getattr(owner, name, None):
@@ -89,13 +90,20 @@ def _wrap_unannounced_uses() -> None:
         _originals.append((torch, name, replace_factory(name, _make)))
 
 
+def _new_backend(*arguments: Any) -> Any:
+    _wake()
+    return import_module("npudbg.frontends.pytorch.distributed.backend").create(*arguments)
+
+
 @cache
 def register() -> ModuleType:
-    """Give PyTorch the device's name, its methods such as `Tensor.npu`, and the module `torch.npu`."""
+    """Give PyTorch the device's name, its methods such as `Tensor.npu`, the module `torch.npu` and the backend."""
     module = ModuleType("torch.npu")
     torch.utils.rename_privateuse1_backend("npu")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     private.register_device_module("npu", module)
+    torch.distributed.Backend.register_backend("hccl", _new_backend, extended_api=True, devices=["npu"])
+    torch.distributed.is_hccl_available = lambda: True
     return module
 
 
@@ -111,7 +119,6 @@ def sleep() -> None:
     }
     members = {name: _until_woken(name, answer) for name, answer in answers.items()}
     vars(register()).update(members, _initialized=False, __getattr__=_attribute)
-    torch.distributed.is_hccl_available = lambda: True
     _wrap_unannounced_uses()
 
 

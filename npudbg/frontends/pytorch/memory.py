@@ -246,7 +246,7 @@ def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str,
 def _snapshot(device: Any = None) -> dict[str, Any]:
     found = {number: _take_snapshot(_on(number)) for number in sorted(current().accounts)}
     segments = [segment for of_device, _ in found.values() for segment in of_device]
-    traces = [found[number][1] if number in found else [] for number in range(devices.device_count())]
+    traces: list[list[Any]] = [found[number][1] if number in found else [] for number in range(devices.device_count())]
     return {"segments": segments, "device_traces": traces, "source": "simulated"}
 
 

@@ -110,8 +110,8 @@ def _device_module() -> ModuleType:
     patches.apply()
     casts.narrow_casts_to_float64()
     compiling.run_eagerly()
-    backend.register()
     sharing.register()
+    backend.prepare()
     trailers.current_device = devices.known_device
     forks.watch(lambda: devices.device_count() if devices.is_initialized() else 0)
     return module
@@ -132,7 +132,7 @@ def fill(module: ModuleType) -> None:
     members["_C"] = _module(
         "torch_npu._C", {"_distributed_c10d": _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)}
     )
-    members["distributed"] = _module("torch_npu.distributed", _picked(backend, ["is_hccl_available"]))
+    members["distributed"] = _module("torch_npu.distributed", _picked(torch.distributed, ["is_hccl_available"]))
     members |= fused.members() | fused_collectives.members() | npu_formats.members()
     members["__version__"] = torch.__version__.partition("+")[0]
     members["__getattr__"] = partial(_missing, "torch_npu")

@@ -107,7 +107,7 @@ class TestCase(unittest.TestCase):
             one, other, atol=atol, rtol=rtol, equal_nan=True, check_dtype=False, msg=message or None
         )
 
-    def assertEqual(self, x: Any, y: Any, prec: Any = None, message: Any = None, **options: Any) -> None:
+    def assertEqual(self, x: Any, y: Any, prec: Any = None, message: Any = None, **options: Any) -> None:  # type: ignore[override]
         """Compare to within `prec`, or PyTorch's `atol` and `rtol`. A text in the place of `prec` is the message."""
         if isinstance(prec, str):
             prec, message = None, prec
@@ -115,7 +115,7 @@ class TestCase(unittest.TestCase):
         atol = options.get("atol", self.precision if prec is None else prec)
         self._compare(x, y, message, lambda a, b: self._assert_close(a, b, message, atol, options.get("rtol", 0)))
 
-    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: Any = None, **options: Any) -> None:
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: Any = None, **options: Any) -> None:  # type: ignore[override]
         with self.assertRaises(AssertionError, msg=message):
             self.assertEqual(x, y, prec, **options)
 

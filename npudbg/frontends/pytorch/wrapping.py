@@ -1,7 +1,7 @@
 """Wraps PyTorch's own functions so that `__torch_function__`, pickle and TorchScript still know them."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
 
@@ -46,6 +46,20 @@ def replace_method(name: str, rule: Callable[..., Any]) -> None:
     setattr(torch.Tensor, name, update_wrapper(Wrapped(rule, original), original))
 
 
+def replace_in_distributed(name: str, rule: Callable[..., Any], holds: Callable[[], object]) -> None:
+    """Make a function of torch.distributed call `rule(original, ...)` whenever the condition holds."""
+    dist = torch.distributed
+    original = getattr(dist.distributed_c10d, name, None) or getattr(dist, name)
+
+    @wraps(original)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return rule(original, *arguments, **keywords) if holds() else original(*arguments, **keywords)
+
+    for module in (dist, dist.distributed_c10d, dist.device_mesh):
+        if getattr(module, name, None) is original:
+            setattr(module, name, call)
+
+
 class _StandsIn(type):
     """Makes a class that stands in for its base count the instances of that as its own."""
 
@@ -67,4 +81,5 @@ def stand_in_class(original: Any, create: Callable[..., Any]) -> type:
         return original.__new__(cls, *arguments, **keywords)
 
     kind = _StandsIn if isinstance(original, _StandsIn) else type("StandsIn", (_StandsIn, type(original)), {})
-    return kind(original.__name__, (original,), {"__new__": new, "__module__": "torch", "stands_in": True})
+    made: type = kind(original.__name__, (original,), {"__new__": new, "__module__": "torch", "stands_in": True})
+    return made

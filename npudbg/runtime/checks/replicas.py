@@ -8,12 +8,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from npudbg._core.engine import Status, Task
-from npudbg.runtime.checks.mismatches import ranks_text
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.communicators import Communicator, Comparison, Replica
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.work import work_of
+from npudbg.trace.processes import ranks_text
 from npudbg.trace.rows import Site
 
 _TASKS_KEPT = 20_000

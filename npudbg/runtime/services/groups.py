@@ -10,7 +10,7 @@ from npudbg.runtime.ops import collectives, memory, streams
 from npudbg.runtime.ops.collectives import Pieces
 from npudbg.runtime.state.communicators import CollectiveCall, Communicator, Communicators, Comparison, Replica
 from npudbg.runtime.state.host_memory import Place
-from npudbg.runtime.state.process import HostThread
+from npudbg.runtime.state.process import HostThread, Process
 from npudbg.runtime.state.remote import in_engine
 from npudbg.runtime.state.work import FaultLog
 
@@ -18,7 +18,7 @@ _BUFFERS = "hccl"
 
 
 class Membership(NamedTuple):
-    """One rank's place in a group. `job` tells apart jobs that run at the same time."""
+    """One rank's place in a group. `job` tells apart groups of one name: in other jobs, or made again."""
 
     job: str
     name: str
@@ -54,12 +54,18 @@ class _Watched:
         self.tasks: OrderedDict[int, Task] = OrderedDict()
 
 
+def _is_of_an_earlier_start(group: Communicator, process: Process) -> bool:
+    """Whether a rank had ended before this process began, as when a launcher starts its job again."""
+    ends_ns = [other.row.end_ns for other in group.processes.values() if other.row.end_ns is not None]
+    return any(end_ns <= (process.row.start_ns or 0) for end_ns in ends_ns)
+
+
 def join(me: HostThread, member: Membership, device: int, buffer_bytes: int) -> tuple[int, int]:
     """Join the group's communicator, which the first rank makes. Return its id, and the address of its buffers."""
     latest = me.cluster.part(_Latest)
     key = member.job, member.name, member.job_ranks
     group = latest.get(key)
-    if group is None or member.rank in group.devices:  # The second holds when the job has been started again.
+    if group is None or member.rank in group.devices or _is_of_an_earlier_start(group, me.process):
         group = latest[key] = me.cluster.part(Communicators).by_id[collectives.create(me, None)]
         collectives.describe(me, group.id, member.title, member.job_ranks)
     collectives.join(me, group.id, len(member.job_ranks), member.rank, device)

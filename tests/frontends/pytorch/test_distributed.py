@@ -37,6 +37,7 @@ def test_bugs_around_wait_and_drift_are_one_finding_each():
 
 def test_one_rank_stands_for_a_job_and_says_so():
     source = """
+        print(dist.get_default_backend_for_device("npu"), end=" ")
         dist.init_process_group("cpu:gloo,npu:hccl")
         dist.all_gather_object(names := [None] * 16, "same")
         dist.all_reduce(torch.ones(1))
@@ -51,7 +52,7 @@ def test_one_rank_stands_for_a_job_and_says_so():
     """
     program = write_program(".", source, prelude="import torch, torch.distributed as dist\n")
     done = npudbg("run", "-o", "job.db", "--timing-only", "--ranks=16", program)
-    assert done.stdout == "16 {'same'}\nTrue\n"
+    assert done.stdout == "hccl 16 {'same'}\nTrue\n"
     assert "peers are modelled" in done.stderr
     assert "peers are modelled" in npudbg("report", "job.db").stdout
     [(duration_ns,)] = sql("job.db", "SELECT max(dur_ns) FROM tasks WHERE op_type = 'AllReduce'")

@@ -180,7 +180,8 @@ class Group:
         session.use(device)
         counters = self.counters
         counters.description = self.description
-        job = os.environ.get("MASTER_PORT", "")
+        namesakes = [one for one in self.watchdog.groups if (one.name, one.rank) == (counters.name, self.rank)]
+        job = f"{os.environ.get('MASTER_PORT')} {namesakes.index(counters)}"
         member = groups.Membership(job, counters.name, self._title(), tuple(counters.job_ranks), self.rank)
         size_bytes = buffer_bytes(self.options, torch.npu.get_device_properties(device).total_memory)
         with _as_hccl_error("HcclCommInitRootInfo"):

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,24 +13,12 @@ import torch.distributed as dist
 
 from npudbg.frontends.pytorch import Unsupported
 from npudbg.frontends.pytorch.session import current
+from npudbg.frontends.pytorch.wrapping import replace_in_distributed
 from npudbg.kernels.pytorch import private
 from npudbg.runtime.host.run_folder import MODELLED_RANKS
 
 _USUAL_BUCKETS = [1 << 20, 25 << 20]
 _exchanges: Counter[str] = Counter()
-
-
-def _replace(name: str, rule: Callable[..., Any], holds: Callable[[], object]) -> None:
-    """Make a function of torch.distributed call `rule(original, ...)` whenever the condition holds."""
-    original = getattr(dist.distributed_c10d, name, None) or getattr(dist, name)
-
-    @wraps(original)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return rule(original, *arguments, **keywords) if holds() else original(*arguments, **keywords)
-
-    for module in (dist, dist.distributed_c10d):
-        if getattr(module, name, None) is original:
-            setattr(module, name, call)
 
 
 def _from_all(group: Any, own: Any) -> list[Any]:
@@ -128,7 +116,7 @@ def _replace_what_reads_values() -> None:
         private.assign_buckets.__name__: _buckets,
     }
     for name, rule in rules.items():
-        _replace(name, rule, _has_no_values)
+        replace_in_distributed(name, rule, _has_no_values)
     rebuild = private.rebuild_buckets
     setattr(dist.Reducer, rebuild.__name__, lambda reducer: not _has_no_values() and rebuild(reducer))
 
@@ -163,5 +151,5 @@ def _without_gloo(
 def meet_no_peers() -> None:
     """Under --ranks, let a group be made although its other ranks never come."""
     if MODELLED_RANKS in os.environ:
-        _replace("rendezvous", _alone, lambda: True)
-        _replace(private.make_group.__name__, _without_gloo, lambda: True)
+        replace_in_distributed("rendezvous", _alone, lambda: True)
+        replace_in_distributed(private.make_group.__name__, _without_gloo, lambda: True)

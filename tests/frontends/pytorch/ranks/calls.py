@@ -113,7 +113,7 @@ def futures_and_functions(rank, size):
     total = sum(of(other) for other in range(size))
     doubled = dist.all_reduce(of(rank).npu(), async_op=True).get_future().then(lambda done: done.value()[0] * 2)
     same(doubled.wait(), 2 * total)
-    mesh = dist.init_device_mesh("npu", (size,))
+    mesh = dist.init_device_mesh("npu", (1, size), mesh_dim_names=("alone", "all"))["all"]
     same(functional.all_reduce(of(rank).npu(), "sum", mesh) + 1, total + 1)
     pair = [of(rank).npu(), of(rank, 2).npu()]
     with dist._coalescing_manager(device=pair[0].device):

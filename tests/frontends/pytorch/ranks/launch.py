@@ -13,8 +13,9 @@ import torch_npu  # noqa: F401
 
 
 def _join(rank, size, backend, method, body, options):
-    torch.npu.set_device(rank % torch.npu.device_count())
-    dist.init_process_group(backend, init_method=method, rank=rank, world_size=size, **options)
+    device = torch.device("npu", rank)
+    torch.npu.set_device(device)
+    dist.init_process_group(backend, init_method=method, rank=rank, world_size=size, device_id=device, **options)
     body(rank, size)
     dist.destroy_process_group()
 
