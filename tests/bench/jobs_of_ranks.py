@@ -3,8 +3,9 @@
 import os
 import sys
 from pathlib import Path
+from time import monotonic
 
-from measuring import timed, usage_of
+from measuring import usage_of
 
 HERE = Path(__file__).parent
 STEPS = 60
@@ -21,7 +22,7 @@ def _run(folder):
 
 def _step_ms(command_for):
     """What a longer run takes more leaves the start out."""
-    longer, shorter = (min(usage_of(command_for(steps))[0] for _ in range(2)) for steps in (STEPS + 2, 2))
+    longer, shorter = (usage_of(command_for(steps))[0] for steps in (STEPS + 2, 2))
     return (longer - shorter) / STEPS * 1000
 
 
@@ -33,11 +34,12 @@ def ddp(folder):
 
 
 def eight_ranks(folder):
-    for steps in (10, 40):
-        usage = []
-        command = [*_run(folder), "--devices=8", *_job(8, "npu", steps)]
-        wall_s = timed(lambda: usage.extend(usage_of(command)))  # noqa: B023
-        print(f"eight ranks, {steps} DDP steps: {wall_s:.0f} s of wall time, {usage[0]:.0f} s of CPU, {usage[1]} MB")
+    start_s = monotonic()
+    seconds, megabytes = usage_of([*_run(folder), "--devices=8", *_job(8, "npu", 20)])
+    wall_s = monotonic() - start_s
+    print(
+        f"eight ranks, 20 DDP steps: {wall_s:.0f} s of wall time, {seconds:.0f} s of CPU, at most {megabytes} MB each"
+    )
 
 
 def modelled_ranks(folder):

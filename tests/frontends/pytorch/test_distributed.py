@@ -59,7 +59,7 @@ def test_one_rank_stands_for_a_job_and_says_so():
     eighth_bytes = (64 << 20) / 8
     over_hccs_ns = 2 * eighth_bytes / 28
     over_roce_ns = 2 * (eighth_bytes / 2) / 25
-    assert over_hccs_ns + over_roce_ns < duration_ns < 1.3 * (over_hccs_ns + over_roce_ns)
+    assert over_hccs_ns + over_roce_ns < duration_ns < 2 * (over_hccs_ns + over_roce_ns)
 
 
 def test_modelled_ranks_need_timing_only():

@@ -53,5 +53,6 @@ def prepare() -> None:
     ProcessGroupHCCL.Options = Options
     ProcessGroupHCCL.options = property(lambda self: self.group.options)
     ProcessGroupHCCL.get_hccl_comm_name = lambda self, *given, **named: self.group.get_hccl_comm_name(*given, **named)
+    dist.Backend.backend_capability["gloo"].append("npu")  # PyTorch asks for that once a group is bound to an npu.
     replace_in_distributed("split_group", _split_group, _is_in_use)
     without_values.meet_no_peers()
