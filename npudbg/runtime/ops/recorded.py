@@ -74,6 +74,8 @@ def compound(body: Operation[P, R]) -> Operation[P, R]:
             return run(me, *arguments)
         finally:
             me.steps = None
+            if steps and me.call.operation_id == NO_OPERATION:  # Its last step was a poll that found nothing.
+                steps.pop()
             me.call.operation_id = me.cluster.recording.operation(COMPOUND, tuple(steps)) if steps else NO_OPERATION
 
     return cast("Operation[P, R]", listed)
