@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 from jobs import as_client
-from measuring import PROGRAM, recording, usage_of
+from measuring import PROGRAM, usage_of
 
 HERE = Path(__file__).parent
 RELEASE = "43804ff"
 ROUNDS = 3
+RUN = [sys.executable, "-m", "npudbg", "run", "--force", "-o", "run.db", "--timing-only"]
 PEER_VARIABLE = "NPUDBG_BENCH_RELEASE"
 """May name a folder in which that release is built already."""
 
@@ -32,20 +33,20 @@ def _least_seconds(*commands):
     return [min(seconds) for seconds in zip(*rounds, strict=True)]
 
 
+def _start_and_launch(folder, count, *starts):
+    """For each way to start the program: the seconds of a run with few launches, and the µs of each further one."""
+    cached = ["env", "-C", folder, "-u", "PYTHONDONTWRITEBYTECODE", f"PYTHONPYCACHEPREFIX={folder / 'bytecode'}"]
+    seconds = _least_seconds(*([*cached, *start, str(launches)] for start in starts for launches in (400, count + 400)))
+    return [(few, (many - few) / count * 1e6) for few, many in zip(seconds[::2], seconds[1::2], strict=True)]
+
+
 def lone_process(folder):
-    in_release = ["env", "-C", folder, f"PYTHONPATH={_built_release(folder)}"]
-    for count in (400, 200_000):
-        command = recording(folder / "lone.db", count, "--timing-only")
-        own, peer = _least_seconds(command, [*in_release, *command])
-        print(f"a lone process, {count:,} launches: {own:.2f} s, {peer:.2f} s in the release, {own / peer:.2f}×")
+    in_release = f"PYTHONPATH={_built_release(folder)}"
+    own, peer = _start_and_launch(folder, 400_000, [*RUN, PROGRAM], [in_release, *RUN, PROGRAM])
+    print(f"a lone process: {own[1]:.1f} µs a launch, and {own[0]:.2f} s to start")
+    print(f"the release: {peer[1]:.1f} µs a launch, and {peer[0]:.2f} s to start")
 
 
 def round_trip(folder):
-    count = 20_000
-    run = [sys.executable, "-m", "npudbg", "run", "--force", "-o", folder / "trip.db", "--timing-only"]
-    starts = [[*run, PROGRAM], [*run, as_client(folder), PROGRAM]]
-    seconds = _least_seconds(*([*start, str(launches)] for start in starts for launches in (400, count + 400)))
-    lone_start, lone, client_start, client = seconds
-    lone_us, client_us = (lone - lone_start) / count * 1e6, (client - client_start) / count * 1e6
-    print(f"a launch: {lone_us:.0f} µs in the engine's process, {client_us:.0f} µs in a client")
-    print(f"a run's start: {lone_start:.2f} s alone, {client_start:.2f} s with the engine in a process of its own")
+    [(start_s, launch_us)] = _start_and_launch(folder, 20_000, [*RUN, as_client(folder), PROGRAM])
+    print(f"a client: {launch_us:.0f} µs a launch, and {start_s:.2f} s to start with an engine in a process apart")
