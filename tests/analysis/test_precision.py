@@ -71,6 +71,8 @@ def test_distances_are_those_of_numpy():
         ([0, 0], [0, 0], False),
         ([], [], False),
         ([1, -np.inf], [1, -np.inf], False),
+        ([1, -3.4e38, -3.4e38], [1, -np.inf, -65504], False),
+        ([1, -9e4], [1, -np.inf], True),
         ([1e-9, 0], [0, 0], True),
         ([1, 9e4], [1, np.inf], True),
         ([np.nan, 1], [1, 1], True),

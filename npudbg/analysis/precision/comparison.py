@@ -8,6 +8,7 @@ from npudbg.analysis.precision.distance import Distance, aligned, distance
 from npudbg.analysis.precision.nodes import Node, Pair, adopt_names, nodes_of, paired
 from npudbg.analysis.precision.sweep import Results, Sweep
 from npudbg.errors import NpudbgError
+from npudbg.kernels.tensors import FLOATS, Array, float_limits
 from npudbg.text import listed
 from npudbg.trace import progress
 from npudbg.trace.reader import Trace
@@ -46,19 +47,29 @@ class ValueDiff(NamedTuple):
         return row.distance is not None and row.distance.diverges(self.lowest_cosine)
 
 
+def _is_clamped(array: Array, element: int) -> bool:
+    """Whether an element has what saturation makes of Inf or NaN."""
+    dtype = array.dtype.name
+    return dtype in FLOATS and abs(float(array.flat[element])) in (0, float_limits(dtype)[0])
+
+
 def _compared(pair: Pair, a: Results, b: Results) -> Row:
     if a.missing or b.missing:
         return Row(pair, None, note=f"its values in {'A' if a.missing else 'B'} are {a.missing or b.missing}")
     found = []
+    arrays = []
     for one, other in zip(a.tensors, b.tensors, strict=False):
         both = aligned(one, other)
         if both is None:
             return Row(pair, None, note=f"its shapes differ: {list(one.array.shape)} and {list(other.array.shape)}")
         found.append(distance(*both))
+        arrays.append(both)
     worst = max(found, key=lambda one: one.badness)
     output = found.index(worst)
     if a.is_saturated != b.is_saturated and worst.max_abs_error and worst.loss != "not finite":
-        worst = worst._replace(loss="saturated", lost_in="A" if a.is_saturated else "B")
+        clamped = arrays[output][0 if a.is_saturated else 1]
+        if _is_clamped(clamped, worst.worst_element):  # Otherwise only a mask was.
+            worst = worst._replace(loss="saturated", lost_in="A" if a.is_saturated else "B")
     return Row(pair, worst, output)
 
 

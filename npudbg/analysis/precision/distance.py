@@ -8,6 +8,8 @@ import numpy as np
 from npudbg.kernels.tensors import Array, Shape, widened
 
 _CHUNK = 1 << 18
+_MASK_IN_FLOAT32 = -1e38
+_MASK_IN_FLOAT16 = -65_000
 _TILED = ("NC1HWC0", "NDC1HWC0", "FRACTAL_NZ")
 
 Side = Literal["A", "B"]
@@ -19,7 +21,7 @@ class Tensor(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """Elements that are not finite on both sides count for nothing."""
+    """Elements that are not finite on both sides, or that both have masked, count for nothing."""
 
     cosine: float | None
     """It is None where only one side is finite, and 0 where only one side is all zero."""
@@ -89,6 +91,11 @@ def _largest(array: Array) -> float:
     return float(np.abs(array).max(initial=0))
 
 
+def _is_masked(wide: Array, narrow: Array) -> Array:
+    """Return where one side has a mask near float32's lowest value, and the other has what float16 makes of that."""
+    return np.asarray((wide > -inf) & (wide <= _MASK_IN_FLOAT32) & (narrow <= _MASK_IN_FLOAT16))
+
+
 def distance(a: Array, b: Array) -> Distance:
     """Compare two arrays of one shape in float64, a part at a time."""
     flat = a.reshape(-1), b.reshape(-1)
@@ -97,6 +104,8 @@ def distance(a: Array, b: Array) -> Distance:
     worst = 0
     for start in range(0, a.size, _CHUNK):
         x, y = (widened(one[start : start + _CHUNK]).astype(np.float64) for one in flat)
+        if (is_masked := _is_masked(x, y) | _is_masked(y, x)).any():
+            x, y = (np.where(is_masked, 0, one) for one in (x, y))
         is_finite = np.isfinite(x)
         if (is_one_sided := is_finite != np.isfinite(y)).any():
             at = int(is_one_sided.argmax())
