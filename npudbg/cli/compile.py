@@ -91,8 +91,6 @@ def compile_operators(options: dict[str, str], folder: Path, force: bool, as_jso
     from npudbg.chips.catalog import DEFAULT_CHIP, load_chip
     from npudbg.models import graph, single_operators
 
-    if options["model"]:
-        raise NpudbgError("--singleop compiles operators in place of a model. Give one of the two.")
     graphs = single_operators.compile_list(options["singleop"], load_chip(options["soc_version"] or DEFAULT_CHIP))
     for name in graphs:
         _refuse_to_replace(folder / name, force)
@@ -101,6 +99,8 @@ def compile_operators(options: dict[str, str], folder: Path, force: bool, as_jso
         _write(folder / name, graph.encode(one, b""))
     if as_json:
         say_json({"models": [str(folder / name) for name in graphs]})
+    if options["model"]:
+        note(f"Ignored {options['model']}, since --singleop compiles operators in place of a model.")
     note(f"Wrote {counted(len(graphs), 'model')} into {folder}.")
 
 

@@ -19,7 +19,17 @@ _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _OF_SHAPES = ("Shape", "Size")
 _ONLY_FIRST_INPUT = ("BatchNormalization", "Resize", "Upsample")
 """Operators whose other inputs are statistics or coordinates, which stay in float32."""
-_NEVER = ("BitCast", "QuantizeLinear", "DequantizeLinear")
+_NEVER = (
+    "BitCast",
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "Bernoulli",
+    "EyeLike",
+    "OptionalGetElement",
+    "RandomNormalLike",
+    "RandomUniformLike",
+)
+"""Operators whose results would change in more than their precision."""
 
 
 def _type_variables(node: Node, opsets: dict[str, int]) -> tuple[list[str], list[str]]:

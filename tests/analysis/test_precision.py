@@ -144,7 +144,8 @@ def test_other_weights_are_not_blamed_on_precision(tmp_path):
     assert cause["advice"] is None
 
 
-def test_either_side_may_be_a_cards_dump(cancelling, tmp_path):
+@pytest.mark.parametrize("stream", [".7", ""])
+def test_either_side_may_be_a_cards_dump(cancelling, tmp_path, stream):
     shifted = np.float16(X * 2) + np.float16(1000)
     fractal = np.pad(shifted, [(0, 12), (0, 0)]).reshape(1, 16, 2, 16).transpose(2, 0, 1, 3)
     files = {
@@ -155,13 +156,23 @@ def test_either_side_may_be_a_cards_dump(cancelling, tmp_path):
     }
     (tmp_path / "dump").mkdir()
     for task, (name, data) in enumerate(files.items()):
-        (tmp_path / "dump" / f"{name}.{task}.7.1700000000000000").write_bytes(data)
+        (tmp_path / "dump" / f"{name}.{task}{stream}.1700000000000000").write_bytes(data)
     for sides in ((cancelling[0], tmp_path / "dump"), (tmp_path / "dump", cancelling[0])):
         found = compared(*sides)
         assert [node["name"] for node in found["nodes"]] == ["/in/abs", "relu", "unshift"]
         assert found["first_diverging"] == "unshift"
         assert (found["cause"]["kind"], found["cause"]["made_by"]) == ("magnified", "relu")
     assert [node["max_abs_error"] for node in compared(cancelling[1], tmp_path / "dump")["nodes"]] == [0, 0, 0]
+
+
+def test_another_colour_order_is_blamed_on_the_input(tmp_path):
+    source = cnn(tmp_path / "cnn.onnx")
+    pixels = (np.random.default_rng(2).random((1, 16, 16, 3)) * [255, 99, 9]).astype(np.uint8)
+    (tmp_path / "a.cfg").write_text("aipp_op { aipp_mode: static input_format: RGB888_U8 rbuv_swap_switch: true }")
+    swapped = run(source, "swapped", pixels, options=["--insert_op_conf=a.cfg"])
+    found = compared(swapped, run(source, "plain", pixels.transpose(0, 3, 1, 2)))
+    assert (found["first_diverging"], found["only_in_a"]) == ("stem", ["aipp x"])
+    assert "in0 of Conv2D, a weight or an input of the model, differs" in found["cause"]["message"]
 
 
 def test_runs_that_cannot_be_compared_get_one_message(cancelling, tmp_path):
@@ -177,9 +188,9 @@ def test_the_interface_leads_from_the_graph_to_the_two_tensors(cancelling):
     async def script(screen):
         await screen.command(f"diff {cancelling[1]}")
         await screen.until("First diverging: unshift")
-        screen.shows("only magnified", "Relative error along the graph", "✖ unshift")
+        screen.shows("only magnified", "Relative error along the graph", "✖ unshift", "5 nodes")
         await screen.press("enter")
-        screen.shows("A wide.db · unshift · float32[4, 32]", "B half.db · unshift · float16[4, 32]")
+        screen.shows("A wide.db · float32[4, 32] · unshift", "B half.db · float16[4, 32] · unshift")
         before = screen.view.panes[0].element
         await screen.press("l")
         assert [pane.element for pane in screen.view.panes] == [before + 1] * 2

@@ -189,9 +189,13 @@ class Inquiry:
                 if (view := scratch.view(operand)) is not None:
                     view[...] = widened(array)
                     written.add(operand.ranges())
-        views = [scratch.view(operand_of(trace, row)) for row in node.outputs]
-        both = zip(views, self._suspects_results(pair) or (), strict=False)
-        return max((distance(view, array).relative_error for view, array in both if view is not None), default=None)
+        errors = []
+        for row, array in zip(node.outputs, self._suspects_results(pair) or (), strict=False):
+            if (view := scratch.view(operand_of(trace, row))) is not None:
+                # An Inf that the comparison has let pass, such as a mask's, does not count here either.
+                counts = np.isfinite(widened(array)) | (self._distances[pair].loss == "not finite")
+                errors.append(distance(view[counts], array[counts]).relative_error)
+        return max(errors, default=None)
 
     def _given_data(self, pair: Pair, side: int) -> list[tuple[Task, rows.Operand]]:
         trace = self._traces[side]
@@ -206,7 +210,7 @@ class Inquiry:
             derived.add(work_of(trace, self._node(one, self._recorded).last.launch_id).writes)
         for task in inputs.kernels[:-1]:
             work = work_of(trace, task.launch_id)
-            if derived.overlaps(work.reads) or not is_cast(trace.launch(task.launch_id)):
+            if derived.overlaps(work.reads) or task in self._node(pair, self._recorded).tasks:
                 derived.add(work.writes)
         own, others = (self._given_data(pair, side) for side in (self._recorded, 1 - self._recorded))
         if len(own) != len(others):
@@ -215,7 +219,7 @@ class Inquiry:
             is_derived = (
                 bool(inputs.earlier) if row.space == "dump" else derived.overlaps(operand_of(trace, row).ranges())
             )
-            if is_derived:
+            if is_derived or any("FRACTAL" in one.format for one in (row, other_row)):  # A card reorders weights.
                 continue
             one = operand_values(trace, task, row)
             other = operand_values(self._traces[1 - self._recorded], other_task, other_row)

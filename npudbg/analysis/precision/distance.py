@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from npudbg.kernels.tensors import Array, Shape, widened
+from npudbg.kernels.tensors import Array, Shape, float_limits, widened
 
 _CHUNK = 1 << 18
 _MASK_IN_FLOAT32 = -1e38
@@ -93,7 +93,7 @@ def _largest(array: Array) -> float:
 
 def _is_masked(wide: Array, narrow: Array) -> Array:
     """Return where one side has a mask near float32's lowest value, and the other has what float16 makes of that."""
-    return np.asarray((wide > -inf) & (wide <= _MASK_IN_FLOAT32) & (narrow <= _MASK_IN_FLOAT16))
+    return np.asarray((wide >= -float_limits("float32")[0]) & (wide <= _MASK_IN_FLOAT32) & (narrow <= _MASK_IN_FLOAT16))
 
 
 def distance(a: Array, b: Array) -> Distance:

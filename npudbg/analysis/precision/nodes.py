@@ -78,13 +78,18 @@ def _continues(trace: Trace, node: Node, task: Task, launch: Launch) -> bool:
     return (task.stack_id, launch.plan.op_type) != (first.stack_id, trace.plan_of(first).op_type)
 
 
+def _kernels(trace: Trace) -> list[Task]:
+    """Return the kernels with results. Older cards name an ordinary dump as they name that of a failed kernel."""
+    return queries.ended_kernels(trace) or queries.ended_kernels(trace, have_failed=trace.is_imported)
+
+
 def nodes_of(trace: Trace, by_operator: bool = False) -> list[Node]:
     """Return the forward nodes in the order of their launch. `by_operator` makes each kernel one, under its type."""
     if not trace.is_imported and options_of(trace).timing_only:
         raise NpudbgError(f"The values of {trace.name_shown} are {TIMING_ONLY}.")
     nodes: list[Node] = []
     latest: dict[int, Node] = {}
-    for task in queries.finished_kernels(trace):
+    for task in _kernels(trace):
         launch = trace.launch(task.launch_id)
         plan = launch.plan
         outputs = _results(launch)

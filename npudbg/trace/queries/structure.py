@@ -40,11 +40,11 @@ def node_names(trace: Trace) -> list[str]:
     return trace.all(str, "SELECT name FROM _node WHERE name NOT NULL GROUP BY name ORDER BY min(launch_id)")
 
 
-def finished_kernels(trace: Trace) -> list[Task]:
-    """Return the kernels that ended well, in the order of their submission."""
+def ended_kernels(trace: Trace, have_failed: bool = False) -> list[Task]:
+    """Return the kernels that ended well, or else those that failed, in the order of their submission."""
     sql = """SELECT t.* FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
-             WHERE p.kind = 'kernel' AND t.status = 0 ORDER BY t.id"""
-    return trace.all(Task, sql)
+             WHERE p.kind = 'kernel' AND t.status = ? ORDER BY t.id"""
+    return trace.all(Task, sql, have_failed)
 
 
 def forward_stacks(trace: Trace) -> set[int]:

@@ -87,10 +87,10 @@ class ValuesView(View):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "values")
-        self.verdict = TextPane(id="verdict")
+        self.verdict = TextPane(id="conclusions")
         self.verdict.can_focus = False
         self.chart = ErrorChart()
-        self.table = NodeList("Nodes", wrap=False)
+        self.table = NodeList("Nodes", "nodes", wrap=False)
         self.panes = TensorPane(), TensorPane()
         self.diff: ValueDiff | None = None
         self._both: Both | None = None
@@ -129,6 +129,10 @@ class ValuesView(View):
             columns = f"types{columns}  {'relative error':<{_BAR_CELLS}}"
         self.table.set_header(Line([("  node", "muted")], [(columns, "muted")]))
         self.table.set_lines([_row_line(diff, row, is_wide) for row in diff.rows])
+        self.call_after_refresh(self._keep_picked_in_view)
+
+    def _keep_picked_in_view(self) -> None:
+        self.table.highlight(self.table.index, centre=True)
 
     def _pick(self, index: int) -> None:
         self.table.highlight(index, centre=True)
@@ -183,7 +187,7 @@ class ValuesView(View):
                 pane.select(leader.element)
             value = f"{loaded.index_of(pane.element)} = {number(loaded.numbers[pane.element].item())}"
             spec = Spec(loaded.raw.dtype.name, loaded.shape)
-            pane.set_titles(dotted(f"{side} {name}", self._row.name, str(spec)), dotted(value, pane.mode))
+            pane.set_titles(dotted(f"{side} {name}", str(spec), self._row.name), dotted(value, pane.mode))
 
     def action_mode(self) -> None:
         for pane in self.panes:
@@ -203,6 +207,7 @@ class ValuesView(View):
         self._both = None
         self.remove_class("-tensors")
         self.screen.set_focus(self.table)
+        self.call_after_refresh(self._keep_picked_in_view)
         self.refresh_bindings()
         return True
 

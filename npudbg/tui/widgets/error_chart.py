@@ -54,7 +54,7 @@ class ErrorChart(Picture, can_focus=False):
         shown = [diff.rows[self._worst(diff, nodes)] for nodes in self._cells]
         height = max(self.size.height - 1, 1)
         eighths = [ceil(error_share(row.distance) * height * 8) for row in shown]
-        labels = {0: "1e-7", height - 1: "1"}
+        labels = {0: "1e-5", height - 1: "1"}
         lines = []
         for level in reversed(range(height)):
             spans: list[Span] = [(f"{labels.get(level, ''):>4} │", "muted")]
