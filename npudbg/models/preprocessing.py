@@ -18,7 +18,7 @@ SETTINGS_INPUT = "ascend_dynamic_aipp_data"
 class Preprocessed(NamedTuple):
     """An input that goes through AIPP."""
 
-    index: int
+    picture_index: int
     settings_index: int | None
     """The input that holds the settings, if they are dynamic."""
     settings: Aipp

@@ -65,6 +65,11 @@ class _Inputs(NamedTuple):
     earlier: list[Pair]
 
 
+def _known_input(trace: Trace, task: Task, row: rows.Operand) -> Tensor | None:
+    values = operand_values(trace, task, row)
+    return Tensor(values.array, row.format if row.space == "dump" else "ND") if values.known is None else None
+
+
 def _is_more_than_rounding(one: Array, other: Array) -> bool:
     step = max(_step(one.dtype.name), _step(other.dtype.name))
     narrow = max(one.dtype, other.dtype, key=lambda dtype: _step(dtype.name))
@@ -216,17 +221,14 @@ class Inquiry:
         if len(own) != len(others):
             return None
         for (task, row), (other_task, other_row) in zip(own, others, strict=True):
-            is_derived = (
-                bool(inputs.earlier) if row.space == "dump" else derived.overlaps(operand_of(trace, row).ranges())
-            )
-            if is_derived or any("FRACTAL" in one.format for one in (row, other_row)):  # A card reorders weights.
+            is_dumped = row.space == "dump"
+            is_derived = bool(inputs.earlier) if is_dumped else derived.overlaps(operand_of(trace, row).ranges())
+            if is_derived or "FRACTAL" in row.format + other_row.format:  # A card reorders its weights.
                 continue
-            one = operand_values(trace, task, row)
-            other = operand_values(self._traces[1 - self._recorded], other_task, other_row)
-            both = aligned(
-                Tensor(one.array), Tensor(other.array, other_row.format if other_row.space == "dump" else "ND")
-            )
-            if one.known is None and other.known is None and both and _is_more_than_rounding(*both):
+            mine = _known_input(trace, task, row)
+            theirs = _known_input(self._traces[1 - self._recorded], other_task, other_row)
+            both = aligned(mine, theirs) if mine and theirs else None
+            if both and _is_more_than_rounding(*both):
                 return f"{row.name} of {trace.plan_of(task).title}"
         return None
 

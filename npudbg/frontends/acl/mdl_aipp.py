@@ -133,7 +133,7 @@ def _checked(loaded: Loaded, found: Preprocessed, given: list[Aipp], batch: int)
         if objection := aipp.objection_to(settings, channels, height, width):
             raise NpuError(Code.INVALID_PARAM, f"for picture {at} of {loaded.name}, {objection.why}")
     needed = batch * sized[0].picture_bytes
-    room = (loaded.model.graph.inputs[found.index].shape or (0,))[-1]
+    room = (loaded.model.graph.inputs[found.picture_index].shape or (0,))[-1]
     if needed > room:
         why = f"the pictures take {needed:,} bytes, but {loaded.name} was compiled with max_src_image_size {room}"
         raise NpuError(Code.INVALID_PARAM, why)

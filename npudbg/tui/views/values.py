@@ -15,7 +15,7 @@ from npudbg.analysis.precision.sweep import results_of
 from npudbg.analysis.statistics import number
 from npudbg.analysis.values import Values
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.kernels.tensors import Spec
+from npudbg.kernels.tensors import Array, Spec
 from npudbg.text import counted
 from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key
@@ -51,7 +51,8 @@ def _read(trace: Trace, diff: ValueDiff, row: Row) -> Both:
     for array in both or (one.array, another.array):
         if not 0 < array.size <= _LARGEST_SHOWN:
             raise NpudbgError(f"It has {array.size:,} elements. Press o to go to its task, and inspect a slice there.")
-        coordinates = [np.broadcast_to(along, array.shape) for along in np.indices(array.shape, sparse=True)]
+        axes: tuple[Array, ...] = np.indices(array.shape, sparse=True)
+        coordinates = [np.broadcast_to(along, array.shape) for along in axes]
         loaded.append(Loaded.of(Values(array), None, coordinates))
     return Both(loaded[0], loaded[1], both is not None)
 

@@ -11,9 +11,9 @@ from npudbg.kernels.tensors import FLOATS
 from npudbg.kernels.tile import language as tile
 from npudbg.kernels.tile.builtin.matmul import feed
 from npudbg.kernels.tile.define import Tiling
-from npudbg.kernels.tile.program import ALIGNMENT_BYTES, MTE2
+from npudbg.kernels.tile.program import ALIGNMENT_BYTES, MOST_INSTRUCTIONS, MTE2
 from npudbg.kernels.tile.queues import Queue
-from npudbg.kernels.tile.tracer import MOST_INSTRUCTIONS, Tensor, current, source_of
+from npudbg.kernels.tile.tracer import Tensor, current, source_of
 
 LIMITS = "it must be of floats in NCHW, and the windows of one channel must fit in l0b"
 _MOST_FILTERS = 128
