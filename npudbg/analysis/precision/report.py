@@ -23,7 +23,7 @@ def error_text(found: Distance | None) -> str:
 
 
 def error_share(found: Distance | None) -> float:
-    """Return the relative error on a logarithmic scale, from 0 for far less than float16's rounding to 1 for nothing in common."""
+    """Return the relative error on a logarithmic scale, from 0 for next to none to 1 for nothing in common."""
     if found is None or found.relative_error == 0:
         return 0
     return min(max(1 - log10(found.relative_error) / log10(_SMALLEST_ERROR_SHOWN), 0.01), 1)
