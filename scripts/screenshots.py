@@ -40,6 +40,7 @@ SHOTS = {
     "models": ("resnet", LARGE, [":goto step 2", ":break node layer2.0.conv2", "c", "w", "w"]),
     "picture": ("resnet", (120, 40), [":break node conv1", "c", ":print in0"]),
     "heat-map": ("resnet", (120, 32), [":break node layer1.0.conv1", "c", ":print out0[0, 5]", "v", "v"]),
+    "padding": ("wrong-stride", (100, 30), ["n", "n", "x"]),
     "measured": ("cnn-level1", LARGE, []),
     "fault": (TOUR, (100, 30), ["escape", "c"]),
     "crashes": (TOUR, (100, 30), ["escape", "3"]),

@@ -10,6 +10,7 @@ from npudbg.analysis.fault_causes import causes as causes
 from npudbg.analysis.fault_causes import failed_task
 from npudbg.analysis.kernel import Inside, OpenKernel
 from npudbg.analysis.memory import failures
+from npudbg.chips.engines import ENGINES
 from npudbg.diagnosis.codes import FATAL, meaning
 from npudbg.diagnosis.error_bits import error_bits_meaning
 from npudbg.errors import NpudbgError
@@ -223,7 +224,7 @@ def _fault_dump(trace: Trace, error: Error, caused_by: int | None) -> Dump:
     execution = trace.execution(task)
     instruction = _instruction(trace, task) if "instruction" in details else None
     core = _core(launch.plan, instruction)
-    has_error_bits = core is not None and core["kind"] != "aicpu" and error.code not in FATAL
+    has_error_bits = core is not None and core["kind"] not in ("aicpu", *ENGINES) and error.code not in FATAL
     error_bits = details.get("error_bits", 0) if has_error_bits else None
     bad_index = {key: details[key] for key in ("operand", "element", "value", "valid")} if "valid" in details else None
     return _common_part(trace, error, caused_by, task.stack_id) | {

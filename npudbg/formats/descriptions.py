@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npudbg.chips.engines import ENGINES
 from npudbg.chips.workload import WORKSPACE
 from npudbg.trace.importing.records import Tensor, Work
 from npudbg.trace.rows import Launch, Operand
@@ -28,7 +29,9 @@ _TASK_TYPE_PATTERNS = {
     "copy": "MEMCPY|DMA|REDUCE_ASYNC",
     "kernel": "^(AI_?(VECTOR_)?(CORE|CPU)|AI[CV]$|MIX_|KERNEL|DSA|DVPP|FFTS|HCCL_AI_CPU)",
 }
-_TASK_TYPES_BY_RESOURCE = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "aicpu": "AI_CPU"}
+_TASK_TYPES_BY_RESOURCE = {"cube": "AI_CORE", "vector": "AI_VECTOR_CORE", "aicpu": "AI_CPU"} | dict.fromkeys(
+    ENGINES, "DVPP"
+)
 _TASK_TYPES_BY_KIND = {
     "copy": "MEMCPY_ASYNC",
     "memset": "MEMSET",

@@ -47,7 +47,7 @@ CREATE VIEW tasks AS SELECT
         AS status,                    -- ok, failed, dropped (by an abort or a stop) or pending
     k.file AS file,                   -- file of the call that submitted it
     k.line AS line,                   -- line of that call
-    p.resource AS resource,           -- cube, vector, aicpu, to_device, to_host or on_device; NULL if it needs none
+    p.resource AS resource,           -- cube, vector, aicpu, to_device, to_host, on_device, an engine of DVPP, or NULL
     p.units AS units,                 -- cores or copy engines that it occupies
     t.start_ns - t.ready_ns AS contention_ns,  -- time at the head of its stream waiting for those, in ns
     t.cause_id AS waited_for_task_id, -- the record that released it, or the task that freed its resource; else NULL

@@ -9,6 +9,7 @@ import numpy as np
 from npudbg.analysis.predict import shapes_text, work_in
 from npudbg.analysis.profile.schedule import COLLECTIVE, Schedule
 from npudbg.chips.counters import PIPE_RATIO
+from npudbg.chips.engines import ENGINES
 from npudbg.chips.shapes import Work
 from npudbg.trace.queries import profile as queries
 from npudbg.trace.reader import Trace
@@ -107,6 +108,8 @@ def uses_of(schedule: Schedule) -> list[Use]:
 
 def bound_by(pipes: dict[str, float], resource: str | None) -> str | None:
     """Return the busiest pipe, or `latency` if none is busy. Loads and stores share the memory, so they add up."""
+    if resource in ENGINES:
+        return "DVPP"
     if not pipes:
         return "AI CPU" if resource == "aicpu" else None
     shares = {name: pipes.get(pipe, 0) for pipe, name in _BOUND_NAMES.items()}

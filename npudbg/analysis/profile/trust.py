@@ -11,6 +11,7 @@ from npudbg.analysis.profile.operators import Group
 from npudbg.analysis.profile.schedule import KERNEL, UNKNOWN, Schedule
 from npudbg.analysis.profile.split import Gaps, Split
 from npudbg.chips.chip import Chip
+from npudbg.chips.engines import ENGINES
 from npudbg.chips.families import kind_of
 from npudbg.text import duration
 from npudbg.trace.columns import Numbers
@@ -105,6 +106,8 @@ def family_errors(groups: Sequence[Group], chip: Chip) -> list[FamilyError]:
             times[kind_of(group.op_type).family] += group.total_ns
         elif group.resource == "aicpu":
             times["AI CPU"] += group.total_ns
+        elif group.resource in ENGINES:
+            times["DVPP"] += group.total_ns
     total_ns = max(times.total(), 1)
     return [FamilyError(family, ns / total_ns, chip.errors.get(family)) for family, ns in times.most_common()]
 

@@ -30,7 +30,7 @@ def _stretched(plane: Array, axis: int, length: int, filter: str) -> Array:
     if old_length == length:
         return plane
     if filter == NEAREST:
-        return plane.take(np.arange(length) * old_length // length, axis)
+        return np.asarray(plane.take(np.arange(length) * old_length // length, axis))
     half = 0.5 if filter == BILINEAR else 0
     positions = np.clip((np.arange(length) + half) * old_length / length - half, 0, old_length - 1)
     before = positions.astype(np.intp)

@@ -178,4 +178,7 @@ acldvppVpcPyrDownAsync({_PICTURES}, void *reserve, {_STREAM});
 acldvppVpcEqualizeHistAsync({_PICTURES}, const acldvppLutMap *lutMap, {_STREAM});
 acldvppVpcMakeBorderAsync({_PICTURES}, const acldvppBorderConfig *borderConfig, {_STREAM});
 acldvppVpcCalcHistAsync({_CHANNEL}, acldvppPicDesc *srcPicDesc, acldvppHist *hist, void *reserve, {_STREAM});
+acldvppBorderConfig *acldvppCreateBorderConfig(); acldvppDestroyBorderConfig(acldvppBorderConfig *config);
+acldvppLutMap *acldvppCreateLutMap(); acldvppDestroyLutMap(acldvppLutMap *lutMap);
+acldvppHist *acldvppCreateHist(); acldvppDestroyHist(acldvppHist *hist);
 """)
