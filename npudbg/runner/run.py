@@ -75,9 +75,11 @@ class Run:
             found_at |= as_first_rank(options)
         if options.virtual_clock:
             found_at[VIRTUAL_CLOCK] = "1"
-        self._streams = streams | {"env": {**streams.get("env", os.environ), **found_at}}
+        self._streams: dict[str, Any] = streams | {"env": {**streams.get("env", os.environ), **found_at}}
         self._is_python = found.is_python
         self._is_closed = False
+        self.status: int
+        """As a shell would give it, once the run is closed."""
         self._swept_s: float | None = None
         self.was_stopped = False
         """Whether this process was asked to stop while the program ran."""

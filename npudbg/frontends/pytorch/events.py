@@ -153,7 +153,7 @@ class Event(torch.Event):  # type: ignore[misc]
         number = next(_numbers)
         event_id = int.from_bytes(handle[:8], "little")
         _made[number] = _Made(session, device, _import_event(session, event_id), is_shared=True)
-        event = cls(interprocess=True)
+        event: Event = cls(interprocess=True)
         event._take_number(number, device)
         return event
 

@@ -13,7 +13,7 @@ from npudbg.runtime.state.communicators import Communicator, Comparison, Replica
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.objects import Stream
 from npudbg.runtime.state.work import work_of
-from npudbg.trace.processes import ranks_text
+from npudbg.text import ranks_text
 from npudbg.trace.rows import Site
 
 _TASKS_KEPT = 20_000

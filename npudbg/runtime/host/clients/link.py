@@ -100,7 +100,8 @@ class Link(Peer):
 
     @cached_property
     def process(self) -> Process:
-        return self.current().process
+        process: Process = self.current().process
+        return process
 
     def notify(self, notice: messages.Notice, *descriptors: int) -> None:
         with suppress(OSError):  # The engine has gone, and this process is about to follow it.
