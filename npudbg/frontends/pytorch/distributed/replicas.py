@@ -67,7 +67,9 @@ def note_shared(group: Group, tensor: Tensor, is_reduced: bool) -> None:
 
 
 def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and bool(tensor.is_npu and private.is_dense(tensor))
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_npu:
+        return False
+    return bool(tensor.is_contiguous() or private.is_dense(tensor))
 
 
 def _learn(parameter: Tensor) -> bool:
