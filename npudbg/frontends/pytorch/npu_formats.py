@@ -1,5 +1,6 @@
 """A card's private layouts. A storage only remembers its format here: its bytes stay in PyTorch's order."""
 
+import inspect
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -86,4 +87,5 @@ def members() -> dict[str, Any]:
             library.define(f"{name}{overload}({tensor} self, {parameters}) -> {tensor}")
             library.impl(name + overload, cast, "CompositeImplicitAutograd")
         functions[name] = getattr(torch.ops.npu, name)
+        functions[name].__signature__ = inspect.signature(cast)
     return {**functions, **DTYPE_NUMBERS, "Format": Format}
