@@ -135,6 +135,7 @@ def main():
     folder = options.folder.resolve()
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     os.environ["OMP_WAIT_POLICY"] = "passive"
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # Otherwise each abort starts gdb.
     sources = fetch(folder)
     programs = build(folder, sources)
     agrees = model_agrees(folder, sources, programs)
