@@ -25,4 +25,4 @@ def NpuExtension(name: str, sources: list[str], *arguments: Any, **options: Any)
     for key, own in (("include_dirs", root / "include"), ("library_dirs", root / "lib64"), ("libraries", "ascendcl")):
         options[key] = [*options.get(key, ()), str(own)]
     options["runtime_library_dirs"] = [*options.get("runtime_library_dirs", ()), str(root / "lib64")]
-    return CppExtension(name, sources, *arguments, **options)  # type: ignore[no-untyped-call]
+    return CppExtension(name, sources, *arguments, **options)

@@ -160,6 +160,8 @@ CASES = [
         "uint64_t n; t.SetValue(0, 6); t.SetValue(1, 1); GatherMask(d, a, t, false, 0, {1, 1, 8, 0}, n);",
         lambda a, b: a[[1, 2, 32]],
     ),
+    ("h", "c", "Compare(a, b, CMPMODE::GT, 128, {}); GetCmpMask(d);", lambda a, b: bits(a[:128] > b[:128])),
+    ("i", "i", "d.SetValue(0, min(a.GetValue(0), 7u + 0L)); d.SetValue(1, sqrt(16.0f));", lambda a, b: [min(a[0], 7), 4]),
     ("f", "f", "Brcb(d, a, 2, {1, 8});", lambda a, b: np.repeat(a[:16], 8)),
     ("h", "h", "Transpose(d, a);", lambda a, b: a[:256].reshape(16, 16).T),
     ("f", "f", "uint32_t to[] = {3, 8}, from[] = {3, 1}; Broadcast<float, 2, 1>(d, a, to, from);", lambda a, b: np.repeat(a[:3], 8)),

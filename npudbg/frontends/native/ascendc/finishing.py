@@ -205,7 +205,7 @@ class Finisher:
             buffer = program.buffers[self._places[number]]
             return buffer.queue if found[1] == "q" else buffer.name
 
-        text = self._state.message.decode(errors="replace")
+        text: str = self._state.message.decode(errors="replace")
         return re.sub("\1([bqi])(-?[0-9]+);", named, text) if self._reason == "hangs" else text
 
     def _bad_address(self, program: Program) -> Stop:
@@ -234,7 +234,7 @@ class Finisher:
         if self._reason == "too_deep":
             return Stop(at, "overflows the stack", "CCU_CALL_DEPTH_OVRFLW")
         if self._reason == "endless":
-            text = f"is in an endless loop: the kernel has not ended after {most_effort():,} steps"
+            text = f"is in an endless loop: its block has not ended after {most_effort():,} steps"
             return Stop(at, f"{text} (set {EFFORT_VARIABLE} for more)", None, {"hangs": True, "endless": True})
         if self._request == "no_memory":
             return Stop(at, "needs address space that this process lacks. Lift `ulimit -v`", None, {"on_host": True})

@@ -32,7 +32,7 @@ GLOBAL = SPACES.index("gm")
 
 
 def most_effort() -> int:
-    """Return how many steps a kernel may take before it counts as endless."""
+    """Return how many steps a block may take before it counts as endless."""
     text = os.environ.get(EFFORT_VARIABLE, "")
     return min(int(text), _ANYWHERE) if text.isdecimal() else _USUAL_EFFORT
 

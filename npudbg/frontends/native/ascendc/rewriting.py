@@ -106,7 +106,7 @@ class _Rewriter:
                 groups.append([])
             else:
                 groups[-1].append(token)
-        found = []
+        found: list[Parameter] = []
         for group in groups:
             words = [token[0] for token in group]
             words = words[: min((words.index(end) for end in "=[" if end in words), default=len(words))]

@@ -33,6 +33,7 @@ int64_t steps, next_tick, serial_base, npudbg_block_index, npudbg_block_count;
 
 static struct core *cores[MOST_CORES];
 static int present, core_count, request;
+static int64_t last_effort; /* The latest block to start counts as endless once steps and effort come to this. */
 static int64_t started, stamps, effort, steps_at_row, meeting_count;
 static uintptr_t loop_place;
 static ucontext_t scheduler;
@@ -112,7 +113,7 @@ void spend(int64_t more_effort, int64_t work) {
     effort += more_effort;
     listing->work += work;
     core->block.work += work;
-    if (steps + effort > listing->most_effort) stop_kernel(core->block.site, LISTING_ENDLESS, "is in a loop");
+    if (steps + effort > last_effort) stop_kernel(core->block.site, LISTING_ENDLESS, "is in a loop");
 }
 
 int64_t npudbg_cycles(void) {
@@ -123,7 +124,7 @@ int64_t npudbg_cycles(void) {
 void tick(uintptr_t place) {
     loop_place = place;
     next_tick = steps + STEPS_PER_TICK;
-    if (steps + effort > listing->most_effort) stop_kernel(site_at(place, "The code"), LISTING_ENDLESS, "is in a loop");
+    if (steps + effort > last_effort) stop_kernel(site_at(place, "The code"), LISTING_ENDLESS, "is in a loop");
 }
 
 /* List the scalar code since the latest instruction, if it was long. */
@@ -225,6 +226,7 @@ static void start_block(struct core *fresh, int64_t number) {
     fresh->block.number = number;
     fresh->block.stamp = ++stamps;
     fresh->block.steps_at_start = steps;
+    last_effort = steps + effort + listing->most_effort;
     for (int kind = 0; kind < 3; kind++) fresh->block.synced[kind] = serial_base + listing->count - 1;
     *fresh->registers = (npudbg_core){
         .block = number / lanes(), .blocks = listing->blocks, .lane = lane ? lane - 1 : 0, .lanes = lane ? lanes() - 1 : 1,

@@ -256,7 +256,7 @@ void touch(uintptr_t address, size_t size, bool writes, uintptr_t place) {
         access_bytes(site_at(place, call), buffer, (char *)address - npudbg_pointer_to(buffer), size, -1, writes);
     } else if (is_cut() && listing->executed == listing->count && is_ready(address, size)) {
         extend(global_buffer(address), address, size, writes);
-        spend(4, ACCESS_CYCLES);
+        spend(1, ACCESS_CYCLES);
     } else if (!is_in_image(address)) {
         access_bytes(site_at(place, call), global_buffer(address), address, size, -1, writes);
     }

@@ -127,6 +127,24 @@ inline void Select(const LocalTensor<T> &dst, const LocalTensor<U> &bits, const 
     });
 }
 
+// These keep one repeat's bits in a register of the core.
+template <typename T, bool isSetMask = true>
+inline void Compare(const LocalTensor<T> &a, const LocalTensor<T> &b, CMPMODE mode, npudbg::Mask, const BinaryRepeatParams &how, NPUDBG_HERE) {
+    constexpr int PER_BLOCK = npudbg::BLOCK / sizeof(T);
+    uint64_t *bits = npudbg_this_core()->compared;
+    bits[0] = bits[1] = 0;
+    for (int lane = 0; lane < 8 * PER_BLOCK; lane++) {
+        float x = a.GetValue(lane / PER_BLOCK * how.src0BlkStride * PER_BLOCK + lane % PER_BLOCK, here);
+        float y = b.GetValue(lane / PER_BLOCK * how.src1BlkStride * PER_BLOCK + lane % PER_BLOCK, here);
+        const bool outcomes[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
+        bits[lane / 64] |= uint64_t{outcomes[int(mode)]} << lane % 64;
+    }
+}
+template <typename T>
+inline void GetCmpMask(const LocalTensor<T> &dst, NPUDBG_HERE) {
+    for (int word : {0, 1}) dst.template ReinterpretCast<uint64_t>().SetValue(word, npudbg_this_core()->compared[word], here);
+}
+
 template <typename T>
 inline void Gather(const LocalTensor<T> &dst, const LocalTensor<T> &src, const LocalTensor<uint32_t> &offsets, uint32_t base,
                    uint32_t count, NPUDBG_HERE) {

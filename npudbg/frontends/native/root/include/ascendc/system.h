@@ -1,6 +1,9 @@
 // Blocks and cores, their meetings, atomics, tiling data and scalar helpers.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "queues.h"
 
 enum KernelMetaType {
@@ -129,6 +132,12 @@ inline int64_t ScalarGetSFFValue(uint64_t word) { return __builtin_ffsll(bit ? w
 inline int64_t ScalarCountLeadingZero(uint64_t word) { return word ? __builtin_clzll(word) : 64; }
 inline int64_t CountBitsCntSameAsSignBit(int64_t word) { return word && ~word ? __builtin_clrsbll(word) : -1; }
 }  // namespace AscendC
+
+// Device code has these without a namespace. Where a program also sees those of std, C++ prefers them.
+template <typename A, typename B, typename Both = std::common_type_t<A, B>>
+constexpr Both min(const A &a, const B &b) { return b < a ? Both(b) : Both(a); }
+template <typename A, typename B, typename Both = std::common_type_t<A, B>>
+constexpr Both max(const A &a, const B &b) { return a < b ? Both(b) : Both(a); }
 
 enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 enum dcci_dst_t { CACHELINE_ALL, CACHELINE_UB, CACHELINE_OUT, CACHELINE_ATOMIC };

@@ -68,6 +68,8 @@ function(ascendc_fatbin_library target)
     _npudbg_add_kernels(${target} ${ARGN})
     set_target_properties(${target} PROPERTIES
         PREFIX "" SUFFIX ".o" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/fatbin/${target}")
+    # Its kernels are its own, though the program or the C library may have functions of the same names.
+    set_property(TARGET ${target} APPEND PROPERTY LINK_OPTIONS "-Wl,-Bsymbolic")
     install(TARGETS ${target} LIBRARY DESTINATION "fatbin/${target}")
 endfunction()
 
