@@ -46,7 +46,7 @@ SHOTS = {
     "crashes": (TOUR, (100, 30), ["escape", "3"]),
     "tensor": ("nan", (120, 32), [":break nonfinite", "c", "x"]),
     "findings": ("race", (130, 36), ["4"]),
-    "kernel": ("double-buffer", (140, 38), [":goto 3", ":into 20"]),
+    "kernel": ("ascend-c", (140, 38), [":break add.asc:40", ":continue", ":continue"]),
     "topology": ("data-parallel", (140, 38), [":break op AllReduce", "c", "7"]),
     "pytorch": ("record-stream", (130, 36), ["4"]),
     "live": ("live", (150, 40), [f":break tour.py:{line_of(DEMOS[TOUR].path, 'tokens = ')}", "c", "c", "c"]),

@@ -18,7 +18,7 @@ NOT_COMPUTED = {"aten::max_pool2d_with_indices": {1}, "aten::native_batch_norm":
 """The outputs that models leave out: the places of maxima, and running statistics."""
 
 
-def compare(trace, task):
+def compare(trace, task, tolerance=1e-4):
     """Run all blocks of a task's model, and compare its outputs with the task's."""
     opened = OpenKernel(trace, task)
     outputs = None
@@ -31,9 +31,15 @@ def compare(trace, task):
         opened = OpenKernel(trace, task, opened.listed_blocks.stop)
     for row in trace.launch(task.launch_id).operands:
         if row.is_output and row.slot not in NOT_COMPUTED.get(opened.title, ()):
-            wanted = values.operand_values(trace, task, row).array
-            margin = 1e-4 * np.abs(wanted).max() + 1e-6
-            np.testing.assert_allclose(outputs[row.slot], wanted, 1e-3, margin, err_msg=f"{opened.title} {row.name}")
+            recorded = values.operand_values(trace, task, row)
+            assert recorded.known is None, recorded.note
+            wanted = recorded.array
+            if wanted.dtype == np.uint8:  # A workspace, which holds nothing for the program.
+                continue
+            margin = tolerance * float(np.abs(wanted).max()) + 1e-6
+            np.testing.assert_allclose(
+                outputs[row.slot], wanted, 10 * tolerance, margin, err_msg=f"{opened.title} {row.name}"
+            )
 
 
 @pytest.mark.parametrize("network", ["transformer", "resnet"])
@@ -76,3 +82,66 @@ def test_a_single_operator_opens(op_type, shapes, attrs):
     trace = Trace(Path("t.db"))
     ((task_id,),) = trace.rows("SELECT id FROM tasks WHERE kind = 'kernel'")
     compare(trace, trace.task(task_id))
+
+
+ACLNN = """
+#include "aclnnop/aclnn_add.h"
+#include "aclnnop/aclnn_convolution.h"
+#include "aclnnop/aclnn_layer_norm.h"
+#include "aclnnop/aclnn_matmul.h"
+#include "aclnnop/aclnn_softmax.h"
+static aclTensor *tensor(void) {
+    int64_t shape[] = {3, 3, 3, 3};
+    float values[81];
+    void *data;
+    for (int at = 0; at < 81; at++) values[at] = rand() % 9 / 4.0f;
+    aclrtMalloc(&data, sizeof values, ACL_MEM_MALLOC_HUGE_FIRST);
+    aclrtMemcpy(data, sizeof values, values, sizeof values, ACL_MEMCPY_HOST_TO_DEVICE);
+    return aclCreateTensor(shape, 4, ACL_FLOAT, NULL, 0, ACL_FORMAT_NCHW, shape, 4, data);
+}
+#define RUN(name, ...) OK(name##GetWorkspaceSize(__VA_ARGS__, &size, &executor)); OK(name(room, size, executor, NULL));
+int main(void) {
+    aclInit(NULL), aclrtSetDevice(0);
+    void *room;
+    uint64_t size;
+    aclOpExecutor *executor;
+    float two = 2;
+    aclrtMalloc(&room, 1 << 25, ACL_MEM_MALLOC_HUGE_FIRST);
+    aclIntArray *ones = aclCreateIntArray((int64_t[]){1, 1}, 2), *zeros = aclCreateIntArray((int64_t[]){0, 0}, 2);
+    aclTensor *a = tensor(), *b = tensor(), *out = tensor();
+    RUN(aclnnMatmul, a, b, out, 0)
+    RUN(aclnnAdd, a, b, aclCreateScalar(&two, ACL_FLOAT), out)
+    RUN(aclnnSoftmax, a, 1, out)
+    RUN(aclnnLayerNorm, a, aclCreateIntArray((int64_t[]){3}, 1), NULL, NULL, 1e-5, out, NULL, NULL)
+    RUN(aclnnConvolution, a, b, NULL, ones, ones, ones, false, zeros, 1, out, 0)
+    return aclrtSynchronizeStream(NULL);
+}
+"""
+FUSED = """
+import torch, torch_npu
+q, k, v = (torch.randn(2, 70, 32).half().npu().requires_grad_() for _ in "qkv")
+hidden = torch.ones(70, 70).triu(1).bool().npu()
+out = torch_npu.npu_fusion_attention(q, k, v, 2, "BSH", atten_mask=hidden, scale=0.25)[0]
+torch_npu.npu_rms_norm(out, torch.rand(32).half().npu().requires_grad_())[0].backward(q.detach())
+torch.npu.synchronize()
+"""
+
+
+def compare_all(condition, tolerance):
+    """Compare the models of the tasks of t.db that meet a condition, and return how many they are."""
+    trace = Trace(Path("t.db"))
+    found = list(trace.rows(f"SELECT id FROM tasks WHERE kind = 'kernel' AND {condition}"))
+    for (task_id,) in found:
+        compare(trace, trace.task(task_id), tolerance)
+    return len(found)
+
+
+def test_aclnn_operators_open(toolkit):
+    npudbg("run", "-o", "t.db", toolkit.build("opened.c", ACLNN))
+    assert compare_all("op_type LIKE 'aclnn%'", 1e-4) == 5
+
+
+def test_fused_operators_open_in_both_directions():
+    Path("fused.py").write_text(FUSED)
+    npudbg("run", "-o", "t.db", "fused.py")
+    assert compare_all("op_type LIKE 'npu::%'", 5e-3) == 4

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -247,10 +248,10 @@ class Run:
         """Run on until this many instructions of the kernel's order have taken effect. Raises any fault on the way."""
         kernel = self.kernel
         certain = kernel.certain_fault
-        limit = kernel.place_in_order(certain.details["instruction"]) if certain else place
+        limit = kernel.place_in_order(cast(int, certain.details["instruction"])) if certain else place
         order = kernel.order[self._done : min(place, limit)]
         blocks = self.program.code[order, BLOCK]
-        cuts = [] if kernel.has_meetings else np.flatnonzero(blocks[1:] != blocks[:-1]) + 1
+        cuts = np.flatnonzero((blocks[1:] != blocks[:-1]) & (not kernel.has_meetings)) + 1
         with np.errstate(all="ignore"):
             for part in np.split(order, cuts) if len(order) else ():
                 self.enter(kernel.block_of(part[0]))

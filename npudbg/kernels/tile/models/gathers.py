@@ -63,10 +63,10 @@ def _max_pool(given: Given) -> list[Stage]:
         core = Core(_TILE_ELEMENTS, _TILE_ELEMENTS)
         for planes, *box in map(boxes.box, pieces):
             target = out[planes, *box]
-            best = core.compute("fill", shaped(core.tile("best", 1, 2, x.dtype), *target.shape), -inf)
+            best = core.compute("fill", shaped(core.tile("best", 1, 2, dtype=x.dtype), *target.shape), -inf)
             for place in product(*map(range, sizes)):
                 if pair := window.pairs(place, box, [slice(0, size) for size in x.shape[1:]]):
-                    seen = core.compute("fill", shaped(core.tile("seen", 1, 2, x.dtype), *target.shape), -inf)
+                    seen = core.compute("fill", shaped(core.tile("seen", 1, 2, dtype=x.dtype), *target.shape), -inf)
                     within = (
                         slice(one.start - edge.start, one.stop - edge.start)
                         for one, edge in zip(pair[0], box, strict=True)

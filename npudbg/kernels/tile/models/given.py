@@ -6,6 +6,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from npudbg.chips.chip import Chip
+from npudbg.chips.workload import WORKSPACE
 from npudbg.kernels.operator import Problem
 from npudbg.kernels.pytorch.calls import Argument, Call, Number, Numbers, TensorArgument
 from npudbg.kernels.tile.tracer import Tensor
@@ -88,7 +89,8 @@ class Given:
         require(definition)
         assert definition
         self._arguments = dict(vars(definition.call_of(self.problem, self._inputs)))
-        given = iter(self._all_outputs)
+        pairs = zip(self.problem.outputs, self._all_outputs, strict=True)
+        given = (tensor for spec, tensor in pairs if spec.format != WORKSPACE)
         written = [one for one in definition.parameters if one.is_written]
         results = [
             (one, None if one.name in self.problem.attrs.get(OMITTED, ()) else next(given, None)) for one in written

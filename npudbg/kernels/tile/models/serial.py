@@ -25,23 +25,24 @@ class Core:
         current().emit(op, pipe, target.view, tuple(map(source_of, sources)), mode=LOOSE_TARGET)
         return target
 
-    def tile(self, name: str, rows: int, columns: int, dtype: str = "float32", space: str = "ub") -> Tensor:
+    def tile(self, name: str, *shape: int, dtype: str = "float32", space: str = "ub") -> Tensor:
+        columns = shape[1]
         key = name, dtype, columns == 1
         if key not in self._tiles:
             own_name = current().name_here(name, space)
             self._tiles[key] = current().allocate(
                 own_name, space, dtype, (self._side if columns == 1 and space == "ub" else self._room,)
             )
-        return shaped(self._tiles[key], rows, columns)
+        return shaped(self._tiles[key], *shape)
 
     def compute(self, op: str, target: Tensor, *sources: Any) -> Tensor:
         return self.emit(op, VECTOR, target, *sources)
 
     def load(self, name: str, source: Tensor) -> Tensor:
-        return self.emit("copy", MTE2, self.tile(name, len(source), source.shape[1], source.dtype), source)
+        return self.emit("copy", MTE2, self.tile(name, *source.shape, dtype=source.dtype), source)
 
     def store(self, target: Tensor, source: Tensor) -> None:
-        result = self.compute("cast", self.tile("result", len(source), source.shape[1], target.dtype), source)
+        result = self.compute("cast", self.tile("result", *source.shape, dtype=target.dtype), source)
         self.emit("copy", MTE3, target, result.broadcast_to(target.shape))
 
     def product(self, name: str, left: Tensor, right: Tensor) -> Tensor:
@@ -50,13 +51,13 @@ class Core:
             self.emit(
                 "copy",
                 MTE2 if one.space == "gm" else MTE3,
-                self.tile(side, one.shape[0], one.shape[1], one.dtype, "l1"),
+                self.tile(side, *one.shape, dtype=one.dtype, space="l1"),
                 one,
             )
             for side, one in (("a1", left), ("b1", right))
         ]
         a, b = (
-            self.emit("copy", MTE1, self.tile(side, one.shape[0], one.shape[1], one.dtype, space), one)
+            self.emit("copy", MTE1, self.tile(side, *one.shape, dtype=one.dtype, space=space), one)
             for side, space, one in zip(("a2", "b2"), ("l0a", "l0b"), staged, strict=True)
         )
         sums = self.emit("matmul", CUBE, self.tile("sums", len(a), b.shape[1], space="l0c"), a, b)
