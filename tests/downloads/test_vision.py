@@ -23,6 +23,11 @@ def as_jpegs(*names):
     return [f"{name}.jpg" for name in names]
 
 
+def with_even_sides(image):
+    """Repeat the last row or column of an odd side, as the decoder does. NV12 has no odd sides."""
+    return Image.fromarray(np.pad(image, ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge"))
+
+
 def run(program, *arguments):
     """Run an example, check that it has no finding and replays, and return the words of each line that it printed."""
     done = npudbg("run", "--chip", CHIP, "--force", "-o", "t.db", EXAMPLES / program, *arguments)
@@ -42,7 +47,7 @@ def test_the_classifier_gives_the_answers_of_pillow_with_onnxruntime(classifier)
     model, session = classifier
     files = as_jpegs("chelsea", "coffee", "rocket", "motorcycle_left", "astronaut", "camera", "coins")
     for (_, *classes), file in zip(run("classify.py", model, *files), files, strict=True):
-        scores = infer(session, stretched(Image.open(file), (224, 224)))[0][0]
+        scores = infer(session, stretched(with_even_sides(Image.open(file)), (224, 224)))[0][0]
         expected = scores.argsort()[::-1][:5].tolist()
         print(file, classes, expected, f"lead {scores[expected[0]] - scores[expected[1]]:.2f}")
         assert scores.max() - scores[int(classes[0])] < NEAR_TIE
