@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from textual.message import Message
 
@@ -19,6 +20,14 @@ class Go(Message):
     """If given, show the Memory tab at this time instead."""
     time_ns: int | None = None
     """The time to move the cursor to, where there is no task."""
+
+
+@dataclass
+class OpenTrace(Message):
+    """Show another trace in a screen of its own, after these commands. Escape leads back."""
+
+    path: Path
+    lines: list[str]
 
 
 @dataclass

@@ -85,3 +85,18 @@ def timeline_with_waits(member, waits_us, transfers_us=()):
             args = {"src rank": member, "dst rank": peer, "size(Byte)": 20_000_000, "link type": "HCCS"}
             events.append(start | {"name": name, "tid": 1 + peer, "dur": time_us, "args": args})
     return json.dumps(events)
+
+
+def write_op_folder(folder):
+    Path(folder).mkdir(parents=True)
+    Path(folder, "OpBasicInfo.csv").write_text(
+        "Op Name,Op Type,Task Duration(us),Block Dim,Mix Block Dim,Device Id,Pid,\nscale,mix,120.5,2,4,1,42,\n"
+    )
+    Path(folder, "PipeUtilization.csv").write_text(
+        "block_id,sub_block_id,aic_time(us),aic_mac_ratio,aiv_time(us),aiv_scalar_ratio,\n"
+        "0,cube0,10,0.1,NA,NA,\n0,vector0,NA,NA,120,0.9,\n1,cube0,10,0.1,NA,NA,\n1,vector0,NA,NA,40,0.7,\n"
+    )
+    Path(folder, "L2Cache.csv").write_text(
+        "block_id,sub_block_id,aiv_total_hit_rate(%),\n0,vector0,55,\n1,vector0,NA,\n"
+    )
+    return folder

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from corpus import imported, rows
+from formats.job_profiles import write_op_folder
 from support import npudbg
 
 from npudbg.analysis.memory.report import report
@@ -60,21 +61,6 @@ def test_memscope_counts_no_byte_twice(name):
     assert held(result["holders_at_end"]) == [("a.py:3", 2)]
     peaks = {(pool["device"], pool["name"]): pool["peak_allocated_bytes"] // MIB for pool in result["pools"]}
     assert peaks == {(1, "HAL"): 20, (1, "PTA"): 6, (None, "pinned"): 1}
-
-
-def write_op_folder(folder):
-    Path(folder).mkdir(parents=True)
-    Path(folder, "OpBasicInfo.csv").write_text(
-        "Op Name,Op Type,Task Duration(us),Block Dim,Mix Block Dim,Device Id,Pid,\nscale,mix,120.5,2,4,1,42,\n"
-    )
-    Path(folder, "PipeUtilization.csv").write_text(
-        "block_id,sub_block_id,aic_time(us),aic_mac_ratio,aiv_time(us),aiv_scalar_ratio,\n"
-        "0,cube0,10,0.1,NA,NA,\n0,vector0,NA,NA,120,0.9,\n1,cube0,10,0.1,NA,NA,\n1,vector0,NA,NA,40,0.7,\n"
-    )
-    Path(folder, "L2Cache.csv").write_text(
-        "block_id,sub_block_id,aiv_total_hit_rate(%),\n0,vector0,55,\n1,vector0,NA,\n"
-    )
-    return folder
 
 
 def test_msprof_op_gives_the_bound_and_the_imbalance_of_blocks_on_one_kind_of_core():

@@ -5,6 +5,7 @@ from textual.dom import DOMNode
 
 from npudbg.debugger.commands import COMMANDS
 from npudbg.tui.keys import key_names
+from npudbg.tui.views.blocks import BlocksView
 from npudbg.tui.views.compare import CompareView
 from npudbg.tui.views.crashes import CrashesView
 from npudbg.tui.views.findings import FindingsView
@@ -17,6 +18,7 @@ from npudbg.tui.views.tensor import TensorView
 from npudbg.tui.views.values import ValuesView
 from npudbg.tui.widgets.bars import Prompt
 from npudbg.tui.widgets.flame import Flame
+from npudbg.tui.widgets.heat_map import HeatMap
 from npudbg.tui.widgets.lines import STATE_MARKS, Line, line
 from npudbg.tui.widgets.memory_map import MemoryMap
 from npudbg.tui.widgets.pane import ListPane
@@ -29,6 +31,8 @@ from npudbg.tui.widgets.timeline import Timeline
 
 _OWNERS: dict[str, list[type[DOMNode]]] = {
     "Streams": [StreamsView],
+    "Ranks": [HeatMap],
+    "Blocks": [BlocksView],
     "Timeline": [Timeline],
     "Source": [Source],
     "Memory": [MemoryView, MemoryMap],

@@ -17,7 +17,8 @@ from npudbg.debugger.language import Debugger, Reply
 from npudbg.errors import Cancelled, NpudbgError
 from npudbg.text import plain_lines
 from npudbg.trace import progress
-from npudbg.tui.messages import Ask, Execute, Go, Light, Tell
+from npudbg.trace.reader import Trace
+from npudbg.tui.messages import Ask, Execute, Go, Light, OpenTrace, Tell
 from npudbg.tui.screens import trace_keys
 from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.screens.settling import SettlingScreen
@@ -113,9 +114,17 @@ class TraceScreen(SettlingScreen):
         trace = self.scene.trace
         kinds = set(trace.meta.get("imported", "").split())
         has_tasks = trace.extent[0] > 0
-        if trace.is_imported and (trace.error_count() or kinds == {"log"}) and "snapshot" not in kinds:
+        if (
+            trace.is_imported
+            and (trace.error_count() or kinds <= {"log", "flight_recorder"})
+            and "snapshot" not in kinds
+        ):
             await self.action_tab("crashes")
-        elif not has_tasks and kinds & {"snapshot", "operator_memory", "memory_record"}:
+        elif trace.is_folded or kinds & {"cluster_step_trace_time", "cluster_communication"}:
+            await self.action_tab("ranks")
+        elif "op_blocks" in kinds:
+            await self.action_tab("blocks")
+        elif not has_tasks and kinds & {"snapshot", "operator_memory", "memory_record", "memscope", "memscope_table"}:
             await self.action_tab("memory")
         elif not has_tasks and kinds & {"op_statistic", "step_trace_time"}:
             await self.action_tab("profile")
@@ -238,6 +247,10 @@ class TraceScreen(SettlingScreen):
 
     def action_execute(self, text: str) -> None:
         word = text.partition(" ")[0]
+        if word == "into" and trace_keys.has_blocks(self.scene):
+            self._visits.append(Visit(str(self.view.id)))
+            self.run_worker(self.action_tab("blocks"))
+            return
         shows_time_itself = word == "goto" and self.view.id in ("memory", "topology")
         jumps = word in _COMMANDS_THAT_JUMP and not shows_time_itself
         self._run(lambda debugger: _commands().execute(debugger, text), text, jumps)
@@ -251,6 +264,10 @@ class TraceScreen(SettlingScreen):
 
     def on_execute(self, message: Execute) -> None:
         self.action_execute(message.line)
+
+    def on_open_trace(self, message: OpenTrace) -> None:
+        debugger = Debugger(Trace(message.path), interactive=True)
+        self.app.push_screen(TraceScreen(debugger, message.lines, can_leave=True))
 
     def on_tell(self, message: Tell) -> None:
         self.tell(message.text, message.is_error)

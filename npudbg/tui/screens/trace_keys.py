@@ -28,6 +28,7 @@ BINDINGS: list[BindingType] = [
     key("6", "tab('sql')", "Run SQL"),
     key("7", "tab('topology')", "Show the devices, their links and the collectives"),
     key("8", "tab('compare')", "Show the comparison that :compare PATH has opened"),
+    key("9", "tab('ranks')", "Show the ranks by steps, and who waits for whom"),
     key("z", "zoom_pane", "Fill the screen with the focused pane, or undo that"),
     key("y", "copy", "Copy what the pane shows"),
     key("escape", "back", "Cancel what is running, or go back"),
@@ -36,6 +37,11 @@ BINDINGS: list[BindingType] = [
 ]
 CURSOR_LABELS = ("step", "continue", "inspect", "origin", "into", "find")
 """The footer's labels for the keys that move the cursor or ask about it."""
+
+
+def has_blocks(scene: Scene) -> bool:
+    """Return whether the trace has kernels that `msprof op` measured block by block."""
+    return "op_blocks" in scene.trace.meta.get("imported", "").split()
 
 
 def _can_run(scene: Scene, command: object, is_moving: bool) -> bool:
@@ -47,7 +53,7 @@ def _can_run(scene: Scene, command: object, is_moving: bool) -> bool:
         has_stops = trace.error_count() or scene.findings or scene.breakpoints
         return bool(is_live or has_stops or not trace.is_imported)
     if command in ("origin", "into") and trace.is_imported:
-        return False
+        return command == "into" and has_blocks(scene)
     if command == "print" and trace.is_imported and "dump" not in trace.meta["imported"]:
         return False
     if command not in ("print", "origin", "into") or is_moving:

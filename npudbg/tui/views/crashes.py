@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
+from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import dump_text, dumps, findings
@@ -21,7 +22,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Go, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
-from npudbg.tui.widgets.lines import Line, Span, line, wrapped
+from npudbg.tui.widgets.lines import Line, Span, line, tree_line, wrapped
 from npudbg.tui.widgets.pane import PickList, TextPane
 
 _MOST_LISTED = 500
@@ -54,9 +55,20 @@ def _dump_lines(trace: Trace, dump: dumps.Dump, width: int) -> list[Line]:
     ]
     lines = [part for one in brief for part in wrapped(one, width, _LABEL_WIDTH)]
     for title, entries in dump_text.outline(dump):
-        if [entry.text for entry in entries] != [next_step(dump)]:
+        if title == dump_text.WAITS_TITLE:
+            lines += [Line(), line(title, "muted strong"), *(tree_line(f"  {entry.text}") for entry in entries)]
+        elif title != dump_text.LOG_TITLE and [entry.text for entry in entries] != [next_step(dump)]:
             lines += [Line(), line(title, "muted strong")]
             lines += [_entry_line(entry, ("  ", "")) for entry in entries]
+    return lines
+
+
+def _log_lines(dump: dumps.Dump) -> list[Line]:
+    """Return the log's lines, with the words that give the cause marked."""
+    lines = []
+    for one in dump.get("log_lines", ()):
+        before, cause, after = one["text"].partition(dump["error_text"] or dump["cause"] or "\n")
+        lines.append(Line([(f"{one['line']} ", "accent"), (before, ""), (cause, "fail strong"), (after, "")]))
     return lines
 
 
@@ -74,6 +86,8 @@ class CrashesView(View):
         super().__init__(session, "crashes")
         self.faults = PickList("Faults", wrap=False)
         self.details = TextPane("Crash dump", id="dump")
+        self.log_lines = TextPane(dump_text.LOG_TITLE, id="log")
+        self.log_lines.display = False
         self.errors: list[Error] = []
         self.dump: dumps.Dump | None = None
         self._causes: dict[int, int] = {}
@@ -82,7 +96,7 @@ class CrashesView(View):
 
     def compose(self) -> ComposeResult:
         yield self.faults
-        yield self.details
+        yield Container(self.details, self.log_lines, id="fault")
 
     def first_focus(self) -> Widget:
         return self.details
@@ -132,12 +146,17 @@ class CrashesView(View):
         title = f"{error.code or ''} {self.dump['meaning']} · {dump_text.role_text(error.id, self.dump['caused_by'])}"
         has_targets = error.task_id or error.time_ns is not None
         self.details.set_titles(title.strip(), "enter goes to a task or a line" if has_targets else "")
+        self.log_lines.display = bool(self.dump.get("log_lines"))
+        self.log_lines.set_titles(dump_text.LOG_TITLE, self.dump.get("file", ""))
+        self.log_lines.set_lines(_log_lines(self.dump), to_top=True)
         self.on_resize()
         self.details.highlight(0)
 
     def on_resize(self) -> None:
         if self.dump:
-            self.details.set_lines(_dump_lines(self.session.trace, self.dump, self.size.width - 5))
+            is_beside = self.log_lines.display and self.screen.has_class("-wide")
+            width = self.size.width // 2 if is_beside else self.size.width
+            self.details.set_lines(_dump_lines(self.session.trace, self.dump, width - 5))
 
     def _row(self, error: Error) -> Line:
         code = (f"{error.code} " if error.code else "", "muted" if error.id in self._causes else "fail")

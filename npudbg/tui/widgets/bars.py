@@ -22,10 +22,10 @@ from npudbg.tui.widgets.lines import Line, Span, cut, width_of
 from npudbg.tui.widgets.pane import Pane
 
 TABS = {"streams": "1", "memory": "2", "crashes": "3", "findings": "4", "profile": "5", "sql": "6"}
-TABS |= {"topology": "7", "compare": "8"}
+TABS |= {"topology": "7", "compare": "8", "ranks": "9"}
 """Each numbered tab, with its key."""
 _SHORT_NAMES = {"memory": "Mem", "crashes": "Crash", "findings": "Find", "profile": "Prof", "topology": "Topo"}
-_SHORT_NAMES |= {"compare": "Cmp"}
+_SHORT_NAMES |= {"compare": "Cmp", "ranks": "Rank"}
 _WIDTH_FOR_LONG_NAMES = 110
 _LAST_LABELS = ("command", "back", "help", "quit")
 _MOST_COMPLETIONS_SHOWN = 40
@@ -81,7 +81,8 @@ class TitleBar(Bar):
             notes.append((" · working, esc stops", "warn"))
         if scene.filter_text:
             notes.append((f" · /{scene.filter_text}", "accent"))
-        is_listed = {"topology": len(trace.devices) > 1, "compare": has_comparison}
+        has_ranks = len(trace.devices) > 1 or trace.is_folded or "cluster_" in trace.meta.get("imported", "")
+        is_listed = {"topology": has_ranks, "compare": has_comparison, "ranks": has_ranks}
         names = [name for name in TABS if is_listed.get(name, True) or name == current]
         badges = {"crashes": trace.error_count(), "findings": len(scene.findings)}
         tabs = tuple((name, badges.get(name, 0)) for name in dict.fromkeys([*names, current]))
@@ -96,7 +97,7 @@ class TitleBar(Bar):
 
     def _tab(self, name: str, count: int) -> list[Span]:
         number = f" {TABS[name]} " if name in TABS else " "
-        text = "SQL" if name == "sql" else name.title()
+        text = {"sql": "SQL", "blocks": "Kernel"}.get(name, name.title())
         badge = f"•{count}" if count else ""
         if name == self._title.current:
             return [(f"{number}{text}{badge} ", "accent bar strong")]

@@ -51,6 +51,12 @@ def line(text: str, ink: str = "", target: Message | None = None) -> Line:
     return Line([(text, ink)], target=target)
 
 
+def tree_line(text: str) -> Line:
+    """Return a line of a tree of waits, whose roots stand out from its branches."""
+    words = text.lstrip("│├└─ ")
+    return Line([(text.removesuffix(words), "muted"), (words, "fail strong" if words.startswith(("✖", "↻")) else "")])
+
+
 def dotted(*parts: str | None) -> str:
     """Join the parts of a title, leaving out those that are empty."""
     return " · ".join(part for part in parts if part)

@@ -135,16 +135,14 @@ class Collectives(PickList):
         wait = duration(one.wait_ns) if len(one.parts) > 1 or one.absent else ""
         bandwidth = "" if one.bus_gbps is None else f"{one.bus_gbps:.1f}"
         last = "" if one.straggler is None else f"d{one.straggler}"
-        name = [(one.name, "")]
         if one.absent:
             last = "?" if one.absent[0].rank is None else f"r{one.absent[0].rank}"
-            name.append((f"  last: {one.absent[0]} (not profiled)", "accent"))
         right = [
             (f"{duration(longest_ns):>10}", ""),
             (f"{wait:>10}", "warn" if 10 * one.wait_ns > longest_ns else ""),
             (f"{bandwidth:>9}{last:>5}", ""),
         ]
-        return Line(name, right, Go(None, time_ns=one.end_ns))
+        return Line([(one.name, "")], right, Go(None, time_ns=one.end_ns))
 
 
 def rank_lines(one: Aligned, width: int) -> Iterator[Line]:
