@@ -1,5 +1,7 @@
 """The span of a run, and the chip that it ran on."""
 
+from functools import cache
+
 from npudbg.chips.catalog import chip_names, load_chip
 from npudbg.chips.chip import Chip
 from npudbg.trace.queries import totals
@@ -30,6 +32,11 @@ def chip_of(trace: Trace) -> Chip | None:
     return load_chip(name) if name in chip_names() else None
 
 
+@cache
+def _built_in_chips() -> list[Chip]:
+    return [load_chip(name) for name in chip_names()]
+
+
 def likely_chip(trace: Trace) -> Chip | None:
     """Return a built-in chip with the clock and the cube cores that the longest cube kernel's counters imply."""
     task = totals.longest_cube_kernel(trace)
@@ -43,7 +50,7 @@ def likely_chip(trace: Trace) -> Chip | None:
         return None
     clock_mhz = cycles / time_us / trace.plan_of(task).units
     cores = round(100_000 * cycles / (clock_mhz * utilization_percent * task.duration_ns))
-    for chip in map(load_chip, chip_names()):
+    for chip in _built_in_chips():
         if chip.cores.cube == cores and abs(chip.cores.clock_mhz - clock_mhz) < _CLOCK_TOLERANCE_MHZ:
             return chip
     return None

@@ -12,13 +12,14 @@ import from_c
 import inside_kernels
 import jobs_of_ranks
 import processes
+import real_jobs
 import scale
 import training
 
 USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
 USUAL += " into ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
-USUAL += " frames"
-MODULES = (inside_kernels, scale, features, frames, from_c, training, jobs_of_ranks, processes)
+USUAL += " frames many_ranks large_log"
+MODULES = (inside_kernels, scale, features, frames, from_c, training, jobs_of_ranks, processes, real_jobs)
 
 with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[1:] or USUAL.split():
