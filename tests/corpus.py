@@ -9,7 +9,7 @@ import pytest
 from support import NO_CORPUS, ROOT
 
 from npudbg.formats.inputs import find_sources
-from npudbg.loading.folding import import_job
+from npudbg.loading.importing import import_job
 from npudbg.spreading import Workers
 from npudbg.trace.reader import Trace
 

@@ -31,7 +31,7 @@ def command(
     worker_count: int | None,
 ) -> None:
     """Convert profiles, memory snapshots, logs and dumps into one trace."""
-    from npudbg.loading.folding import import_job
+    from npudbg.loading.importing import import_job
 
     with workers_at(cluster, worker_count) as workers, importing(paths, workers) as (sources, title, progress):
         output = output or free_name(title.partition(".")[0] or "import")

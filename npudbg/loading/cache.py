@@ -163,7 +163,7 @@ def cached_trace(
             path = _keep_trace(trace, work / "kept", as_unpacked)
             _evict(folder, as_unpacked)
             return path
-        from npudbg.loading.folding import import_job
+        from npudbg.loading.importing import import_job
 
         import_job(sources, as_import, title, progress, workers, all_tasks)
     _mark_as_used(as_import)

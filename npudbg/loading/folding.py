@@ -3,7 +3,6 @@
 The merged trace has every rank's summary and collectives, and none of its tasks. Those are imported when it is opened.
 """
 
-import os
 import tempfile
 from bisect import bisect_right
 from dataclasses import replace
@@ -16,23 +15,18 @@ from npudbg.analysis.profile.schedule import Schedule
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.profile.steps import Steps
 from npudbg.analysis.profile.summaries import Details
-from npudbg.errors import NpudbgError
-from npudbg.formats.archives import unpacked
 from npudbg.formats.builder import Builder
-from npudbg.formats.convert import convert_runs, importing, runs_to_read, skipped_text
+from npudbg.formats.convert import convert_runs, importing, skipped_text
 from npudbg.formats.files import Progress, Refusal, Source
 from npudbg.formats.run_info import read_info
 from npudbg.formats.runs import FAULT_KINDS, Run
-from npudbg.formats.workspace import workspace
-from npudbg.spreading import Cluster, Workers
+from npudbg.spreading import Workers
 from npudbg.trace.importing.folded import FoldedRows, folded_rows
 from npudbg.trace.queries import imports
 from npudbg.trace.queries.links import ranks_by_device
 from npudbg.trace.queries.totals import peak_memory
 from npudbg.trace.reader import Trace
 
-MOST_RANKS_WITH_TASKS = 16
-"""A job of up to this many ranks, which is the most that one server has, is imported with all its tasks."""
 _MOST_STEPS_WITH_DETAILS = 32
 _SHARED_FACTS = ("source", "cann_version", "torch_npu_version", "platform_version", "profiler_level", "profiler_schema")
 
@@ -126,9 +120,10 @@ def _merge(builder: Builder, run: Run, folded: FoldedRank) -> None:
         builder.note_on_folder(run, "warning", "its files have no work on a device")
 
 
-def _fold(
+def fold(
     sources: list[Source], runs: list[Run], folder: Path, title: str, progress: Progress, workers: Workers
 ) -> Path:
+    """Import a job into the working folder, with the summaries of its ranks in place of their tasks."""
     ranks = [
         Run([one for one in run.sources if one.kind not in FAULT_KINDS], run.rank) for run in runs if run.has_times
     ]
@@ -152,20 +147,3 @@ def _fold(
         job.read(rest)
         job.write(title)
     return job.path
-
-
-def import_job(
-    sources: list[Source], target: Path, title: str, progress: Progress, workers: Workers, all_tasks: bool = False
-) -> int:
-    """Import the sources, and return how many files were read. The trace appears under its name only when whole."""
-    with workspace(target) as folder:
-        sources = unpacked(sources, folder, progress)
-        runs = runs_to_read(sources)
-        if all_tasks or sum(run.has_times for run in runs) <= MOST_RANKS_WITH_TASKS:
-            path = convert_runs(sources, runs, folder, title, progress)
-        elif isinstance(workers, Cluster) and any(source.archive for source in sources):
-            raise NpudbgError("A cluster's workers cannot read inside an archive. Unpack it where they all see it.")
-        else:
-            path = _fold(sources, runs, folder, title, progress, workers)
-        os.replace(path, target)
-    return sum(len(run.sources) for run in runs)

@@ -10,7 +10,7 @@ from support import npudbg, refused, sql
 
 from npudbg.analysis.profile import report
 from npudbg.formats.inputs import find_sources
-from npudbg.loading.folding import import_job
+from npudbg.loading.importing import import_job
 from npudbg.spreading import Workers
 from npudbg.trace.reader import Trace
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from textual import events
 from textual.binding import BindingType
 from textual.message import Message
+from textual.strip import Strip
 
 from npudbg.analysis.profile.heat import MEASURES, Heat
 from npudbg.analysis.profile.report import SPLIT_NAMES
@@ -94,7 +95,6 @@ class HeatMap(ListPane):
         self.set_count(len(self._devices))
         if picked and picked[0] in self._devices:
             self.highlight(self._devices.index(picked[0]))
-        self.on_resize()
 
     @property
     def picked(self) -> tuple[int, int | None] | None:
@@ -118,7 +118,7 @@ class HeatMap(ListPane):
             room // max(count, 1), _WIDEST_CELL
         )
 
-    def on_resize(self) -> None:
+    def _header(self) -> Line:
         cells, width = self._cells()
         names = ""
         for at, places in enumerate(cells):
@@ -126,10 +126,10 @@ class HeatMap(ListPane):
             name = "all" if step is None else f"step {step}" if width >= _WIDTH_FOR_FIGURES else str(step)
             if len(names) <= at * width and at * width + len(name) <= len(cells) * width:
                 names = f"{names.ljust(at * width)}{name} "
-        self.header = Line(
-            [(f"{'rank':>{_LABEL_WIDTH - 1}} {names}", "muted")], [(f"{'vs usual':>{_TOTAL_WIDTH}}", "muted")]
-        )
-        self.refresh()
+        return Line([(f"{'rank':>{_LABEL_WIDTH - 1}} {names}", "muted")], [(f"{'vs usual':>{_TOTAL_WIDTH}}", "muted")])
+
+    def render_line(self, y: int) -> Strip:
+        return super().render_line(y) if y else self.draw(self._header())
 
     def _cell(self, device: int, places: range, width: int, is_picked: bool) -> list[Span]:
         step = max((self._steps[at] for at in places), key=lambda step: self._excess(device, step))
