@@ -43,7 +43,8 @@ struct flag {
     int64_t first, last, surplus;
 };
 
-/* The serial number of the latest read and write of some bytes, by each pipe that the scalar unit may have to wait for. */
+/* The serial number of the latest read and write of some bytes, by each pipe that the scalar unit may have to wait for.
+ */
 struct track {
     int64_t latest[2][3];
 };

@@ -48,7 +48,10 @@ static struct meeting {
 static int open_count;
 
 static int64_t lanes(void) {
-    return !listing->is_split ? 1 : listing->kind == NPUDBG_CORES_MIX_1_2 ? 3 : listing->kind == NPUDBG_CORES_MIX_1_1 ? 2 : 1;
+    return !listing->is_split                      ? 1
+           : listing->kind == NPUDBG_CORES_MIX_1_2 ? 3
+           : listing->kind == NPUDBG_CORES_MIX_1_1 ? 2
+                                                   : 1;
 }
 
 bool npudbg_is_in_kernel(void) {
@@ -58,7 +61,8 @@ bool npudbg_is_in_kernel(void) {
 
 npudbg_core *npudbg_this_core(void) {
     if (npudbg_is_in_kernel()) return core->registers;
-    fputs("npudbg: host code calls a function of Ascend C that only a kernel may. Launch the kernel with <<<>>>.\n", stderr);
+    fputs("npudbg: host code calls a function of Ascend C that only a kernel may. Launch the kernel with <<<>>>.\n",
+          stderr);
     abort();
 }
 
@@ -151,7 +155,8 @@ static void deliver(int64_t site, int64_t meeting, int reach, int flag) {
     for (int at = 0; at < core_count; at++) {
         if (!cores[at]->block.is_live || !is_invited(cores[at], reach)) continue;
         __typeof__(core->block.inbox[0]) *inbox = &cores[at]->block.inbox[flag];
-        if (inbox->count == FLAG_NUMBERS - 1) stop_kernel(site, LISTING_MISUSE, "sets flag %d over 15 times with no wait", flag);
+        if (inbox->count == FLAG_NUMBERS - 1)
+            stop_kernel(site, LISTING_MISUSE, "sets flag %d over 15 times with no wait", flag);
         inbox->meetings[(inbox->first + inbox->count++) % FLAG_NUMBERS] = meeting;
     }
 }
@@ -160,20 +165,25 @@ static void deliver(int64_t site, int64_t meeting, int reach, int flag) {
 void npudbg_arrive(const npudbg_site *place, int pipe, int reach, int flag, int64_t count) {
     int64_t site = site_of(place), lane = core->block.number % lanes(), of_kind = lane ? lanes() - 1 : 1;
     if (flag < 0 || flag >= MEETING_FLAGS) stop_kernel(site, LISTING_MISUSE, "is given the flag %d", flag);
-    if (count <= 0) count = reach == EVERY_CORE ? listing->blocks * lanes() : reach == ALL_OF_A_KIND ? listing->blocks * of_kind : of_kind;
+    if (count <= 0)
+        count = reach == EVERY_CORE      ? listing->blocks * lanes()
+                : reach == ALL_OF_A_KIND ? listing->blocks * of_kind
+                                         : of_kind;
     int64_t group = reach == ALL_OF_A_KIND || reach == EVERY_CORE ? 0 : core->block.number / lanes();
     int64_t key = ((group * 4 + reach) * 2 + (lane && reach != EVERY_CORE)) * MEETING_FLAGS + flag;
     int64_t round = core->block.inbox[flag].arrivals++;
     struct meeting *meeting = meetings;
     while (meeting < meetings + open_count && (meeting->key != key || meeting->round != round)) meeting++;
-    if (meeting == meetings + sizeof meetings / sizeof *meetings) stop_kernel(site, LISTING_MISUSE, "sets flags that nothing waits for");
+    if (meeting == meetings + sizeof meetings / sizeof *meetings)
+        stop_kernel(site, LISTING_MISUSE, "sets flags that nothing waits for");
     if (meeting == meetings + open_count) meetings[open_count++] = (struct meeting){key, round, meeting_count++, 0};
     int64_t number = add_mark(site, NPUDBG_OP_ARRIVE, pipe, 0), met = meeting->number;
     if (number >= 0) row_at(number)[COLUMN_PARTNER] = met;
     bool is_whole = ++meeting->arrivals == count;
     if (is_whole) *meeting = meetings[--open_count];
     if (is_whole) deliver(site, met, reach, flag);
-    if (reach == OTHERS_OF_A_GROUP) give_way_to_blocks(); /* So that the others take their flags before too many wait. */
+    if (reach == OTHERS_OF_A_GROUP)
+        give_way_to_blocks(); /* So that the others take their flags before too many wait. */
 }
 
 void npudbg_meet(const npudbg_site *place, int flag) {
@@ -220,7 +230,8 @@ static struct core *new_core(int number) {
 
 static void start_block(struct core *fresh, int64_t number) {
     int64_t lane = number % lanes();
-    bool is_cube = lanes() > 1 ? lane == 0 : listing->kind == NPUDBG_CORES_CUBE || listing->kind == NPUDBG_CORES_UNNAMED_CUBE;
+    bool is_cube =
+        lanes() > 1 ? lane == 0 : listing->kind == NPUDBG_CORES_CUBE || listing->kind == NPUDBG_CORES_UNNAMED_CUBE;
     memset(&fresh->block, 0, sizeof fresh->block);
     fresh->block.is_live = true;
     fresh->block.number = number;
@@ -229,9 +240,15 @@ static void start_block(struct core *fresh, int64_t number) {
     last_effort = steps + effort + listing->most_effort;
     for (int kind = 0; kind < 3; kind++) fresh->block.synced[kind] = serial_base + listing->count - 1;
     *fresh->registers = (npudbg_core){
-        .block = number / lanes(), .blocks = listing->blocks, .lane = lane ? lane - 1 : 0, .lanes = lane ? lanes() - 1 : 1,
-        .tiling_key = listing->tiling_key, .mask = {-1, -1}, .nd_count = 1,
-        .is_cube = is_cube || !listing->is_split, .is_vector = !is_cube || !listing->is_split,
+        .block = number / lanes(),
+        .blocks = listing->blocks,
+        .lane = lane ? lane - 1 : 0,
+        .lanes = lane ? lanes() - 1 : 1,
+        .tiling_key = listing->tiling_key,
+        .mask = {-1, -1},
+        .nd_count = 1,
+        .is_cube = is_cube || !listing->is_split,
+        .is_vector = !is_cube || !listing->is_split,
     };
     for (int space = 0; space < NPUDBG_SPACE_GM; space++)
         if (space == NPUDBG_SPACE_UB ? fresh->registers->is_vector : fresh->registers->is_cube)
@@ -245,8 +262,10 @@ static void start_block(struct core *fresh, int64_t number) {
 /* Start the next block of the launch on cores that are free: one core, or a cube core with its vector cores. */
 static bool start_group(void) {
     int64_t groups = lanes() == 1 && listing->kind != NPUDBG_CORES_CUBE && listing->kind != NPUDBG_CORES_UNNAMED_CUBE
-                         ? listing->vector_cores : listing->cube_cores;
-    for (int first = 0; started < listing->blocks && first < groups * lanes() && first + lanes() <= MOST_CORES; first += lanes()) {
+                         ? listing->vector_cores
+                         : listing->cube_cores;
+    for (int first = 0; started < listing->blocks && first < groups * lanes() && first + lanes() <= MOST_CORES;
+         first += lanes()) {
         bool is_free = true;
         for (int at = first; at < first + lanes(); at++) {
             if (!cores[at] && !(cores[at] = new_core(at))) return false;

@@ -5,9 +5,11 @@
 
 #define CALLER ((uintptr_t)__builtin_return_address(0))
 
-static inline __attribute__((always_inline)) void hear(const volatile void *address, size_t size, bool writes, uintptr_t place) {
+static inline __attribute__((always_inline)) void hear(const volatile void *address, size_t size, bool writes,
+                                                       uintptr_t place) {
     char here;
-    if (is_on_kernel_stack(&here) && !is_on_kernel_stack((const void *)address)) touch((uintptr_t)address, size, writes, place);
+    if (is_on_kernel_stack(&here) && !is_on_kernel_stack((const void *)address))
+        touch((uintptr_t)address, size, writes, place);
 }
 
 EXPORTED void npudbg_step(void) {
@@ -17,8 +19,8 @@ EXPORTED void npudbg_step(void) {
 
 EXPORTED void npudbg_nothing(void) {}
 
-#define ACCESSES(size)                                                                          \
-    EXPORTED void npudbg_read##size(void *address) { hear(address, size, false, CALLER); }      \
+#define ACCESSES(size)                                                                     \
+    EXPORTED void npudbg_read##size(void *address) { hear(address, size, false, CALLER); } \
     EXPORTED void npudbg_write##size(void *address) { hear(address, size, true, CALLER); }
 
 ACCESSES(1)
@@ -43,9 +45,9 @@ EXPORTED void *npudbg_memset(void *target, int value, size_t size) {
 }
 
 /* The instrumentation also takes over the atomic operations of the host code in a kernel's file. */
-#define CHANGE(bits, name, builtin)                                                                      \
+#define CHANGE(bits, name, builtin)                                                                       \
     EXPORTED uint##bits##_t npudbg_atomic##bits##_##name(uint##bits##_t *address, uint##bits##_t value) { \
-        return builtin(address, value, __ATOMIC_SEQ_CST);                                                \
+        return builtin(address, value, __ATOMIC_SEQ_CST);                                                 \
     }
 
 #define ATOMICS(bits)                                                                                                  \

@@ -61,7 +61,9 @@ void npudbg_fire_on_shared(uint32_t blocks) {
     if (aclrtSetDevice(0)) return;
     for (int at = 0; at < shared_count; at++) {
         shared[at].device = NULL;
-        if (shared[at].size == 0 || aclrtMalloc((void **)&shared[at].device, shared[at].size, ACL_MEM_MALLOC_HUGE_FIRST)) continue;
+        if (shared[at].size == 0 ||
+            aclrtMalloc((void **)&shared[at].device, shared[at].size, ACL_MEM_MALLOC_HUGE_FIRST))
+            continue;
         aclrtMemcpy(shared[at].device, shared[at].size, shared[at].host, shared[at].size, ACL_MEMCPY_HOST_TO_DEVICE);
     }
     for (size_t offset = 0; offset + sizeof(char *) <= stashed->argument_bytes; offset += sizeof(char *)) {

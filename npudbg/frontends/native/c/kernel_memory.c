@@ -57,7 +57,8 @@ int global_buffer(int64_t address) {
     int64_t buffer = intern(&listing->buffers, (int64_t[]){NPUDBG_SPACE_GM, 0, 0, 0, listing->answer}, 5);
     if (buffer >= LISTING_MOST_BUFFERS)
         stop_kernel(core->block.site, LISTING_OWN_LIMIT, "uses more allocations than npudbg can list");
-    if (buffer == known) memcpy(listing->extents + 4 * buffer, (int64_t[]){INT64_MAX, 0, INT64_MAX, 0}, 4 * sizeof(int64_t));
+    if (buffer == known)
+        memcpy(listing->extents + 4 * buffer, (int64_t[]){INT64_MAX, 0, INT64_MAX, 0}, 4 * sizeof(int64_t));
     *latest_span = (struct span){listing->address, listing->address + listing->size, buffer};
     return buffer;
 }
@@ -82,7 +83,8 @@ void reach_global(int buffer, int64_t address, int64_t size, bool writes) {
         listing->size = size;
         listing->answer = buffer;
         ask(LISTING_MAP); /* The answer says whether whole chunks are there now. */
-        for (int64_t at = address; listing->answer && at < address + size; at += LISTING_CHUNK_BYTES - at % LISTING_CHUNK_BYTES)
+        for (int64_t at = address; listing->answer && at < address + size;
+             at += LISTING_CHUNK_BYTES - at % LISTING_CHUNK_BYTES)
             chunks[at / LISTING_CHUNK_BYTES % CHUNKS] = at / LISTING_CHUNK_BYTES * 1024 + generation;
     }
     extend(buffer, address, size, writes);
@@ -146,7 +148,10 @@ static void watch_polling(uintptr_t address, bool writes) {
 }
 
 static int type_of_size(int64_t size) {
-    return size >= 8 ? NPUDBG_TYPE_UINT64 : size >= 4 ? NPUDBG_TYPE_UINT32 : size >= 2 ? NPUDBG_TYPE_UINT16 : NPUDBG_TYPE_UINT8;
+    return size >= 8   ? NPUDBG_TYPE_UINT64
+           : size >= 4 ? NPUDBG_TYPE_UINT32
+           : size >= 2 ? NPUDBG_TYPE_UINT16
+                       : NPUDBG_TYPE_UINT8;
 }
 
 /* List a load, or a store of one word. Once this returns, its bytes are real memory and are up to date. */
@@ -169,8 +174,7 @@ static void list_access(int64_t site, npudbg_operand view, int buffer, int64_t s
 static char *access_bytes(int64_t site, int buffer, int64_t offset, int64_t size, int dtype, bool writes) {
     bool is_global = npudbg_space_of(buffer) == NPUDBG_SPACE_GM;
     char *bytes = is_global ? (char *)offset : npudbg_pointer_to(buffer) + offset;
-    if (!writes && !listing->has_values)
-        stop_kernel(site, LISTING_NO_VALUES, "reads a value");
+    if (!writes && !listing->has_values) stop_kernel(site, LISTING_NO_VALUES, "reads a value");
     run_pending();
     /* In the copy of a struct, the load is announced after the store, and before either happens. */
     __typeof__(store) unfinished = store;
@@ -180,7 +184,8 @@ static char *access_bytes(int64_t site, int buffer, int64_t offset, int64_t size
         npudbg_operand view = {.dtype = dtype >= 0 ? dtype : type_of_size(size - done), .offset = offset + done};
         int64_t piece = item_bytes(view.dtype);
         if (!writes && size > piece) {
-            view = (npudbg_operand){.dtype = NPUDBG_TYPE_UINT8, .rank = 1, .offset = offset, .shape = {size}, .strides = {1}};
+            view = (npudbg_operand){
+                .dtype = NPUDBG_TYPE_UINT8, .rank = 1, .offset = offset, .shape = {size}, .strides = {1}};
             piece = size;
         }
         list_access(site, view, buffer, piece, writes);
@@ -224,7 +229,8 @@ static int note_image(struct dl_phdr_info *object, size_t unused, void *address)
     for (int i = 0; i < object->dlpi_phnum; i++) {
         const ElfW(Phdr) *part = &object->dlpi_phdr[i];
         uintptr_t start = part->p_type == PT_TLS ? (uintptr_t)object->dlpi_tls_data : object->dlpi_addr + part->p_vaddr;
-        if (start && (part->p_type == PT_LOAD || part->p_type == PT_TLS) && (uintptr_t)address - start < part->p_memsz) {
+        if (start && (part->p_type == PT_LOAD || part->p_type == PT_TLS) &&
+            (uintptr_t)address - start < part->p_memsz) {
             images[image_count++ % IMAGES] = (struct span){start, start + part->p_memsz, 0};
             return true;
         }

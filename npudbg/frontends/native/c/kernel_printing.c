@@ -96,7 +96,8 @@ void npudbg_dump(const npudbg_site *place, const npudbg_operand *tensor, uint32_
     char *bytes = (char *)tensor->offset;
     int64_t address = tensor->offset;
     if (tensor->buffer == NPUDBG_GLOBAL) {
-        /* A dump is no part of the kernel's work, so it is listed as an access to nothing, which the checks pass over. */
+        /* A dump is no part of the kernel's work, so it is listed as an access to nothing, which the checks pass over.
+         */
         int buffer = global_buffer(tensor->base);
         add_row(site, NPUDBG_OP_SCALAR_CODE, NPUDBG_PIPE_SCALAR, 0);
         if (count) reach_global(buffer, address, count * item, false);
@@ -104,7 +105,8 @@ void npudbg_dump(const npudbg_site *place, const npudbg_operand *tensor, uint32_
         bytes = npudbg_pointer_to(tensor->buffer) + tensor->offset;
         address = bytes - (core->chip + space * LISTING_SPACE_BYTES);
         if (address < 0 || address + count * item > npudbg_capacity(space))
-            stop_kernel(site, LISTING_MISUSE, "asks for %lld elements, which run past the end of %s", (long long)count, POSITIONS[space]);
+            stop_kernel(site, LISTING_MISUSE, "asks for %lld elements, which run past the end of %s", (long long)count,
+                        POSITIONS[space]);
     }
     run_pending();
     append("DumpTensor: desc=%u, addr=%llx, data_type=%s, position=%s, dump_size=%lld\n[", tag, (long long)address,

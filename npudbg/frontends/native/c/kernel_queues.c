@@ -86,7 +86,8 @@ void npudbg_follow(const npudbg_site *place, int pipe, int awaited) {
 
 void npudbg_flag(const npudbg_site *place, bool sets, int source, int target, int number) {
     int64_t site = site_of(place);
-    if (number < 0 || number >= 8) stop_kernel(site, LISTING_MISUSE, "is given the event %d, and they go from 0 to 7", number);
+    if (number < 0 || number >= 8)
+        stop_kernel(site, LISTING_MISUSE, "is given the event %d, and they go from 0 to 7", number);
     int64_t own = sets ? add_flag(site, NPUDBG_OP_SET_FLAG, source, target, NPUDBG_EVENT_PLAIN, number)
                        : add_flag(site, NPUDBG_OP_WAIT_FLAG, target, source, NPUDBG_EVENT_PLAIN, number);
     if (own < 0) return;
@@ -118,7 +119,8 @@ void end_flags(struct core *ended) {
 
 void npudbg_barrier(const npudbg_site *place, int pipe) {
     int64_t site = site_of(place);
-    if (has_pipe(pipe)) add_mark(site, pipe == NPUDBG_PIPE_SCALAR ? NPUDBG_OP_BARRIER : NPUDBG_OP_PIPE_BARRIER, pipe, 0);
+    if (has_pipe(pipe))
+        add_mark(site, pipe == NPUDBG_PIPE_SCALAR ? NPUDBG_OP_BARRIER : NPUDBG_OP_PIPE_BARRIER, pipe, 0);
 }
 
 int npudbg_new_queue(const npudbg_site *place, int space, int64_t address, int count, int64_t size, int depth) {
@@ -126,7 +128,8 @@ int npudbg_new_queue(const npudbg_site *place, int space, int64_t address, int c
     if (count < 1 || count > MOST_IN_QUEUE)
         stop_kernel(site, LISTING_MISUSE, "asks for %d buffers, and a queue has from 1 to %d", count, MOST_IN_QUEUE);
     int number = core->block.queue_count++ % MOST_QUEUES; /* A pipe that is reset makes its queues anew. */
-    core->queues[number] = (struct queue){.count = count, .depth = depth > 0 && depth < MOST_IN_QUEUE ? depth : MOST_IN_QUEUE};
+    core->queues[number] =
+        (struct queue){.count = count, .depth = depth > 0 && depth < MOST_IN_QUEUE ? depth : MOST_IN_QUEUE};
     for (int slot = 0; slot < count; slot++)
         core->queues[number].buffers[slot] = npudbg_buffer(place, space, address + slot * size, size, slot);
     return number;
@@ -141,7 +144,8 @@ static bool is_free(int buffer) { return tensor_of(buffer)->state == READY || te
 
 /* List the set of a flag that stands for a tensor. */
 static void hand_over(int64_t site, int buffer, int event, int source, int target, enum tensor_state state) {
-    int64_t set = has_space(npudbg_space_of(buffer)) ? add_flag(site, NPUDBG_OP_SET_FLAG, source, target, event, 0) : -1;
+    int64_t set =
+        has_space(npudbg_space_of(buffer)) ? add_flag(site, NPUDBG_OP_SET_FLAG, source, target, event, 0) : -1;
     if (set >= 0) add_buffer_operand(buffer);
     *tensor_of(buffer) = (struct tensor){core->block.stamp, set, state, source, target};
 }
@@ -172,8 +176,9 @@ int npudbg_take(const npudbg_site *place, int number) {
     }
     int oldest = queue->buffers[queue->cursor];
     struct tensor *held = tensor_of(oldest);
-    stop_kernel(site, LISTING_HANGS, "waits for ever for a free buffer of \1q%d;. Its buffer \1b%d; has %s\1i%lld;", oldest,
-                oldest, held->state == PUSHED ? "had no DeQue since the EnQue" : "leaked, with no FreeTensor since its use",
+    stop_kernel(site, LISTING_HANGS, "waits for ever for a free buffer of \1q%d;. Its buffer \1b%d; has %s\1i%lld;",
+                oldest, oldest,
+                held->state == PUSHED ? "had no DeQue since the EnQue" : "leaked, with no FreeTensor since its use",
                 (long long)held->event);
 }
 
@@ -195,7 +200,8 @@ int npudbg_pop(const npudbg_site *place, int number) {
     int64_t site = site_of(place);
     struct queue *queue = queue_of(site, number);
     if (queue->pushed == 0)
-        stop_kernel(site, LISTING_HANGS, "waits for ever, since \1q%d; is empty: an EnQue is missing before it", queue->buffers[0]);
+        stop_kernel(site, LISTING_HANGS, "waits for ever, since \1q%d; is empty: an EnQue is missing before it",
+                    queue->buffers[0]);
     int buffer = queue->waiting[queue->first];
     queue->first = (queue->first + 1) % MOST_IN_QUEUE;
     queue->pushed--;
@@ -204,7 +210,8 @@ int npudbg_pop(const npudbg_site *place, int number) {
 
 void npudbg_free(const npudbg_site *place, int buffer, int producer, int consumer) {
     int64_t site = site_of(place);
-    if (buffer >= 0 && words_of(buffer)[SLOT] >= 0) hand_over(site, buffer, NPUDBG_EVENT_FREE, consumer, producer, FREED);
+    if (buffer >= 0 && words_of(buffer)[SLOT] >= 0)
+        hand_over(site, buffer, NPUDBG_EVENT_FREE, consumer, producer, FREED);
 }
 
 /* Count the tensors that wait in a queue, or else its free ones. */

@@ -44,7 +44,8 @@ static int64_t intern_site(const int64_t *words) {
 
 int64_t site_of(const npudbg_site *site) {
     npudbg_this_core();
-    return intern_site((int64_t[]){(intptr_t)site->file, site->line, (intptr_t)site->function, (intptr_t)site->call, 0});
+    return intern_site(
+        (int64_t[]){(intptr_t)site->file, site->line, (intptr_t)site->function, (intptr_t)site->call, 0});
 }
 
 /* The site of a return address. Python looks its line up. */
@@ -126,7 +127,8 @@ static int64_t describe(const npudbg_operand *view, int64_t *words, int64_t *spa
     bool is_empty = false;
     for (int axis = 0; axis < rank; axis++) {
         if (shape[axis] < 0 || strides[axis] < 0 || (double)shape[axis] * (strides[axis] + 1) > FARTHEST)
-            stop_kernel(core->block.site, LISTING_MISUSE, "is given a negative count or stride, or one past any memory");
+            stop_kernel(core->block.site, LISTING_MISUSE,
+                        "is given a negative count or stride, or one past any memory");
         is_empty |= shape[axis] == 0;
         *span += (shape[axis] - 1) * strides[axis];
     }
@@ -158,10 +160,12 @@ void remark(int kind, int64_t other, int64_t amount) {
 }
 
 bool has_space(int space) {
-    return space == NPUDBG_SPACE_GM || (space == NPUDBG_SPACE_UB ? core->registers->is_vector : core->registers->is_cube);
+    return space == NPUDBG_SPACE_GM ||
+           (space == NPUDBG_SPACE_UB ? core->registers->is_vector : core->registers->is_cube);
 }
 
-/* Whether this core does what uses a memory. A kernel that names no kind of core gets the kinds that it turns out to need. */
+/* Whether this core does what uses a memory. A kernel that names no kind of core gets the kinds that it turns out to
+ * need. */
 static bool takes_part(int space) {
     if (has_space(space)) return true;
     if (listing->kind == NPUDBG_CORES_UNNAMED) restart_as(NPUDBG_CORES_UNNAMED_CUBE);
@@ -189,7 +193,8 @@ void npudbg_emit(const npudbg_site *place, int op, int pipe, int mode, int count
     int buffers[count];
     was_skipped = true;
     for (int i = 0; i < count; i++) {
-        if (operands[i].buffer == NPUDBG_NO_BUFFER) stop_kernel(site, LISTING_MISUSE, "is given a tensor that has no memory");
+        if (operands[i].buffer == NPUDBG_NO_BUFFER)
+            stop_kernel(site, LISTING_MISUSE, "is given a tensor that has no memory");
         if (operands[i].buffer >= 0 && !takes_part(npudbg_space_of(operands[i].buffer))) return;
     }
     was_skipped = false;
@@ -214,7 +219,8 @@ void npudbg_emit(const npudbg_site *place, int op, int pipe, int mode, int count
         } else {
             npudbg_type_buffer(buffers[i], operands[i].dtype);
             struct tensor *tensor = tensor_of(buffers[i]);
-            if (tensor->state == FREED && tensor->event >= 0) remark(LISTING_USED_AFTER_FREE, tensor->event, buffers[i]);
+            if (tensor->state == FREED && tensor->event >= 0)
+                remark(LISTING_USED_AFTER_FREE, tensor->event, buffers[i]);
         }
         track(buffers[i], operands[i].offset, spans[i], i == 0, pipe);
     }

@@ -13,14 +13,14 @@ inline void SetKernelMode(KernelMode mode) {
     const int cores[] = {NPUDBG_CORES_MIX_1_2, NPUDBG_CORES_CUBE, NPUDBG_CORES_VECTOR, NPUDBG_CORES_MIX_1_1};
     npudbg_kernel_mode = cores[int(mode)];
 }
-}  // namespace AscendC
+} // namespace AscendC
 
 #define ICPU_SET_TILING_KEY(key) (npudbg_tiling_key = (key))
-#define ICPU_RUN_KF(kernel, blocks, ...)                                                          \
-    [&](auto... npudbg_given) {                                                                   \
-        static npudbg_kernel npudbg_facts{#kernel, "", __FILE__, __LINE__};                       \
-        static auto npudbg_function = kernel;                                                     \
+#define ICPU_RUN_KF(kernel, blocks, ...)                                                               \
+    [&](auto... npudbg_given) {                                                                        \
+        static npudbg_kernel npudbg_facts{#kernel, "", __FILE__, __LINE__};                            \
+        static auto npudbg_function = kernel;                                                          \
         void (*npudbg_body)(decltype(npudbg_given)...) = [](auto... all) { npudbg_function(all...); }; \
-        ::npudbg::enter(npudbg_facts, npudbg_body, npudbg_given...);                              \
-        npudbg_fire_on_shared(blocks);                                                            \
+        ::npudbg::enter(npudbg_facts, npudbg_body, npudbg_given...);                                   \
+        npudbg_fire_on_shared(blocks);                                                                 \
     }(__VA_ARGS__)

@@ -6,8 +6,12 @@
 namespace AscendC {
 struct DataCopyParams {
     uint16_t blockCount = 1, blockLen = 0;
-    union { uint16_t srcStride = 0, srcGap; };
-    union { uint16_t dstStride = 0, dstGap; };
+    union {
+        uint16_t srcStride = 0, srcGap;
+    };
+    union {
+        uint16_t dstStride = 0, dstGap;
+    };
     DataCopyParams() {}
     DataCopyParams(uint16_t count, uint16_t length, uint16_t sourceGap, uint16_t targetGap)
         : blockCount(count), blockLen(length), srcStride(sourceGap), dstStride(targetGap) {}
@@ -46,26 +50,39 @@ struct Nd2NzParams {
     Nd2NzParams() {}
     Nd2NzParams(uint16_t count, uint16_t rows, uint32_t columns, uint64_t sourceMatrix, uint64_t sourceRow,
                 uint16_t targetColumn, uint16_t targetRow, uint32_t targetMatrix)
-        : ndNum(count), nValue(rows), dValue(columns), srcNdMatrixStride(sourceMatrix), srcDValue(sourceRow),
-          dstNzC0Stride(targetColumn), dstNzNStride(targetRow), dstNzMatrixStride(targetMatrix) {}
+        : ndNum(count),
+          nValue(rows),
+          dValue(columns),
+          srcNdMatrixStride(sourceMatrix),
+          srcDValue(sourceRow),
+          dstNzC0Stride(targetColumn),
+          dstNzNStride(targetRow),
+          dstNzMatrixStride(targetMatrix) {}
 };
 
 // Source strides count fractals and rows of 16 elements, and target strides count elements.
 struct Nz2NdParamsFull {
-    uint16_t ndNum = 1, nValue = 0, dValue = 0, srcNdMatrixStride = 1, srcNStride = 0, dstDStride = 0, dstNdMatrixStride = 1;
+    uint16_t ndNum = 1, nValue = 0, dValue = 0, srcNdMatrixStride = 1, srcNStride = 0, dstDStride = 0,
+             dstNdMatrixStride = 1;
     Nz2NdParamsFull() {}
     Nz2NdParamsFull(uint16_t count, uint16_t rows, uint16_t columns, uint16_t sourceMatrix, uint16_t sourceColumn,
                     uint16_t targetRow, uint16_t targetMatrix)
-        : ndNum(count), nValue(rows), dValue(columns), srcNdMatrixStride(sourceMatrix), srcNStride(sourceColumn),
-          dstDStride(targetRow), dstNdMatrixStride(targetMatrix) {}
+        : ndNum(count),
+          nValue(rows),
+          dValue(columns),
+          srcNdMatrixStride(sourceMatrix),
+          srcNStride(sourceColumn),
+          dstDStride(targetRow),
+          dstNdMatrixStride(targetMatrix) {}
 };
-}  // namespace AscendC
+} // namespace AscendC
 
 namespace npudbg {
 constexpr uint64_t FRESH_WORD = 0x4B4B4B4B4B4B4B4B;
 
 // Copy a view, or convert it with `op`. Into global memory it is combined with what is there, if the core is set to.
-inline void move(const npudbg_site *site, const npudbg_operand &target, const npudbg_operand &source, int op = NPUDBG_OP_COPY) {
+inline void move(const npudbg_site *site, const npudbg_operand &target, const npudbg_operand &source,
+                 int op = NPUDBG_OP_COPY) {
     if (int atomic = npudbg_this_core()->atomic_op; atomic && target.buffer == NPUDBG_GLOBAL)
         return emit(site, atomic, NPUDBG_BY_MEMORIES, {target, source, target}, NPUDBG_MODE_ATOMIC);
     emit(site, op, NPUDBG_BY_MEMORIES, {target, source});
@@ -93,8 +110,10 @@ inline void copy_elements(const npudbg_site *site, Start target, Start source, i
 inline void copy_padded(const npudbg_site *site, Start target, Start source, const AscendC::DataCopyExtParams &how,
                         int64_t left, int64_t right, npudbg_operand filler) {
     int64_t bytes = how.blockLen, padded = in_blocks(bytes + (left + right) * source.item);
-    if (bytes % source.item) npudbg_stop(site, "is given a length that is no whole number of elements. It counts bytes");
-    if (left * source.item > BLOCK || right * source.item > BLOCK) npudbg_stop(site, "is given over 32 bytes of padding on a side");
+    if (bytes % source.item)
+        npudbg_stop(site, "is given a length that is no whole number of elements. It counts bytes");
+    if (left * source.item > BLOCK || right * source.item > BLOCK)
+        npudbg_stop(site, "is given over 32 bytes of padding on a side");
     npudbg_operand to = pieces(target, how.blockCount, padded, padded + int64_t{how.dstStride} * BLOCK);
     npudbg_operand from = pieces(source, how.blockCount, bytes, bytes + how.srcStride);
     if (padded == bytes || bytes == 0) move(site, bytes ? to : target.row(0), from);
@@ -115,7 +134,7 @@ inline void copy_to_fractals(const npudbg_site *site, Start target, Start source
              {target.moved(whole * how.dstNzC0Stride * BLOCK).view({to[0], to[1], {width, item}}),
               source.moved(whole * BLOCK).view({from[0], from[1], {rest, item}}), number(0), number(0)});
 }
-}  // namespace npudbg
+} // namespace npudbg
 
 namespace AscendC {
 template <typename T>
@@ -123,7 +142,8 @@ inline void DataCopy(const npudbg::Tensor<T> &dst, const npudbg::Tensor<T> &src,
     npudbg::copy_elements(here.as("DataCopy"), dst.start, src.start, count);
 }
 template <typename T, typename U>
-inline void DataCopy(const npudbg::Tensor<T> &dst, const npudbg::Tensor<U> &src, const DataCopyParams &how, NPUDBG_HERE) {
+inline void DataCopy(const npudbg::Tensor<T> &dst, const npudbg::Tensor<U> &src, const DataCopyParams &how,
+                     NPUDBG_HERE) {
     npudbg::copy_blocks(here.as("DataCopy"), dst.start, src.start, how);
 }
 template <typename T>
@@ -134,31 +154,43 @@ template <typename T>
 inline void DataCopy(const GlobalTensor<T> &dst, const LocalTensor<T> &src, const Nz2NdParamsFull &how, NPUDBG_HERE) {
     constexpr int64_t item = sizeof(T), row = 16 * item;
     npudbg::move(here.as("DataCopy"),
-                 dst.start.view({{how.ndNum, how.dstNdMatrixStride * item}, {how.nValue, how.dstDStride * item}, {how.dValue / 16, row}, {16, item}}),
-                 src.start.view({{how.ndNum, how.srcNdMatrixStride * 16 * row}, {how.nValue, row}, {how.dValue / 16, how.srcNStride * row}, {16, item}}));
+                 dst.start.view({{how.ndNum, how.dstNdMatrixStride * item},
+                                 {how.nValue, how.dstDStride * item},
+                                 {how.dValue / 16, row},
+                                 {16, item}}),
+                 src.start.view({{how.ndNum, how.srcNdMatrixStride * 16 * row},
+                                 {how.nValue, row},
+                                 {how.dValue / 16, how.srcNStride * row},
+                                 {16, item}}));
 }
 
 template <typename T>
-inline void SetPadValue(T value) { npudbg_this_core()->pad_value = npudbg::same_bits<npudbg::Word<sizeof(T)>>(value); }
+inline void SetPadValue(T value) {
+    npudbg_this_core()->pad_value = npudbg::same_bits<npudbg::Word<sizeof(T)>>(value);
+}
 
 template <typename T, typename U = T>
 inline void DataCopyPad(const LocalTensor<T> &dst, const GlobalTensor<T> &src, const DataCopyExtParams &how,
                         const DataCopyPadExtParams<U> &pad, NPUDBG_HERE) {
     uint64_t bits = npudbg_this_core()->pad_value ?: npudbg::FRESH_WORD;
     T filler = pad.isPad ? T(pad.paddingValue) : npudbg::same_bits<T>(bits);
-    npudbg::copy_padded(here.as("DataCopyPad"), dst.start, src.start, how, pad.leftPadding, pad.rightPadding, npudbg::number(filler));
+    npudbg::copy_padded(here.as("DataCopyPad"), dst.start, src.start, how, pad.leftPadding, pad.rightPadding,
+                        npudbg::number(filler));
 }
 template <typename T>
 inline void DataCopyPad(const LocalTensor<T> &dst, const GlobalTensor<T> &src, const DataCopyParams &how,
                         const DataCopyPadParams &pad, NPUDBG_HERE) {
     DataCopyPadExtParams<T> typed(pad.isPad, pad.leftPadding, pad.rightPadding, npudbg::same_bits<T>(pad.paddingValue));
-    DataCopyPad(dst, src, DataCopyExtParams(how.blockCount, how.blockLen, how.srcStride, how.dstStride, 0), typed, here);
+    DataCopyPad(dst, src, DataCopyExtParams(how.blockCount, how.blockLen, how.srcStride, how.dstStride, 0), typed,
+                here);
 }
 template <typename T>
-inline void DataCopyPad(const GlobalTensor<T> &dst, const LocalTensor<T> &src, const DataCopyExtParams &how, NPUDBG_HERE) {
+inline void DataCopyPad(const GlobalTensor<T> &dst, const LocalTensor<T> &src, const DataCopyExtParams &how,
+                        NPUDBG_HERE) {
     using namespace npudbg;
     int64_t bytes = how.blockLen;
-    if (bytes % sizeof(T)) npudbg_stop(here.as("DataCopyPad"), "is given a length that is no whole number of elements. It counts bytes");
+    if (bytes % sizeof(T))
+        npudbg_stop(here.as("DataCopyPad"), "is given a length that is no whole number of elements. It counts bytes");
     move(here.as("DataCopyPad"), pieces(dst.start, how.blockCount, bytes, bytes + how.dstStride),
          pieces(src.start, how.blockCount, bytes, in_blocks(bytes) + int64_t{how.srcStride} * BLOCK));
 }
@@ -169,11 +201,16 @@ inline void DataCopyPad(const GlobalTensor<T> &dst, const LocalTensor<T> &src, c
 
 template <typename T, typename U>
 inline void InitGlobalMemory(const GlobalTensor<T> &dst, uint64_t count, U value, NPUDBG_HERE) {
-    npudbg::emit(here.as("InitGlobalMemory"), NPUDBG_OP_FILL, NPUDBG_PIPE_MTE3, {dst.start.row(count), npudbg::number(T(value))});
+    npudbg::emit(here.as("InitGlobalMemory"), NPUDBG_OP_FILL, NPUDBG_PIPE_MTE3,
+                 {dst.start.row(count), npudbg::number(T(value))});
     npudbg_barrier(&here, NPUDBG_PIPE_SCALAR);
 }
 template <typename T, typename U = T>
-inline void InitOutput(const GlobalTensor<T> &dst, uint32_t count, U value = 0, NPUDBG_HERE) { InitGlobalMemory(dst, count, value, here); }
+inline void InitOutput(const GlobalTensor<T> &dst, uint32_t count, U value = 0, NPUDBG_HERE) {
+    InitGlobalMemory(dst, count, value, here);
+}
 template <typename T, typename U>
-inline void Fill(const GlobalTensor<T> &dst, uint64_t count, U value, NPUDBG_HERE) { InitGlobalMemory(dst, count, value, here); }
-}  // namespace AscendC
+inline void Fill(const GlobalTensor<T> &dst, uint64_t count, U value, NPUDBG_HERE) {
+    InitGlobalMemory(dst, count, value, here);
+}
+} // namespace AscendC

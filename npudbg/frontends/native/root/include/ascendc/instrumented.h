@@ -4,10 +4,10 @@
 #define NPUDBG_ASCENDC_INSTRUMENTED_H
 
 #define NPUDBG_LEAD(name, own) __asm__(".set " #name ", npudbg_" #own);
-#define NPUDBG_LEAD_ACCESSES(size)                      \
-    NPUDBG_LEAD(__tsan_read##size, read##size)          \
-    NPUDBG_LEAD(__tsan_write##size, write##size)        \
-    NPUDBG_LEAD(__tsan_unaligned_read##size, read##size) \
+#define NPUDBG_LEAD_ACCESSES(size) \
+    NPUDBG_LEAD(__tsan_read##size, read##size)                    \
+    NPUDBG_LEAD(__tsan_write##size, write##size)                    \
+    NPUDBG_LEAD(__tsan_unaligned_read##size, read##size)                    \
     NPUDBG_LEAD(__tsan_unaligned_write##size, write##size)
 #define NPUDBG_LEAD_ATOMIC(bits, name, own) NPUDBG_LEAD_NAMED(__tsan_atomic##bits##_##name, atomic##bits##_##own)
 #define NPUDBG_LEAD_NAMED(name, own) NPUDBG_LEAD(name, own)

@@ -38,7 +38,7 @@
 #define __out_pipe__(...)
 #define __BLOCK_LOCAL__
 #ifndef GM_ADDR
-#define GM_ADDR __gm__ uint8_t*
+#define GM_ADDR __gm__ uint8_t *
 #endif
 
 #if defined(__x86_64__)
@@ -95,9 +95,12 @@ struct Entry {
 
     template <size_t... at>
     static void call(void (*body)(), [[maybe_unused]] char *packed, std::index_sequence<at...>) {
-        reinterpret_cast<void (*)(Given...)>(body)(*reinterpret_cast<std::decay_t<Given> *>(packed + packing.parameters[at].offset)...);
+        reinterpret_cast<void (*)(Given...)>(body)(
+            *reinterpret_cast<std::decay_t<Given> *>(packed + packing.parameters[at].offset)...);
     }
-    static void unpack(void (*body)(), void *packed) { call(body, static_cast<char *>(packed), std::index_sequence_for<Given...>()); }
+    static void unpack(void (*body)(), void *packed) {
+        call(body, static_cast<char *>(packed), std::index_sequence_for<Given...>());
+    }
 };
 
 // Run a kernel's body if a core calls it. On the host, stash it with its arguments for the launch that follows.
@@ -132,4 +135,4 @@ inline const npudbg_kernel *describe(void (*kernel)(Given...), void (**body)()) 
     kernel(*reinterpret_cast<std::decay_t<Given> *>(zeros)...);
     return npudbg_stashed(body);
 }
-}  // namespace npudbg
+} // namespace npudbg

@@ -25,7 +25,8 @@ typedef struct npudbg_site {
 /* A number, or a view of memory. Offsets and strides count bytes. */
 typedef struct npudbg_operand {
     int32_t buffer, dtype, rank;
-    bool is_masked; /* Its last axis is the lanes of a repeat that `mask` enables, and has the stride of their blocks. */
+    bool
+        is_masked; /* Its last axis is the lanes of a repeat that `mask` enables, and has the stride of their blocks. */
     int64_t offset; /* Within its buffer, or the address in global memory, or the number's bits. */
     int64_t base;   /* The address from which a global tensor was derived. It tells which allocation is meant. */
     int64_t shape[NPUDBG_MOST_AXES], strides[NPUDBG_MOST_AXES];

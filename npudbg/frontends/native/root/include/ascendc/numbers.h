@@ -53,7 +53,7 @@ struct Narrow {
     Narrow &operator*=(float other) { return *this = *this * other; }
     Narrow &operator/=(float other) { return *this = *this / other; }
 };
-}  // namespace npudbg
+} // namespace npudbg
 
 using bfloat16_t = npudbg::Narrow<npudbg::BrainFormat>;
 
@@ -80,7 +80,7 @@ NPUDBG_AS_FLOAT(ceil, __builtin_ceilf)
 NPUDBG_AS_FLOAT(round, __builtin_roundf)
 NPUDBG_AS_FLOAT(isnan, __builtin_isnan)
 NPUDBG_AS_FLOAT(isinf, __builtin_isinf)
-}  // namespace std
+} // namespace std
 #else
 using half = npudbg::Narrow<npudbg::HalfFormat>;
 #endif
@@ -105,5 +105,7 @@ constexpr int type_number() {
 }
 
 template <size_t size>
-using Word = std::conditional_t<size == 1, uint8_t, std::conditional_t<size == 2, uint16_t, std::conditional_t<size == 4, uint32_t, uint64_t>>>;
-}  // namespace npudbg
+using Word =
+    std::conditional_t<size == 1, uint8_t,
+                       std::conditional_t<size == 2, uint16_t, std::conditional_t<size == 4, uint32_t, uint64_t>>>;
+} // namespace npudbg

@@ -59,13 +59,15 @@ inline void dump(Here here, const Tensor<T> &tensor, uint32_t tag, uint32_t coun
     npudbg_operand view = tensor.start.row(count);
     npudbg_dump(here.as("DumpTensor"), &view, tag, row_length);
 }
-}  // namespace npudbg
+} // namespace npudbg
 
 // Kernels and hosts write printf with and without a namespace, so one function serves them all.
 #define printf(...) npudbg_printf(__VA_ARGS__)
 #define PRINTF(...) npudbg_printf(__VA_ARGS__)
 template <typename... Values>
-inline int npudbg_printf(npudbg::Format format, Values... values) { return npudbg::print(format, values...); }
+inline int npudbg_printf(npudbg::Format format, Values... values) {
+    return npudbg::print(format, values...);
+}
 namespace std {
 using ::npudbg_printf;
 }
@@ -100,13 +102,14 @@ inline void DumpTensor(const npudbg::Tensor<T> &tensor, uint32_t tag, uint32_t c
     npudbg::dump(here, tensor, tag, count);
 }
 template <typename T>
-inline void DumpTensor(const npudbg::Tensor<T> &tensor, uint32_t tag, uint32_t count, const ShapeInfo &info, NPUDBG_HERE) {
+inline void DumpTensor(const npudbg::Tensor<T> &tensor, uint32_t tag, uint32_t count, const ShapeInfo &info,
+                       NPUDBG_HERE) {
     npudbg::dump(here, tensor, tag, count, info.shapeDim > 1 ? info.shape[info.shapeDim - 1] : 0);
 }
 template <template <typename> class Kind, typename T>
 inline void DumpAccChkPoint(const Kind<T> &tensor, uint32_t tag, uint32_t first, uint32_t count, NPUDBG_HERE) {
     npudbg::dump(here, tensor[first], tag, count);
 }
-}  // namespace AscendC
+} // namespace AscendC
 
 inline void trap(NPUDBG_HERE) { AscendC::Trap(here); }

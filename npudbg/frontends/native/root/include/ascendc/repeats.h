@@ -18,14 +18,20 @@ struct UnaryRepeatParams {
 };
 
 struct BinaryRepeatParams {
-    uint8_t dstBlkStride = 1, src0BlkStride = 1, src1BlkStride = 1, dstRepStride = 8, src0RepStride = 8, src1RepStride = 8;
+    uint8_t dstBlkStride = 1, src0BlkStride = 1, src1BlkStride = 1, dstRepStride = 8, src0RepStride = 8,
+            src1RepStride = 8;
     uint32_t blockNumber = 8;
     BinaryRepeatParams() {}
-    BinaryRepeatParams(uint8_t dstBlock, uint8_t src0Block, uint8_t src1Block, uint8_t dstRepeat, uint8_t src0Repeat, uint8_t src1Repeat)
-        : dstBlkStride(dstBlock), src0BlkStride(src0Block), src1BlkStride(src1Block), dstRepStride(dstRepeat),
-          src0RepStride(src0Repeat), src1RepStride(src1Repeat) {}
+    BinaryRepeatParams(uint8_t dstBlock, uint8_t src0Block, uint8_t src1Block, uint8_t dstRepeat, uint8_t src0Repeat,
+                       uint8_t src1Repeat)
+        : dstBlkStride(dstBlock),
+          src0BlkStride(src0Block),
+          src1BlkStride(src1Block),
+          dstRepStride(dstRepeat),
+          src0RepStride(src0Repeat),
+          src1RepStride(src1Repeat) {}
 };
-}  // namespace AscendC
+} // namespace AscendC
 
 namespace npudbg {
 constexpr uint64_t low_bits(int64_t count) { return count <= 0 ? 0 : count >= 64 ? ~0ULL : (1ULL << count) - 1; }
@@ -34,7 +40,8 @@ constexpr uint64_t low_bits(int64_t count) { return count <= 0 ? 0 : count >= 64
 struct Mask {
     uint64_t words[2];
     template <typename T, std::enable_if_t<std::is_integral_v<T> || std::is_enum_v<T>, int> = 0>
-    Mask(T count) : words{npudbg_this_core()->counts_mask ? uint64_t(count) : low_bits(count), low_bits(int64_t(count) - 64)} {}
+    Mask(T count)
+        : words{npudbg_this_core()->counts_mask ? uint64_t(count) : low_bits(count), low_bits(int64_t(count) - 64)} {}
     template <typename T>
     Mask(const T *bits) : words{uint64_t(bits[0]), uint64_t(bits[1])} {}
 
@@ -66,7 +73,8 @@ struct Lanes {
     }
 };
 
-// Call `work` for the lanes of a repeat form whose widest elements have `item` bytes: once, or twice for a count's rest.
+// Call `work` for the lanes of a repeat form whose widest elements have `item` bytes: once, or twice for a count's
+// rest.
 template <typename Work>
 inline void for_lanes(Mask mask, bool is_given, int64_t repeats, int64_t item, Work work) {
     int64_t width = REPEAT / (item < 2 ? 2 : item);
@@ -86,7 +94,9 @@ inline void for_lanes(Mask mask, bool is_given, int64_t repeats, int64_t item, W
 struct Count {
     int64_t count;
     template <typename Work>
-    void visit(int64_t, Work work) const { work([&](Start start, int) { return start.row(count); }); }
+    void visit(int64_t, Work work) const {
+        work([&](Start start, int) { return start.row(count); });
+    }
 };
 
 struct Repeats {
@@ -95,10 +105,16 @@ struct Repeats {
     int64_t repeats, block_strides[3], repeat_strides[3];
 
     Repeats(Mask lanes, bool gives, int64_t count, const AscendC::UnaryRepeatParams &how)
-        : mask(lanes), is_given(gives), repeats(count), block_strides{how.dstBlkStride, how.srcBlkStride},
+        : mask(lanes),
+          is_given(gives),
+          repeats(count),
+          block_strides{how.dstBlkStride, how.srcBlkStride},
           repeat_strides{how.dstRepStride, how.srcRepStride} {}
     Repeats(Mask lanes, bool gives, int64_t count, const AscendC::BinaryRepeatParams &how)
-        : mask(lanes), is_given(gives), repeats(count), block_strides{how.dstBlkStride, how.src0BlkStride, how.src1BlkStride},
+        : mask(lanes),
+          is_given(gives),
+          repeats(count),
+          block_strides{how.dstBlkStride, how.src0BlkStride, how.src1BlkStride},
           repeat_strides{how.dstRepStride, how.src0RepStride, how.src1RepStride} {}
     template <typename Work>
     void visit(int64_t item, Work work) const {
@@ -107,7 +123,7 @@ struct Repeats {
         });
     }
 };
-}  // namespace npudbg
+} // namespace npudbg
 
 namespace AscendC {
 inline void SetMaskCount() { npudbg_this_core()->counts_mask = true; }
@@ -123,4 +139,4 @@ inline void SetVectorMask(int32_t count) {
     else SetVectorMask<T>(npudbg::low_bits(count - 64), npudbg::low_bits(count));
 }
 inline void ResetMask() { SetVectorMask<half>(-1, -1); }
-}  // namespace AscendC
+} // namespace AscendC

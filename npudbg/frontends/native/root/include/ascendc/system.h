@@ -52,7 +52,7 @@ inline void sync_all(const npudbg_site *site, bool is_of_vectors, int64_t count)
     npudbg_arrive(site, PIPE_S, is_of_vectors ? ALL_OF_A_KIND : EVERY_CORE, SYNC_ALL_FLAG, count);
     npudbg_meet(site, SYNC_ALL_FLAG);
 }
-}  // namespace npudbg
+} // namespace npudbg
 
 namespace AscendC {
 constexpr int32_t MIX = 0, AIC = 1, AIV = 2;
@@ -67,7 +67,7 @@ inline int64_t GetSubBlockIdx() { return get_subblockid(); }
 inline int64_t GetSubBlockNum() { return get_subblockdim(); }
 inline int64_t GetTaskRation() { return get_subblockdim(); }
 inline int64_t GetTaskRatio() { return get_subblockdim(); }
-inline int64_t GetSystemCycle() { return npudbg_cycles() / 36; }  // Its counter runs at 50 MHz.
+inline int64_t GetSystemCycle() { return npudbg_cycles() / 36; } // Its counter runs at 50 MHz.
 inline void GetArchVersion(uint32_t &version) { version = __NPU_ARCH__ / 10; }
 constexpr int16_t GetDataBlockSizeInBytes() { return npudbg::BLOCK; }
 inline uint32_t GetUBSizeInBytes() { return npudbg_capacity(NPUDBG_SPACE_UB); }
@@ -77,22 +77,34 @@ inline GM_ADDR GetSysWorkSpacePtr() { return static_cast<GM_ADDR>(npudbg_this_co
 inline GM_ADDR GetUserWorkspace(GM_ADDR workspace) { return workspace + (16 << 20); }
 
 template <bool isAIVOnly = true>
-inline void SyncAll(NPUDBG_HERE) { npudbg::sync_all(here.as("SyncAll"), isAIVOnly, 0); }
+inline void SyncAll(NPUDBG_HERE) {
+    npudbg::sync_all(here.as("SyncAll"), isAIVOnly, 0);
+}
 template <bool isAIVOnly = true>
 inline void SyncAll(const GlobalTensor<int32_t> &, const LocalTensor<int32_t> &, int32_t cores = 0, NPUDBG_HERE) {
     npudbg::sync_all(here.as("SyncAll"), isAIVOnly, cores);
 }
 template <uint8_t mode, pipe_t pipe>
-inline void CrossCoreSetFlag(uint16_t flag, NPUDBG_HERE) { npudbg_arrive(here.as("CrossCoreSetFlag"), pipe, mode, flag, 0); }
+inline void CrossCoreSetFlag(uint16_t flag, NPUDBG_HERE) {
+    npudbg_arrive(here.as("CrossCoreSetFlag"), pipe, mode, flag, 0);
+}
 template <uint8_t = 0, pipe_t = PIPE_S>
-inline void CrossCoreWaitFlag(uint16_t flag, NPUDBG_HERE) { npudbg_meet(here.as("CrossCoreWaitFlag"), flag); }
+inline void CrossCoreWaitFlag(uint16_t flag, NPUDBG_HERE) {
+    npudbg_meet(here.as("CrossCoreWaitFlag"), flag);
+}
 
 template <typename T>
-inline void SetAtomicAdd() { npudbg_this_core()->atomic_op = NPUDBG_OP_ADD; }
+inline void SetAtomicAdd() {
+    npudbg_this_core()->atomic_op = NPUDBG_OP_ADD;
+}
 template <typename T>
-inline void SetAtomicMax() { npudbg_this_core()->atomic_op = NPUDBG_OP_MAXIMUM; }
+inline void SetAtomicMax() {
+    npudbg_this_core()->atomic_op = NPUDBG_OP_MAXIMUM;
+}
 template <typename T>
-inline void SetAtomicMin() { npudbg_this_core()->atomic_op = NPUDBG_OP_MINIMUM; }
+inline void SetAtomicMin() {
+    npudbg_this_core()->atomic_op = NPUDBG_OP_MINIMUM;
+}
 template <typename T>
 inline void SetAtomicType() {}
 inline void SetAtomicNone() { npudbg_this_core()->atomic_op = 0; }
@@ -110,34 +122,54 @@ template <typename T>
 inline void DataCachePreload(const GlobalTensor<uint64_t> &, T) {}
 inline void ICachePreLoad(int64_t) {}
 template <MemDsbT>
-inline void DataSyncBarrier(NPUDBG_HERE) { npudbg_barrier(here.as("DataSyncBarrier"), PIPE_S); }
+inline void DataSyncBarrier(NPUDBG_HERE) {
+    npudbg_barrier(here.as("DataSyncBarrier"), PIPE_S);
+}
 inline void MetricsProfStart() {}
 inline void MetricsProfStop() {}
 
 template <typename A, typename B, std::enable_if_t<std::is_integral_v<A>, int> = 0>
-constexpr auto Ceil(A whole, B part) { return part ? (whole + part - 1) / part : 0; }
+constexpr auto Ceil(A whole, B part) {
+    return part ? (whole + part - 1) / part : 0;
+}
 template <typename A, typename B>
-constexpr auto DivCeil(A whole, B part) { return Ceil(whole, part); }
+constexpr auto DivCeil(A whole, B part) {
+    return Ceil(whole, part);
+}
 template <typename A, typename B>
-constexpr auto CeilDivision(A whole, B part) { return Ceil(whole, part); }
+constexpr auto CeilDivision(A whole, B part) {
+    return Ceil(whole, part);
+}
 template <typename A, typename B>
-constexpr auto AlignUp(A value, B unit) { return Ceil(value, unit) * unit; }
+constexpr auto AlignUp(A value, B unit) {
+    return Ceil(value, unit) * unit;
+}
 template <typename T>
-inline float ToFloat(const T &value) { return value; }
+inline float ToFloat(const T &value) {
+    return value;
+}
 inline bfloat16_t ToBfloat16(float value) { return value; }
 template <int bit>
-inline int64_t ScalarGetCountOfValue(uint64_t word) { return __builtin_popcountll(bit ? word : ~word); }
+inline int64_t ScalarGetCountOfValue(uint64_t word) {
+    return __builtin_popcountll(bit ? word : ~word);
+}
 template <int bit>
-inline int64_t ScalarGetSFFValue(uint64_t word) { return __builtin_ffsll(bit ? word : ~word) - 1; }
+inline int64_t ScalarGetSFFValue(uint64_t word) {
+    return __builtin_ffsll(bit ? word : ~word) - 1;
+}
 inline int64_t ScalarCountLeadingZero(uint64_t word) { return word ? __builtin_clzll(word) : 64; }
 inline int64_t CountBitsCntSameAsSignBit(int64_t word) { return word && ~word ? __builtin_clrsbll(word) : -1; }
-}  // namespace AscendC
+} // namespace AscendC
 
 // Device code has these without a namespace. Where a program also sees those of std, C++ prefers them.
 template <typename A, typename B, typename Both = std::common_type_t<A, B>>
-constexpr Both min(const A &a, const B &b) { return b < a ? Both(b) : Both(a); }
+constexpr Both min(const A &a, const B &b) {
+    return b < a ? Both(b) : Both(a);
+}
 template <typename A, typename B, typename Both = std::common_type_t<A, B>>
-constexpr Both max(const A &a, const B &b) { return a < b ? Both(b) : Both(a); }
+constexpr Both max(const A &a, const B &b) {
+    return a < b ? Both(b) : Both(a);
+}
 
 enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 enum dcci_dst_t { CACHELINE_ALL, CACHELINE_UB, CACHELINE_OUT, CACHELINE_ATOMIC };

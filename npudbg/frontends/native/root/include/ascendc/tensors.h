@@ -9,7 +9,24 @@
 
 namespace AscendC {
 enum class TPosition : int32_t {
-    GM, A1, A2, B1, B2, C1, C2, CO1, CO2, VECIN, VECOUT, VECCALC, LCM = VECCALC, SPM, SHM = SPM, TSCM, C2PIPE2GM, MAX
+    GM,
+    A1,
+    A2,
+    B1,
+    B2,
+    C1,
+    C2,
+    CO1,
+    CO2,
+    VECIN,
+    VECOUT,
+    VECCALC,
+    LCM = VECCALC,
+    SPM,
+    SHM = SPM,
+    TSCM,
+    C2PIPE2GM,
+    MAX
 };
 using QuePosition = TPosition;
 enum class Hardware : uint8_t { GM, UB, L1, L0A, L0B, L0C, BIAS, FIXBUF, MAX };
@@ -34,14 +51,15 @@ struct ShapeInfo {
     uint32_t shape[K_MAX_DIM] = {}, originalShape[K_MAX_DIM] = {};
     DataFormat dataFormat = DataFormat::ND;
     ShapeInfo() = default;
-    ShapeInfo(uint8_t rank, const uint32_t sizes[], DataFormat format = DataFormat::ND) : ShapeInfo(rank, sizes, rank, sizes, format) {}
+    ShapeInfo(uint8_t rank, const uint32_t sizes[], DataFormat format = DataFormat::ND)
+        : ShapeInfo(rank, sizes, rank, sizes, format) {}
     ShapeInfo(uint8_t rank, const uint32_t sizes[], uint8_t originalRank, const uint32_t original[], DataFormat format)
         : shapeDim(rank), originalShapeDim(originalRank), dataFormat(format) {
         for (int axis = 0; axis < rank; axis++) shape[axis] = sizes[axis];
         for (int axis = 0; axis < originalRank; axis++) originalShape[axis] = original[axis];
     }
 };
-}  // namespace AscendC
+} // namespace AscendC
 
 namespace npudbg {
 using AscendC::TPosition;
@@ -53,13 +71,17 @@ constexpr int64_t in_blocks(int64_t bytes) { return parts_of(bytes, BLOCK) * BLO
 
 constexpr int space_of(TPosition position) {
     switch (position) {
-    case TPosition::GM: return NPUDBG_SPACE_GM;
-    case TPosition::A1: case TPosition::B1: case TPosition::C1: case TPosition::TSCM: return NPUDBG_SPACE_L1;
-    case TPosition::A2: return NPUDBG_SPACE_L0A;
-    case TPosition::B2: return NPUDBG_SPACE_L0B;
-    case TPosition::CO1: return NPUDBG_SPACE_L0C;
-    case TPosition::C2: case TPosition::C2PIPE2GM: return NPUDBG_SPACE_BIAS;
-    default: return NPUDBG_SPACE_UB;
+        case TPosition::GM: return NPUDBG_SPACE_GM;
+        case TPosition::A1:
+        case TPosition::B1:
+        case TPosition::C1:
+        case TPosition::TSCM: return NPUDBG_SPACE_L1;
+        case TPosition::A2: return NPUDBG_SPACE_L0A;
+        case TPosition::B2: return NPUDBG_SPACE_L0B;
+        case TPosition::CO1: return NPUDBG_SPACE_L0C;
+        case TPosition::C2:
+        case TPosition::C2PIPE2GM: return NPUDBG_SPACE_BIAS;
+        default: return NPUDBG_SPACE_UB;
     }
 }
 
@@ -76,7 +98,9 @@ struct Start {
 
     Start moved(int64_t bytes) const { return {buffer, dtype, item, offset + bytes, base}; }
     template <typename T>
-    Start as() const { return {buffer, type_number<T>(), sizeof(T), offset, base}; }
+    Start as() const {
+        return {buffer, type_number<T>(), sizeof(T), offset, base};
+    }
     npudbg_operand view(std::initializer_list<Axis> axes) const {
         npudbg_operand made = {buffer, dtype, 0, false, offset, base};
         for (const Axis &axis : axes) {
@@ -94,7 +118,8 @@ inline npudbg_operand number(T value) {
     else return {NPUDBG_INTEGER, 0, 0, false, int64_t(value)};
 }
 
-inline void emit(const npudbg_site *site, int op, int pipe, std::initializer_list<npudbg_operand> operands, int mode = 0) {
+inline void emit(const npudbg_site *site, int op, int pipe, std::initializer_list<npudbg_operand> operands,
+                 int mode = 0) {
     npudbg_emit(site, op, pipe, mode, operands.size(), operands.begin());
 }
 
@@ -132,7 +157,7 @@ public:
 private:
     AscendC::ShapeInfo shape_;
 };
-}  // namespace npudbg
+} // namespace npudbg
 
 namespace AscendC {
 template <typename T>
@@ -185,7 +210,8 @@ public:
         return whole;
     }
     uint64_t GetPhyAddr(uint32_t index = 0) const {
-        return reinterpret_cast<uint64_t>(npudbg_pointer_to(this->start.buffer)) + this->start.offset + index * sizeof(T);
+        return reinterpret_cast<uint64_t>(npudbg_pointer_to(this->start.buffer)) + this->start.offset +
+               index * sizeof(T);
     }
     T &operator()(uint32_t index) const { return *reinterpret_cast<T *>(GetPhyAddr(index)); }
     uint32_t GetSize() const { return bytes_ / sizeof(T); }
@@ -196,7 +222,9 @@ public:
     void SetUserTag(int32_t tag) { tag_ = tag; }
     int32_t GetUserTag() const { return tag_; }
     template <typename U>
-    void SetAddrWithOffset(const LocalTensor<U> &other, uint32_t index) { *this = other[index].template ReinterpretCast<T>(); }
+    void SetAddrWithOffset(const LocalTensor<U> &other, uint32_t index) {
+        *this = other[index].template ReinterpretCast<T>();
+    }
     LocalTensor operator[](uint32_t index) const {
         LocalTensor later = *this;
         later.start.offset += int32_t(index) * int64_t(sizeof(T));
@@ -231,13 +259,19 @@ public:
         return tensor;
     }
     template <TPosition position, typename T, uint32_t elements>
-    LocalTensor<T> Alloc(NPUDBG_HERE) { return Alloc<position, T>(elements, here); }
+    LocalTensor<T> Alloc(NPUDBG_HERE) {
+        return Alloc<position, T>(elements, here);
+    }
     template <typename T>
-    LocalTensor<T> Alloc(uint32_t elements, NPUDBG_HERE) { return Alloc<POSITIONS[int(memory)], T>(elements, here); }
+    LocalTensor<T> Alloc(uint32_t elements, NPUDBG_HERE) {
+        return Alloc<POSITIONS[int(memory)], T>(elements, here);
+    }
     template <typename T, uint32_t elements>
-    LocalTensor<T> Alloc(NPUDBG_HERE) { return Alloc<T>(elements, here); }
+    LocalTensor<T> Alloc(NPUDBG_HERE) {
+        return Alloc<T>(elements, here);
+    }
 
 private:
     uint32_t next_ = 0;
 };
-}  // namespace AscendC
+} // namespace AscendC

@@ -6,4 +6,4 @@
 namespace matmul_tiling {
 struct __attribute__((unavailable("npudbg does not simulate the Matmul class"))) MatmulApiTiling;
 struct __attribute__((unavailable("npudbg does not simulate the Matmul class"))) MultiCoreMatmulTiling;
-}  // namespace matmul_tiling
+} // namespace matmul_tiling

@@ -26,4 +26,4 @@ struct PlatformAscendCManager {
         return &platform;
     }
 };
-}  // namespace platform_ascendc
+} // namespace platform_ascendc

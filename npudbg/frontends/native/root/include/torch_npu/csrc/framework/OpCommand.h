@@ -15,7 +15,9 @@ public:
         int code = handler();
         TORCH_CHECK(code == 0, name, " failed with the code ", code);
     }
-    static void RunOpApiV2(const std::string &name, const std::function<int()> &handler, bool = false) { RunOpApi(name, handler); }
+    static void RunOpApiV2(const std::string &name, const std::function<int()> &handler, bool = false) {
+        RunOpApi(name, handler);
+    }
     OpCommand &Name(const std::string &name) {
         name_ = name;
         return *this;
@@ -30,4 +32,4 @@ private:
     std::string name_;
     std::function<int()> handler_;
 };
-}  // namespace at_npu::native
+} // namespace at_npu::native

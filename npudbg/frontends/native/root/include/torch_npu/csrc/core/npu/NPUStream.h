@@ -17,4 +17,4 @@ private:
 };
 
 inline NPUStream getCurrentNPUStream(c10::DeviceIndex device = -1) { return NPUStream(aclrtTorchStream(device)); }
-}  // namespace c10_npu
+} // namespace c10_npu
