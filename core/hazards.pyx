@@ -51,6 +51,7 @@ cdef inline int64_t cell_at(const Memory *memory, int64_t address) noexcept:
 
 
 @cython.final
+@cython.internal
 cdef class Finder:
     cdef Tables tables
     cdef const int32_t[:, ::1] seen

@@ -47,6 +47,7 @@ cdef inline void join(int32_t *into, const int32_t *other) noexcept nogil:
 
 
 @cython.final
+@cython.internal
 cdef class Schedule:
     cdef const int64_t[:, ::1] code
     cdef int64_t[:, ::1] times
