@@ -167,6 +167,20 @@ def _whose(trace: Trace, error: Error) -> Dump:
     return {} if owner is None else {"process": owner.id, "rank": owner.rank}
 
 
+def _suspect_ranks(trace: Trace, error: Error, caused_by: int | None) -> list[int]:
+    """Return the rank of a simulated job that came too late, that ended, or whose own task failed."""
+    details = trace.parse(error.details)
+    if "late_rank" in details:
+        return [details["late_rank"]]
+    if "ended_process" in details:
+        rank = trace.process(details["ended_process"]).rank
+    elif caused_by or error.task_id is None or trace.plan_of(failed_task(trace, error)).kind == "collective":
+        rank = None
+    else:
+        rank = _whose(trace, error).get("rank")
+    return [] if rank is None else [rank]
+
+
 def _common_part(trace: Trace, error: Error, caused_by: int | None, stack_id: int | None) -> Dump:
     """Return what the dumps of a device fault and of a failed allocation both have."""
     report = trace.call(error.report_call_id)
@@ -197,7 +211,7 @@ def _common_part(trace: Trace, error: Error, caused_by: int | None, stack_id: in
         "pools": state.pools_at(trace, before),
         "out_of_memory": None,
         "operator": trace.name(report.name_id) if report else None,
-        "suspect_ranks": [],
+        "suspect_ranks": _suspect_ranks(trace, error, caused_by),
         **_whose(trace, error),
     }
 
