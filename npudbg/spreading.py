@@ -78,7 +78,7 @@ class Workers:
         watched, lifeline = os.pipe()
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _become_a_worker, (watched, lifeline))
         try:
-            yield from _in_order(partial(pool.submit, function), lambda future: future.result(), items, count)
+            yield from _in_order(lambda item: pool.submit(function, item), lambda one: one.result(), items, count)
             pool.shutdown()
         except BrokenExecutor:
             raise NpudbgError("A worker process was killed, perhaps for lack of memory. Try --workers 1.") from None

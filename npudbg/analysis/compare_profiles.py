@@ -115,7 +115,7 @@ def compare_profiles(one: Trace, other: Trace, tolerance: float) -> dict[str, An
     operators = _operator_rows(a, b)
     reshaped = _reshaped(a, b, operators)
     times = a.time, b.time
-    split = []
+    split: list[dict[str, Any]] = []
     if times[0] and times[1]:
         split = [
             {"part": part, "a_ns": in_a, "b_ns": in_b, "change_ns": in_b - in_a}

@@ -51,7 +51,7 @@ class Protocol(Section, frozen=True):
         if ranks == 2:
             sent_bytes /= self.pair_share
         moving_ns = min(sent_bytes / self.slow_gbps, self.fast_start_ns + sent_bytes / self.fast_gbps)
-        return ceil(self.start_ns * ranks**self.growth + moving_ns)
+        return ceil(self.start_ns * float(ranks**self.growth) + moving_ns)
 
 
 class Server(Section, frozen=True):

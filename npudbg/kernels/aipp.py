@@ -172,7 +172,8 @@ def _unpacked(record: Array) -> Aipp:
 
 def from_attrs(attrs: Any) -> Aipp:
     given = {key: attrs[key] for key in DEFAULTS if key in attrs}
-    return Aipp(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})
+    frozen: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    return Aipp(**frozen)
 
 
 def settings_of(problem: Problem, arrays: Sequence[Array | None] | None = None) -> list[Aipp] | None:
@@ -271,7 +272,7 @@ def _compute(problem: Problem, arrays: Sequence[Array]) -> list[Array]:
     channels_first = result.transpose([problem.attrs["layout"].index(axis) for axis in "NCHW"])
     data = arrays[0].reshape(-1)
     for settings, picture in zip(batch, channels_first, strict=True):
-        _fill(settings, data[: settings.picture_bytes], picture)
+        _fill(settings, data[: settings.picture_bytes], np.asarray(picture))
         data = data[settings.picture_bytes :]
     return [result]
 

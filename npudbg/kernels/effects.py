@@ -288,7 +288,8 @@ def digest(recipe: Recipe, outputs: Sequence[Array]) -> int:
         hasher.update(f"{outputs[0].size} bytes of {outputs[0].flat[0]}".encode())
     else:
         for output in outputs:
-            hasher.update(output if output.flags.c_contiguous else output.ravel())
+            in_order: Any = output if output.flags.c_contiguous else output.ravel()
+            hasher.update(in_order)
     return hasher.intdigest() >> 1
 
 

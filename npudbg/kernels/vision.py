@@ -55,7 +55,7 @@ def _weights(problem: Problem, distances: Array) -> Array:
     a = problem.attrs["cubic_coeff_a"]
     near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
     far = ((distances - 5) * distances + 8) * distances * a - 4 * a
-    return np.where(distances <= 1, near, far)
+    return np.asarray(np.where(distances <= 1, near, far))
 
 
 def _resize(problem: Problem, arrays: Sequence[Array]) -> list[Array]:

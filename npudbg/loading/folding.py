@@ -82,7 +82,7 @@ def _summarised(trace: Trace) -> FoldedRows:
         begun = bisect_right(starts, start_ns)
         return f"step{numbers[begun - 1]}" if begun else None
 
-    return folded_rows(trace, rows, step_at)
+    return folded_rows(trace, list(rows), step_at)
 
 
 def _is_all_work(splits: dict[int, Split], whole_rows: list[tuple[Any, ...]]) -> bool:

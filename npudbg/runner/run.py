@@ -95,7 +95,8 @@ class Run:
 
     def _start(self, program: Program) -> "subprocess.Popen[bytes]":
         if not program.is_python:
-            return subprocess.Popen(program.words, **self._streams | {"env": with_standins(self._streams["env"])})
+            streams: dict[str, Any] = {**self._streams, "env": with_standins(self._streams["env"])}
+            return subprocess.Popen(program.words, **streams)
         job = self._reception.new_job()
         try:
             words = [sys.executable, "-P", "-m", "npudbg.runner", msgspec.json.encode(job).decode(), *program.words]

@@ -88,7 +88,10 @@ def _text(value: object) -> str:
 
 
 def _seq_of(entry: dict[str, Any]) -> int:
-    return int(entry["p2p_seq_id"] if entry.get("is_p2p") else entry.get("collective_seq_id", entry.get("seq_id")))
+    if entry.get("is_p2p"):
+        return int(entry["p2p_seq_id"])
+    number: Any = entry.get("collective_seq_id", entry.get("seq_id"))
+    return int(number)
 
 
 def _is_finished(entry: dict[str, Any]) -> bool:
@@ -186,11 +189,11 @@ class FlightRecorders:
         for group, progress in self._progress.items():
             members = self._ranks_of(group)
             for rank, one in sorted(progress.items()):
-                if call := one.stuck_transfer:
-                    ends = _PEER.search(call.name)
+                if transfer := one.stuck_transfer:
+                    ends = _PEER.search(transfer.name)
                     named = [members[int(end)] for end in ends.groups() if int(end) < len(members)] if ends else members
                     peers = [peer for peer in named if peer != rank and len(named) == 2]
-                    waits.append(Wait(rank, peers, call.name or "a transfer", group, call.seq))
+                    waits.append(Wait(rank, peers, transfer.name or "a transfer", group, transfer.seq))
         return waits
 
     def fault(self) -> Fault | None:

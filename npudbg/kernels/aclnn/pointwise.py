@@ -1,8 +1,9 @@
 """The aclnn operators that work element by element."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def graph_function(op_type: str, **attrs: Any) -> Callable[..., Any]:
     return partial(operator.function, **attrs) if attrs else operator.function
 
 
-class _Scaled(NamedTuple):
+@dataclass(frozen=True)
+class _Scaled:
     """A sum or a difference whose second operand is first multiplied by alpha."""
 
     unscaled: Callable[..., Any]

@@ -97,7 +97,7 @@ def _order(call: Call, is_descending: bool) -> Array:
     if not is_descending:
         return values.argsort(call.dim, stable=True)
     from_the_end = np.flip(values, call.dim).argsort(call.dim, stable=True)
-    return values.shape[call.dim] - 1 - np.flip(from_the_end, call.dim)
+    return np.asarray(values.shape[call.dim] - 1 - np.flip(from_the_end, call.dim))
 
 
 def _infer_sort(call: Call) -> tuple[Spec, Spec]:

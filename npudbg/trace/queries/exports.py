@@ -60,7 +60,7 @@ def tasks_with_calls(trace: Trace) -> Iterator[tuple[Task, int | None, int, bool
                  t.id IN (SELECT task_id FROM _task_delay) OR EXISTS (SELECT 1 FROM _task_counter WHERE task_id = t.id)
              FROM _task t LEFT JOIN _call c ON c.id = t.call_id
              WHERE t.start_ns <= t.end_ns ORDER BY t.start_ns, t.id"""
-    return ((Task._make(row[:-3]), *row[-3:]) for row in trace.rows(sql))
+    return ((Task._make(row[:-3]), row[-3], row[-2], row[-1]) for row in trace.rows(sql))
 
 
 def collectives_without_tasks(trace: Trace) -> Iterator[Collective]:
