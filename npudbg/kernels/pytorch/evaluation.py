@@ -3,6 +3,7 @@
 A live run, a replay and the debugger all compute a PyTorch task here.
 """
 
+import atexit
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
@@ -26,6 +27,9 @@ _LACKS_THE_TYPE = re.compile("not implemented for '(Half|BFloat16|Int|Long)'")
 _SAME_SIZE = {1: ("uint8", torch.uint8), 2: ("int16", torch.int16)}
 """The types through which those pass that only one of NumPy and PyTorch calls its own."""
 _ADDED_BY_ML_DTYPES = 2
+
+# The devices finish their tasks late in Python's exit, and those may need fused operators or a user's own.
+atexit.register(private.keep_libraries)
 
 
 def _keys(*names: str) -> Any:

@@ -4,6 +4,7 @@
 modules that are slow to import. A test names those that the installed PyTorch lacks.
 """
 
+import weakref
 from pkgutil import resolve_name
 from typing import Any
 
@@ -20,6 +21,7 @@ NAMES = {
     "found_inf_by_device": "torch.amp:GradScaler._found_inf_per_device",
     "require_scale": "torch.amp:GradScaler._check_scale_growth_tracker",
     "lazy_parameters_methods": "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
+    "delete_library": "torch.library:_del_library",
     "schema_of": "torch._C:_get_schema",
     "look_up_backend": "torch._dynamo:lookup_backend",
     "DispatchKey": "torch._C:DispatchKey",
@@ -68,6 +70,13 @@ def sequence_number_of(autograd_node: Any) -> int:
 def communication_hooks(ddp: Any) -> list[Any]:
     """Return the hooks that have been given to a DistributedDataParallel. Only its instances have that attribute."""
     return [hook for hook, _ in ddp._comm_hooks]
+
+
+def keep_libraries() -> None:
+    """Keep PyTorch from deleting the operators of all libraries as Python exits. Only its finaliser tells which."""
+    for finalizer, about in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if about.func is __getattr__("delete_library"):
+            finalizer.atexit = False
 
 
 def __getattr__(name: str) -> Any:

@@ -127,3 +127,14 @@ def test_another_schedule_gives_a_race_other_values(tmp_path):
             break
     _, _, total = batch(f"{seed}.db", "break op sum", "continue", "print out0")
     assert np.asarray(total["values"]) == 64 - recorded
+
+
+def test_operators_of_libraries_still_run_when_the_program_ends_without_a_wait(tmp_path):
+    program = """
+        import torch
+        import torch_npu
+        x = torch.ones(4, 32).npu()
+        torch_npu.npu_rms_norm(x, x[0])
+    """
+    npudbg("run", "-o", "t.db", write_program(tmp_path, program, prelude=""))
+    assert sql("t.db", "SELECT status FROM tasks WHERE op_type = 'npu::npu_rms_norm'") == [("ok",)]
