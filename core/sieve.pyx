@@ -30,6 +30,7 @@ cdef struct Mark:
 cdef uint64_t HASH_FACTOR = 0x9e3779b97f4a7c15
 # A line's hash is the sum of its characters' weights, which needs no step to wait for the one before.
 cdef uint64_t WEIGHTS[256]
+cdef int character
 for character in range(256):
     # The letters a to f may be the digits of an address, so they weigh nothing.
     WEIGHTS[character] = 0 if c'a' <= character <= c'f' else Random(character).getrandbits(64)

@@ -51,6 +51,7 @@ cdef dict paths = {}
 
 
 @cython.final
+@cython.internal
 cdef class Path:
     """A native stack from its innermost frame up to some frame. The paths from one stack pointer form a tree.
 

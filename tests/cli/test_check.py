@@ -9,6 +9,7 @@ from npudbg.demos import DEMOS
 
 RACE = DEMOS["race"].path
 ERRORS = {
+    "ascend-c": "pipe-hazard",
     "cpp-race": "stream-race",
     "rank-hang": "collective-mismatch",
     "stale-read": "host-race",

@@ -27,6 +27,7 @@ FUNCTIONS = [
     if function.body and not header.is_private and not any(word in function.name for word in SKIPPED)
 ]
 NUMBERS = [0, 0, 0, 0, 1, 1, 2, 3, 4, 8, 10, 64, 2 << 20, 2 << 20, -1, 1 << 40]
+FOLLOWED = ("void*", "int64_t*", "int64_t**", "uint64_t*")
 BUFFER_BYTES = 1 << 17
 known = {}
 """The handles and pointers that calls have given, by their C type."""
@@ -87,7 +88,7 @@ class Caller:
             return ctypes.c_void_p(self.filled(address, parameter.c_type, 16) if self.rng.random() < 0.95 else 0)
         if letter == STRUCT:
             return ctype_of(parameter.c_type).from_address(self.filled(address, parameter.c_type, 1))
-        if (function.before or function.after) and kind_of(parameter.c_type) in ("void*", "int64_t*"):
+        if (function.before or function.after) and kind_of(parameter.c_type) in FOLLOWED:
             return ctypes.c_void_p(self.filled(address, "int64_t", 16) if self.rng.random() < 0.9 else 0)
         assert letter != FUNCTION
         return ctype_of(parameter.c_type)(self.value(parameter.c_type))

@@ -1,7 +1,6 @@
 """Reads and writes the program's structs, as dicts of their fields."""
 
 import ctypes
-import mmap
 import re
 from functools import cache
 from typing import Any
@@ -40,7 +39,7 @@ def read_array(c_type: str, address: int, count: int) -> list[Any]:
     if address == 0 or count <= 0:
         return []
     size_bytes = count * ctypes.sizeof(ctype_of(c_type))
-    if size_bytes > mmap.PAGESIZE and not host_accessible(address, size_bytes, False):
+    if not host_accessible(address, size_bytes, False):
         raise NpuError(Code.INVALID_PARAM, f"an array is shorter than the {count:,} elements that it is said to have")
     values: list[Any] = _plain((ctype_of(c_type) * count).from_address(address))
     return values

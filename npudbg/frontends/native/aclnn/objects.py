@@ -195,6 +195,12 @@ def _new_array() -> Any:
     return function
 
 
+def _with_places(handle: int, array_pointer: int, count_pointer: int) -> tuple[int, int, int]:
+    if not (array_pointer and count_pointer):
+        raise NpuError(AclnnCode.PARAM_NULLPTR, "the place for the values or for their count is a null pointer")
+    return handle, array_pointer, count_pointer
+
+
 def _hand_over(sizes: Shape, _: int, array_pointer: int, count_pointer: int) -> None:
     """Give the program an array of its own, which it deletes."""
     values = (ctypes.c_int64 * len(sizes))(*sizes)
@@ -215,7 +221,7 @@ def _declare_tensors() -> None:
     META.call("aclSetRawTensorAddr(aclTensor *tensor, void *addr)", _set_address, "local")
     for name, field in (("ViewShape", "shape"), ("StorageShape", "storage"), ("ViewStrides", "strides")):
         prototype = f"aclGet{name}(const aclTensor *tensor, int64_t **values, uint64_t *count)"
-        META.call(prototype, partial(_sizes, field), "local", after=_hand_over)
+        META.call(prototype, partial(_sizes, field), "local", before=_with_places, after=_hand_over)
     getters = {
         "ViewOffset(const aclTensor *tensor, out int64_t *offset)": lambda tensor: tensor.offset,
         "Format(const aclTensor *tensor, out aclFormat *format)": lambda tensor: tensor.view.format,

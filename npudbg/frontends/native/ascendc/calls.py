@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from npudbg._core.memory import host_accessible
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.native.api import unsimulated  # noqa: F401 - it declares the types of these calls
@@ -25,6 +26,7 @@ from npudbg.runtime.state.remote import stays_here
 
 T = TypeVar("T")
 _FIRST_HANDLE = 0x6B00_0000
+_MOST_PLACEHOLDER_BYTES = 1 << 30
 
 
 @dataclass
@@ -128,7 +130,7 @@ def _torch_stream(device: int) -> tuple[int]:
 def _load(path: str, _: int = 0) -> int:
     try:
         return _handle_of(_Binary(path, ctypes.PyDLL(os.path.abspath(path))))
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise NpuError(
             Code.PARAM_INVALID,
             f"{path} is no kernel file of npudbg's toolkit ({error}). Build it with ascendc_fatbin_library",
@@ -136,8 +138,9 @@ def _load(path: str, _: int = 0) -> int:
 
 
 def _load_data(data: int, size_bytes: int, _: int) -> int:
+    content = _bytes_at(data, size_bytes)
     file = os.memfd_create("kernel")  # It stays open, since the loader tells libraries apart by their paths.
-    os.write(file, ctypes.string_at(data, size_bytes) if data else b"")
+    os.write(file, content)
     return _load(f"/proc/{os.getpid()}/fd/{file}")
 
 
@@ -162,9 +165,9 @@ def _name(handle: int, *_: int) -> str:
 
 
 def _bytes_at(pointer: int, size_bytes: int) -> bytes:
-    if not pointer and size_bytes:
-        raise NpuError(Code.INVALID_PARAM, "the arguments are behind a null pointer")
-    return bytes(read_array("uint8_t", pointer, size_bytes))
+    if size_bytes and not (pointer and host_accessible(pointer, size_bytes, False)):
+        raise NpuError(Code.INVALID_PARAM, f"there are no {size_bytes:,} bytes to read at {pointer:#x}")
+    return ctypes.string_at(pointer, size_bytes) if size_bytes else b""
 
 
 def _append(handle: int, data: bytes) -> int:
@@ -174,6 +177,8 @@ def _append(handle: int, data: bytes) -> int:
 
 
 def _placeholder_buffer(_: int, handle: int, size_bytes: int) -> int:
+    if size_bytes > _MOST_PLACEHOLDER_BYTES:
+        raise NpuError(Code.INVALID_PARAM, f"a placeholder can hold {_MOST_PLACEHOLDER_BYTES:,} bytes at most")
     buffer = _behind(handle, _Parameter).host_buffer = ctypes.create_string_buffer(size_bytes)
     return ctypes.addressof(buffer)
 
