@@ -203,7 +203,7 @@ class Finisher:
                 place = self._renumbered(np.array([number]))[0]
                 return f" at {wording.line_of(program, place)}" if place >= 0 else ""
             buffer = program.buffers[self._places[number]]
-            return buffer.queue if found[1] == "q" else buffer.name
+            return str(buffer.queue if found[1] == "q" else buffer.name)
 
         text: str = self._state.message.decode(errors="replace")
         return re.sub("\1([bqi])(-?[0-9]+);", named, text) if self._reason == "hangs" else text
