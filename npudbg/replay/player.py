@@ -61,7 +61,7 @@ class Player:
         """The calls of each thread, with their index in the script."""
         for index, call in enumerate(script.calls):
             self._calls_of.setdefault(call.thread_id, []).append((index, call))
-        self._unstarted = deque(sorted(thread for thread in trace.threads.values() if thread.id > self._main.id))
+        self._unstarted = deque(thread for thread in queries.threads(trace) if thread.id > self._main.id)
         self._look_ahead_ns = _look_ahead_ns(options_of(trace))
         self._failure: BaseException | None = None
         self.first_call_difference: dict[str, Any] | None = None

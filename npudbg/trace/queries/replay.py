@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call, Task
+from npudbg.trace.rows import Call, Task, Thread
 
 
 def calls(trace: Trace) -> list[Call]:
@@ -69,3 +69,8 @@ def download_digests(trace: Trace) -> list[int]:
     sql = """SELECT digest FROM _task t JOIN _launch l ON l.id = t.launch_id JOIN _plan p ON p.id = l.plan_id
              WHERE p.name = 'D2H' AND digest NOT NULL"""
     return trace.all(int, sql)
+
+
+def threads(trace: Trace) -> list[Thread]:
+    """Return every thread, also those that did nothing, so that a replay gives each the same id."""
+    return trace.all(Thread, "SELECT * FROM _thread ORDER BY id")
