@@ -1,3 +1,4 @@
+import fcntl
 import os
 from contextlib import ExitStack
 
@@ -79,23 +80,34 @@ def card(boot):
 
 
 @pytest.fixture(scope="session")
-def toolkit(tmp_path_factory):
+def shared(tmp_path_factory, worker_id):
+    """A folder that all workers of this run share."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "shared"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toolkit(tmp_path_factory, shared):
     """The toolkit for C and C++, built once."""
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("toolkit"))}
+    environment = os.environ | {"XDG_CACHE_HOME": str(shared / "cache")}
     return Toolkit(npudbg("sdk", env=environment).stdout.strip(), tmp_path_factory.mktemp("native"))
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
+def demo(shared):
     """The trace of a demo, recorded once."""
-    folder = tmp_path_factory.mktemp("demos")
 
     def trace_of(name):
-        path = folder / f"{name}.db"
+        path = shared / f"{name}.db"
         if not DEMOS[name].can_run:
             pytest.skip(f"the demo needs {DEMOS[name].needs}, which is not installed")
-        if not path.exists():
-            path.with_suffix(".txt").write_text(npudbg("demo", name, "-o", path).stdout)
+        with open(path.with_suffix(".making"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                environment = os.environ | {"XDG_CACHE_HOME": str(shared / "cache")}
+                path.with_suffix(".txt").write_text(npudbg("demo", name, "-o", path, env=environment).stdout)
         return path
 
     return trace_of

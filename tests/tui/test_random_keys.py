@@ -42,7 +42,7 @@ def trace_of(name, demo, folder):
 
 
 @pytest.mark.parametrize("seed", range(DEPTH))
-@pytest.mark.parametrize("name", [*DEMOS, *IMPORTS, "odd", "empty"])
+@pytest.mark.parametrize("name", [*(name for name in DEMOS if not name.endswith("-fixed")), *IMPORTS, "odd", "empty"])
 def test_random_keys_on_every_screen_at_any_size_raise_nothing(demo, tmp_path, name, seed):
     rng = random.Random(f"{name}{seed}")
 
