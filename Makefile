@@ -7,13 +7,16 @@ TORCH_READY := $(VENV)/.torch-ready
 # The tested release. Its CPU build will do: point pip at it to spare the download of CUDA.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-cluster test-llama-cpp test-parallel test-models test-tensorflow test-sanitized lint bench screenshots docs surface setup setup-tests clean
+.PHONY: demo test test-cluster test-llama-cpp test-parallel test-models test-tensorflow test-sanitized test-slow lint bench screenshots docs surface setup setup-tests clean
 
 demo: $(RUNNABLE)
 	$(BIN)/npudbg demo
 
 test: $(TORCH_READY)
-	$(BIN)/pytest -n auto --fail-on-skip
+	$(BIN)/pytest -n auto --fail-on-skip -m "not slow"
+
+test-slow: $(TORCH_READY)
+	$(BIN)/pytest -n auto --fail-on-skip -m slow
 
 # Jobs of several ranks: each kind of parallelism, and each bug between ranks.
 test-parallel: $(TORCH_READY)

@@ -197,6 +197,7 @@ def test_a_real_snapshot_that_fails_at_its_peak(run, verdict):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.slow
 def test_pytorch_programs_get_their_verdicts_from_the_run_and_from_its_snapshot():
     command = [NPUDBG, "run", "--timing-only", "--hbm", "256MiB", "--devices", "16", "-o", "run.db", PROGRAMS]
     names = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout.split()

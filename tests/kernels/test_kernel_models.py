@@ -43,6 +43,7 @@ def compare(trace, task, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("network", ["transformer", "resnet"])
+@pytest.mark.slow
 def test_a_training_step_opens_and_gives_its_own_values(network):
     npudbg("run", "-o", "t.db", STEPS, network, "--small")
     trace = Trace(Path("t.db"))

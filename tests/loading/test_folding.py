@@ -57,6 +57,7 @@ def test_a_step_of_a_folded_job_has_its_own_operators_and_waits(job):
     assert [(one["rank"], one["delay_ns"]) for one in result["stragglers"]] == [(13, 10_000_000)]
 
 
+@pytest.mark.slow
 def test_a_ranks_tasks_are_loaded_when_it_is_opened_also_from_an_archive(job):
     npudbg("import", shutil.make_archive("job", "zip", job), "-o", "job.db", "--workers", 2)
     assert printed("report", "job.db") == report_of(job)

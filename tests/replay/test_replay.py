@@ -26,7 +26,12 @@ def tampered(trace, *statements):
     return "tampered.db"
 
 
-@pytest.mark.parametrize("name", DEMOS)
+SLOW_DEMOS = ("rank-hang", "rank-hang-fixed", "paged-serving-fixed", "record-stream-fixed")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_DEMOS)) for name in DEMOS]
+)
 def test_every_demo_replays_identically(demo, name):
     result = replayed(demo(name), "-o", "again.db")
     assert (result["identical"], result["first_difference"]) == (True, None)

@@ -64,6 +64,7 @@ target_compile_options(demo PRIVATE $<$<COMPILE_LANGUAGE:ASC>:--npu-arch=dav-220
 """
 
 
+@pytest.mark.slow
 def test_the_launch_styles_work_alone_under_npudbg_and_in_a_client(toolkit, tmp_path):
     program = bisheng(toolkit, PROGRAMS.parent / "ascendc" / "launches.asc", output=tmp_path / "launches")
     assert subprocess.run([program], capture_output=True, text=True).stdout == PRINTED

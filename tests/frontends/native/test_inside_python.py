@@ -44,6 +44,7 @@ def test_ctypes_works_in_a_python_that_npudbg_did_not_start(toolkit):
 
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
+@pytest.mark.slow
 def test_a_pytorch_extension_races_with_pytorchs_own_kernel(toolkit, monkeypatch):
     program = build_example(toolkit, "pytorch_extension", sys.executable)
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{toolkit.root}/lib64", prepend=os.pathsep)

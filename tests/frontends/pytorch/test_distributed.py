@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from rank_programs import RANKS, findings_of, lines_of
 from support import line_of, npudbg, refused, sql, write_program
 
@@ -22,6 +23,7 @@ def test_every_call_gives_its_values_and_the_job_replays():
     assert [(row["dur_ns"],) for row in imported] == sql("job.db", latest)
 
 
+@pytest.mark.slow
 def test_bugs_around_wait_and_drift_are_one_finding_each():
     npudbg("run", "-o", "job.db", "--devices=2", BUGS, "buggy", *WITHOUT_A_HANG)
     race, reuse, drift = findings_of("job.db")

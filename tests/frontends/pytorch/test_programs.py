@@ -159,6 +159,7 @@ def test_out_of_memory_and_the_snapshot_agree_with_the_trace(tmp_path, setting):
     assert sql(trace, "SELECT DISTINCT pool LIKE 'expandable%' FROM allocations") == [("True" in setting,)]
 
 
+@pytest.mark.slow
 def test_a_7b_decoder_takes_a_step_without_values(tmp_path):
     done = npudbg("run", "--timing-only", "-o", "big.db", HERE / "decoder.py", 32)
     parameters, peak_bytes, _, loss = map(int, done.stdout.split())

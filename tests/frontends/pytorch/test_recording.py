@@ -87,6 +87,7 @@ def test_the_fault_and_the_last_step_need_no_pytorch_and_earlier_steps_say_that_
     assert "needs PyTorch" in shown(trace, logits_of(trace, 37), without_pytorch)
 
 
+@pytest.mark.slow
 def test_a_replay_fails_in_the_same_way_with_pytorch_and_without(trained, without_pytorch):
     trace, _ = trained
     with_it = json.loads(npudbg("replay", "--json", trace).stdout)

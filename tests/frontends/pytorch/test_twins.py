@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 
 
@@ -41,6 +43,7 @@ def test_mistakes_with_graphs_are_found():
     assert with_other_findings_than_named(run_cases("cases_of_graphs.py")) == {}
 
 
+@pytest.mark.slow
 def test_inf_and_nan_are_reported_where_they_begin():
     found = run_cases("cases_of_overflow.py")
     assert len(found) > 40
