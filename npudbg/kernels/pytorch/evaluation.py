@@ -5,6 +5,7 @@ A live run, a replay and the debugger all compute a PyTorch task here.
 
 import atexit
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
 from itertools import count
@@ -28,8 +29,13 @@ _SAME_SIZE = {1: ("uint8", torch.uint8), 2: ("int16", torch.int16)}
 """The types through which those pass that only one of NumPy and PyTorch calls its own."""
 _ADDED_BY_ML_DTYPES = 2
 
-# The devices finish their tasks late in Python's exit, and those may need fused operators or a user's own.
-atexit.register(private.keep_libraries)
+
+@atexit.register
+def _keep_libraries() -> None:
+    """Keep PyTorch from deleting its libraries' operators as Python exits. The devices finish their tasks later."""
+    for finalizer, about in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if about.func is private.delete_library:
+            finalizer.atexit = False
 
 
 def _keys(*names: str) -> Any:

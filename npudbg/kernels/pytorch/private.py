@@ -4,7 +4,6 @@
 modules that are slow to import. A test names those that the installed PyTorch lacks.
 """
 
-import weakref
 from pkgutil import resolve_name
 from typing import Any
 
@@ -70,13 +69,6 @@ def sequence_number_of(autograd_node: Any) -> int:
 def communication_hooks(ddp: Any) -> list[Any]:
     """Return the hooks that have been given to a DistributedDataParallel. Only its instances have that attribute."""
     return [hook for hook, _ in ddp._comm_hooks]
-
-
-def keep_libraries() -> None:
-    """Keep PyTorch from deleting the operators of all libraries as Python exits. Only its finaliser tells which."""
-    for finalizer, about in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
-        if about.func is __getattr__("delete_library"):
-            finalizer.atexit = False
 
 
 def __getattr__(name: str) -> Any:
