@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 checked = os.environ.get("NPUDBG_CHECKED") == "1"
 SHARED = "npudbg._core._shared"
 COLD_MODULES = ("guard", "ids", "lifeline", "locks", "staged")
-"""These take no measurable share of any run, so optimising them would only slow the build."""
+"""These are not on the path of a launch, so they are left unoptimised to shorten the build."""
 
 
 def flags_for(module: str) -> list[str]:

@@ -44,7 +44,7 @@ class Framing(NamedTuple):
 
 class Picture(NamedTuple):
     rgb: Array
-    """Its rows, columns and three channels, as bytes."""
+    """The picture's bytes, by row, column and colour channel."""
     caption: str
     margins: tuple[int, int, int, int] = (0, 0, 0, 0)
     """The pixels of padding on its left, on its right, above it and below it."""

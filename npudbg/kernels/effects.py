@@ -72,7 +72,7 @@ class Operand(_OperandFields):
 
     @_remembered
     def columns(self) -> tuple[object, ...]:
-        """Its row in a trace from `dtype` to `pitch`, and then the JSON of its strides."""
+        """The operand's row in a trace from `dtype` to `pitch`, and then the JSON of its strides."""
         spec = self.spec
         place = self.space, self.address, self.size_bytes, self.pitch
         return spec.dtype, _json_of(spec.shape), spec.format, *place, _json_of(self.strides) if self.strides else None

@@ -33,7 +33,7 @@ class Pool(NamedTuple):
     name: str
     """Where processes have pools of one name on one device, the process follows in brackets."""
     process: Process | None = None
-    """Its owner, if the run has several processes."""
+    """The process that owns the pool, if the run has several processes."""
     has_addresses: bool = True
     """False for the pools of a profile, which tells allocations but not the ranges that they come from."""
 

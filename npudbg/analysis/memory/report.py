@@ -58,7 +58,7 @@ def _pools_of_a_profile(trace: Trace) -> dict[str, Any] | None:
 
 
 def _holder_json(trace: Trace, holder: holders.Holder) -> dict[str, Any]:
-    """Its file and line are those that allocated its largest block."""
+    """Return a holder as JSON, with the file and line that allocated the holder's largest block."""
     frame = trace.telling_frame(holder.stack_id) if holder.stack_id else None
     place = {"file": frame.file if frame else None, "line": frame.line if frame else None}
     return {"name": holder.name, "size_bytes": holder.size_bytes, "blocks": holder.blocks or None} | place

@@ -61,7 +61,7 @@ class _Inputs(NamedTuple):
     """What a node's result is computed from, in one run."""
 
     kernels: list[Task]
-    """Its own kernels, and those between it and the earlier nodes, in order."""
+    """The node's own kernels, and those between the node and the earlier nodes, in order."""
     earlier: list[Pair]
 
 

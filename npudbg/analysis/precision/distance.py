@@ -24,7 +24,7 @@ class Distance(NamedTuple):
     """Elements that are not finite on both sides, or that both have masked, count for nothing."""
 
     cosine: float | None
-    """It is None where only one side is finite, and 0 where only one side is all zero."""
+    """The cosine is None where only one side is finite, and 0 where only one side is all zero."""
     max_abs_error: float
     relative_error: float
     """The length of the difference over that of the longer side."""

@@ -32,7 +32,7 @@ class Node:
     op_type: str
     """The type of its last kernel that is no cast."""
     outputs: list[rows.Operand]
-    """Its results, which are outputs of its last task."""
+    """The node's results, which are outputs of its last task."""
 
     @property
     def last(self) -> Task:

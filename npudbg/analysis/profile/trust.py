@@ -49,9 +49,9 @@ class HostCost(NamedTuple):
 class FamilyError(NamedTuple):
     family: str
     share: float
-    """Its share of the kernels' time."""
+    """The family's share of the kernels' time."""
     error: float | None
-    """Its median error on real runs that the cost model had not seen, or None if that has not been measured."""
+    """The family's median error on real runs that the cost model had not seen, or None if that is unmeasured."""
 
 
 def _launch_intervals(schedule: Schedule) -> Numbers:

@@ -16,7 +16,7 @@ class PixelFormat(NamedTuple):
     number: int
     name: str
     constant: str
-    """Its name in C, after `PIXEL_FORMAT_`."""
+    """The format's name in C, after `PIXEL_FORMAT_`."""
     packed: str
     """The bytes that repeat along each row of the first plane."""
     chroma: str = ""

@@ -89,7 +89,7 @@ class Channel(Descriptor):
     mode: int = _EVERY_MODE
     is_open: bool = False
     latest: dict[int, Task] = field(default_factory=dict)
-    """Its latest task on each stream."""
+    """The channel's latest task on each stream."""
 
     def note(self, task: Task | None, *pictures: Picture) -> None:
         """Note a task that has been queued through the channel, with the descriptors that its stream will read."""

@@ -59,7 +59,7 @@ class Record:
     elements: tuple[int, int]
     sequence: int
     facts: dict[str, Any] = field(default_factory=dict)
-    """Its entry of the flight recorder, if that is on."""
+    """The collective's entry in the flight recorder, if the recorder is on."""
 
 
 def _described(side: str, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
