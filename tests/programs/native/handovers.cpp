@@ -47,6 +47,11 @@ static void by_condition(bool is_timed) {
               });
     std::unique_lock held(mutex);
     TRUE(changed.wait_for(held, 1ms) == std::cv_status::timeout);
+
+    // The time between reading the clock and waiting differs from run to run. It must not change the simulated wait.
+    auto deadline = std::chrono::steady_clock::now() + 5ms;
+    for (volatile int spins = getpid() % 7 * 100000; spins > 0; spins = spins - 1) continue;
+    TRUE(changed.wait_until(held, deadline) == std::cv_status::timeout);
 }
 
 template <typename Mutex, typename Pause> void by_polling(Pause pause) {

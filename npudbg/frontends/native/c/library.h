@@ -38,6 +38,7 @@ void keep_thread_state(void);
 void drop_thread_state(void);
 void catch_crashes(void);
 void stand_in_front(void);
+double seconds_until(clockid_t clock, const struct timespec *deadline);
 uint64_t cross(void **slot, const char *name, const uint64_t *words);
 
 /* Whether the caller is the code of a native program whose simulation has begun. */
@@ -46,17 +47,6 @@ static inline bool is_program(void) { return owns_python && !in_runtime; }
 static inline bool guards_memory(void) { return switches.guard_count && *switches.guard_count; }
 
 static inline double seconds_of(const struct timespec *time) { return time->tv_sec + time->tv_nsec * 1e-9; }
-
-/* The time that is left, rounded up to two digits. That is what the program asked for a moment ago, in every run. */
-static inline double seconds_until(clockid_t clock, const struct timespec *deadline) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    double left = (double)(deadline->tv_sec - now.tv_sec) + (deadline->tv_nsec - now.tv_nsec) * 1e-9;
-    if (left <= 0) return 0;
-    if (left > 1e9) return 1e9;
-    double unit = left > 0.1 ? 1e-2 : left > 0.01 ? 1e-3 : left > 0.001 ? 1e-4 : 1e-5;
-    return ((int64_t)(left / unit) + 1) * unit;
-}
 
 static inline uint64_t word_of_real(double real) {
     uint64_t word;

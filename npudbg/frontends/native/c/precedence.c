@@ -23,8 +23,8 @@ static Dl_info own;
 /* Return this library's function of that name, if it stands in front of one of the C library's. */
 static void *replacement(const char *name) {
     static const char *const beginnings[] = {
-        "pthread_", "sem_",  "sched_yield", "sleep", "usleep", "nanosleep", "clock_n", "syscall", "read",   "write",
-        "pread",    "pwrite", "fread",      "fwrite", "recv",  "send",      "fopen",   "access",  "wait",
+        "pthread_", "sem_", "sched_yield", "sleep", "usleep", "nanosleep", "clock_", "gettimeofday", "syscall", "read",
+        "write", "pread", "pwrite", "fread", "fwrite", "recv", "send", "fopen", "access", "wait",
     };
     for (unsigned i = 0; i < sizeof beginnings / sizeof *beginnings; i++) {
         if (strncmp(name, beginnings[i], strlen(beginnings[i])) == 0) {
