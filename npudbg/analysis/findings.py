@@ -85,6 +85,12 @@ def deadlock(trace: Trace) -> Finding | None:
     return None
 
 
+def hang(trace: Trace) -> Finding | None:
+    """Return what would hang a card, which then times out: a deadlock, or ranks whose collectives do not agree."""
+    mismatches = (one for one in trace.findings() if one.kind == "collective-mismatch" and one.severity == "error")
+    return next(mismatches, None) or deadlock(trace)
+
+
 def message(finding: Finding) -> str:
     """Return the summary and the advice. After a summary of several lines, the advice has a line of its own."""
     return finding.summary + ("\n" if "\n" in finding.summary else " ") + finding.advice

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from npudbg.cli.diff_profiles import print_profiles
-from npudbg.cli.inputs import open_trace
+from npudbg.cli.inputs import open_trace, rank_option
 from npudbg.cli.output import PATH, json_option, say, say_json
 from npudbg.cli.tables import print_table, shortened
 from npudbg.text import counted, duration, size
@@ -110,14 +110,25 @@ def _print(result: dict[str, Any], a: Path, b: Path, has_import: bool, most: int
     help="With --values: a node whose cosine is lower diverges. By default 0.99.",
 )
 @click.option("--open", "opens", is_flag=True, help="With --values: show the comparison in the interface.")
+@rank_option
 @json_option
 def command(
-    a: Path, b: Path, tolerance: float | None, top: int, values: bool, cosine: float | None, opens: bool, as_json: bool
+    a: Path,
+    b: Path,
+    tolerance: float | None,
+    top: int,
+    values: bool,
+    cosine: float | None,
+    opens: bool,
+    rank: int | None,
+    as_json: bool,
 ) -> int:
     """Compare two traces: findings, outputs, time and memory.
 
     With --values either may also be a card's tensor dump. The exit status is 1 if they differ.
     """
+    if values and rank is not None:
+        raise click.UsageError("--rank does not go with --values. Give the path of that rank's dump")
     if values:
         from npudbg.cli.diff_values import diff_values
 
@@ -128,7 +139,7 @@ def command(
     from npudbg.analysis.compare_profiles import USUAL_NOISE, is_a_profile
     from npudbg.trace.queries.structure import has_nodes
 
-    with open_trace(a) as one, open_trace(b) as other:
+    with open_trace(a, rank=rank) as one, open_trace(b, rank=rank) as other:
         usual = USUAL_NOISE if is_a_profile(one) and is_a_profile(other) else 0
         result = diff_jobs(one, other, usual if tolerance is None else tolerance / 100)
         has_import = one.is_imported or other.is_imported

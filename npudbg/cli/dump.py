@@ -28,15 +28,17 @@ def command(paths: tuple[Path, ...], limit: int, markdown: bool, as_json: bool) 
             found += [dump | {"process": number} for dump in dumps.dumps(other, limit - len(found))]
             total += other.error_count()
         omitted = total - len(found)
+        traces = (trace, *(worker.trace for worker in workers.opened))
+        hangs = [findings.describe(one, hang) for one in traces if (hang := findings.hang(one))]
         if as_json:
-            say_json({"dumps": found, "omitted": omitted, "unread_traces": list(workers.unread.values())})
+            unread = list(workers.unread.values())
+            say_json({"dumps": found, "omitted": omitted, "unread_traces": unread, "hangs": hangs})
         elif found:
             say("\n\n".join(dump_text.all_as_text(found, markdown)))
         else:
             say(dump_text.no_fault(trace))
-            for one in (trace, *(worker.trace for worker in workers.opened)):
-                if deadlock := findings.deadlock(one):
-                    say(findings.message(deadlock))
+            for described in hangs:
+                say(described["message"])
         if as_json or found:
             for text in workers.unread.values():
                 note(text)

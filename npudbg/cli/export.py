@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from npudbg.cli.inputs import open_trace
+from npudbg.cli.inputs import open_with_tasks, rank_option
 from npudbg.cli.output import PATH, force_option, note, whole_file
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
@@ -22,14 +22,15 @@ from npudbg.trace.writer import check_output
     help="For Perfetto, or as msprof's CSV.",
 )
 @click.option("-o", "--output", type=PATH, metavar="FILE", required=True, help="The file to write; - is stdout.")
+@rank_option
 @force_option
-def command(path: Path, kind: str, output: Path, force: bool) -> None:
+def command(path: Path, kind: str, output: Path, rank: int | None, force: bool) -> None:
     """Write a trace for other viewers."""
     from npudbg.formats.write_chrome import write_chrome
     from npudbg.formats.write_summary import write_summary
 
     write, noun = (write_chrome, "event") if kind == "chrome" else (write_summary, "row")
-    with open_trace(path) as trace:
+    with open_with_tasks(path, rank) as trace:
         if output == Path("-"):
             write(trace, sys.stdout)
             return

@@ -93,3 +93,12 @@ def trace_path(*paths: Path, rank: int | None = None, workers: Workers | None = 
 
 def open_trace(*paths: Path, rank: int | None = None, workers: Workers | None = None) -> Trace:
     return Trace(trace_path(*paths, rank=rank, workers=workers))
+
+
+def open_with_tasks(path: Path, rank: int | None) -> Trace:
+    """Open a trace for a command that reads its tasks. A folded job has those only rank by rank."""
+    trace = open_trace(path, rank=rank)
+    if trace.is_folded:
+        trace.close()
+        raise NpudbgError(f"{trace.name_shown} has too many ranks to read all their tasks. Choose one with --rank N.")
+    return trace

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from npudbg.chips import fit
 from npudbg.chips.catalog import as_toml, load_chip
-from npudbg.cli.inputs import open_trace
+from npudbg.cli.inputs import open_with_tasks, rank_option
 from npudbg.cli.output import PATH, force_option, json_option, say, say_json, whole_file
 from npudbg.cli.tables import print_table, shortened
 from npudbg.errors import NpudbgError
@@ -58,10 +58,17 @@ def _print(result: dict[str, Any]) -> None:
 @click.option("--chip", "chip_name", help="The chip that ran it: a name or a TOML file. By default, the trace's own.")
 @click.option("--fit", "wants_fit", is_flag=True, help="First calibrate the chip to this profile.")
 @click.option("-o", "--output", type=PATH, metavar="CHIP.toml", help="Where --fit writes the calibrated chip.")
+@rank_option
 @force_option
 @json_option
 def command(
-    path: Path, chip_name: str | None, wants_fit: bool, output: Path | None, force: bool, as_json: bool
+    path: Path,
+    chip_name: str | None,
+    wants_fit: bool,
+    output: Path | None,
+    rank: int | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Set the cost model beside each distinct kernel of a profile."""
     from npudbg.analysis import predict
@@ -72,7 +79,7 @@ def command(
     if output:
         check_output(output, force)
     chip = load_chip(chip_name) if chip_name else None
-    with open_trace(path) as trace:
+    with open_with_tasks(path, rank) as trace:
         kernels, unknown = predict.measured_kernels(trace)
         chip = chip or chip_of(trace)
         facts: dict[str, Any] = {"source": trace.meta.get("source"), "runs_without_shapes": unknown}

@@ -91,3 +91,10 @@ def test_explored_copies_of_a_program_that_spoil_each_other_are_no_finding():
     )
     result = json.loads(npudbg("check", "--json", "--explore", 2, "--workers", 2, "prog.py").stdout)
     assert result["exploration"]["changed"] == []
+
+
+def test_commands_that_read_tasks_ask_for_a_rank_and_take_one(job):
+    export = ("export", job, "--format", "op-summary", "-o", "-")
+    assert "Choose one with --rank N" in npudbg(*export, status=2).stderr
+    assert npudbg(*export, "--rank", 13).stdout.count("MatMulV2,") >= 3
+    assert printed("diff", job, job, "--rank", 13)["identical"]

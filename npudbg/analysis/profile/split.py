@@ -21,6 +21,8 @@ CAUSES = {
 }
 HOST, SYNC, BLOCKING_COPY, EVENT, DISPATCH, NO_CAUSE = range(len(CAUSES))
 _KIND_BITS = 4
+_LONGEST_ECHO_NS = 1_000_000
+"""A launch that comes later than this after a waiting call has returned is late for a reason of the host's own."""
 
 
 class Split(NamedTuple):
@@ -177,7 +179,8 @@ def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
 
     # The host was late because it sat in a call that returned only once the device had run dry.
     last_call = np.searchsorted(calls.end[1:], submit, "right")
-    after_call = np.flatnonzero(is_launched_late & (calls.end[last_call] >= start))
+    returned = calls.end[last_call]
+    after_call = np.flatnonzero(is_launched_late & (returned >= start) & (submit <= returned + _LONGEST_ECHO_NS))
     cause[after_call] = calls.cause[last_call[after_call]]
     call = np.zeros(len(start), np.int64)
     call[after_call] = calls.id[last_call[after_call]]

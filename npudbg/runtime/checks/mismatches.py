@@ -268,4 +268,5 @@ class Mismatches:
         key = "collective-mismatch", communicator
         if finding := findings.known.get(key) or findings.first(*key):
             finding.processes |= {one.id for one in ended_members(self._cluster.processes, instance).values()}
+            finding.processes |= {one.id for rank in ranks_shown if (one := self._process_of(communicator, rank))}
             finding.tell("\n".join([f"At {instance.title}, {what}:", *lines]), advice, sites[:_MOST_SITES])
