@@ -165,6 +165,20 @@ def test_either_side_may_be_a_cards_dump(cancelling, tmp_path, stream):
     assert [node["max_abs_error"] for node in compared(cancelling[1], tmp_path / "dump")["nodes"]] == [0, 0, 0]
 
 
+def test_a_dumped_convolution_has_its_batch_normalisation_folded_in(tmp_path):
+    net = Net(x=("float32", (1, 3, 8, 8)))
+    x = net.Conv("x", net.random(8, 3, 3, 3), name="conv")
+    x = net.BatchNormalization(x, net.random(8), net.random(8) + 5, net.random(8), net.random(8) + 1, name="norm")
+    source = net.save(tmp_path / "m.onnx", x)
+    image = np.random.default_rng(1).standard_normal((1, 3, 8, 8)).astype(np.float32)
+    (tmp_path / "dump").mkdir()
+    folded = tensor_dump(np.float16(truth(source, x=image)[0]), 0, START_NS)
+    (tmp_path / "dump" / "Conv2D.conv.1.2.1700000000000000").write_bytes(folded)
+    found = compared(run(source, "wide", image, options=[KEEP]), tmp_path / "dump")
+    assert [node["name"] for node in found["nodes"]] == ["norm"]
+    assert found["first_diverging"] is None
+
+
 def test_another_colour_order_is_blamed_on_the_input(tmp_path):
     source = cnn(tmp_path / "cnn.onnx")
     pixels = (np.random.default_rng(2).random((1, 16, 16, 3)) * [255, 99, 9]).astype(np.uint8)

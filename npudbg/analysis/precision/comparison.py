@@ -82,8 +82,8 @@ def _nodes(a: Trace, b: Trace) -> tuple[list[Node], list[Node]]:
             raise NpudbgError(f"{trace.name_shown} holds no results of kernels. Give a recorded run, or tensor dumps.")
         if not nodes:
             raise NpudbgError(f"{trace.name_shown} ran no node of a model or a module. Use `diff` without --values.")
-    adopt_names(sides[0], sides[1])
-    adopt_names(sides[1], sides[0])
+    adopt_names(sides[0], b, sides[1])
+    adopt_names(sides[1], a, sides[0])
     return sides
 
 

@@ -119,14 +119,38 @@ def _last_of_fused(name: str, known: dict[str, str]) -> str | None:
     return None
 
 
-def adopt_names(dumped: list[Node], others: list[Node]) -> None:
-    """Give dumped nodes the names that the other run has for them."""
+def _folded_norms(trace: Trace, nodes: list[Node]) -> dict[str, str]:
+    """Return the name of each convolution that feeds a batch normalisation, with that one's name."""
+    convolutions: dict[int | None, str] = {}
+    norms = {}
+    for node in nodes:
+        if node.op_type == "BNInfer":
+            source = trace.launch(node.tasks[0].launch_id).operands[0].address
+            if source in convolutions:
+                norms[convolutions[source]] = node.name
+        convolutions.pop(node.outputs[0].address, None)
+        if "Conv" in node.op_type:
+            convolutions[node.outputs[0].address] = node.name
+    return norms
+
+
+def adopt_names(dumped: list[Node], trace: Trace, others: list[Node]) -> None:
+    """Give dumped nodes the names that the other run, whose trace this is, has for them.
+
+    A card's converter folds a batch normalisation into the weights before it, and keeps the convolution's name.
+    """
     names = {node.name for node in others}
     known = {_as_in_a_file_name(name): name for name in sorted(names)}
     for node in dumped:
         if node.is_dumped and node.name not in names:
             plain = _as_in_a_file_name(node.name)
             node.name = known.get(plain) or _last_of_fused(plain, known) or node.name
+    dumped_names = {node.name for node in dumped}
+    if not trace.is_imported:
+        norms = _folded_norms(trace, others)
+        for node in dumped:
+            if node.is_dumped and norms.get(node.name, node.name) not in dumped_names:
+                node.name = norms[node.name]
 
 
 def paired(a: list[Node], b: list[Node]) -> list[Pair]:
