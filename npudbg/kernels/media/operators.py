@@ -39,6 +39,12 @@ def cost_of(chip: Chip, op_type: str, problem: Problem) -> Cost:
     return engine_cost(chip, ENGINE_OF[op_type], max(areas, default=0))
 
 
+def check_refusal(problem: Problem) -> None:
+    """Fail a task that its engine refuses. That needs none of its values."""
+    if why := problem.attrs.get("refusal"):
+        raise KernelFault(why, advice=problem.attrs["advice"])
+
+
 def _layout(spec: Spec | None) -> Layout:
     layout = Layout.of(spec)
     if layout is None:
@@ -105,8 +111,7 @@ def _operator(name: str, function: Callable[[Problem, Sequence[Any]], Array], **
         return problem.outputs
 
     def compute(problem: Problem, arrays: Sequence[Any]) -> list[Array]:
-        if why := problem.attrs.get("refusal"):
-            raise KernelFault(why, advice=problem.attrs["advice"])
+        check_refusal(problem)
         return [function(problem, arrays)]
 
     indexing = Indexing((1, 2), (), _pasted_bytes) if name == "VpcPaste" else None

@@ -23,6 +23,10 @@ class Refusal(Exception):
         self.advice = advice
 
 
+class WrongMemory(Refusal):
+    """The engine cannot reach a buffer, whatever picture it holds."""
+
+
 def _check_sides(what: str, layout: Layout, least: tuple[int, int], most: tuple[int, int]) -> None:
     if not (least[0] <= layout.width <= most[0] and least[1] <= layout.height <= most[1]):
         raise Refusal(

@@ -9,6 +9,7 @@ from npudbg._core.engine import Task
 from npudbg.diagnosis.codes import fault_code
 from npudbg.kernels import effects
 from npudbg.kernels.effects import Operand
+from npudbg.kernels.media import operators as media
 from npudbg.kernels.operator import KernelFault, too_large
 from npudbg.kernels.tensors import Array
 from npudbg.runtime.device import nonfinite
@@ -80,6 +81,8 @@ class Executor:
                 cluster.observer.tiles_ran(task, tiled, None)
                 if certain := tiled.certain_fault:
                     return KernelFault(str(certain), **certain.details)
+            elif work.plan.recipe.op_type in media.ENGINE_OF:
+                media.check_refusal(work.plan.recipe.problem)
             elif not task.payload:
                 work.idle_at = work.checked_at  # Its repeats have nothing to do until memory is unmapped.
         except KernelFault as fault:

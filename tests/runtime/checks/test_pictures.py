@@ -32,6 +32,15 @@ REFUSED = {
 }
 
 
+def test_memory_that_an_engine_cannot_reach_is_found_without_values(boot):
+    dvpp = Dvpp(boot("Ascend310P3", timing_only=True))
+    assert dvpp.resize(dvpp.of(scene()), dvpp.picture(96, 64)) == 0
+    assert dvpp.sync() == 0
+    assert dvpp.resize(dvpp.of(scene()), dvpp.picture(96, 64, **from_rt_malloc(dvpp))) == 0
+    assert dvpp.sync() == 507018
+    assert [kind for kind, _, _ in dvpp.findings()] == ["bad-picture"]
+
+
 @pytest.mark.parametrize("why", REFUSED)
 def test_what_the_engine_refuses_fails_the_sync_with_one_finding(dvpp, why):
     target = dvpp.picture(**{"width": 100, "height": 50} | REFUSED[why](dvpp))

@@ -8,7 +8,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.frontends.acl.media.base import ADDRESS_MULTIPLE
 from npudbg.kernels.media.layouts import Layout
-from npudbg.kernels.media.rules import Refusal
+from npudbg.kernels.media.rules import Refusal, WrongMemory
 from npudbg.kernels.operator import Foreign
 from npudbg.kernels.tensors import Spec
 from npudbg.runtime.ops import launches, memory, streams
@@ -49,12 +49,12 @@ class Buffer(NamedTuple):
         allocation = self.allocation
         advice = "Allocate it with dvpp_malloc, or acldvppMalloc in C. DVPP reaches no other memory."
         if self.place.space != "device":
-            raise Refusal(f"its {self.what} is in {self.place.space} host memory", advice)
+            raise WrongMemory(f"its {self.what} is in {self.place.space} host memory", advice)
         if allocation and allocation.pool != "dvpp":
-            raise Refusal(f"its {self.what} is from rt.malloc, at {at(allocation.alloc_stack_id)}", advice)
+            raise WrongMemory(f"its {self.what} is from rt.malloc, at {at(allocation.alloc_stack_id)}", advice)
         if (self.place.address or 0) % ADDRESS_MULTIPLE:
             why = f"its {self.what} starts at {self.place.address:#x}, which is no multiple of {ADDRESS_MULTIPLE}"
-            raise Refusal(why, f"Round each offset into a buffer up to a multiple of {ADDRESS_MULTIPLE}.")
+            raise WrongMemory(why, f"Round each offset into a buffer up to a multiple of {ADDRESS_MULTIPLE}.")
         if layout is None or layout.size_bytes <= min(self.size_bytes, self._room):
             return
         if allocation and self._room < layout.size_bytes <= self.size_bytes:
@@ -116,6 +116,8 @@ def queue_failure(
     """Queue a task that its engine refuses. As on a card, the call succeeds, and the next sync has the code."""
     why = me.cluster.findings.rendered(str(refusal))
     inputs = [source.raw, target.raw] if op_type == "VpcPaste" else [source.raw]
+    if me.cluster.options.timing_only and not isinstance(refusal, WrongMemory):  # A decoded size may be unknown.
+        return queue(me, stream_handle, op_type, inputs, target.raw)
     return queue(me, stream_handle, op_type, inputs, target.raw, refusal=why, advice=refusal.advice)
 
 
