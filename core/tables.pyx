@@ -1,4 +1,4 @@
-"""Reads the integer columns of a whole table straight from the pages of an SQLite file.
+"""Reads the integer columns of a table straight from the pages of an SQLite file.
 
 A cursor makes an object of every value, which for ten million rows takes ten times as long. The layout is that of
 SQLite's documented file format: a table is a B-tree whose leaves hold the rows, and a row is a list of serial types
@@ -50,7 +50,7 @@ cdef inline int64_t number(const uint8_t *at, int width) noexcept nogil:
 
 cdef class _Reader:
     cdef int descriptor, page_bytes, last_column
-    cdef int64_t null, count
+    cdef int64_t null, count, first_key, last_key
     cdef int64_t pages_left  # Ends the walk through a damaged tree that has a loop.
     cdef int[MOST_COLUMNS] slots  # The row of `out` for each column, or -1.
     cdef int64_t[:, ::1] out
@@ -61,6 +61,8 @@ cdef class _Reader:
         cdef int64_t key = <int64_t>varint(&at)
         cdef int column, kind, slot
         cdef int header_bytes = at[0]
+        if not self.first_key <= key <= self.last_key:
+            return True
         if size > LONGEST_ROW or not self.last_column + 1 < header_bytes < 128 or self.count == self.out.shape[1]:
             return False
         cdef const uint8_t *value = at + header_bytes
@@ -81,8 +83,10 @@ cdef class _Reader:
         return True
 
     cdef bint tree(self, int64_t page, int depth) noexcept nogil:
-        """Append all rows under a page to `out`, and return whether that was possible."""
+        """Append the wanted rows under a page to `out`, and return whether that was possible."""
         cdef uint8_t[LARGEST_PAGE + 2 * LONGEST_ROW] data  # With room for a damaged row to run over the end.
+        cdef const uint8_t *key_bytes
+        cdef int64_t highest_key
         cdef int i, offset
         self.pages_left -= 1
         if depth > DEEPEST or page < 2 or self.pages_left < 0:
@@ -100,15 +104,24 @@ cdef class _Reader:
             if data[0] == LEAF:
                 if not self.row(&data[offset]):
                     return False
-            elif not self.tree(number(&data[offset], 4), depth + 1):
+                continue
+            key_bytes = &data[offset + 4]
+            highest_key = <int64_t>varint(&key_bytes)
+            if highest_key >= self.first_key and not self.tree(number(&data[offset], 4), depth + 1):
                 return False
+            if highest_key >= self.last_key:
+                return True
         return data[0] == LEAF or self.tree(number(&data[8], 4), depth + 1)  # The header names the last child.
 
 
-def read(int descriptor, int page_bytes, int64_t pages, int64_t root, columns, int64_t[:, ::1] out, int64_t null):
+def read(
+    int descriptor, int page_bytes, int64_t pages, int64_t root, columns, int64_t[:, ::1] out, int64_t null,
+    int64_t first_key,
+):
     """Fill a row of `out` for each of these column numbers. Column 0 is the key, and `null` stands for NULL.
 
-    Return how many of the table's rows there were, or None if it holds anything unexpected.
+    The keys run from `first_key`, one for each column of `out`. Return how many of those rows the table had,
+    or None if it holds anything unexpected.
     """
     if not 512 <= page_bytes <= LARGEST_PAGE or len(columns) != out.shape[0]:
         raise ValueError("the page size or the number of columns is impossible")
@@ -121,6 +134,8 @@ def read(int descriptor, int page_bytes, int64_t pages, int64_t root, columns, i
     reader.pages_left = pages
     reader.out = out
     reader.null = null
+    reader.first_key = first_key
+    reader.last_key = first_key + out.shape[1] - 1
     reader.last_column = max(columns)
     reader.slots[:] = [columns.index(column) if column in columns else -1 for column in range(MOST_COLUMNS)]
     with nogil:

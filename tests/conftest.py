@@ -79,6 +79,18 @@ def card(boot):
     return boot()
 
 
+@pytest.fixture
+def in_stretches(monkeypatch):
+    """Makes every run count as long, with blocks of so many tasks."""
+
+    def begin(tasks):
+        monkeypatch.setattr("npudbg.trace.stored_results.MOST_TASKS_OF_A_SHORT_RUN", 0)
+        monkeypatch.setattr("npudbg.analysis.profile.stretches.TASKS_IN_A_BLOCK", tasks)
+        monkeypatch.setattr("npudbg.analysis.profile.stretches.BLOCKS_IN_A_STRETCH", 2)
+
+    return begin
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """A folder that all workers of this run share."""

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from npudbg.analysis.profile import summaries
 from npudbg.analysis.profile.operators import Group
-from npudbg.analysis.profile.report import Profile, profile_of
+from npudbg.analysis.profile.profiler import profile_of
+from npudbg.analysis.profile.report import Profile
 from npudbg.analysis.profile.split import Split
 from npudbg.trace.queries.totals import has_kernel_types, peak_memory
 from npudbg.trace.reader import Trace

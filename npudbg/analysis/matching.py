@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from npudbg.analysis.predict import shapes_text
 from npudbg.analysis.profile import operators, split
 from npudbg.analysis.profile.operators import Use
-from npudbg.analysis.profile.report import profile_of
+from npudbg.analysis.profile.profiler import profile_of
 from npudbg.analysis.profile.schedule import Schedule
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.profile.steps import Steps
@@ -69,7 +69,7 @@ def _key_and_name(use: Use, grouping: str) -> tuple[Hashable, str]:
 
 
 def _read(trace: Trace) -> tuple[Side, Callable[[str], dict[Hashable, tuple[str, Time]]]]:
-    schedule = Schedule(trace)
+    schedule = Schedule.of(trace)
     uses = operators.uses_of(schedule)
     stated = operators.whole_collectives(schedule) if uses else profile_of(trace).groups["type"]
     if stated:

@@ -7,9 +7,8 @@ import click
 from npudbg.analysis.precision import report
 from npudbg.analysis.precision.comparison import LOWEST_COSINE, ValueDiff, compare_values
 from npudbg.cli.inputs import open_trace, trace_path
-from npudbg.cli.output import ProgressLine, require_terminal, say, say_json
+from npudbg.cli.output import require_terminal, say, say_json, showing_progress
 from npudbg.cli.tables import print_table
-from npudbg.trace import progress
 
 
 def _print(diff: ValueDiff, a: Path, b: Path) -> None:
@@ -48,7 +47,7 @@ def diff_values(a: Path, b: Path, cosine: float | None, opens: bool, as_json: bo
     if opens:
         _open(a, b, lowest_cosine)
         return 0
-    with open_trace(a) as one, open_trace(b) as other, ProgressLine() as status, progress.listening(status.show):
+    with open_trace(a) as one, open_trace(b) as other, showing_progress():
         diff = compare_values(one, other, lowest_cosine)
     if as_json:
         say_json(report.as_json(diff))

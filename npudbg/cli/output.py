@@ -15,6 +15,7 @@ from rich.cells import set_cell_size
 
 from npudbg.errors import NpudbgError
 from npudbg.text import plain, plain_lines
+from npudbg.trace import progress
 
 _FIRST_PROGRESS_S = 0.4
 _PROGRESS_EVERY_S = 0.1
@@ -114,6 +115,13 @@ def whole_file(output: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def showing_progress(hint: str = "Ctrl-C cancels.") -> Iterator[None]:
+    """Show what long work on a trace says of its progress."""
+    with ProgressLine() as line, progress.listening(lambda text: line.show(text and f"{text}. {hint}")):
+        yield
 
 
 class ProgressLine:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npudbg.cli.inputs import open_trace, rank_option, workers_options
-from npudbg.cli.output import PATH, json_option, say, say_json
+from npudbg.cli.output import PATH, json_option, say, say_json, showing_progress
 from npudbg.cli.tables import print_table, screen_width, shortened
 from npudbg.spreading import workers_at
 from npudbg.text import counted, duration
@@ -55,7 +55,7 @@ def _print_time(profile: "Profile") -> None:
         say(f"Of {len(profile.devices):,} ranks, these are the slow, the extremes and the median. --json has all.")
     if untold := untold_note(job):
         say(untold)
-    elif len(profile.path) and any(sum(time) < 0.99 * profile.span_ns for time in profile.devices.values()):
+    elif profile.path.length and any(sum(time) < 0.99 * profile.span_ns for time in profile.devices.values()):
         say("Each row leaves out the time before its device's first kernel or collective, and after its last.")
 
 
@@ -134,15 +134,15 @@ def _print(title: str, profile: "Profile", result: dict[str, Any]) -> None:
     if profile.idle_by_cause:
         say("\nIdle time, by cause:")
         say("\n".join(f"  {duration(ns):>10}  {CAUSES[cause]}" for cause, ns in profile.idle_by_cause.items()))
-    if profile.path_ns:
-        parts = ", ".join(f"{name} {duration(ns)}" for name, ns in profile.path_ns.items())
-        say(f"\nCritical path: {counted(len(profile.path), 'task')}; {parts}.")
+    if profile.path.time_ns:
+        parts = ", ".join(f"{name} {duration(ns)}" for name, ns in profile.path.time_ns.items())
+        say(f"\nCritical path: {counted(profile.path.length, 'task')}; {parts}.")
     for advice in result["advice"]:
         place = f" ({Path(advice['file']).name}:{advice['line']})" if advice["file"] else ""
         task = f": task {advice['task_id']}{place}" if advice["task_id"] else ""
         say(f"\n{advice['kind']}{task}")
         say(fill(advice["message"], min(_PROSE_WIDTH, screen_width()), initial_indent="  ", subsequent_indent="  "))
-    if len(profile.path) and not result["advice"]:
+    if profile.path.length and not result["advice"]:
         say("\nNo advice: no rule found 5% of the time to save.")
     for text in caveats(profile):
         say("\n" + fill(text, min(_PROSE_WIDTH, screen_width())))
@@ -170,12 +170,14 @@ def command(
 ) -> None:
     """Show where the time of a run or a profile went, with advice."""
     from npudbg.analysis.profile import report
+    from npudbg.analysis.profile.profiler import profile_of
 
     with workers_at(cluster, worker_count) as workers:
         trace = open_trace(*paths, rank=rank, workers=workers)
     with trace:
-        profile = report.profile_of(trace, step)
-        result = report.as_json(trace, profile, sorted(profile.groups[by], key=report.ORDERS[sort]), top)
+        with showing_progress():
+            profile = profile_of(trace, step)
+        result = report.as_json(trace, profile, sorted(profile.groups[by], key=report.ORDERS[sort]), top, as_json)
         if as_json:
             say_json(result)
         elif nothing := report.nothing_to_profile(profile):

@@ -1,5 +1,6 @@
 """The `run` command, which records a run of a program."""
 
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from shlex import quote
@@ -8,11 +9,12 @@ import click
 
 from npudbg.analysis import findings
 from npudbg.analysis.caveats import caveats_of, endings_of_processes
-from npudbg.cli.output import ProgressLine, note
+from npudbg.cli.output import ProgressLine, note, showing_progress
 from npudbg.cli.run_options import PROGRAM_SETTINGS, runs_a_program
 from npudbg.runner.run import Run
 from npudbg.settings.options import Options
 from npudbg.text import counted, duration
+from npudbg.trace import stored_results
 from npudbg.trace.processes import processes_text
 from npudbg.trace.reader import Trace
 
@@ -56,6 +58,17 @@ def _closing_notes(path: Path, options: Options) -> None:
         )
 
 
+def _store_summary(path: Path) -> None:
+    """Work out the profile of a long run now, so that it opens at once. Ctrl-C leaves that for later."""
+    with Trace(path) as trace:
+        if not stored_results.is_long(trace):
+            return
+    from npudbg.analysis.profile.profiler import store_summary
+
+    with suppress(KeyboardInterrupt), showing_progress("Ctrl-C skips this."):
+        store_summary(path)
+
+
 @click.command("run", context_settings=PROGRAM_SETTINGS)
 @runs_a_program
 def command(program: str, arguments: tuple[str, ...], options: Options, output: Path | None, force: bool) -> int:
@@ -65,8 +78,8 @@ def command(program: str, arguments: tuple[str, ...], options: Options, output: 
     as torchrun. Options stand before it; what follows it goes to the program. The exit status is the program's.
     """
     run = Run(program, arguments, options, output, force)
-    with ProgressLine() as progress:
-        status = run.wait(lambda: progress.show(f"recording {run.path}: {counted(run.writer.task_count, 'task')}"))
+    with ProgressLine() as line:
+        status = run.wait(lambda: line.show(f"recording {run.path}: {counted(run.writer.task_count, 'task')}"))
     if run.writer.failure:
         note(run.writer.failure)
         return status or 2
@@ -75,4 +88,6 @@ def command(program: str, arguments: tuple[str, ...], options: Options, output: 
     if run.child.returncode < 0:
         note(f"The program was ended by signal {-run.child.returncode}.")
     _closing_notes(run.path, options)
+    if not run.was_stopped:
+        _store_summary(run.path)
     return status

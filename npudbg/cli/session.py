@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npudbg.cli.output import ProgressLine, json_option, require_terminal, say, say_json
-from npudbg.trace import progress
+from npudbg.cli.output import json_option, require_terminal, say, say_json, showing_progress
 
 if TYPE_CHECKING:
     from npudbg.debugger.language import Debugger
@@ -48,7 +47,7 @@ def drive(debugger: "Debugger", batch: bool, lines: Sequence[str], as_json: bool
         from npudbg.debugger.commands import execute
 
         for line in lines:
-            with ProgressLine() as status, progress.listening(status.show):
+            with showing_progress():
                 reply = execute(debugger, line)
             if as_json:
                 say_json({"command": line} | reply.data)

@@ -61,7 +61,7 @@ def _summary_rows(profile: Profile, peak_bytes: int) -> list[tuple[Any, ...]]:
 
 
 def _summarised(trace: Trace) -> FoldedRows:
-    steps = Steps(Schedule(trace))
+    steps = Steps(Schedule.of(trace))
     peak_bytes = peak_memory(trace)
     rows = _summary_rows(profile_from(steps, None), peak_bytes)
     is_one_step = len(steps.by_device) == 1

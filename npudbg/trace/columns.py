@@ -1,6 +1,6 @@
-"""Whole tables and queries of integers, as one array for each column."""
+"""Tables and queries of integers, as one array for each column."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -12,7 +12,7 @@ from npudbg.trace.reader import Trace
 
 Numbers = NDArray[np.int64]
 NULL = -(1 << 62)
-"""Stands for SQL's NULL in the arrays of `whole`."""
+"""Stands for SQL's NULL in the arrays of `columns_of`."""
 _FEWEST_ROWS_READ_FROM_PAGES = 20_000
 
 
@@ -24,8 +24,8 @@ def table(trace: Trace, sql: str, columns: int) -> Numbers:
         raise trace.damaged("a time is not a whole number") from None
 
 
-def from_pages(trace: Trace, name: str, columns: Sequence[str]) -> Numbers | None:
-    """Read columns of a table straight from the file's pages, which is much faster than a cursor.
+def from_pages(trace: Trace, name: str, columns: Sequence[str], ids: range) -> Numbers | None:
+    """Read columns of these rows straight from the file's pages, which is much faster than a cursor.
 
     Return None while part of the trace is in its write-ahead log, or if the pages are not as npudbg writes them.
     """
@@ -36,23 +36,38 @@ def from_pages(trace: Trace, name: str, columns: Sequence[str]) -> Numbers | Non
     if not isinstance(root_page, int) or not set(columns) <= set(stored_columns):
         return None
     page_count = trace.value("PRAGMA page_count")
-    row_count = trace.value(f"SELECT coalesce(max(rowid), 0) FROM {name}")
-    if not 0 < row_count < page_count * PAGE_BYTES // len(stored_columns):
+    if not 0 < len(ids) < page_count * PAGE_BYTES // len(stored_columns):
         return None
-    values = np.empty((len(columns), row_count), np.int64)
+    values = np.empty((len(columns), len(ids)), np.int64)
     numbers = [stored_columns.index(column) for column in columns]
     try:
         with trace.file.open("rb") as file:
-            rows_read = tables.read(file.fileno(), PAGE_BYTES, page_count, root_page, numbers, values, NULL)
+            rows_read = tables.read(file.fileno(), PAGE_BYTES, page_count, root_page, numbers, values, NULL, ids.start)
     except OSError:
         return None
-    return values if rows_read == row_count else None
+    return values if rows_read == len(ids) else None
 
 
-def whole(trace: Trace, name: str, columns: Sequence[str]) -> Numbers:
-    """Return columns of a whole table whose ids count from 1, in the order of the ids."""
-    is_large = (trace.value(f"SELECT max(rowid) FROM {name}") or 0) >= _FEWEST_ROWS_READ_FROM_PAGES
-    if is_large and (values := from_pages(trace, name, columns)) is not None:
+def all_ids(trace: Trace, name: str) -> range:
+    """Return the ids of a table whose ids count from 1."""
+    return range(1, trace.value(f"SELECT coalesce(max(rowid), 0) FROM {name}") + 1)
+
+
+def columns_of(trace: Trace, name: str, columns: Sequence[str], ids: range | None = None) -> Numbers:
+    """Return columns of the rows with these ids, or of all rows, in the order of the ids."""
+    ids = all_ids(trace, name) if ids is None else ids
+    if len(ids) >= _FEWEST_ROWS_READ_FROM_PAGES and (values := from_pages(trace, name, columns, ids)) is not None:
         return values
     selected = ", ".join(f"coalesce({column}, {NULL})" for column in columns)
-    return np.ascontiguousarray(table(trace, f"SELECT {selected} FROM {name} ORDER BY rowid", len(columns)))
+    sql = f"SELECT {selected} FROM {name} WHERE rowid BETWEEN {ids.start} AND {ids.stop - 1} ORDER BY rowid"
+    return np.ascontiguousarray(table(trace, sql, len(columns)))
+
+
+def in_blocks(trace: Trace, name: str, rows: int) -> Iterator[range]:
+    """Divide the ids of a table into blocks of this many. Where ids are missing, no block is empty."""
+    last_id = all_ids(trace, name).stop - 1
+    stop = 1
+    while stop <= last_id:
+        start = trace.value(f"SELECT min(rowid) FROM {name} WHERE rowid >= ?", stop)
+        stop = min(start + rows, last_id + 1)
+        yield range(start, stop)

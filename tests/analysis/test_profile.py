@@ -8,7 +8,7 @@ from corpus import file_of, imported, needs_corpus, of_kind, profile_folder
 from support import npudbg, sql
 
 from npudbg import tile
-from npudbg.analysis.profile.report import profile_of
+from npudbg.analysis.profile.profiler import profile_of
 from npudbg.kernels import registry
 from npudbg.runtime import Buffer, Context, Event, Stream, Tensor, simulate
 from npudbg.trace.reader import Trace
@@ -135,6 +135,6 @@ def test_the_critical_path_crosses_streams_and_leaves_out_slack():
         stream.wait(event)
         stream.launch("Exp", x, out=x)
 
-    path = profiled(program).path.tolist()
+    path = profiled(program).path.task_ids()
     names = dict(sql("t.db", "SELECT id, coalesce(op_type, kind) FROM tasks"))
     assert [names[task_id] for task_id in path] == ["MatMul", "record", "wait", "Exp"]

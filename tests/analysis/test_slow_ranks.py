@@ -9,6 +9,7 @@ from corpus import content, file_of, imported, needs_corpus, profile_folder, row
 from formats.job_profiles import slower, timeline_with_waits, write_job
 
 from npudbg.analysis.profile import report
+from npudbg.analysis.profile.profiler import profile_of
 from npudbg.formats.peers import group_hash
 
 MS = 1_000_000
@@ -16,7 +17,7 @@ MS = 1_000_000
 
 def report_of(*paths, step=None):
     with imported(*paths) as trace:
-        profile = report.profile_of(trace, step)
+        profile = profile_of(trace, step)
         return report.as_json(trace, profile, profile.groups["type"], 20)
 
 

@@ -12,7 +12,7 @@ from support import batch, npudbg, record, refused, sql
 from npudbg.analysis import matching
 from npudbg.analysis.memory.holders import GROUPINGS, holders_at_peak
 from npudbg.analysis.profile.flame import Flames
-from npudbg.analysis.profile.report import profile_of
+from npudbg.analysis.profile.profiler import profile_of
 from npudbg.analysis.profile.schedule import Schedule
 from npudbg.analysis.profile.steps import Steps
 from npudbg.analysis.range_totals import range_totals
@@ -74,7 +74,7 @@ def test_every_flame_holds_each_task_once(training):
         training, "SELECT sum(dur_ns) FROM tasks WHERE node LIKE '%.1.mlp.%' AND forward_stack_id IS NULL"
     )
     with Trace(training) as trace:
-        flames = Flames(Steps(Schedule(trace)))
+        flames = Flames(Steps(Schedule.of(trace)))
     for grouping in ("module", "step", "line"):
         for is_bottom_up in (False, True):
             found = Counter()
@@ -90,7 +90,7 @@ def test_every_flame_holds_each_task_once(training):
 @needs_corpus
 def test_the_flame_of_a_real_profile_has_its_phases_and_modules():
     with Trace(imported_run("cnn-level1")) as trace:
-        paths = [path for path, _ in leaves(Flames(Steps(Schedule(trace))).tree("module", False))]
+        paths = [path for path, _ in leaves(Flames(Steps(Schedule.of(trace))).tree("module", False))]
     assert {path[0] for path in paths if path[-1] == "Conv2D"} == {"forward"}
     assert {path[-3] for path in paths if path[-1] == "Conv2D"} == {f"Conv2d_{number}" for number in range(5)}
     assert {path[0] for path in paths if path[-1] == "Conv2DBackpropFilter"} == {"backward"}

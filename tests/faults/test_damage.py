@@ -89,8 +89,13 @@ def test_pages_read_as_a_cursor_does_and_damage_in_them_is_survived(boot, tmp_pa
         for bits in range(64):
             db.execute("UPDATE _task SET digest = ? WHERE id % 64 = ?", ((-1) ** bits * ((1 << bits) - 1), bits))
         pages = [page for (page,) in db.execute("SELECT rootpage FROM sqlite_master WHERE name = '_task'")]
+
+    def from_pages(trace, ids=range(1, 1001)):
+        return columns.from_pages(trace, "_task", names, ids)
+
     with Trace(path) as trace:
-        np.testing.assert_array_equal(columns.from_pages(trace, "_task", names), columns.whole(trace, "_task", names))
+        for ids in (range(1, 1001), range(333, 334), range(400, 900)):
+            np.testing.assert_array_equal(from_pages(trace, ids), columns.columns_of(trace, "_task", names, ids))
         whole = path.read_bytes()
         outcomes = set()
         pages += [page + 1 for page in range(2, len(whole) // 8192) if whole[page * 8192] == 13]
@@ -100,7 +105,7 @@ def test_pages_read_as_a_cursor_does_and_damage_in_them_is_survived(boot, tmp_pa
                 file.seek(at)
                 file.write(rng.randbytes(4))
                 file.flush()
-                outcomes.add(columns.from_pages(trace, "_task", names) is None)
+                outcomes.add(from_pages(trace) is None)
                 file.seek(at)
                 file.write(whole[at : at + 4])
     assert outcomes == {True, False}

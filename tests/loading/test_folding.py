@@ -9,6 +9,7 @@ from formats.job_profiles import slower, write_job
 from support import npudbg, refused, sql
 
 from npudbg.analysis.profile import report
+from npudbg.analysis.profile.profiler import profile_of
 from npudbg.formats.inputs import find_sources
 from npudbg.loading.importing import import_job
 from npudbg.spreading import Workers
@@ -31,7 +32,7 @@ def report_of(folder, step=None, workers=1, all_tasks=False):
     if not path.exists():
         import_job(find_sources([folder]), path, "job", lambda _: None, Workers(workers), all_tasks)
     with Trace(path) as trace:
-        profile = report.profile_of(trace, step)
+        profile = profile_of(trace, step)
         return report.as_json(trace, profile, profile.groups["type"], 20)
 
 

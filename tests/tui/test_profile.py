@@ -48,17 +48,12 @@ def test_the_roofline_has_axes_and_names(demo):
     drive(app_for(demo("serve")), script)
 
 
-def test_the_profile_of_a_very_large_trace_waits_to_be_asked(demo, monkeypatch):
-    monkeypatch.setattr("npudbg.tui.views.profile._ASK_ABOVE_TASKS", 10)
-
+def test_the_profile_of_a_long_run_is_worked_out_in_stretches(demo, in_stretches):
     async def script(ui):
         await ui.press("5")
-        ui.shows("of memory")
-        ui.lacks("MatMul")
-        await ui.press("r")
-        ui.shows("MatMul")
-        ui.lacks("of memory")
+        ui.shows("MatMul", "Device time by line")
 
+    in_stretches(16)
     drive(app_for(demo("serve")), script)
 
 

@@ -22,7 +22,7 @@ from npudbg.trace.queries.links import remote_kernels
 from npudbg.trace.rows import Launch
 from npudbg.trace.run_options import options_of
 
-_LEAST_SHARE_SAVED = 0.05
+LEAST_SHARE_SAVED = 0.05
 """Advice that could save less than this share of the run is not given."""
 _MANY = 8
 _SEVERAL = 4
@@ -126,7 +126,7 @@ def pageable_copies(facts: Facts) -> Iterator[Advice]:
 
 def no_overlap(facts: Facts) -> Iterator[Advice]:
     schedule = facts.schedule
-    if schedule.collectives.size:  # Many of the copies are then pieces of communication.
+    if schedule.background.collectives.size:  # Many of the copies are then pieces of communication.
         return
     on_device = [use.launch.id for use in facts.uses if use.launch.plan.resource == "on_device"]
     mask = _amid_kernels(schedule, (schedule.kind == COPY) & ~np.isin(schedule.launch, on_device))
@@ -312,7 +312,7 @@ def advise(facts: Facts) -> list[Advice]:
     found = []
     for rules, whole_ns in ((_SCHEDULE_RULES, sum(facts.time)), (_KERNEL_RULES, facts.time.compute_ns)):
         for rule in rules:
-            found += [advice for advice in rule(facts) if advice.saves_ns > _LEAST_SHARE_SAVED * whole_ns]
+            found += [advice for advice in rule(facts) if advice.saves_ns > LEAST_SHARE_SAVED * whole_ns]
     device_count = max(len(facts.schedule.devices), 1)  # Rules sum over the devices, which run side by side.
     found = [advice._replace(saves_ns=-(-advice.saves_ns // device_count)) for advice in found]
     if facts.schedule.trace.has_requests():  # A server makes its own copies, which the program cannot change.

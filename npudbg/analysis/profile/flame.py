@@ -4,7 +4,7 @@ Tasks with the same launch, stack and scope have the same place in every tree, a
 works out a node's children only when they are asked for, and reads nothing from the trace.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -83,14 +83,15 @@ def _span_scopes(schedule: Schedule, structure: Structure) -> tuple[list[Scope],
         return scopes, np.zeros(len(schedule.id), np.int64)
     trace = schedule.trace
     numbers = {scope: number for number, scope in enumerate(scopes)}
-    ids, threads, starts = queries.launchers(trace)
-    by_launcher = np.zeros(int(ids.max(initial=0)) + 2, np.int64)
+    known = schedule.launcher[schedule.launcher > 0]
+    wanted = range(int(known.min()), int(known.max()) + 1) if len(known) else range(0)
+    ids, threads, starts = queries.launchers(trace, wanted)
+    by_launcher = np.zeros(len(ids) + 1, np.int64)
     for thread_id, thread in structure.threads.items():
-        own = threads == thread_id
+        own = np.flatnonzero(threads == thread_id)
         in_time = np.array([numbers[scope] for scope in thread.scopes])
-        by_launcher[ids[own]] = in_time[np.searchsorted(thread.times, starts[own], "right") - 1]
-    task_ids, launchers = queries.task_columns(trace, ("id", "span_id" if trace.is_imported else "call_id"))
-    return scopes, by_launcher[np.clip(launchers[np.searchsorted(task_ids, schedule.id)], 0, len(by_launcher) - 1)]
+        by_launcher[own] = in_time[np.searchsorted(thread.times, starts[own], "right") - 1]
+    return scopes, by_launcher[np.where(schedule.launcher > 0, np.searchsorted(ids, schedule.launcher), len(ids))]
 
 
 def _line_parts(trace: Trace, stack_id: int | None) -> list[Part]:
@@ -114,6 +115,36 @@ def _paths(trace: Trace, structure: Structure, around: Scope, launch_id: int, st
     return {"module": [*phase, *(Part(name, "module") for name in scope.modules), *leaf], "line": [*lines, *leaf]}
 
 
+def groupings_of(structure: Structure, has_lines: bool, has_steps: bool) -> list[str]:
+    """Return what the trees of a run can go by. The first says the most."""
+    groupings = ["module", "step"] if has_steps else ["module"]
+    if has_lines and (structure.module_paths or structure.has_phases):
+        return [*groupings, "line"]
+    return ["line", *groupings] if has_lines else groupings
+
+
+def merged_entries(entries: Iterable[Entry]) -> list[Entry]:
+    """Return one entry for all those with the same path."""
+    by_path: dict[tuple[Part, ...], Entry] = {}
+    for entry in entries:
+        known = by_path.setdefault(entry.path, entry)
+        if known is not entry:
+            by_path[entry.path] = max(known, entry, key=lambda one: one.longest_ns)._replace(
+                total_ns=known.total_ns + entry.total_ns,
+                runs=known.runs + entry.runs,
+                first_id=min(known.first_id, entry.first_id),
+            )
+    return list(by_path.values())
+
+
+def tree_of(entries: list[Entry], is_bottom_up: bool, step: int | None) -> Node:
+    """Return the root of a tree. Bottom-up, it starts at the operators and goes out to what launched them."""
+    if is_bottom_up:
+        entries = [entry._replace(path=entry.path[::-1]) for entry in entries]
+    root = Part("all" if step is None else f"step {step}", "step")
+    return _node(root, entries, 0, in_order=not is_bottom_up)
+
+
 class Flames:
     """Makes the trees of one run. All reading of the trace happens when it is created."""
 
@@ -133,10 +164,11 @@ class Flames:
             self._collectives |= {
                 number: operators.whole_collectives(steps.schedule_of(number)) for number in steps.indices
             }
+        has_pieces = bool(self._collectives[None]) or schedule.background.has_only_pieces
         self._paths = []
         for index in firsts.tolist():
             launch_id = int(schedule.launch[index])
-            is_piece = self._collectives[None] and operators.is_piece_of_a_collective(trace.launch(launch_id))
+            is_piece = has_pieces and operators.is_piece_of_a_collective(trace.launch(launch_id))
             around = scopes[scope_numbers[index]]
             self._paths.append(
                 {} if is_piece else _paths(trace, steps.structure, around, launch_id, int(stacks[index]))
@@ -144,14 +176,7 @@ class Flames:
         is_counted = np.array([bool(paths) for paths in self._paths], bool)
         self._times[~is_counted[self._sources]] = -1
         has_lines = any(paths and paths["line"][0].frame for paths in self._paths)
-        self.groupings = ["module"]
-        """What the trees of this run can go by. The first says the most."""
-        if len(steps.indices) > 1:
-            self.groupings.append("step")
-        if has_lines and (steps.structure.module_paths or steps.structure.has_phases):
-            self.groupings.append("line")
-        elif has_lines:
-            self.groupings.insert(0, "line")
+        self.groupings = groupings_of(steps.structure, has_lines, len(steps.indices) > 1)
 
     def _entries(self, grouping: str, indices: Numbers, step: int | None, with_collectives: bool = True) -> list[Entry]:
         indices = indices[self._times[indices] >= 0]
@@ -196,13 +221,11 @@ class Flames:
         root.runs = sum(node.runs for node in nodes)
         return root
 
+    def entries(self, grouping: str, step: int | None = None) -> list[Entry]:
+        indices = np.arange(len(self._ids)) if step is None else self._steps.indices.get(step, np.arange(0))
+        return self._entries("line" if grouping == "line" else "module", indices, step)
+
     def tree(self, grouping: str, is_bottom_up: bool, step: int | None = None) -> Node:
-        """Return the root of a tree. Bottom-up, it starts at the operators and goes out to what launched them."""
         if grouping == "step" and step is None and not is_bottom_up:
             return self._by_step()
-        indices = np.arange(len(self._ids)) if step is None else self._steps.indices.get(step, np.arange(0))
-        entries = self._entries("line" if grouping == "line" else "module", indices, step)
-        if is_bottom_up:
-            entries = [entry._replace(path=entry.path[::-1]) for entry in entries]
-        root = Part("all" if step is None else f"step {step}", "step")
-        return _node(root, entries, 0, in_order=not is_bottom_up)
+        return tree_of(self.entries(grouping, step), is_bottom_up, step)

@@ -41,7 +41,7 @@ class Heat(NamedTuple):
 
 
 def heat_of(trace: Trace) -> Heat:
-    steps = Steps(Schedule(trace))
+    steps = Steps(Schedule.of(trace))
     whole = steps.whole
     times = split.times_of(whole, None)
     by_step: dict[int | None, dict[int, Split]] = {}

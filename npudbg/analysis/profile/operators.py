@@ -182,14 +182,15 @@ def is_piece_of_a_collective(launch: Launch) -> bool:
 
 
 def merged(groups: Sequence[Group]) -> Group:
-    """Return one group for those of one name on several ranks. It has no task."""
+    """Return one group for those of one name on several ranks, or in several stretches of a run."""
     pipes = _weighted_pipes(groups)
     has_work = all(group.flops or group.moved_bytes for group in groups)
+    longest = max(groups, key=lambda group: group.longest_ns)
     return groups[0]._replace(
         runs=sum(group.runs for group in groups),
         total_ns=sum(group.total_ns for group in groups),
-        longest_ns=max(group.longest_ns for group in groups),
-        task_id=None,
+        longest_ns=longest.longest_ns,
+        task_id=longest.task_id,
         pipes=pipes,
         bound=bound_by(pipes, groups[0].resource),
         flops=sum(group.flops for group in groups) if has_work else 0,
@@ -210,9 +211,10 @@ def grouped(schedule: Schedule, uses: Sequence[Use], grouping: str) -> list[Grou
     collectives = whole_collectives(schedule)
     if not uses:
         return [_stated_group(stated, None) for stated in queries.stated_operator_times(trace)] or collectives
+    has_pieces = bool(collectives) or schedule.background.has_only_pieces
     members = defaultdict(list)
     for use in uses:
-        if not (collectives and is_piece_of_a_collective(use.launch)):
+        if not (has_pieces and is_piece_of_a_collective(use.launch)):
             members[_group_name(trace, use, grouping)].append(use)
     groups = [_group(trace, name, own_uses) for name, own_uses in members.items()] + collectives
     return sorted(groups, key=lambda group: (-group.total_ns, group.name))

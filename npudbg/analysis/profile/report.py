@@ -3,41 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from npudbg.analysis.profile import advice, blocks, operators, split, stragglers, summaries, trust
+from npudbg.analysis.profile import advice, blocks, split, stragglers, summaries, trust
 from npudbg.analysis.profile.advice import Advice
 from npudbg.analysis.profile.blocks import Blocks
-from npudbg.analysis.profile.intervals import Intervals
+from npudbg.analysis.profile.fold import Fold, Gap, Totals
 from npudbg.analysis.profile.operators import Group
-from npudbg.analysis.profile.path import critical_path
-from npudbg.analysis.profile.schedule import KINDS, MEMSET, Schedule
+from npudbg.analysis.profile.path import Path
+from npudbg.analysis.profile.schedule import Schedule
 from npudbg.analysis.profile.serving import Served, served
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.profile.steps import Steps, StepTime
 from npudbg.analysis.profile.stragglers import Job, Straggler
-from npudbg.analysis.profile.summaries import Details
 from npudbg.analysis.summary import chip_of, likely_chip
 from npudbg.chips.chip import Chip
 from npudbg.text import duration
-from npudbg.trace.columns import Numbers
 from npudbg.trace.reader import Trace
 
-MOST_GAPS = 1000
 SPLIT_NAMES = ("compute", "communication", "copies", "idle")
-
-
-class Gap(NamedTuple):
-    """A stretch in which a device was idle."""
-
-    device: int
-    start_ns: int
-    dur_ns: int
-    cause: str
-    task_id: int
-    """The task that ends the gap."""
-    before: str
-    """The name of that task."""
 
 
 class Profile(NamedTuple):
@@ -53,10 +35,7 @@ class Profile(NamedTuple):
     idle_by_cause: dict[str, int]
     gaps: list[Gap]
     """The longest gaps."""
-    path: Numbers
-    """The ids of the critical path's tasks, in the order of time."""
-    path_ns: dict[str, int]
-    """The critical path's time, by kind of task."""
+    path: Path
     advice: list[Advice]
     served: Served | None
     steps: list[StepTime]
@@ -69,101 +48,47 @@ class Profile(NamedTuple):
     """For a simulated run, how far to trust the times of its kernels."""
 
 
-def _longest_gaps(schedule: Schedule, gaps: split.Gaps) -> list[Gap]:
-    lengths = gaps.end - gaps.start
-    shortest_kept = np.sort(lengths)[-MOST_GAPS] if len(lengths) > MOST_GAPS else 0
-    kept = np.r_[np.flatnonzero(lengths > shortest_kept), np.flatnonzero(lengths == shortest_kept)[:MOST_GAPS]]
-    cause_names = list(split.CAUSES)
-    longest = []
-    for place in kept[np.argsort(-lengths[kept], kind="stable")[:MOST_GAPS]]:
-        following = gaps.following[place]
-        gap = Gap(
-            device=int(schedule.device[following]),
-            start_ns=int(gaps.start[place]),
-            dur_ns=int(lengths[place]),
-            cause=cause_names[gaps.cause[place]],
-            task_id=int(schedule.id[following]),
-            before=schedule.trace.launch(int(schedule.launch[following])).plan.title,
-        )
-        longest.append(gap)
-    return longest
-
-
-def _idle_by_cause(gaps: split.Gaps) -> dict[str, int]:
-    """Return the idle time of each cause that occurs, longest first."""
-    lengths = gaps.end - gaps.start
-    totals = {name: int(lengths.sum(where=gaps.cause == number)) for number, name in enumerate(split.CAUSES)}
-    return {name: time_ns for name, time_ns in sorted(totals.items(), key=lambda item: -item[1]) if time_ns}
-
-
-def _path_time(schedule: Schedule, path: Numbers) -> dict[str, int]:
-    """Return the critical path's time by kind of task. A task counts only from the end of the one before it."""
-    if not len(path):
-        return {}
-    starts, ends, kinds = schedule.start[path], schedule.end[path], schedule.kind[path]
-    reached = np.maximum.accumulate(ends)
-    own_ns = np.maximum(ends - np.maximum(starts, np.r_[starts[0], reached[:-1]]), 0)
-    by_kind = {KINDS[kind]: int(own_ns[kinds == kind].sum()) for kind in range(MEMSET + 1)}
-    if schedule.collectives.size and not by_kind["collective"]:  # A real timeline has only their pieces as tasks.
-        is_on_path = np.isin(schedule.collectives[0], schedule.device[path])
-        collectives = Intervals.covering(*schedule.collectives[1:, is_on_path]).within(starts[0], reached[-1])
-        is_work = kinds <= MEMSET
-        by_kind["collective"] = collectives.outside(Intervals.covering(starts[is_work], ends[is_work]))
-    by_kind["host and waits"] = int(reached[-1] - starts[0]) - sum(by_kind.values())
-    return {name: time_ns for name, time_ns in by_kind.items() if time_ns}
-
-
-def profile_of(trace: Trace, step: int | None = None) -> Profile:
-    """Return the profile of a whole run, or of one step."""
-    return profile_from(Steps(Schedule(trace)), step)
-
-
-def _details(schedule: Schedule, step: int | None, job: Job, gaps: split.Gaps, chip: Chip | None) -> Details:
-    if schedule.trace.is_folded:
-        return summaries.merged(schedule.trace, step, job)
-    uses = operators.uses_of(schedule)
-    has_operators = bool(uses) or step is None  # A table of totals by operator is about all steps together.
-    time = split.summed(job.times.by_device.values())
-    return Details(
-        groups={by: operators.grouped(schedule, uses, by) if has_operators else [] for by in operators.GROUPINGS},
-        idle_by_cause=_idle_by_cause(gaps),
-        advice=advice.advise(advice.Facts(schedule, time, gaps, uses, chip)),
-    )
+def chip_for_profile(trace: Trace) -> Chip | None:
+    return chip_of(trace) or likely_chip(trace)
 
 
 def profile_from(steps: Steps, step: int | None) -> Profile:
+    """Return the profile of all of a schedule, or of one of its steps."""
     schedule = steps.whole if step is None else steps.schedule_of(step)
+    fold = Fold(schedule, step, chip_for_profile(schedule.trace))
+    fold.add(schedule, schedule)
+    return profile_with(fold.result(), schedule, steps.times, step)
+
+
+def profile_with(totals: Totals, schedule: Schedule, steps: list[StepTime], step: int | None) -> Profile:
+    """Complete the totals of some tasks to a profile. Of the tasks themselves, the schedule needs only the outline."""
     trace = schedule.trace
-    named_chip = chip_of(trace)
-    chip = named_chip or likely_chip(trace)
-    job = stragglers.job_of(schedule, split.times_of(schedule, step), step)
+    chip = chip_for_profile(trace)
+    job = stragglers.job_of(schedule, totals.times, step)
     devices = job.times.by_device
     longest_ns = max(map(sum, devices.values()), default=0)
-    gaps = split.gaps_of(schedule)
-    path = critical_path(schedule)
-    details = _details(schedule, step, job, gaps, chip)
+    details = summaries.merged(trace, step, job) if trace.is_folded else totals.details
     kernels = blocks.blocks_of(trace)
     on_ranks = advice.slow_ranks(schedule, job)
     # Slow ranks come first, since the rest is often only what they cause.
     ordered = on_ranks + sorted([*details.advice, *blocks.advise(kernels)], key=lambda one: -one.saves_ns)
     return Profile(
         chip=chip,
-        is_inferred=named_chip is None,
+        is_inferred=chip_of(trace) is None,
         span_ns=int(schedule.end.max() - schedule.start.min()) if len(schedule.id) else longest_ns,
         time=split.summed(devices.values()),
         devices=devices,
         job=job,
         groups=details.groups,
         idle_by_cause=details.idle_by_cause,
-        gaps=_longest_gaps(schedule, gaps),
-        path=schedule.id[path],
-        path_ns=_path_time(schedule, path),
+        gaps=totals.gaps,
+        path=totals.path,
         advice=ordered,
         served=served(trace) if step is None else None,
-        steps=steps.times,
+        steps=steps,
         step=step,
         blocks=kernels,
-        host=trust.host_cost(schedule, split.summed(devices.values()), gaps, chip),
+        host=totals.host,
         errors=trust.family_errors(details.groups["type"], chip) if chip and not trace.is_imported else (),
     )
 
@@ -229,7 +154,7 @@ def _straggler_json(job: Job, straggler: Straggler) -> dict[str, Any]:
     return facts | {"message": stragglers.describe(job, straggler), "waits": waits}
 
 
-def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> dict[str, Any]:
+def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int, with_path: bool = True) -> dict[str, Any]:
     """Return what `report --json` prints, with the first `most` of the groups and of the gaps."""
     total_ns = max(sum(group.total_ns for group in groups), 1)
     job = profile.job
@@ -248,7 +173,7 @@ def as_json(trace: Trace, profile: Profile, groups: list[Group], most: int) -> d
         "top_ops": [group._asdict() | {"share": group.total_ns / total_ns} for group in groups[:most]],
         "idle_by_cause": profile.idle_by_cause,
         "gaps": [gap._replace(start_ns=gap.start_ns + trace.origin_ns)._asdict() for gap in profile.gaps[:most]],
-        "critical_path": {"task_ids": profile.path.tolist(), "time_ns": profile.path_ns},
+        "critical_path": {"task_ids": profile.path.task_ids() if with_path else [], "time_ns": profile.path.time_ns},
         "steps": [_step_json(step) for step in profile.steps],
         "serving": profile.served._asdict() if profile.served else None,
         "host": profile.host._asdict() if profile.host else None,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,55 +19,95 @@ UNKNOWN = NULL
 KINDS = ("kernel", "collective", "copy", "memset", "wait", "record", "callback", "control")
 """The kinds of tasks by their number. Those up to MEMSET are work, and the rest only order the work."""
 KERNEL, COLLECTIVE, COPY, MEMSET, WAIT, RECORD = range(6)
-_ARRAYS = ("id", "stream", "launch", "stack", "submit", "start", "end", "cause", "status", "kind", "device")
+_ARRAYS = ("id", "stream", "launch", "stack", "submit", "start", "end", "cause", "status", "launcher", "kind", "device")
 _COLUMNS = ("id", "stream_id", "launch_id", "stack_id", "submit_ns", "start_ns", "end_ns", "cause_id", "status")
+TASK_FACTS = len(_COLUMNS) + 1
+"""How many rows `read_tasks` gives."""
 
 
-def _look_up(trace: Trace, keys: Numbers, ids: Numbers, values: Numbers) -> NDArray[np.int16]:
-    """Return the value of each key. The ids are sorted and count from 1, and the values are small."""
-    highest_id = 2 * len(ids) + 1000
-    if len(keys) and not (len(ids) and min(keys.min(), ids[0]) >= 0 and keys.max() <= ids[-1] <= highest_id):
-        raise trace.damaged("a task has no stream or no launch")
-    by_id = np.zeros(highest_id + 1, np.int16)
-    by_id[np.clip(ids, 0, highest_id)] = values
-    return by_id[keys]
+class _ById:
+    """A small value for each id of a table. The ids are sorted and count from 1."""
+
+    def __init__(self, trace: Trace, ids: Numbers, values: Numbers) -> None:
+        self._trace = trace
+        highest_id = 2 * len(ids) + 1000
+        self._last_id = int(ids[-1]) if len(ids) and ids[0] >= 0 and ids[-1] <= highest_id else -1
+        self.values = np.zeros(highest_id + 1, np.int16)
+        self.values[np.clip(ids, 0, highest_id)] = values
+
+    def __getitem__(self, keys: Numbers) -> NDArray[np.int16]:
+        if len(keys) and not 0 <= keys.min() <= keys.max() <= self._last_id:
+            raise self._trace.damaged("a task has no stream or no launch")
+        return self.values[keys]
 
 
-def _columns_of_tasks_that_ran(trace: Trace) -> dict[str, Numbers]:
-    names = (*_COLUMNS, "call_id", "span_id") if trace.is_imported else _COLUMNS
-    columns = dict(zip(names, queries.task_columns(trace, names), strict=True))
+def read_tasks(trace: Trace, ids: range | None = None) -> Numbers:
+    """Return a row for each fact about the tasks with these ids that ran. The last is what launched them."""
+    names = (*_COLUMNS, "span_id", "call_id") if trace.is_imported else (*_COLUMNS, "call_id")
+    rows = queries.task_columns(trace, names, ids)
+    columns = dict(zip(names, rows, strict=True))
     if trace.is_imported:
-        has_no_launch = (columns.pop("call_id") == NULL) & (columns.pop("span_id") == NULL)
-        columns["submit_ns"][has_no_launch] = UNKNOWN
+        columns["submit_ns"][(columns["call_id"] == NULL) & (columns["span_id"] == NULL)] = UNKNOWN
     ran = (columns["start_ns"] != NULL) & (columns["end_ns"] != NULL)
-    return columns if ran.all() else {name: column[ran] for name, column in columns.items()}
+    return rows[:TASK_FACTS] if ran.all() else rows[:TASK_FACTS].compress(ran, axis=1)
 
 
-class Schedule:
-    """One array for each fact about the tasks that ran, in the order of their ids. An `index` is a place in them."""
+class WaitingCalls(NamedTuple):
+    """The calls that wait for the device, by their end. The first entry stands for no call at all."""
+
+    end: Numbers
+    id: Numbers
+    synchronizes: Mask
+    """Whether it is a synchronisation, and not a blocking copy."""
+
+
+class Background:
+    """What all schedules of one trace share."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        columns = _columns_of_tasks_that_ran(trace)
-        self.id = columns["id"]
-        self.stream = columns["stream_id"]
-        self.launch = columns["launch_id"]
-        self.stack = columns["stack_id"]
-        self.submit = columns["submit_ns"]
-        self.start = columns["start_ns"]
-        self.end = columns["end_ns"]
-        self.cause = columns["cause_id"]
-        self.status = columns["status"]
-        self.kind = _look_up(trace, self.launch, *queries.launch_kinds(trace, KINDS))
-        stream_ids, stream_devices = queries.stream_devices(trace)
-        self.device = _look_up(trace, self.stream, stream_ids, stream_devices)
+        self.kinds = _ById(trace, *queries.launch_kinds(trace, KINDS))
+        self.devices = _ById(trace, *queries.stream_devices(trace))
         self.collectives = queries.collective_intervals(trace)
+        self.has_only_pieces = bool(self.collectives.size) and COLLECTIVE not in self.kinds.values
+        """Whether the tasks hold only the pieces of collectives, as those of a real timeline do."""
+
+    @cached_property
+    def waiting_calls(self) -> WaitingCalls:
+        syncs = queries.synchronizing_names(self.trace)
+        names = syncs + queries.blocking_copy_names(self.trace)
+        found = [np.full((3, 1), UNKNOWN)]
+        for calls in queries.call_ends(self.trace):
+            found.append(calls[:, np.isin(calls[1], names) & (calls[2] != UNKNOWN)])
+        waiting = np.concatenate(found, axis=1)
+        ids, name_ids, ends = waiting[:, np.argsort(waiting[2], kind="stable")]
+        return WaitingCalls(ends, ids, np.isin(name_ids, syncs))
+
+
+class Schedule:
+    """One array for each fact about tasks that ran, in the order of their ids. An `index` is a place in them."""
+
+    def __init__(self, background: Background, tasks: Numbers) -> None:
+        self.background = background
+        self.trace = background.trace
+        self.id, self.stream, self.launch, self.stack, self.submit, self.start, self.end = tasks[:7]
+        self.cause, self.status, self.launcher = tasks[7:]
+        self.kind = background.kinds[self.launch]
+        self.device = background.devices[self.stream]
+        self.collectives = background.collectives
         """The devices, starts and ends of whole collectives. An import's tasks may hold only their pieces."""
         self.collective_range = 0, LAST_ID
         """The first and last time at which a collective of this schedule can start."""
+        self.reach = -LAST_ID, LAST_ID
+        """The time for which it speaks. Its tasks outside that time are only there as the neighbours of the others."""
         self.lasts_until: dict[int, int] = {}
         """For a step: the time at which the next one begins on each device."""
-        self._find_devices(np.unique(stream_devices))
+        self._find_devices(np.unique(background.devices.values))
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Schedule":
+        """Return the schedule of all tasks."""
+        return cls(Background(trace), read_tasks(trace))
 
     def _find_devices(self, candidates: Iterable[int]) -> None:
         working = [device for device in candidates if (self.kind[self.device == device] <= MEMSET).any()]
@@ -112,6 +153,11 @@ class Schedule:
         is_first_of_stream = sorted_streams[1:] != sorted_streams[:-1]
         previous[by_stream[1:][is_first_of_stream]] = -1
         return previous
+
+    @property
+    def launched(self) -> Numbers:
+        """When each task was launched or, if that is unknown, when it started."""
+        return np.where(self.submit == UNKNOWN, self.start, self.submit)
 
     @cached_property
     def launch_lag_ns(self) -> int:

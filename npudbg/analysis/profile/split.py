@@ -52,9 +52,9 @@ def window(schedule: Schedule, device: int) -> tuple[int, int]:
 
 
 def split_of(schedule: Schedule, device: int) -> Split:
-    start_ns, end_ns = window(schedule, device)
-    compute_ns = schedule.of_kind(device, KERNEL).total
-    busy = schedule.of_kind(device, KERNEL, COLLECTIVE)
+    start_ns, end_ns = np.clip(window(schedule, device), *schedule.reach).tolist()
+    compute_ns = schedule.of_kind(device, KERNEL).within(start_ns, end_ns).total
+    busy = schedule.of_kind(device, KERNEL, COLLECTIVE).within(start_ns, end_ns)
     busy_ns = busy.total
     copy_ns = schedule.of_kind(device, COPY, MEMSET).within(start_ns, end_ns).outside(busy)
     return Split(compute_ns, busy_ns - compute_ns, copy_ns, end_ns - start_ns - busy_ns - copy_ns)
@@ -129,23 +129,6 @@ class Gaps(NamedTuple):
 _NO_GAPS = Gaps(*np.empty((len(Gaps._fields), 0), np.int64))
 
 
-class _WaitingCalls(NamedTuple):
-    """The calls that wait for the device, by their end. The first entry stands for no call at all."""
-
-    end: Numbers
-    id: Numbers
-    cause: Numbers
-
-
-def _waiting_calls(trace: Trace) -> _WaitingCalls:
-    syncs = queries.synchronizing_names(trace)
-    ids, name_ids, ends = queries.call_ends(trace)
-    waiting = np.flatnonzero(np.isin(name_ids, syncs + queries.blocking_copy_names(trace)) & (ends != UNKNOWN))
-    waiting = waiting[np.argsort(ends[waiting], kind="stable")]
-    causes = np.where(np.isin(name_ids[waiting], syncs), SYNC, BLOCKING_COPY)
-    return _WaitingCalls(np.r_[UNKNOWN, ends[waiting]], np.r_[0, ids[waiting]], np.r_[HOST, causes])
-
-
 def _first_starting(schedule: Schedule, indices: Numbers, times: Numbers) -> Numbers:
     """Return the first of these tasks that starts from each time on. Of tasks that start together, work is first."""
     keys = (schedule.start[indices] << _KIND_BITS) + schedule.kind[indices]
@@ -155,13 +138,14 @@ def _first_starting(schedule: Schedule, indices: Numbers, times: Numbers) -> Num
     return np.asarray(indices[np.minimum(np.searchsorted(keys, times << _KIND_BITS), len(indices) - 1)])
 
 
-def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
-    """Return a device's gaps. Each cause that is found overrides those before it."""
+def _gaps_on(schedule: Schedule, device: int) -> Gaps:
+    """Return the gaps that end on a device within the schedule's reach. Each cause overrides those before it."""
     on_device = np.flatnonzero(schedule.device == device)
     if not len(on_device):
         return _NO_GAPS
     busy = schedule.of_kind(device, KERNEL, COLLECTIVE, COPY, MEMSET).within(*window(schedule, device))
-    start, end = busy.ends[:-1], busy.starts[1:]
+    within_reach = slice(*np.searchsorted(busy.starts[1:], schedule.reach))
+    start, end = busy.ends[:-1][within_reach], busy.starts[1:][within_reach]
     following = _first_starting(schedule, on_device, end)
     submit = schedule.submit[following]
     cause = np.where(submit == UNKNOWN, NO_CAUSE, DISPATCH)
@@ -178,10 +162,11 @@ def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
     cause[is_launched_late] = HOST
 
     # The host was late because it sat in a call that returned only once the device had run dry.
+    calls = schedule.background.waiting_calls
     last_call = np.searchsorted(calls.end[1:], submit, "right")
     returned = calls.end[last_call]
     after_call = np.flatnonzero(is_launched_late & (returned >= start) & (submit <= returned + _LONGEST_ECHO_NS))
-    cause[after_call] = calls.cause[last_call[after_call]]
+    cause[after_call] = np.where(calls.synchronizes[last_call[after_call]], SYNC, BLOCKING_COPY)
     call = np.zeros(len(start), np.int64)
     call[after_call] = calls.id[last_call[after_call]]
     return Gaps(start, end, cause, following, call)
@@ -189,8 +174,7 @@ def _gaps_on(schedule: Schedule, device: int, calls: _WaitingCalls) -> Gaps:
 
 def gaps_of(schedule: Schedule) -> Gaps:
     """Return the gaps of all devices."""
-    calls = _waiting_calls(schedule.trace)
-    by_device = [_gaps_on(schedule, device, calls) for device in sorted(devices_with_own_tasks(schedule))] or [_NO_GAPS]
+    by_device = [_gaps_on(schedule, device) for device in sorted(devices_with_own_tasks(schedule))] or [_NO_GAPS]
     if len(by_device) == 1:
         return by_device[0]
     return Gaps(*map(np.concatenate, zip(*by_device, strict=True)))

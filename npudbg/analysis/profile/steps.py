@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npudbg.analysis.profile import split
-from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, MEMSET, UNKNOWN, Schedule
+from npudbg.analysis.profile.schedule import COLLECTIVE, COPY, KERNEL, MEMSET, Schedule
 from npudbg.analysis.profile.split import Split
 from npudbg.analysis.structure import structure_of
 from npudbg.errors import NpudbgError
@@ -49,6 +49,10 @@ def _with_outliers(steps: list[StepTime]) -> list[StepTime]:
     return [step._replace(is_outlier=step.duration_ns > limit_ns) for step in steps]
 
 
+def step_times(by_device: dict[int, dict[int, Split]]) -> list[StepTime]:
+    return _with_outliers([StepTime(number, _mean(list(splits.values()))) for number, splits in by_device.items()])
+
+
 def describe_steps(steps: list[StepTime]) -> str:
     usual_ns = median(step.duration_ns for step in steps)
     text = f"{counted(len(steps), 'step')}, with a median of {duration(usual_ns)}."
@@ -63,13 +67,13 @@ def describe_steps(steps: list[StepTime]) -> str:
 class Steps:
     """A schedule, divided by the step in which each task was launched."""
 
-    def __init__(self, whole: Schedule) -> None:
+    def __init__(self, whole: Schedule, are_told_apart: bool = True) -> None:
         self.whole = whole
         self.structure = structure_of(whole.trace)
         self.indices: dict[int, Numbers] = {}
         """The indices of each step's tasks, by its number. Steps in which no task ran are left out."""
-        if self.structure.steps:
-            launched = np.where(whole.submit == UNKNOWN, whole.start, whole.submit)
+        if self.structure.steps and are_told_apart:
+            launched = whole.launched
             order = np.argsort(launched, kind="stable")
             bounds = np.searchsorted(launched[order], [(step.start_ns, step.end_ns) for step in self.structure.steps])
             for step, (first, stop) in zip(self.structure.steps, bounds, strict=True):
@@ -134,9 +138,7 @@ class Steps:
 
     @cached_property
     def times(self) -> list[StepTime]:
-        return _with_outliers(
-            [StepTime(number, _mean(list(splits.values()))) for number, splits in self.by_device.items()]
-        )
+        return step_times(self.by_device)
 
     def _splits_on(self, device: int, step_of_task: Numbers) -> tuple[Numbers, Numbers]:
         """Return the places of the steps that work on a device, and a row with the split of each.
@@ -156,5 +158,6 @@ class Steps:
             return places, np.zeros((0, len(Split._fields)), np.int64)
         last_step = self._tasks_of(list(self.indices)[places[-1]])
         edges = np.maximum.accumulate(np.r_[starts[places], split.window(last_step, device)[1]])
+        edges = np.clip(edges, *whole.reach)
         compute_ns, busy_ns, work_ns = (np.diff(intervals.length_before(edges)) for intervals in (compute, busy, work))
         return places, np.c_[compute_ns, busy_ns - compute_ns, work_ns - busy_ns, np.diff(edges) - work_ns]

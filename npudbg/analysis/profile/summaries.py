@@ -1,8 +1,8 @@
-"""What stands for a rank's tasks in a folded job, and how the summaries of many ranks merge into one profile."""
+"""What stands for the tasks of a rank, or of a stretch of a long run, and how many such summaries merge into one."""
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +19,7 @@ _MERGED_AT_ONCE = 64
 
 
 class Details(NamedTuple):
-    """All of a profile but its split of time. Nothing in it names a task."""
+    """All of a profile but its split of time, its gaps and its critical path."""
 
     groups: dict[str, list[Group]]
     idle_by_cause: dict[str, int]
@@ -48,29 +48,45 @@ def _merged_advice(found: list[tuple[int, Advice]], job: Job) -> Advice:
     return worst._replace(evidence=evidence, task_id=None, saves_ns=saves_ns)
 
 
-def merged(trace: Trace, step: int | None, job: Job) -> Details:
-    """Return the details of all ranks together."""
-    groups: dict[str, dict[str, list[Group]]] = {grouping: defaultdict(list) for grouping in operators.GROUPINGS}
-    idle_by_cause = Counter[str]()
-    advice: dict[str, list[tuple[int, Advice]]] = defaultdict(list)
-    peak_bytes = 0
-    for device, details in details_by_device(trace, step):
-        for grouping, by_name in groups.items():
+class Sum:
+    """Adds up the details of parts, each of which is known by a number."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, dict[str, list[Group]]] = {by: defaultdict(list) for by in operators.GROUPINGS}
+        self._idle_by_cause = Counter[str]()
+        self._advice: dict[str, list[tuple[int, Advice]]] = defaultdict(list)
+        self._peak_bytes = 0
+
+    def add(self, number: int, details: Details) -> None:
+        for grouping, by_name in self._groups.items():
             for group in details.groups.get(grouping, ()):
                 namesakes = by_name[group.name]
                 namesakes.append(group)
                 if len(namesakes) >= _MERGED_AT_ONCE:
                     namesakes[:] = [operators.merged(namesakes)]
-        idle_by_cause.update(details.idle_by_cause)
+        self._idle_by_cause.update(details.idle_by_cause)
         for one in details.advice:
-            advice[one.kind].append((device, one))
-        peak_bytes = max(peak_bytes, details.peak_bytes)
-    return Details(
-        groups={
-            grouping: sorted(map(operators.merged, by_name.values()), key=lambda group: (-group.total_ns, group.name))
-            for grouping, by_name in groups.items()
-        },
-        idle_by_cause=dict(idle_by_cause.most_common()),
-        advice=[_merged_advice(found, job) for found in advice.values()],
-        peak_bytes=peak_bytes,
-    )
+            self._advice[one.kind].append((number, one))
+        self._peak_bytes = max(self._peak_bytes, details.peak_bytes)
+
+    def result(self, merge_advice: Callable[[list[tuple[int, Advice]]], Advice]) -> Details:
+        """Return the sum. The function makes one piece of advice of those of one kind, with their parts' numbers."""
+        return Details(
+            groups={
+                grouping: sorted(map(operators.merged, by_name.values()), key=lambda one: (-one.total_ns, one.name))
+                for grouping, by_name in self._groups.items()
+            },
+            idle_by_cause=dict(self._idle_by_cause.most_common()),
+            advice=[merge_advice(found) for found in self._advice.values()],
+            peak_bytes=self._peak_bytes,
+        )
+
+
+def merged(trace: Trace, step: int | None, job: Job) -> Details:
+    """Return the details of all ranks together. They name no task, since the trace has none."""
+    total = Sum()
+    for device, details in details_by_device(trace, step):
+        total.add(device, details)
+    details = total.result(lambda found: _merged_advice(found, job))
+    groups = {by: [group._replace(task_id=None) for group in own] for by, own in details.groups.items()}
+    return details._replace(groups=groups)

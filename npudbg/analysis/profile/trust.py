@@ -15,7 +15,6 @@ from npudbg.chips.engines import ENGINES
 from npudbg.chips.families import kind_of
 from npudbg.text import duration
 from npudbg.trace.columns import Numbers
-from npudbg.trace.queries import profile as queries
 
 _FEWEST_INTERVALS = 8
 _PAUSE_FACTOR = 10
@@ -56,10 +55,7 @@ class FamilyError(NamedTuple):
 
 def _launch_intervals(schedule: Schedule) -> Numbers:
     """Return the times between launches of kernels on one device, except where the host waited in between."""
-    trace = schedule.trace
-    _, name_ids, ends = queries.call_ends(trace)
-    waiting_names = [*queries.synchronizing_names(trace), *queries.blocking_copy_names(trace)]
-    wait_ends = np.sort(ends[np.isin(name_ids, waiting_names)])
+    wait_ends = schedule.background.waiting_calls.end
     launched = (schedule.kind == KERNEL) & (schedule.submit != UNKNOWN)
     intervals = [np.zeros(0, np.int64)]
     for device in schedule.devices:
@@ -96,6 +92,16 @@ def host_cost(schedule: Schedule, time: Split, gaps: Gaps, chip: Chip | None) ->
             usual = intervals[intervals <= _PAUSE_FACTOR * np.percentile(intervals, 90)]
             return HostCost(round(usual.mean()), source, idle_share, is_host_bound)
     return None
+
+
+def merged_host_cost(parts: Sequence[tuple[HostCost, int]], whole_ns: int) -> HostCost | None:
+    """Return the host's cost in a run, from that in each of its stretches and the devices' time in it."""
+    if not parts:
+        return None
+    idle_share = sum(cost.idle_share * time_ns for cost, time_ns in parts) / whole_ns
+    is_host_bound = idle_share >= _HOST_BOUND_SHARE and any(cost.is_host_bound for cost, _ in parts)
+    usual = sorted(cost for cost, _ in parts)[len(parts) // 2]
+    return usual._replace(idle_share=idle_share, is_host_bound=is_host_bound)
 
 
 def family_errors(groups: Sequence[Group], chip: Chip) -> list[FamilyError]:

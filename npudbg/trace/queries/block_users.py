@@ -2,7 +2,7 @@
 
 import json
 
-from npudbg.trace.columns import Numbers, table, whole
+from npudbg.trace.columns import Numbers, columns_of, table
 from npudbg.trace.reader import Trace
 
 
@@ -22,4 +22,4 @@ def operand_addresses(trace: Trace) -> Numbers:
 
 def submissions(trace: Trace) -> Numbers:
     """Return three columns for all tasks: the id, the launch and the time of submission."""
-    return whole(trace, "_task", ("id", "launch_id", "submit_ns"))
+    return columns_of(trace, "_task", ("id", "launch_id", "submit_ns"))

@@ -1,10 +1,12 @@
-"""Queries for the profile. Most read whole tables, and return an array for each column."""
+"""Queries for the profile. Most read many rows, and return an array for each column."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from npudbg.trace.columns import Numbers, table, whole
+from npudbg.trace.columns import Numbers, columns_of, in_blocks, table
 from npudbg.trace.reader import Trace
+
+_CALLS_AT_ONCE = 1 << 18
 
 
 class StatedTime(NamedTuple):
@@ -16,14 +18,20 @@ class StatedTime(NamedTuple):
     longest_ns: int
 
 
-def task_columns(trace: Trace, columns: Sequence[str]) -> Numbers:
-    """Return these columns of all tasks, in the order of their ids."""
-    return whole(trace, "_task", columns)
+def task_columns(trace: Trace, columns: Sequence[str], ids: range | None = None) -> Numbers:
+    """Return these columns of the tasks with these ids, or of all tasks, in the order of their ids."""
+    return columns_of(trace, "_task", columns, ids)
 
 
-def call_ends(trace: Trace) -> Numbers:
-    """Return the ids, the name ids and the ends of all calls."""
-    return whole(trace, "_call", ("id", "name_id", "end_ns"))
+def task_blocks(trace: Trace, tasks: int) -> Iterator[range]:
+    """Divide the ids of all tasks into blocks of this many."""
+    return in_blocks(trace, "_task", tasks)
+
+
+def call_ends(trace: Trace) -> Iterator[Numbers]:
+    """Yield the ids, the name ids and the ends of all calls, a block at a time."""
+    for ids in in_blocks(trace, "_call", _CALLS_AT_ONCE):
+        yield columns_of(trace, "_call", ("id", "name_id", "end_ns"), ids)
 
 
 def launch_kinds(trace: Trace, kinds: Sequence[str]) -> Numbers:
@@ -109,9 +117,9 @@ def block_counters(trace: Trace) -> Iterator[tuple[int, int, str, str, float]]:
     return trace.rows("SELECT task_id, block, core, metric, value FROM block_samples ORDER BY 1, 2, 3")
 
 
-def launchers(trace: Trace) -> Numbers:
-    """Return the ids, threads and starts of what launches tasks: the spans of an import, or else the calls."""
-    return whole(trace, "_span" if trace.is_imported else "_call", ("id", "thread_id", "start_ns"))
+def launchers(trace: Trace, ids: range) -> Numbers:
+    """Return the ids, threads and starts of what launches tasks: these spans of an import, or else these calls."""
+    return columns_of(trace, "_span" if trace.is_imported else "_call", ("id", "thread_id", "start_ns"), ids)
 
 
 def request_counts(trace: Trace) -> tuple[int, int]:

@@ -8,13 +8,13 @@ from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.profile import report
-from npudbg.analysis.profile.flame import Flames, Node
+from npudbg.analysis.profile.flame import Node
 from npudbg.analysis.profile.operators import GROUPINGS, Group
+from npudbg.analysis.profile.profiler import Profiler
 from npudbg.analysis.profile.report import Profile
-from npudbg.analysis.profile.schedule import Schedule
-from npudbg.analysis.profile.steps import Steps, describe_steps
+from npudbg.analysis.profile.steps import describe_steps
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.text import counted, duration, size
+from npudbg.text import counted, duration
 from npudbg.trace.reader import Trace
 from npudbg.tui.keys import key
 from npudbg.tui.messages import Light, Tell
@@ -27,8 +27,7 @@ from npudbg.tui.widgets.pane import PickList, TextPane
 from npudbg.tui.widgets.roofline import Roofline
 from npudbg.tui.widgets.steps import StepChart
 
-_ASK_ABOVE_TASKS = 1_000_000
-_BYTES_PER_TASK = 250
+_MOST_TASKS_LIT = 1_000_000
 _ONLY_TOTALS = "These files hold totals per operator, but no times of tasks."
 
 
@@ -47,7 +46,7 @@ class ProfileView(View):
             "v", "turn", "Show the next of operators, advice, roofline, pipes and idle gaps, where not all fit", "view"
         ),
         key("L,l", "light", "Light the critical path on the timeline, or stop that", "critical path", "L"),
-        key("r", "read", "Read the tasks of a very large trace, or start again after a stop", "read"),
+        key("r", "read", "Start reading again after a stop", "read"),
     ]
     leading_keys = ("read", "view", "one step", "outlier", "zoom", "by", "bottom-up", "group", "sort", "go to task")
     follows_cursor = False
@@ -70,12 +69,12 @@ class ProfileView(View):
         self._order = "total"
         self._flame_grouping = ""
         self._is_bottom_up = False
-        self._read: tuple[object, Steps, Flames] | None = None
+        self._read: tuple[object, Profiler] | None = None
         """What the background thread has read of the trace, after the facts that it was read for."""
         self._background = session.background()
         self._loaded_for: object = None
         self._jobs = 0
-        self._may_read_large = False
+        self._groupings: list[str] = []
 
     def compose(self) -> ComposeResult:
         self.operators.set_header(profile_lines.OPERATOR_HEADER)
@@ -88,37 +87,31 @@ class ProfileView(View):
         return self.operators if self.has_class("-no-flame") else self.flame
 
     def show(self, scene: Scene) -> None:
-        task_count = scene.trace.extent[0]
-        if task_count > _ASK_ABOVE_TASKS and not self._may_read_large:
-            need = (
-                f"Profiling {counted(task_count, 'task')} takes about {size(task_count * _BYTES_PER_TASK)} of memory."
-            )
-            self.split.set_lines([line(need), line("Press r to start.", "accent")])
-        elif (scene.trace, scene.trace.extent) != self._loaded_for and not self._jobs:
+        if (scene.trace, scene.trace.extent) != self._loaded_for and not self._jobs:
             self._loaded_for = scene.trace, scene.trace.extent
             if self.profile is None:
-                self.split.set_lines([line("Reading every task. Escape stops.", "muted")])
+                self.split.set_lines([line("Working out the profile. Escape stops.", "muted")])
             self.run_worker(self._load(with_profile=True))
 
     def action_read(self) -> None:
-        self._may_read_large = True
         self.show(self.session.scene())
 
-    def _steps_and_flames(self, trace: Trace) -> tuple[Steps, Flames]:
+    def _profiler(self, trace: Trace) -> Profiler:
         facts = trace, trace.extent
         if self._read is None or self._read[0] != facts:
-            steps = Steps(Schedule(trace))
-            self._read = facts, steps, Flames(steps)
-        return self._read[1:]
+            self._read = facts, Profiler(trace)
+        return self._read[1]
 
     async def _load(self, with_profile: bool) -> None:
         def read(trace: Trace) -> tuple[Profile, Node]:
-            steps, flames = self._steps_and_flames(trace)
+            profiler = self._profiler(trace)
             profile = self.profile
             if with_profile or profile is None or profile.step != self.step:
-                profile = report.profile_from(steps, self.step)
-            self._flame_grouping = self._flame_grouping or flames.groupings[0]
-            root = flames.tree(self._flame_grouping, self._is_bottom_up, self.step)
+                profile = profiler.profile(self.step)
+            self._groupings = profiler.groupings
+            if self._flame_grouping not in self._groupings:
+                self._flame_grouping = self._groupings[0]
+            root = profiler.tree(self._flame_grouping, self._is_bottom_up, self.step)
             root.children  # noqa: B018 - the first level reads every entry, which the interface's thread should not.
             return profile, root
 
@@ -176,7 +169,7 @@ class ProfileView(View):
             duration(sum(profile.time)) if profile.devices else None,
             f"summed over {len(profile.devices)} devices" if len(profile.devices) > 1 else None,
         )
-        path = f"critical path: {counted(len(profile.path), 'task')}" if len(profile.path) else ""
+        path = f"critical path: {counted(profile.path.length, 'task')}" if profile.path.length else ""
         self.split.set_titles(title, path if profile.step is None else "esc shows all steps")
         if has_steps:
             usual, _, outlier = describe_steps(profile.steps).partition(". ")
@@ -218,7 +211,7 @@ class ProfileView(View):
         if action == "outlier":
             return profile is not None and any(step.is_outlier for step in profile.steps)
         if action == "light":
-            return profile is not None and len(profile.path) > 0
+            return profile is not None and 0 < profile.path.length <= _MOST_TASKS_LIT
         return profile is not None or action not in ("group", "sort", "turn")
 
     def _narrow_to(self, step: int | None) -> None:
@@ -239,10 +232,10 @@ class ProfileView(View):
         self._narrow_to(None if message.number == self.step else message.number)
 
     def on_flame_wanted(self, message: Flame.Wanted) -> None:
-        if self._read is None or self.profile is None:
+        if self.profile is None:
             return
         if message.next_grouping:
-            self._flame_grouping = _next(self._read[2].groupings, self._flame_grouping)
+            self._flame_grouping = _next(self._groupings, self._flame_grouping)
         else:
             self._is_bottom_up = not self._is_bottom_up
         self.run_worker(self._load(with_profile=False))
@@ -278,8 +271,8 @@ class ProfileView(View):
 
     def action_light(self) -> None:
         if self.profile:
-            parts = ", ".join(f"{name} {duration(time_ns)}" for name, time_ns in self.profile.path_ns.items())
-            self.post_message(Light(frozenset(self.profile.path.tolist()), f"The critical path is lit: {parts}."))
+            parts = ", ".join(f"{name} {duration(time_ns)}" for name, time_ns in self.profile.path.time_ns.items())
+            self.post_message(Light(frozenset(self.profile.path.task_ids()), f"The critical path is lit: {parts}."))
 
     def copy_text(self) -> tuple[str, str] | None:
         pane = next((pane for pane in (self.advice, self.gaps) if pane.has_focus), self.operators)
