@@ -341,7 +341,7 @@ cdef class Engine:
         self._push(alarm, max(time_ns, self.now_ns), ARRIVE)
 
     cpdef int step(self) except -1:
-        """Do everything that happens at the next instant."""
+        """Do everything that happens at the next instant. Return 0 if there is none, and otherwise 1."""
         cdef int64_t now = self.next_ns()
         if now == NEVER:
             return 0
@@ -356,7 +356,7 @@ cdef class Engine:
                     self._end(self._pop())
         finally:
             self._dispatch()
-        return 0
+        return 1
 
     cpdef int run_until(self, int64_t time_ns) except -1:
         """Do everything up to and including that time, and move the clock there."""

@@ -76,3 +76,17 @@ def test_a_finished_trace_is_one_file_that_opens_from_a_read_only_folder(demo, t
     finally:
         folder.chmod(0o755)
     assert (os.stat(trace).st_mtime_ns, os.stat(folder).st_mtime_ns) == before  # Root could have written there.
+
+
+def test_sigterm_does_not_wait_for_all_queued_work(tmp_path):
+    source = """
+        import os, signal
+        x = upload(np.zeros((4096, 4096), np.float32))
+        y = upload(np.zeros((4096, 4096), np.float32))
+        for _ in range(1000):
+            launch("MatMul", [x, x], y, s1)
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    npudbg("run", "-o", "t.db", write_program(tmp_path, source), status=128 + signal.SIGTERM)
+    assert status_of("t.db") == "interrupted"
+    assert sql("t.db", "SELECT count(*) > 500 FROM tasks WHERE status = 'pending'") == [(1,)]

@@ -25,6 +25,9 @@ from npudbg.text import plain_lines
 if TYPE_CHECKING:
     from npudbg.runtime.host.clients.door import Door
 
+_LAST_WORK_S = 3.0
+"""How long the queued tasks may still be computed after SIGTERM. A large model's could take hours."""
+
 
 def end_deadlock(message: str) -> NoReturn:
     flush()
@@ -132,7 +135,7 @@ class LifelongSimulation:
             self.simulation.ended_well = False
             self._give_up_on_signals()
             if not (self._door and self._door.has_clients):  # One of those may keep the turn for long.
-                self.simulation.drain()
+                self.simulation.drain(_LAST_WORK_S)
         flush()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGTERM)

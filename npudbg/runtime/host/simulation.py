@@ -1,5 +1,6 @@
 """The start and the end of a simulation in this process."""
 
+import math
 import mmap
 import os
 import threading
@@ -157,13 +158,16 @@ class Simulation:
         for stream in self.cluster.streams.values():
             self.cluster.engine.record_head(stream)
 
-    def _finish_work(self, me: HostThread | None) -> None:
+    def _finish_work(self, me: HostThread | None, deadline_s: float) -> None:
         cluster = self.cluster
         try:
             for stream in self.held_streams():
                 cluster.engine.hold(stream, False)
-            cluster.engine.run()
+            while monotonic() < deadline_s and cluster.engine.step():
+                pass
             executor_of(cluster).kept.write_latest()
+            if monotonic() >= deadline_s:
+                return
             cluster.recording.meta("drained", "yes")
             if not self._has_ended:
                 self._has_ended = True
@@ -180,17 +184,18 @@ class Simulation:
             for process in cluster.processes:
                 process.deferred.clear()
 
-    def drain(self) -> None:
-        """Let the devices finish all that they can, and stop the other threads for good."""
+    def drain(self, longest_s: float = math.inf) -> None:
+        """Let the devices finish all that they can in that much wall time, and stop the other threads for good."""
+        deadline_s = monotonic() + longest_s
         gate = self.cluster.gate
         if gate.process is None:
-            self._finish_work(None)
+            self._finish_work(None, deadline_s)
             return
         me = gate.current()
         while self.process.before_end:
             self.process.before_end.pop()()
         with threads.inside(me):
-            self._finish_work(me)
+            self._finish_work(me, deadline_s)
 
     def close(self) -> None:
         try:
