@@ -30,8 +30,8 @@ def _outcome(trace: Trace, task: Task) -> str:
     return f"failed with {error.code}" if error else task.status
 
 
-def _signature(trace: Trace, task: Task, in_cards_words: bool) -> str:
-    launch = trace.launch(task.launch_id)
+def _signature(trace: Trace, launch_id: int, in_cards_words: bool) -> str:
+    launch = trace.launch(launch_id)
     title = trace.card_title(launch.plan) if in_cards_words else launch.plan.title
     shapes = ", ".join(f"{operand.dtype}{list(operand.shape)}" for operand in launch.operands)
     return f"{title}({shapes})" if shapes else title
@@ -65,6 +65,23 @@ class TaskComparison:
         """Return whether the first run was killed before the task and its call were recorded in full."""
         return "drained" not in self.a.meta and (task.status == "pending" or not self.a.call(task.call_id))
 
+    def _is_same_work(self, launch_a: int, stream_a: int, launch_b: int, stream_b: int) -> bool:
+        one, other = self.a.stream(stream_a), self.b.stream(stream_b)
+        is_on_same_stream = (one.device, one.number) == (other.device, other.number)
+        return is_on_same_stream and _signature(self.a, launch_a, False) == _signature(self.b, launch_b, False)
+
+    def _alike_until(self) -> int:
+        """Return an id up to which the tasks of both traces ran well and agree. In a replay, nearly all do."""
+        last_id = 0
+        for one, other in comparison.columns_side_by_side(self.a, self.b, self.times):
+            if one.shape != other.shape or (one[2:] != other[2:]).any() or one[2].any():
+                break
+            pairs = dict.fromkeys(zip(*one[:2].tolist(), *other[:2].tolist(), strict=True))
+            if not all(self._is_same_work(*pair) for pair in pairs):
+                break
+            last_id = int(one[3, -1])
+        return last_id
+
     def _mismatch(self, one: Task | None, other: Task | None) -> Mismatch | None:
         if one is None:
             return Mismatch("task", f"is only in {self.labels[1]}")
@@ -82,7 +99,8 @@ class TaskComparison:
         if one.status == "failed" and ran_without_inputs:
             return Mismatch("data", "failed, but its inputs are not recorded, so whether it would again is unknown")
         in_cards_words = self.a.is_imported != self.b.is_imported
-        in_a, in_b = _signature(self.a, one, in_cards_words), _signature(self.b, other, in_cards_words)
+        in_a = _signature(self.a, one.launch_id, in_cards_words)
+        in_b = _signature(self.b, other.launch_id, in_cards_words)
         if in_a != in_b:
             return Mismatch("task", self._contrast(f"is {in_a}", in_b))
         in_a, in_b = _outcome(self.a, one), _outcome(self.b, other)
@@ -141,7 +159,8 @@ class TaskComparison:
         `data_only` leaves out tasks with no operands, and `until` those that end later in the first trace.
         """
         first_rounding = None
-        pairs = zip_longest(comparison.tasks_in_order(self.a, data_only), comparison.tasks_in_order(self.b, data_only))
+        after_id = 0 if data_only else self._alike_until()
+        pairs = zip_longest(*(comparison.tasks_in_order(trace, data_only, after_id) for trace in (self.a, self.b)))
         for one, other in pairs:
             if until != END and (one is None or one.moment > until):
                 continue

@@ -1,5 +1,6 @@
 """Cuts a trace down to what its first fault depends on, and proves by a replay that it still fails."""
 
+import dataclasses
 import tempfile
 from collections.abc import Iterator
 from itertools import takewhile
@@ -52,10 +53,10 @@ def _with_other_ranks(trace: Trace, task: Task) -> list[Task]:
 
 def _steps_of(script: Script, call: Call) -> list[Operation]:
     """Return a call's operations, less the frees that a framework's calls carry along."""
-    name, arguments = script.operation(call)
+    name, arguments = script.operation(call.operation_id)
     if name != COMPOUND:
         return [(name, arguments)]
-    steps = [script.operations[step] for step in arguments]
+    steps = [script.operation(step) for step in arguments]
     return [step for step in steps if not step[0].startswith("memory.free")] or steps
 
 
@@ -88,7 +89,7 @@ def _needed_memory_calls(trace: Trace, tasks: list[Task], details: dict[str, Any
 def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Iterator[list[Call]]:
     """Yield ever larger choices of calls. A fault that a race causes needs the timing of all of them."""
     tasks = _needed_tasks(trace, failed)
-    calls = [c for c in script.calls if c.start_ns <= (error.time_ns or 0) or c.id <= (error.report_call_id or 0)]
+    calls = [c for c in script.calls() if c.start_ns <= (error.time_ns or 0) or c.id <= (error.report_call_id or 0)]
     core = {task.call_id for task in tasks} | _needed_memory_calls(trace, tasks, trace.parse(error.details))
     core.add(error.report_call_id)
     for extra in _WIDER_CHOICES:
@@ -99,7 +100,7 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
             names = [name for name, _ in steps if name not in _IDLE]
             key = call.thread_id, *steps
             is_kind_kept = any(name.startswith(_SETUP) for name in names) or (names and names[0].startswith(extra))
-            is_all_kept = COMPOUND in extra and script.operation(call)[0] == COMPOUND
+            is_all_kept = COMPOUND in extra and script.operation(call.operation_id)[0] == COMPOUND
             if call.id in core or ((is_kind_kept or is_all_kept) and call.result == 0):
                 chosen.append(call)
                 synced.clear()
@@ -112,12 +113,11 @@ def _attempts(trace: Trace, script: Script, error: Error, failed: Task) -> Itera
 
 def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
     if whole:
-        return Script(chosen, script.operations, script.holds)
+        return script.with_only(chosen)
     kept = {call.id for call in chosen}
     last = chosen[-1].id
-    takes_handle = [
-        c for c in script.calls if c.id < last and c.result == 0 and script.operation(c)[0] in _TAKE_A_HANDLE
-    ]
+    succeeded = (call for call in script.calls() if call.id < last and call.result == 0)
+    takes_handle = [call for call in succeeded if script.operation(call.operation_id)[0] in _TAKE_A_HANDLE]
     skipped = [call for call in takes_handle if call.id not in kept]
     # With no gaps between them: the time that the calls left out took is no part of the failure.
     # Calls that overlapped still do, since one rank may wait for another's next call.
@@ -125,7 +125,8 @@ def _script(script: Script, chosen: list[Call], whole: bool) -> Script:
     times = sorted({time_ns for call in calls for time_ns in (call.start_ns, call.end_ns) if time_ns is not None})
     closer: dict[int | None, Any] = {None: None} | {time_ns: at for at, time_ns in enumerate(times)}
     calls = [call._replace(start_ns=closer[call.start_ns], end_ns=closer[call.end_ns]) for call in calls]
-    return Script(calls, script.operations, [], frozenset(call.id for call in skipped))
+    skipped_ids = frozenset(call.id for call in skipped)
+    return dataclasses.replace(script.with_only(calls), holds=[], skipped=skipped_ids, has_recorded_times=False)
 
 
 def _signature(trace: Trace) -> tuple[object, ...] | None:

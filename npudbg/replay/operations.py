@@ -1,6 +1,5 @@
 """Runs a recorded call's operations again, with the replay's addresses and the recorded costs."""
 
-from collections import defaultdict
 from functools import cache
 from typing import Any, cast
 
@@ -9,6 +8,7 @@ from npudbg.analysis.work import work_of
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpuError
 from npudbg.replay.program_memory import Addresses, HostData
+from npudbg.replay.rows_of_calls import RowsOfCalls
 from npudbg.replay.script import Script, is_place
 from npudbg.runtime.device.plans import Plans, plan_for
 from npudbg.runtime.ops import kernels, launches
@@ -18,11 +18,13 @@ from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import NOWHERE
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import Work
-from npudbg.trace.queries import replay as queries
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import Call, Task
+from npudbg.trace.rows import Call
 
 _POLLS = ("streams.is_idle", "events.is_complete", "events.waits_are_over")
+_ONLY_ORDERING = ("events.", "spans.", "streams.synchronize", "streams.is_idle", "devices.synchronize")
+"""The operations that neither move data nor change what a handle or an address means."""
+_MOST_REPEATS = 20_000
 
 
 class RecordedOperations:
@@ -31,43 +33,42 @@ class RecordedOperations:
         self._script = script
         self._recost = recost
         self._plans = cluster.part(Plans)
-        self._tasks: dict[int | None, list[Task]] = defaultdict(list)
-        for task in queries.tasks_as_submitted(trace):
-            self._tasks[task.call_id].append(task)
-        self._addresses = Addresses(trace)
-        self.data = HostData(trace, cluster)
+        self.rows = RowsOfCalls(trace, cluster, script.has_recorded_times)
+        self._addresses = Addresses()
+        self.data = HostData(trace, cluster, self.rows)
+        self._repeats: dict[tuple[object, ...], launches.Repeat] = {}
+        """Launches that can be made again as they are, by their context and their recorded arguments."""
         self._plans.stored_listing = self._listed
-        self._late_frees = queries.late_frees(trace)
         self._cost = cache(lambda plan_id: trace.cost(trace.plan(plan_id)))
         self.stack = cache(lambda stack_id: cluster.recording.stack(trace.stack(stack_id)))
         """Gives the replay's id for a recorded stack."""
 
-    def tasks_of(self, call: Call) -> list[Task]:
-        return self._tasks.get(call.id, [])
-
     def run(self, me: HostThread, call: Call, name: str, arguments: tuple[Any, ...]) -> None:
-        self.data.expect(me.call.id, self.tasks_of(call))
+        self.rows.begin(me.call.id, call)
         if name == COMPOUND:
             _run_steps(me, self, call, arguments)
         else:
             self.run_one(me, call, name, arguments)
 
     def run_step(self, me: HostThread, call: Call, operation_id: int) -> None:
-        self.run_one(me, call, *self._script.operations[operation_id])
+        self.run_one(me, call, *self._script.operation(operation_id))
 
     def run_one(self, me: HostThread, call: Call, name: str, arguments: tuple[Any, ...]) -> None:
         if name == launches.LAUNCH:
-            self._launch(me, *arguments)
+            self._launch_or_repeat(me, call, arguments)
             return
         if name not in OPERATIONS:
             raise self._trace.damaged(f"{name!r} is no operation")
-        self._use_cost_of(self._next_launch_id(me, call))
+        if not name.startswith(_ONLY_ORDERING):
+            self._repeats.clear()
+            self._use_cost_of(self._next_launch_id(me, call))
         given = [
             self._addresses.place(one[0], one[1], at) if is_place(one) else one for at, one in enumerate(arguments)
         ]
         own_stack_id = me.call.stack_id
-        if name.startswith("memory.free") and (freed_at := self._late_frees.get((call.id, arguments[0][1]))):
-            me.call.stack_id = self.stack(freed_at)
+        for free in self.rows.late_frees.of(call) if name.startswith("memory.free") else ():
+            if free.address == arguments[0][1]:
+                me.call.stack_id = self.stack(free.stack_id)
         try:
             value = OPERATIONS[name](me, *given)
         finally:
@@ -75,15 +76,16 @@ class RecordedOperations:
         while name in _POLLS and not value:  # The program went on only once it was true.
             me.cluster.gate.spend(me, me.cluster.chip.costs.query_ns)
             value = OPERATIONS[name](me, *given)
-        if name.startswith(("memory.allocate", "pools.allocate")):
-            self._addresses.allocated(call.id, value)
+        if name.startswith(("memory.allocate", "pools.allocate")) and (blocks := self.rows.blocks.of(call)):
+            self._addresses.allocated(blocks.popleft(), value)
 
     def _next_launch_id(self, me: HostThread, call: Call) -> int | None:
         """Return the launch of the call's next task, past the moves of managed memory that it queues first."""
-        tasks = self.tasks_of(call)
-        for index in range(me.call.submitted, len(tasks)):
-            if not self._trace.plan_of(tasks[index]).name.startswith("migrate "):
-                return tasks[index].launch_id
+        ordinal = me.call.submitted
+        while task := self.rows.task_of(call, ordinal):
+            if not self._trace.plan_of(task).name.startswith("migrate "):
+                return task.launch_id
+            ordinal += 1
         return None
 
     def _use_cost_of(self, launch_id: int | None) -> None:
@@ -95,7 +97,7 @@ class RecordedOperations:
 
     def _listed(self, task: engine.Task) -> Work:
         """Return the launch of an Ascend C kernel's task, with the instructions that it had in the trace."""
-        recorded = self.data.recorded_as(task)
+        recorded = self.rows.recorded_as(task)
         work = work_of(self._trace, recorded.launch_id) if recorded else None
         if recorded is None or work is None or work.recipe.tiled is None:
             return cast(Work, task.launch)
@@ -109,7 +111,16 @@ class RecordedOperations:
         places = [self._addresses.place(one.space, one.address, at) for at, one in enumerate(operands)]
         return kernels.work_for(task, plan, places)
 
-    def _launch(self, me: HostThread, stream_handle: int, launch_id: int) -> None:
+    def _launch_or_repeat(self, me: HostThread, call: Call, arguments: tuple[Any, ...]) -> None:
+        key = me.context, arguments
+        is_plain = call.result == 0 and me.steps is None
+        if is_plain and (known := self._repeats.get(key)):
+            stream, work, me.call.operation_id = known
+            me.cluster.gate.submit(me, stream, work)
+        elif (repeat := self._launch(me, *arguments)) and is_plain and len(self._repeats) < _MOST_REPEATS:
+            self._repeats[key] = repeat
+
+    def _launch(self, me: HostThread, stream_handle: int, launch_id: int) -> launches.Repeat | None:
         self._use_cost_of(launch_id)
         launch = self._trace.launch(launch_id)
         work = work_of(self._trace, launch_id)
@@ -128,7 +139,7 @@ class RecordedOperations:
         keeps_instructions = recipe.tiled and (recipe.is_users or not self._recost)
         self._plans.stored_kernel = (recipe, launch.plan.name) if keeps_instructions else None
         forward_stack_id = self.stack(launch.forward_stack_id) if launch.forward_stack_id else None
-        launches.launch(me, stream_handle, request, places, launch.node, forward_stack_id, strides)
+        return launches.launch(me, stream_handle, request, places, launch.node, forward_stack_id, strides)
 
 
 @compound

@@ -11,7 +11,7 @@ from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
 from npudbg.replay import older_rules
 from npudbg.replay.operations import RecordedOperations
-from npudbg.replay.order import RecordedOrder
+from npudbg.replay.order import RecordedOrder, Turn
 from npudbg.replay.script import Script, is_place
 from npudbg.runtime.host import threads
 from npudbg.runtime.ops import streams
@@ -53,16 +53,13 @@ class Player:
         self._cluster = cluster = process.cluster
         self._progress = progress
         self._main: HostThread = cluster.gate.current()
-        self._order = RecordedOrder(script.calls)
+        self._look_ahead_ns = _look_ahead_ns(options_of(trace))
+        self._order = RecordedOrder(script.calls(), self._look_ahead_ns)
+        self._last_call_id = max(script.last_calls.values(), default=0)
         self._operations = RecordedOperations(trace, script, cluster, recost)
         self._name_and_cost = cache(self._describe)
         self._has_older_rules = older_rules.has_older_rules(trace)
-        self._calls_of: dict[int, list[tuple[int, Call]]] = {}
-        """The calls of each thread, with their index in the script."""
-        for index, call in enumerate(script.calls):
-            self._calls_of.setdefault(call.thread_id, []).append((index, call))
         self._unstarted = deque(thread for thread in queries.threads(trace) if thread.id > self._main.id)
-        self._look_ahead_ns = _look_ahead_ns(options_of(trace))
         self._failure: BaseException | None = None
         self.first_call_difference: dict[str, Any] | None = None
         self._prepare(process)
@@ -98,21 +95,21 @@ class Player:
                 streams.hold(self._cluster, device, number, held)
 
     def run(self) -> None:
-        if set(self._calls_of) - {self._main.id} - {thread.id for thread in self._unstarted}:
+        if set(self._script.last_calls) - {self._main.id} - {thread.id for thread in self._unstarted}:
             raise self._trace.damaged("a call belongs to no thread")
         self._guarded(self._apply_holds, "start")
-        self._guarded(self._start_threads_for, self._main, 0)
-        self._guarded(self._play, self._main, self._calls_of.get(self._main.id, []))
+        self._guarded(self._start_threads, self._main)
+        self._guarded(self._play, self._main, self._main.id)
         self._guarded(self._wait_for_others)
         if self._failure and not isinstance(self._failure, DeadlockError):
             raise self._failure
 
-    def _start_threads_for(self, me: HostThread, index: int) -> None:
-        """Start the threads that the recording had by the time that this call got its id, or all after the last call.
+    def _start_threads(self, me: HostThread) -> None:
+        """Start the threads that the recording had when the next call got its id, or all after the last call.
 
         So about as many threads live at once as did in the recording, however many there were in all.
         """
-        call = self._script.calls[index] if index < len(self._script.calls) else None
+        call = self._order.upcoming[0] if self._order.upcoming else None
         while self._unstarted:
             thread = self._unstarted[0]
             if call and thread.id > call.thread_id and thread.start_ns > call.start_ns + self._look_ahead_ns:
@@ -120,7 +117,7 @@ class Player:
             self._start(me, self._unstarted.popleft())
 
     def _start(self, me: HostThread, thread: Thread) -> None:
-        if thread.id not in self._calls_of:
+        if thread.id not in self._script.last_calls:
             self._process_of(thread).record_thread(thread.name, thread.start_ns)
             return
         if len(self._cluster.threads) > _MOST_THREADS:
@@ -128,7 +125,7 @@ class Player:
         with threads.inside(me):
             child = self._process_of(thread).new_thread(thread.name, thread.start_ns)
             child.clock_ns = max(child.clock_ns, me.clock_ns)
-            arguments = self._play, child, self._calls_of[thread.id]
+            arguments = self._play, child, thread.id
             threads.start_as(child, threading.Thread(target=self._guarded, args=arguments, daemon=True))
 
     def _guarded(self, body: Callable[..., object], *arguments: object) -> None:
@@ -155,32 +152,41 @@ class Player:
             finally:
                 self._main.signals.clear()
 
-    def _play(self, me: HostThread, calls: list[tuple[int, Call]]) -> None:
-        for index, call in calls:
-            if self._failure:
+    def _play(self, me: HostThread, thread_id: int) -> None:
+        last_id = self._script.last_calls.get(thread_id)
+        while last_id and not self._failure:
+            turn = self._order.next_turn(me, thread_id)
+            self._make(me, turn)
+            if self._progress and turn.calls_before % _CALLS_PER_REPORT == 0:
+                self._progress(turn.call.id, self._last_call_id)
+            if turn.call.id == last_id:
                 return
-            self._make(me, index, call)
-            if self._progress and index % _CALLS_PER_REPORT == 0:
-                self._progress(index, len(self._script.calls))
 
     def _describe(self, name_id: int) -> tuple[int, int]:
         """Return the new id of a recorded call's name, and what the call costs now."""
         cost = queries.cost_class(self._trace, name_id)
         return self._cluster.describe(self._trace.name(name_id), cost if cost in _COSTS else "local")
 
-    def _make(self, me: HostThread, index: int, call: Call) -> None:
+    def _make(self, me: HostThread, turn: Turn) -> None:
         gate = self._cluster.gate
-        self._order.wait_for_start(me, call)
+        order = self._order
+        call = turn.call
+        order.wait_for_start(me, turn)
         name_id, cost_ns = self._name_and_cost(call.name_id)
         start_ns = max(me.clock_ns, self._cluster.engine.now_ns)
-        with threads.inside(me, cost_ns):  # The call gets its id after the wait, so that ids keep the order.
-            self._order.entered.wait_for(me, index)
+        gate.enter(me, cost_ns)  # The call gets its id after the wait, so that ids keep the order.
+        try:
+            order.entered.wait_for(me, turn.calls_before)
             new = gate.begin(me, name_id, 0, self._operations.stack(call.stack_id))
+        finally:
+            gate.leave(me)
         new.start_ns = start_ns
         result = _NEVER_RETURNED
         try:
-            self._start_threads_for(me, index + 1)
-            self._order.entered.add_one()
+            order.note_entry()
+            if self._unstarted:
+                self._start_threads(me)
+            order.entered.add_one()
             result = self._repeat(me, call)
             new.repeats = call.repeats
         except NpuError as error:
@@ -188,12 +194,12 @@ class Player:
             if result:
                 gate.on_error(me, error)
         finally:
-            self._order.note_end(me, call)
+            order.note_end(me, turn)
             gate.end(me, new, result)
 
     def _repeat(self, me: HostThread, call: Call) -> int:
         """Do what the call did. Return its result, unless that is an error of the runtime."""
-        name, arguments = self._script.operation(call)
+        name, arguments = self._script.operation(call.operation_id)
         if call.result in _POINTER_CODES and any(is_place(one) and one[0] == "pageable" for one in arguments):
             name = ""  # The program's own pointer was bad, and the replay does not have it.
         if self._has_older_rules and older_rules.was_refused(name, call.result):
@@ -213,7 +219,7 @@ class Player:
         """Compare the call's result with the recorded one, and return the one that the replay records."""
         if call.result is None or call.result == result:
             return result
-        name, _ = self._script.operation(call)
+        name, _ = self._script.operation(call.operation_id)
         if self._has_older_rules and older_rules.keeps_recorded_result(name, call.result, result):
             return call.result
         if self.first_call_difference is None:
@@ -222,7 +228,7 @@ class Player:
 
     def _note_difference(self, call: Call, result: int) -> None:
         trace = self._trace
-        task = next(iter(self._operations.tasks_of(call)), None)
+        task = self._operations.rows.task_of(call, 0)
         frame = next(iter(trace.stack(call.stack_id)), None)
         self.first_call_difference = {
             "kind": "code",

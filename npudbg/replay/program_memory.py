@@ -1,7 +1,6 @@
 """What stands in for the program's memory during a replay."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import cast
 
@@ -12,11 +11,12 @@ from npudbg.analysis.work import pytorch_for
 from npudbg.kernels import effects
 from npudbg.kernels.operator import Foreign, KernelFault
 from npudbg.kernels.tensors import Array
+from npudbg.replay.rows_of_calls import RowsOfCalls
 from npudbg.runtime.device.execution import executor_of
 from npudbg.runtime.state.cluster import Cluster
 from npudbg.runtime.state.host_memory import NOWHERE, Place, Region
 from npudbg.runtime.state.operands import arrays_of
-from npudbg.runtime.state.work import work_of
+from npudbg.runtime.state.work import Work, work_of
 from npudbg.trace import rows
 from npudbg.trace.queries import replay as queries
 from npudbg.trace.queries import values as value_queries
@@ -41,23 +41,18 @@ def _scratch_place(position: int) -> Place:
 class Addresses:
     """Maps recorded addresses to the replay's. They differ where allocations do, as in a minimised trace."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._recorded: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        """The address and size of the blocks that each call has yet to allocate, the last one first."""
-        for call_id, address, size_bytes in queries.requested_blocks(trace):
-            self._recorded[call_id].append((address, size_bytes))
+    def __init__(self) -> None:
         self._starts: list[int] = []
         self._targets: list[tuple[int, Place]] = []
         """For each recorded start: the block's size, and where the replay has it."""
         self._scratch: dict[int, Place] = {}
 
-    def allocated(self, call_id: int, result: int | Place) -> None:
-        """Note where the replay got the next block of this recorded call."""
-        if self._recorded.get(call_id):
-            start, size_bytes = self._recorded[call_id].pop()
-            replaced = slice(bisect_left(self._starts, start), bisect_left(self._starts, start + size_bytes))
-            self._starts[replaced] = [start]
-            self._targets[replaced] = [(size_bytes, result if isinstance(result, Place) else Place("device", result))]
+    def allocated(self, block: queries.RequestedBlock, result: int | Place) -> None:
+        """Note where the replay got a recorded block."""
+        _, start, size_bytes = block
+        replaced = slice(bisect_left(self._starts, start), bisect_left(self._starts, start + size_bytes))
+        self._starts[replaced] = [start]
+        self._targets[replaced] = [(size_bytes, result if isinstance(result, Place) else Place("device", result))]
 
     def place(self, space: str, address: int | None, position: int) -> Place:
         """Return the replay's place for a recorded one. Pageable memory gets a scratch buffer for each position."""
@@ -86,11 +81,10 @@ class HostData:
     Where those are missing, the task's outputs and all that follows from them get no value and no hash.
     """
 
-    def __init__(self, trace: Trace, cluster: Cluster) -> None:
+    def __init__(self, trace: Trace, cluster: Cluster, rows_of_calls: RowsOfCalls) -> None:
         self._trace = trace
         self._cluster = cluster
-        self._recorded: dict[int, list[rows.Task]] = {}
-        """The recorded tasks of each new call."""
+        self._rows_of_calls = rows_of_calls
         self._outputs: list[Array] | KernelFault = []
         self.kernels = {on_aicpu: Foreign(self._as_recorded, on_aicpu) for on_aicpu in (False, True)}
         """What stands in for code that is not in the trace."""
@@ -99,14 +93,6 @@ class HostData:
         """PyTorch's arithmetic here, once it has been needed. It is empty if PyTorch is missing."""
         self._executor = executor_of(cluster)
         self._executor.compute = self._compute
-
-    def expect(self, call_id: int, recorded: list[rows.Task]) -> None:
-        if recorded:
-            self._recorded[call_id] = recorded
-
-    def recorded_as(self, task: Task) -> rows.Task | None:
-        of_call = self._recorded.get(task.call_id, [])
-        return of_call[task.ordinal] if task.ordinal < len(of_call) else None
 
     def _as_recorded(self, *_: object) -> Sequence[Array]:
         if isinstance(self._outputs, KernelFault):
@@ -154,10 +140,14 @@ class HostData:
         self._executor.write(task, targets, outputs)
         return True
 
+    def _host_writes(self, work: Work) -> bool:
+        """Return whether the program can write the memory of the launch's device with no task."""
+        return self._cluster.options.run_mode == "device" or bool(work.device.exposed)
+
     def _supply(self, task: Task, recorded: rows.Task | None) -> bool:
         """Write the recorded bytes into the inputs that came from the host. Return whether all inputs are known."""
         work = work_of(task)
-        host_writes_device = self._cluster.options.run_mode == "device" or bool(work.device.exposed)
+        host_writes_device = self._host_writes(work)
         for slot, operand in enumerate(work.inputs):
             if operand is None or operand.space == "constant" or operand.size_bytes == 0:
                 continue
@@ -180,7 +170,10 @@ class HostData:
 
     def _compute(self, task: Task) -> None:
         work = work_of(task)
-        recorded = self.recorded_as(task)
+        if not (task.payload or self._unknown or work.plan.recipe.foreign or self._host_writes(work)):
+            self._executor.compute_values(task)  # It needs nothing from the recording.
+            return
+        recorded = self._rows_of_calls.recorded_as(task)
         is_known = self._supply(task, recorded)
         if work.plan.recipe.is_pytorchs:
             is_known = self._compute_operator(task, recorded, is_known)

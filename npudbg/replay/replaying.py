@@ -113,14 +113,13 @@ def replay(
     recorded = options_of(trace)
     options = structs.replace(recorded, seed=recorded.seed if seed is None else seed, chip=chip or recorded.chip)
     compares_times = options.seed == recorded.seed and chip is None
-    script = Script.of(trace)
     moment = END
     if until is not None:
         task = trace.task(until)
         if task is None or task.end_ns is None:
             raise NpudbgError(f"{trace.path} has no task {until} that has ended. Give --until the id of one.")
         moment = task.moment_before
-        script.calls = [call for call in script.calls if call.start_ns <= moment.time_ns]
+    script = Script.of(trace, moment.time_ns)
     is_whole = until is None
     with tempfile.TemporaryDirectory(prefix="npudbg-") as folder:
         path = output or Path(folder, "replay.db")

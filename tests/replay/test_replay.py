@@ -249,3 +249,12 @@ def test_short_threads_are_replayed_one_after_the_other(card):
     with Trace(card.finish()) as trace:
         assert replay(trace, progress=lambda *_: alive.append(threading.active_count() - before))["identical"]
     assert max(alive) < 20
+
+
+@pytest.mark.parametrize("name", ["serve", "data-parallel", "poisoned-request", "bad-index", "hang"])
+def test_a_replay_that_reads_little_ahead_and_forgets_early_is_the_same(demo, monkeypatch, name):
+    monkeypatch.setattr("npudbg.replay.order.CALLS_AHEAD", 4)
+    monkeypatch.setattr("npudbg.replay.rows_of_calls._FEWEST_CALLS_FORGOTTEN", 1)
+    with Trace(demo(name)) as trace:
+        assert replay(trace)["first_difference"] is None
+        assert replay(trace, seed=3)["tasks"] > 0

@@ -157,7 +157,7 @@ class Schedule:
     @property
     def launched(self) -> Numbers:
         """When each task was launched or, if that is unknown, when it started."""
-        return np.where(self.submit == UNKNOWN, self.start, self.submit)
+        return np.asarray(np.where(self.submit == UNKNOWN, self.start, self.submit))
 
     @cached_property
     def launch_lag_ns(self) -> int:

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npudbg.trace.columns import Numbers, columns_of, in_blocks
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Task
+
+_TASKS_AT_ONCE = 1 << 15
 
 
 class Problem(NamedTuple):
@@ -20,10 +23,18 @@ class Problem(NamedTuple):
     process: int | None
 
 
-def tasks_in_order(trace: Trace, with_operands_only: bool) -> Iterator[Task]:
+def tasks_in_order(trace: Trace, with_operands_only: bool, after_id: int = 0) -> Iterator[Task]:
     """Yield the tasks in the order of their submission."""
-    where = "WHERE launch_id IN (SELECT launch_id FROM _operand)" if with_operands_only else ""
-    return map(Task._make, trace.rows(f"SELECT * FROM _task {where} ORDER BY id"))
+    also = "AND launch_id IN (SELECT launch_id FROM _operand)" if with_operands_only else ""
+    return map(Task._make, trace.rows(f"SELECT * FROM _task WHERE id > ? {also} ORDER BY id", (after_id,)))
+
+
+def columns_side_by_side(a: Trace, b: Trace, with_times: bool) -> Iterator[tuple[Numbers, Numbers]]:
+    """Yield both traces' launches, streams, statuses, ids, digests and perhaps times, a block of tasks at a time."""
+    times = ("submit_ns", "start_ns", "end_ns") if with_times else ()
+    names = ("launch_id", "stream_id", "status", "id", "digest", *times)
+    for ids in in_blocks(a, "_task", _TASKS_AT_ONCE):
+        yield columns_of(a, "_task", names, ids), columns_of(b, "_task", names, ids)
 
 
 def problems(trace: Trace) -> list[Problem]:

@@ -1,22 +1,32 @@
 """What a replay reads from a trace: the calls, their operations, and the facts that it compares."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from npudbg.trace.reader import Trace
+from npudbg.trace.reader.file import as_tuple
 from npudbg.trace.rows import Call, Task, Thread
 
 
-def calls(trace: Trace) -> list[Call]:
-    return trace.all(Call, "SELECT * FROM _call ORDER BY id")
+def calls(trace: Trace, until_ns: int) -> Iterator[Call]:
+    """Yield the calls that started by this time."""
+    return map(Call._make, trace.rows("SELECT * FROM _call NOT INDEXED WHERE start_ns <= ? ORDER BY id", (until_ns,)))
 
 
-def operations(trace: Trace) -> Iterator[tuple[int, str, str]]:
-    """Yield the id and the stored name of each operation, and its arguments as JSON."""
-    return trace.rows("SELECT id, name, arguments FROM _operation")
+def last_calls(trace: Trace, until_ns: int) -> dict[int, int]:
+    """Return the id of each thread's last call among those."""
+    return dict(trace.rows("SELECT thread_id, max(id) FROM _call WHERE start_ns <= ? GROUP BY 1", (until_ns,)))
 
 
-def tasks_as_submitted(trace: Trace) -> list[Task]:
-    return trace.all(Task, "SELECT * FROM _task ORDER BY id")
+def operation(trace: Trace, operation_id: int | None) -> tuple[str, str] | None:
+    """Return an operation's stored name, and its arguments as JSON."""
+    return trace.one(as_tuple, "SELECT name, arguments FROM _operation WHERE id = ?", operation_id)
+
+
+def tasks_as_submitted(trace: Trace, after_id: int = 0, first_call_id: int = 0) -> Iterator[Task]:
+    """Yield the tasks after this one, except those of calls before that one."""
+    sql = "SELECT * FROM _task WHERE id > ? AND call_id >= ? ORDER BY id"
+    return map(Task._make, trace.rows(sql, (after_id, first_call_id)))
 
 
 def cost_class(trace: Trace, name_id: int) -> str | None:
@@ -29,22 +39,34 @@ def source_files(trace: Trace) -> list[str]:
     return trace.all(str, "SELECT file FROM _source")
 
 
-def late_frees(trace: Trace) -> dict[tuple[int, int], int]:
-    """Return the stack of each free that is not that of its call, by the call's id and the address.
+class LateFree(NamedTuple):
+    """A free whose stack is not its call's. A framework frees a tensor in the call after the line that dropped it."""
 
-    A framework frees a tensor in the call after the line that dropped it.
-    """
+    call_id: int
+    address: int
+    stack_id: int
+
+
+def late_frees(trace: Trace) -> Iterator[LateFree]:
     sql = """SELECT c.id, address, free_stack_id FROM _allocation JOIN _call c ON c.id = free_call_id
-             WHERE free_stack_id != c.stack_id"""
-    return {(call_id, address): stack_id for call_id, address, stack_id in trace.rows(sql)}
+             WHERE free_stack_id != c.stack_id ORDER BY 1"""
+    return map(LateFree._make, trace.rows(sql))
 
 
-def requested_blocks(trace: Trace) -> Iterator[tuple[int, int, int]]:
-    """Yield the call, the address and the size of each block that an operation returned, the latest first."""
+class RequestedBlock(NamedTuple):
+    """A block that an operation returned."""
+
+    call_id: int
+    address: int
+    size_bytes: int
+
+
+def requested_blocks(trace: Trace) -> Iterator[RequestedBlock]:
     sql = """SELECT alloc_call_id, address, actual_bytes FROM _allocation
              WHERE pool NOT LIKE 'in %' AND NOT (purpose = 'workspace' AND name IS NULL AND stream NOT NULL)
-             ORDER BY id DESC"""
-    return trace.rows(sql)
+               AND alloc_call_id NOT NULL
+             ORDER BY alloc_call_id, id"""
+    return map(RequestedBlock._make, trace.rows(sql))
 
 
 def input_digest(trace: Trace, task_id: int) -> int | None:
