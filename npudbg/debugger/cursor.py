@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 _MOST_FINDINGS_WEIGHED = 100
+_ONLY_FAULTS = (any_of(tasks.FIRST_FAULT), any_of(tasks.FAILED), any_of(tasks.FIRST_FAULT, tasks.FAILED))
+"""The conditions that only a failed task can meet. Those are listed, so there is no need to walk all tasks."""
 
 
 class Position(NamedTuple):
@@ -124,12 +126,8 @@ class Cursor:
     def _find_task(self, moment: Moment, forward: bool, where: Condition, stream_id: int | None) -> Task | None:
         if where == NEVER:
             return None
-        if where == any_of(tasks.FIRST_FAULT):  # One task alone can meet it, so there is no need to walk.
-            fault = self.trace.task(tasks.first_fault_id(self.trace))
-            if fault is None or fault.end_ns is None:
-                return None
-            is_ahead = fault.moment > moment if forward else fault.moment <= moment
-            return fault if is_ahead else None
+        if where in _ONLY_FAULTS and not self.trace.is_imported:
+            return stops.next_fault(self.trace, moment, forward, where)
         try:
             return self.trace.first_from(moment, forward, where.sql, where.parameters, stream_id)
         except NpudbgError as error:

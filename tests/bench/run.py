@@ -18,7 +18,7 @@ import training
 
 USUAL = "launches afterwards report interface checks reverse_step live_step allocators memory imports kernels"
 USUAL += " into ranks pytorch training native aclnn ddp eight_ranks modelled_ranks lone_process round_trip"
-USUAL += " frames many_ranks large_log"
+USUAL += " far_fault frames many_ranks large_log"
 MODULES = (inside_kernels, scale, features, frames, from_c, training, jobs_of_ranks, processes, real_jobs)
 
 with tempfile.TemporaryDirectory() as scratch:

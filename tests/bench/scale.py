@@ -1,5 +1,6 @@
 """The engine, the recorder and the interface, up to ten million tasks."""
 
+import subprocess
 import sys
 from statistics import median
 
@@ -95,6 +96,21 @@ def report(folder):
     print(
         f"report on {MANY:,} launches: {runs[2][0]:.1f} s (from {runs[0][0]:.1f} to {runs[4][0]:.1f}), {runs[2][1]} MB"
     )
+
+
+def far_fault(folder):
+    """What `continue` adds to opening a trace whose first fault is five million tasks away."""
+    path = folder / "fault.db"
+    subprocess.run(
+        recording(path, MANY // 2 + 400, "--timing-only", "--inject", f"fault@op=Add,nth={MANY // 2}"),
+        capture_output=True,
+    )
+    command = [sys.executable, "-m", "npudbg", "open", "--batch", path]
+    opened = min(usage_of([*command, "-ex", "step"])[0] for _ in range(3))
+    for lines in (["continue"], ["break error", "continue"]):
+        words = [word for line in lines for word in ("-ex", line)]
+        seconds = min(usage_of([*command, *words])[0] for _ in range(3))
+        print(f"{'; '.join(lines)}: {seconds:.2f} s for the whole command, and one step takes {opened:.2f} s")
 
 
 def interface(folder):

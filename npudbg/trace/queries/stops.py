@@ -1,10 +1,10 @@
-"""The places other than the ends of tasks at which the debugger's cursor can stop."""
+"""The places at which the debugger's cursor can stop, and that are found without walking the tasks."""
 
 from typing import NamedTuple
 
-from npudbg.trace.queries.task_conditions import meets_expression
+from npudbg.trace.queries.task_conditions import Condition, meets_expression
 from npudbg.trace.reader import Trace
-from npudbg.trace.rows import LAST_ID, Moment
+from npudbg.trace.rows import LAST_ID, Moment, Task
 
 
 class FailedAllocation(NamedTuple):
@@ -19,6 +19,14 @@ def latest_pending_ns(trace: Trace) -> int | None:
     sql = "SELECT max(max(submit_ns, coalesce(ready_ns, 0))) FROM _task INDEXED BY _task_by_end WHERE end_ns IS NULL"
     time_ns: int | None = trace.value(sql)
     return time_ns
+
+
+def next_fault(trace: Trace, moment: Moment, forward: bool, wanted: Condition) -> Task | None:
+    """Return the nearest failed task of a recorded run that meets a condition: after the moment, or up to it."""
+    sign, order = (">", "ASC") if forward else ("<=", "DESC")
+    sql = f"""SELECT t.* FROM _error e CROSS JOIN _task t ON t.id = e.task_id
+              WHERE (t.end_ns, t.id) {sign} (?, ?) AND ({wanted.sql}) ORDER BY t.end_ns {order}, t.id {order} LIMIT 1"""
+    return trace.one(Task, sql, *moment, *wanted.parameters)
 
 
 def next_failed_allocation(

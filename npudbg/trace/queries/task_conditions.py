@@ -19,8 +19,7 @@ NEVER = Condition("0")
 FAILED = Condition("t.status = 1")
 NOT_DROPPED = Condition("t.status != 2")
 MAKES_NONFINITE = Condition(f"t.magnitude = {FIRST_NONFINITE}")
-_FIRST_FAULT_ID = "SELECT task_id FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1"
-FIRST_FAULT = Condition(f"t.id = ({_FIRST_FAULT_ID})")
+FIRST_FAULT = Condition("t.id = (SELECT task_id FROM _error WHERE task_id NOT NULL ORDER BY id LIMIT 1)")
 IN_ANY_NODE = Condition("EXISTS (SELECT 1 FROM _node WHERE launch_id = t.launch_id AND name NOT NULL)")
 _OWN_PLAN = "FROM _launch l JOIN _plan p ON p.id = l.plan_id WHERE l.id = t.launch_id"
 IS_WORK = Condition(f"(SELECT p.kind {_OWN_PLAN}) IN ('kernel', 'copy', 'memset', 'collective')")
@@ -59,10 +58,6 @@ def matching(trace: Trace, condition: Condition, task_ids: list[int]) -> set[int
     sql = f"SELECT t.id FROM _task t WHERE t.id IN ({','.join(map(str, task_ids))}) AND ({condition.sql})"
     with query.explained():
         return {row[0] for row in trace.db.execute(sql, condition.parameters)}
-
-
-def first_fault_id(trace: Trace) -> int | None:
-    return next(iter(trace.all(int, _FIRST_FAULT_ID)), None)
 
 
 def can_be_met(trace: Trace, condition: Condition) -> bool:
