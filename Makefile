@@ -48,7 +48,8 @@ test-llama-cpp: $(READY)
 
 # The fuzzers, on a second build of the core and the toolkit with AddressSanitizer and UBSan. It needs Linux and GCC.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=undefined
-FUZZERS := tests/faults/test_fuzz.py tests/faults/test_damage.py tests/formats/test_untidy.py tests/core \
+FUZZERS := $(addprefix tests/faults/test_,fuzz.py damage.py damaged_inputs.py jobs.py) tests/core \
+	$(addprefix tests/formats/test_,untidy.py archives.py logs.py) tests/kernels/test_damaged_kernels.py \
 	tests/frontends/native/test_calls.py tests/frontends/native/test_ranks.py
 test-sanitized: $(READY)
 	CFLAGS="-O1 -g $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build \

@@ -102,4 +102,6 @@ def unknown(source: Source) -> Refusal:
     for name, mark in _OTHER_ARCHIVE_MARKS.items():
         if head.startswith(mark):
             return source.refuse(f"is packed with {name}, which npudbg cannot unpack", "Unpack it first")
+    if _TABLE_NAME.match(source.path.name):
+        return source.refuse("has no header that npudbg knows near its top", "Remove the lines above the header")
     return source.refuse("is not an npudbg trace, nor any file that npudbg can import", _WHAT_IS_READ)

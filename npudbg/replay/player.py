@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from npudbg._core.engine import host_slowness
+from npudbg._core.host import Closed
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import DeadlockError, NpudbgError, NpuError
 from npudbg.replay import older_rules
@@ -132,7 +133,7 @@ class Player:
         """Run the function. If it fails, end the whole replay, whichever thread this is."""
         try:
             body(*arguments)
-        except _Abandoned:
+        except (_Abandoned, Closed):
             pass
         except (NpudbgError, KeyboardInterrupt) as error:
             self._give_up(error)

@@ -1,5 +1,7 @@
 """Threads call `acl` with wrong handles, sizes, pointers and order. Arguments: a seed, the rounds, a model.
 
+With a further argument, the calls that wait are made too.
+
 A call may return a code, or refuse its arguments with a message that names it. Any other exception is a fault of
 npudbg's, and ends the thread with a traceback.
 """
@@ -17,7 +19,8 @@ from npudbg.demos.pyacl_kit import check, upload
 SEED, ROUNDS = map(int, sys.argv[1:3])
 MODEL_PATH = sys.argv[3]
 # These wait for ever when they are misused, as on a card, and a deadlock ends the run.
-SKIPPED = ("thread", "process_report", "wait_event", "reset_notify", "launch_callback")
+WAITING = ("process_report", "wait_event", "reset_notify", "launch_callback")
+SKIPPED = ("thread",) if sys.argv[4:] else ("thread", *WAITING)
 MODULES = acl, acl.rt, acl.op, acl.mdl, acl.util, acl.prof, acl.media, acl.blas
 ENTRIES = [
     entry
@@ -25,6 +28,7 @@ ENTRIES = [
     for name, entry in vars(module).items()
     if hasattr(entry, "cost") and not any(word in name for word in SKIPPED)
 ]
+ORDERING = [entry for entry in ENTRIES if any(word in entry.name for word in ("event", "notify", "stream", *WAITING))]
 ODD_VALUES = [None, 0.5, float("nan"), "", b"1234", [], [[1, 2]], [None], {}, {"dimCount": 1, "dims": [2]}]
 
 faulthandler.enable()
@@ -95,7 +99,7 @@ def work(rng):
             acl.rt.set_device(rng.randrange(2))
         if rng.random() < 0.1:
             launch_an_operator(rng)
-        remember(call(rng, rng.choice(ENTRIES)))
+        remember(call(rng, rng.choice(ORDERING if sys.argv[4:] and rng.random() < 0.5 else ENTRIES)))
 
 
 threads = [threading.Thread(target=work, args=(random.Random(SEED * 3 + number),)) for number in range(3)]

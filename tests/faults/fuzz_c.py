@@ -1,7 +1,7 @@
 """Threads call the C API with null pointers, stale handles and wrong sizes. Arguments: a seed, rounds, library, model.
 
 Every function of the table is called through the toolkit's own stub. A pointer that the runtime must follow is null
-or valid, as the real runtime needs too.
+or valid, as the real runtime needs too. With a further argument, the calls that wait are made too.
 """
 
 import ctypes
@@ -18,8 +18,10 @@ from npudbg.frontends.native.structs import ctype_of
 SEED, ROUNDS = map(int, sys.argv[1:3])
 LIBRARY = ctypes.CDLL(sys.argv[3])
 TEXTS = [text.encode() for text in ("", "Add", "Gather", "axis", "npudbg-00024224", "运行", sys.argv[4])] + [b"\xff"]
-# These wait for ever when they are misused, as on a card, and a deadlock ends the run. The last writes files.
-SKIPPED = ("Process", "Wait", "Callback", "HostFunc", "CommInitRoot", "CommInitCluster", "SubComm", "JsonPrint")
+# These wait for ever when they are misused, as on a card, and a deadlock ends the run.
+WAITING = ("Process", "Wait", "CommInitRoot", "SubComm")
+# These take a function of the program, or files.
+SKIPPED = ("Callback", "HostFunc", "CommInitCluster", "JsonPrint", *(() if sys.argv[5:] else WAITING))
 FUNCTIONS = [
     function
     for header in catalog.all_headers()

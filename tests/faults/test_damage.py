@@ -15,6 +15,7 @@ from npudbg.trace import columns
 from npudbg.trace.reader import Trace
 
 FROZEN = ROOT / "traces/format-1.db"
+EDITED = [ROOT / f"traces/format-2-{name}.db" for name in ("cpp", "cpp-processes", "import", "vision")]
 STEPS = ["break error", "continue", "print in1", "origin", "why", "reverse-step", "into", "step", "info streams"]
 COMMANDS = [
     *([name] for name in ("report", "dump", "memory", "check", "replay", "predict")),
@@ -67,7 +68,7 @@ def test_a_trace_with_edited_values_gives_an_answer_or_a_message(run, seed):
     statuses = set()
     values = [None, -1, 0, 7, 1 << 62, -(1 << 63), 0.5, "", "[[", "[1,-9]", '"x"', "os.system", b"\xff"]
     for round_ in range(40):
-        path = shutil.copy(FROZEN, f"{round_}.db")
+        path = shutil.copy(rng.choice(EDITED) if seed % 2 else FROZEN, f"{round_}.db")
         with closing(sqlite3.connect(path)) as db, db:
             names = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
             table = rng.choice([name for name in names if db.execute(f"SELECT 1 FROM {name}").fetchone()])

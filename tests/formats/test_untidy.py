@@ -15,6 +15,7 @@ from corpus import imported, rows
 from formats import samples
 from hypothesis import given
 from hypothesis import strategies as st
+from mutations import damaged
 
 from npudbg._core import pickles
 from npudbg._core.events import scaled
@@ -249,13 +250,9 @@ def test_damaged_files_give_a_trace_or_a_message(kind):
     rng = random.Random(kind)
     opened = 0
     for _ in range(150):
-        data = bytearray(sample.encode() if kind.isupper() else sample())
-        for _ in range(rng.choice((1, 2, 8))):
-            at = rng.randrange(len(data))
-            other = rng.randrange(len(data))
-            data[at : at + rng.choice((0, 1, 1, 9))] = rng.choice([rng.randbytes(1), b"9" * 25, b"-", data[other:][:9]])
+        data = damaged(sample.encode() if kind.isupper() else sample(), rng)
         try:
-            with read(bytes(data)) as trace:
+            with read(data) as trace:
                 dumps.dumps(trace, 9)
                 report(trace)
                 opened += 1

@@ -107,9 +107,9 @@ def _launched(function: _Function, arguments: bytes, blocks: int, stream: int, *
 
 
 def _launch(kernel: int, body: int, arguments: int, blocks: int, stream: int, *more: int) -> tuple[object, ...]:
-    if not kernel:
+    facts = read_array("npudbg_kernel", kernel, 1)[0] if kernel else None
+    if facts is None or None in (facts["name"], facts["parameter_names"], facts["file"]):
         raise NpuError(Code.INVALID_PARAM, "what stands before <<<>>> is no __global__ function that bisheng has built")
-    (facts,) = read_array("npudbg_kernel", kernel, 1)
     return _launched(
         _Function(kernel, body), ctypes.string_at(arguments, facts["argument_bytes"]), blocks, stream, *more
     )

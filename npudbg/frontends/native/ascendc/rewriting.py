@@ -15,6 +15,7 @@ _TOKEN = re.compile(rf"{_SKIPPED}|\w+|::|\.\.\.|->|\S", re.M)
 _INTEREST = re.compile(
     rf"{_SKIPPED}|(?P<found><<<|\b__npudbg_global__\b|\bconstexpr(?=\s*\([^;{{]*npudbg_core_type))", re.M
 )
+_LAUNCH_END = re.compile(">>>(?!>)")
 _MARK = re.compile(r'^# (\d+) ("(?:[^"\\]|\\.)*")(.*)$', re.M)
 _WORDS = re.compile(r"\b__npudbg_(?:global|cores_([a-z]+)(\d*))__\b")
 _CUBE_CALLS = re.compile(r"\b(Mmad|Fixpipe|LoadData)\b")
@@ -77,7 +78,7 @@ class _Rewriter:
     def _launch(self, start: int) -> None:
         depth = 0
         for token in self._tokens(start + 3):
-            if depth == 0 and self._text.startswith(">>>", token.start()) and self._text[token.start() + 3] != ">":
+            if depth == 0 and _LAUNCH_END.match(self._text, token.start()):
                 opener = next(self._tokens(token.start() + 3), None)
                 closer = self._closer(opener) if opener and opener[0] == "(" else None
                 if closer:
@@ -127,7 +128,7 @@ class _Rewriter:
         own = f"std::decay_t<{parameter.type_text}>"
         if "*" in parameter.type_text:
             return "const void *", f"({own}){parameter.name}"
-        last = re.findall(r"\w+", parameter.type_text.replace("const", ""))[-1]
+        *_, last = "", *re.findall(r"\w+", parameter.type_text.replace("const", ""))
         is_struct = re.search(rf"(?<!enum )\b(struct|class)\s+{last}\b[^;]*{{|}}\s*{last}\s*;", self._text)
         if is_struct and not last.endswith("_t") and last != "half":
             return "const void *", f"*({own} *){parameter.name}"
@@ -146,6 +147,8 @@ class _Rewriter:
             depth += (token[0] in "(<") - (token[0] in ")>")
             previous = token[0]
             name = previous if depth == 0 and previous.isidentifier() else name
+        else:
+            return
         closer = self._closer(token)
         body = next((one for one in self._tokens(closer.end()) if one[0] in ";{"), None) if closer else None
         end = self._closer(body) if body and body[0] == "{" else None
