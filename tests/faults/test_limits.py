@@ -46,14 +46,14 @@ def zipped(files):
 
 
 def communication():
-    return next(job_profiles.write_job("job", 1, steps=400).rglob("communication.json")).read_bytes()
+    return next(job_profiles.write_job("job", 2, steps=400).rglob("communication.json")).read_bytes()
 
 
 SUMMARY = samples.SUMMARY.encode()
 PAST_A_LIMIT = {
     "larger than 4 GiB": lambda: grown("s.pickle", samples.snapshot(), 4 * GIB + 1),
     "larger than 8 GiB": lambda: grown("exception_info.1.2.3", samples.dump(), 8 * GIB + 1),
-    "larger than 1 GiB": lambda: grown("communication.json", communication() * 20, GIB + 1),
+    "larger than 1 GiB": lambda: grown("communication.json", communication(), GIB + 1),
     "more than 16 MiB": lambda: written("t.json", b'[{"ph": "X", "name": "' + b"a" * (17 * MIB)),
     "nested more than 100": lambda: written("t.json", b'[{"ph": "X", "args": ' + b"[" * 10 * MIB),
     "unpacks to more than": lambda: written("t.json.gz", gzip.compress(b"[") + gzip.compress(b" " * 16 * MIB) * 4096),
