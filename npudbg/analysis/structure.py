@@ -230,9 +230,11 @@ class Structure:
     def scope_within(self, around: Scope, launch: Launch, stack_id: int | None) -> Scope:
         """Add what a recorded launch says of itself to the scope that the spans around it give."""
         phase = around.phase
+        # One line may run both passes, so its stack does not tell whether a collective reduces gradients.
+        is_on_a_forward_line = stack_id in self._forward_stacks and launch.plan.kind != "collective"
         if launch.forward_stack_id:
             phase = "backward"
-        elif phase is None and self.has_phases and (launch.node or stack_id in self._forward_stacks):
+        elif phase is None and self.has_phases and (launch.node or is_on_a_forward_line):
             phase = "forward"
         modules = path_parts(launch.node) if launch.node else around.modules
         return Scope(phase, modules, around.operator)

@@ -70,5 +70,7 @@ def pipe_lines(group: Group) -> Iterator[Line]:
     if not group.pipes:
         yield line("No pipe counters. A card records them for cube and vector kernels, with PipeUtilization.", "muted")
     if group.flops and group.total_ns:
-        rates = f"{group.flops / group.total_ns / 1000:,.2f} TFLOP/s and {group.moved_bytes / group.total_ns:,.0f} GB/s"
+        gflops = group.flops / group.total_ns
+        arithmetic = f"{gflops / 1000:,.2f} TFLOP/s" if gflops >= 100 else f"{gflops:.2f} GFLOP/s"
+        rates = f"{arithmetic} and {group.moved_bytes / group.total_ns:,.0f} GB/s"
         yield line(f"{rates}, going by its shapes", "muted")
