@@ -146,7 +146,11 @@ def _check_sarif_target(target: str, force: bool) -> None:
         raise NpudbgError(f"--sarif would overwrite {target}. Give it the name of a report, or - for stdout.")
 
 
-@click.command("check", context_settings=PROGRAM_SETTINGS)
+@click.command(
+    "check",
+    context_settings=PROGRAM_SETTINGS,
+    short_help="Find races, lifetime bugs and hangs in a program or a trace.",
+)
 @click.option("--explore", type=click.IntRange(1, 100_000), metavar="N", help="Also try N other legal schedules.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--suppress", metavar="KIND[:FILE][:LINE]", multiple=True, help="Leave these out. May be repeated.")

@@ -8,7 +8,7 @@ from npudbg.cli.tables import print_table
 from npudbg.text import size
 
 
-@click.command("chips")
+@click.command("chips", short_help="List the built-in chips, or print one as TOML.")
 @click.argument("name", required=False)
 def command(name: str | None) -> None:
     """List the built-in chips, or print one as TOML to start your own from."""

@@ -136,7 +136,7 @@ def _model_path(source: Path, output: Path | None, stem: str | None) -> Path:
     return output if output.suffix or os.path.isdir(output) else output.with_suffix(".om")
 
 
-@click.command("compile")
+@click.command("compile", short_help="Compile an ONNX model, with the options of atc.")
 @click.argument("source", metavar="MODEL.onnx", type=PATH, required=False)
 @click.option("-o", "output", type=PATH, metavar="MODEL.om", help="The model to write. By default, beside the source.")
 @click.option("--output", "stem", metavar="NAME", help="The same, but .om is added to a name that does not end in it.")

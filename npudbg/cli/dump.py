@@ -9,7 +9,7 @@ from npudbg.cli.output import PATH, json_option, note, say, say_json
 from npudbg.text import counted
 
 
-@click.command("dump")
+@click.command("dump", short_help="Print the crash dumps of a trace or of a card's logs.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--limit", type=click.IntRange(1, 1 << 31), default=20, show_default=True, help="The most faults to show."

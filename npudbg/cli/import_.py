@@ -16,7 +16,7 @@ from npudbg.trace.reader import Trace
 from npudbg.trace.writer import check_output, free_name
 
 
-@click.command("import")
+@click.command("import", short_help="Convert a card's profiles, snapshots and logs into one trace.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @output_option
 @force_option

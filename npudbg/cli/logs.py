@@ -18,7 +18,7 @@ def _heading(process: Process) -> str:
     return plain(f"── {process.title}: {process.command}{ending} ──")
 
 
-@click.command("logs")
+@click.command("logs", short_help="Print what each rank or worker of a job printed.")
 @click.argument("path", metavar="TRACE", type=PATH)
 @click.option("--rank", type=int, help="Only this rank's output, with no heading.")
 @click.option("--process", "process_id", type=int, help="Only that of the process with this id, with no heading.")

@@ -75,7 +75,7 @@ def _print(result: dict[str, Any]) -> None:
         print_table(header, body, [False, True, True, True])
 
 
-@click.command("memory")
+@click.command("memory", short_help="Show memory pools, their holders, and out-of-memory verdicts.")
 @click.argument("path", type=PATH)
 @click.option(
     "--what-if", "policy", metavar="POLICY[,option=value]", help="Replay the requests under this allocator, or `all`."

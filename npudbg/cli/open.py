@@ -21,7 +21,7 @@ def _is_trace(path: Path) -> bool:
     return False
 
 
-@click.command("open")
+@click.command("open", short_help="Step through a trace, or a card's files, in the interface.")
 @batch_options
 @rank_option
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)

@@ -5,7 +5,7 @@ import click
 from npudbg.cli.output import say
 
 
-@click.command("sdk")
+@click.command("sdk", short_help="Print the root of the toolkit for C, C++ and Ascend C.")
 def command() -> None:
     """Print the root of the toolkit for C and C++ programs, and build it on first use.
 
