@@ -7,7 +7,7 @@ import click
 
 from npudbg.cli.diff_profiles import print_profiles
 from npudbg.cli.inputs import open_trace, rank_option
-from npudbg.cli.output import PATH, json_option, say, say_json
+from npudbg.cli.output import PATH, json_option, say, say_json, showing_progress
 from npudbg.cli.tables import print_table, shortened
 from npudbg.text import counted, duration, size
 
@@ -139,7 +139,7 @@ def command(
     from npudbg.analysis.compare_profiles import USUAL_NOISE, is_a_profile
     from npudbg.trace.queries.structure import has_nodes
 
-    with open_trace(a, rank=rank) as one, open_trace(b, rank=rank) as other:
+    with open_trace(a, rank=rank) as one, open_trace(b, rank=rank) as other, showing_progress():
         usual = USUAL_NOISE if is_a_profile(one) and is_a_profile(other) else 0
         result = diff_jobs(one, other, usual if tolerance is None else tolerance / 100)
         has_import = one.is_imported or other.is_imported

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import open_trace
-from npudbg.cli.output import PATH, json_option, note, say, say_json
+from npudbg.cli.output import PATH, json_option, note, say, say_json, showing_progress
 from npudbg.text import counted
 
 
@@ -22,7 +22,8 @@ def command(paths: tuple[Path, ...], limit: int, markdown: bool, as_json: bool) 
     from npudbg.analysis.workers import workers_of
 
     with open_trace(*paths) as trace, workers_of(trace) as workers:
-        found = dumps.dumps(trace, limit)
+        with showing_progress():
+            found = dumps.dumps(trace, limit)
         total = trace.error_count()
         for number, other in workers.opened:
             found += [dump | {"process": number} for dump in dumps.dumps(other, limit - len(found))]

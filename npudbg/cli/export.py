@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from npudbg.cli.inputs import open_with_tasks, rank_option
-from npudbg.cli.output import PATH, force_option, note, whole_file
+from npudbg.cli.output import PATH, force_option, note, showing_progress, whole_file
 from npudbg.errors import NpudbgError
 from npudbg.text import counted
 from npudbg.trace.writer import check_output
@@ -30,7 +30,7 @@ def command(path: Path, kind: str, output: Path, rank: int | None, force: bool) 
     from npudbg.formats.write_summary import write_summary
 
     write, noun = (write_chrome, "event") if kind == "chrome" else (write_summary, "row")
-    with open_with_tasks(path, rank) as trace:
+    with open_with_tasks(path, rank) as trace, showing_progress():
         if output == Path("-"):
             write(trace, sys.stdout)
             return

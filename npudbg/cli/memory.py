@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from npudbg.cli.inputs import open_trace, path_of_rank, rank_option
-from npudbg.cli.output import PATH, json_option, note, say, say_json
+from npudbg.cli.output import PATH, json_option, note, say, say_json, showing_progress
 from npudbg.cli.tables import print_table, shortened
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, parse_size, size
@@ -101,7 +101,7 @@ def command(
             rank = fullest_rank(job)
             note(f"This is rank {rank}, which had the most allocated.")
             trace = Trace(path_of_rank(job, rank))
-    with trace:
+    with trace, showing_progress():
         if hbm and not policy:
             policy = own_allocator(trace)
         result = report(trace, policy, capacity, grouping)

@@ -119,8 +119,17 @@ def whole_file(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def showing_progress(hint: str = "Ctrl-C cancels.") -> Iterator[None]:
-    """Show what long work on a trace says of its progress."""
-    with ProgressLine() as line, progress.listening(lambda text: line.show(text and f"{text}. {hint}")):
+    """Show what long work on a trace says of its progress or, while it says nothing, for how long it has run."""
+    began = monotonic()
+    latest = ""
+
+    def show(text: str | None = None) -> None:
+        nonlocal latest
+        latest = latest if text is None else text
+        if text != "":
+            line.show(f"{latest or f'reading the trace, for {monotonic() - began:.0f} s so far'}. {hint}")
+
+    with ProgressLine() as line, progress.listening(show, show):
         yield
 
 

@@ -9,7 +9,7 @@ from msgspec import structs
 from npudbg.chips import fit
 from npudbg.chips.catalog import as_toml, load_chip
 from npudbg.cli.inputs import open_with_tasks, rank_option
-from npudbg.cli.output import PATH, force_option, json_option, say, say_json, whole_file
+from npudbg.cli.output import PATH, force_option, json_option, say, say_json, showing_progress, whole_file
 from npudbg.cli.tables import print_table, shortened
 from npudbg.errors import NpudbgError
 from npudbg.text import counted, duration
@@ -79,7 +79,7 @@ def command(
     if output:
         check_output(output, force)
     chip = load_chip(chip_name) if chip_name else None
-    with open_with_tasks(path, rank) as trace:
+    with open_with_tasks(path, rank) as trace, showing_progress():
         kernels, unknown = predict.measured_kernels(trace)
         chip = chip or chip_of(trace)
         facts: dict[str, Any] = {"source": trace.meta.get("source"), "runs_without_shapes": unknown}

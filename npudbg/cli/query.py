@@ -10,7 +10,7 @@ import click
 
 from npudbg.analysis import result_files
 from npudbg.cli.inputs import rank_option, trace_path
-from npudbg.cli.output import PATH, is_json_strict, json_option, with_finite_numbers
+from npudbg.cli.output import PATH, is_json_strict, json_option, showing_progress, with_finite_numbers
 from npudbg.cli.tables import print_rows
 from npudbg.trace import opening, query
 
@@ -48,9 +48,10 @@ def command(path: Path, sql: str, as_csv: bool, rank: int | None, as_json: bool)
         raise click.UsageError("Choose one of --csv and --json.")
     with closing(opening.connect(trace_path(path, rank=rank))) as db:
         query.forbid_changes(db)
-        names, cursor = query.execute(db, sql)
-        with query.explained():
+        with showing_progress(), query.explained():
+            names, cursor = query.execute(db, sql)
             first_rows = cursor.fetchmany(_ROWS_FOR_WIDTHS)
+        with query.explained():
             if as_json:
                 _print_json(names, first_rows, cursor)
             elif as_csv:

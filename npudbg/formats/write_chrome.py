@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 from npudbg.formats.descriptions import SIMULATED_PROCESS, about_launch
+from npudbg.trace import progress
 from npudbg.trace.queries import exports
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import Call, Span, Task
@@ -20,6 +21,7 @@ _CANN_PID = 2
 _SOURCE_PID = 3
 _FIRST_DEVICE_PID = 10
 _DEVICE_PROCESSES = ("Ascend Hardware", "Communication", "Counters")
+_EVENTS_PER_REPORT = 10_000
 _MOST_CACHED = 20_000
 Event = str
 """An event as JSON. Times are written by hand, since a float would lose digits."""
@@ -218,6 +220,8 @@ def write_chrome(trace: Trace, file: IO[str]) -> int:
         separator = "," if count else ""
         file.write(f"{separator}{event}\n")
         count += 1
+        if count % _EVENTS_PER_REPORT == 0:
+            progress.report(f"writing event {count:,}")
     file.write("]}\n")
     return count
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npudbg.errors import Cancelled, NpudbgError
-from npudbg.trace import checksum, definitions, migrated_copies, side_files
+from npudbg.trace import checksum, definitions, migrated_copies, progress, side_files
 from npudbg.trace.format import APPLICATION_ID, FORMAT_VERSION, damaged, require_recent_sqlite
 from npudbg.trace.migrated_copies import Progress
 
@@ -60,7 +60,7 @@ def _checked_version(db: sqlite3.Connection, path: Path) -> int:
     if version < 1:
         raise damaged(path, "it states no format")
     # Python handles a signal only while it runs Python code, so this lets Ctrl-C end a long statement.
-    db.set_progress_handler(lambda: False, _STEPS_BETWEEN_SIGNAL_CHECKS)
+    db.set_progress_handler(progress.beat, _STEPS_BETWEEN_SIGNAL_CHECKS)
     if alteration := definitions.first_alteration(db, version):
         raise damaged(path, alteration)
     return version

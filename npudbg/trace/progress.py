@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_listeners: list[Callable[[str], object]] = []
+Listener = Callable[[str], object]
+_listeners: list[Listener] = []
+_heartbeats: list[Callable[[], object]] = []
 
 
 def report(text: str) -> None:
@@ -12,10 +14,18 @@ def report(text: str) -> None:
         listener(text)
 
 
+def beat() -> None:
+    """Tell the listeners that a query is still running."""
+    for heartbeat in _heartbeats:
+        heartbeat()
+
+
 @contextmanager
-def listening(listener: Callable[[str], object]) -> Iterator[None]:
+def listening(listener: Listener, heartbeat: Callable[[], object] = lambda: None) -> Iterator[None]:
     _listeners.append(listener)
+    _heartbeats.append(heartbeat)
     try:
         yield
     finally:
         _listeners.remove(listener)
+        _heartbeats.remove(heartbeat)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from npudbg.tui.views.values import ValuesView
 
 _TICK_S = 0.25
+_LOAD_TABS_AFTER_S = 0.5
 _KEYS_WAIT_FOR_COMMAND_S = 1.5
 _LINES_IN_A_NOTE = 3
 _COMMANDS_THAT_JUMP = ("goto", "origin", "o", "find")
@@ -53,9 +54,13 @@ def _commands() -> Any:
     return import_module("npudbg.debugger.commands")
 
 
+def _module_of_view(name: str) -> Any:
+    """Import a tab's module. That happens after the first screen, so that this comes sooner."""
+    return import_module(f"npudbg.tui.views.{name}")
+
+
 def _new_view(name: str, session: Session) -> View:
-    """Import a tab's module on its first use, so that the first screen comes sooner."""
-    view: View = getattr(import_module(f"npudbg.tui.views.{name}"), f"{name.title()}View")(session)
+    view: View = getattr(_module_of_view(name), f"{name.title()}View")(session)
     return view
 
 
@@ -107,8 +112,15 @@ class TraceScreen(SettlingScreen):
         await self._open_where_the_data_is()
         self.set_timer(_TICK_S, partial(self.session.prepare, _commands))
         self.set_interval(_TICK_S, self._tick)
+        if not self.app.is_headless:
+            self.set_timer(_LOAD_TABS_AFTER_S, self._load_tabs)
         for text in self._first_lines:
             self.action_execute(text)
+
+    def _load_tabs(self) -> None:
+        """Import the other tabs while the first is being read, so that they open without that wait."""
+        for name in TABS:
+            self.session.prepare(partial(_module_of_view, name))
 
     async def _open_where_the_data_is(self) -> None:
         trace = self.scene.trace
