@@ -22,6 +22,7 @@ cdef enum:  # What stands in the column BUFFER of an operand that is no view.
     REAL = -2
 
 cdef int64_t MOST_ELEMENTS = 1LL << 34
+cdef int64_t FARTHEST = 1LL << 61  # Sums of offsets below this do not overflow.
 cdef object FLOAT32 = np.dtype(np.float32)
 cdef object new_array = np.empty
 cdef object ndarray = np.ndarray
@@ -148,6 +149,8 @@ cdef class Machine:
         cdef const int64_t *operand = self._operand(row, slot)
         cdef int64_t offset = operand[OFFSET]
         cdef double moved
+        if not -FARTHEST < offset < FARTHEST:
+            raise Unsound(slot, offset)
         if operand[REGISTER] >= 0:
             moved = self.registers.get(operand[REGISTER], 0)
             if moved == moved:
