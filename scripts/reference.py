@@ -41,7 +41,7 @@ def command_line() -> str:
         usage = " ".join(command.collect_usage_pieces(context)[1:])
         commands.append((f"`npudbg {name} {usage}`", " ".join(command.help.split())))
         for parameter in command.params:
-            if record := parameter.get_help_record(context):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(context)):
                 options.setdefault(record, []).append(name)
     rows = [(f"`{flag}`", ", ".join(names), " ".join(text.split())) for (flag, text), names in options.items()]
     return table(("Command", "Does"), commands) + "\n\n" + table(("Option", "Of", "Meaning"), rows)

@@ -37,9 +37,9 @@ def command(paths: tuple[Path, ...], limit: int, markdown: bool, as_json: bool) 
         elif found:
             say("\n\n".join(dump_text.all_as_text(found, markdown)))
         else:
-            say(dump_text.no_fault(trace))
             for described in hangs:
-                say(described["message"])
+                say(f"The run hung. {described['message']}\n")
+            say(dump_text.no_fault(trace))
         if as_json or found:
             for text in workers.unread.values():
                 note(text)

@@ -65,7 +65,7 @@ def test_advice_tells_of_its_stretch_and_adds_up_the_savings(demo, in_stretches)
         at_once = Profiler(trace).profile().advice[0]
         in_stretches(trace.extent[0] // 6)
         folded = next(one for one in Profiler(trace).profile().advice if one.kind == at_once.kind)
-    assert "stretches, most in that from" in folded.evidence
+    assert "stretches. In the worst alone, from" in folded.evidence
     assert at_once.saves_ns / 3 < folded.saves_ns <= at_once.saves_ns
 
 

@@ -125,8 +125,8 @@ class Fold:
         number, worst = max(found, key=lambda pair: pair[1].saves_ns)
         if len(self._starts_ns) == 1:
             return worst
-        where = f"In {len(found):,} of the run's {len(self._starts_ns):,} stretches"
-        evidence = f"{where}, most in that from {duration(self._starts_ns[number])}: {worst.evidence}"
+        extent = f"This shows in {len(found):,} of the run's {len(self._starts_ns):,} stretches."
+        evidence = f"{extent} In the worst alone, from {duration(self._starts_ns[number])}: {worst.evidence}"
         return worst._replace(evidence=evidence, saves_ns=sum(one.saves_ns for _, one in found))
 
     def result(self) -> Totals:

@@ -111,7 +111,6 @@ class DeviceShare:
         self.has_framework = False
         self.computes_at_launch = False
         """True in the replay of a trace from the time when a framework's values did not wait for their tasks."""
-        """A framework needs each result's shape at once, so its tasks are computed at their launch."""
 
     @property
     def number(self) -> int:
