@@ -88,7 +88,7 @@ def deadlock(trace: Trace) -> Finding | None:
 def hang(trace: Trace) -> Finding | None:
     """Return what would hang a card, which then times out: a deadlock, or ranks whose collectives do not agree."""
     mismatches = (one for one in trace.findings() if one.kind == "collective-mismatch" and one.severity == "error")
-    return next(mismatches, None) or deadlock(trace)
+    return (next(mismatches, None) if trace.has_pending() else None) or deadlock(trace)
 
 
 def message(finding: Finding) -> str:
