@@ -19,6 +19,7 @@ from npudbg.text import sentence
 from npudbg.trace.rows import Site
 
 KIND = "bad-picture"
+_COPIES = ("D2D", "P2P", "D2H")
 _MOST_REMEMBERED = 100_000
 _TOLERABLE_PADDING = 0.02
 """Up to this share of a model's input, padding hardly changes its answer, and only warns."""
@@ -84,10 +85,10 @@ def _for_aipp(written: Layout, read: AippInput) -> Mismatch | None:
     if of_format and of_format.is_error:
         return of_format
     region = read.region
+    source_size = f"{read.layout.width} × {read.layout.height}"
     advice = (
         f"AIPP has no strides. Declare the source as the buffer is, with src_image_size_w: {written.columns} and "
-        f"src_image_size_h: {written.height_stride}, and crop it to the picture. Or have VPC write "
-        f"{region.width} × {region.height}."
+        f"src_image_size_h: {written.height_stride}, and crop it to the picture. Or have VPC write {source_size}."
     )
     if mismatch := _of_strides(written, read.layout, advice):
         return mismatch
@@ -96,7 +97,7 @@ def _for_aipp(written: Layout, read: AippInput) -> Mismatch | None:
     share = 1 - max(columns, 0) * max(rows, 0) / (region.width * region.height)
     if share:
         consequence = f"So {share:.1%} of what the model gets is padding, whose bytes are undefined"
-        advice = f"Have VPC write {region.width} × {region.height}, or make AIPP crop to the picture."
+        advice = f"Have VPC write {source_size}, or make AIPP crop to the picture."
         return Mismatch(consequence, advice, is_error=share > _TOLERABLE_PADDING)
     return of_format
 
@@ -104,6 +105,7 @@ def _for_aipp(written: Layout, read: AippInput) -> Mismatch | None:
 class Pictures:
     """Remembers the layout of each picture that DVPP has written, by its address, and follows its copies.
 
+    On the host a picture may move unseen, so there it is known by the hash of its bytes.
     Nothing is forgotten when bytes are overwritten or freed. Before a finding is made, the hash of the bytes shows
     whether the picture is still there.
     """
@@ -111,12 +113,19 @@ class Pictures:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.written: dict[int, Written] = {}
+        self._downloaded: dict[int, Written] = {}
+        self._downloaded_sizes: set[int] = set()
 
     def computed(self, task: Task, inputs: Sequence[Array | None]) -> None:
         work = work_of(task)
         recipe = work.plan.recipe
         source = work.inputs[0] if work.inputs else None
-        if source is None or source.space != "device":
+        if source is None:
+            return
+        if source.space != "device":
+            may_be_picture = work.plan.name == "H2D" and source.size_bytes in self._downloaded_sizes
+            if may_be_picture and (downloaded := self._downloaded.get(effects.input_digest(inputs))):
+                self._remember(downloaded._replace(latest=task))
             return
         written = self.written.get(source.address or 0)
         if recipe.op_type in ENGINE_OF:
@@ -127,8 +136,19 @@ class Pictures:
                 self._remember(Written(layout, task, task))
         elif recipe.op_type == aipp.OP_TYPE:
             self._check_aipp(task, source.address or 0, inputs_of_aipp(recipe.problem, inputs))
-        elif written and work.plan.name in ("D2D", "P2P") and source.pitch is None and self._is_still_there(written):
-            self._remember(written._replace(latest=task))
+        elif written and work.plan.name in _COPIES and source.pitch is None and self._is_still_there(written):
+            self._follow(task, written, inputs)
+
+    def _follow(self, copy: Task, written: Written, inputs: Sequence[Array | None]) -> None:
+        work = work_of(copy)
+        if work.outputs[0].space == "device":
+            self._remember(written._replace(latest=copy))
+        elif work.outputs[0].size_bytes >= written.layout.size_bytes:
+            if len(self._downloaded) >= _MOST_REMEMBERED:
+                self._downloaded.clear()
+                self._downloaded_sizes.clear()
+            self._downloaded[effects.input_digest(inputs)] = written
+            self._downloaded_sizes.add(work.outputs[0].size_bytes)
 
     def _check_aipp(self, task: Task, address: int, batch: Sequence[AippInput]) -> None:
         for read in batch:

@@ -7,7 +7,7 @@ import pytest
 from model_calls import Loaded, convert
 from onnx_models import Net
 from pictures import NV21, RGB, Dvpp, saved, scene
-from support import D2D, ok
+from support import D2D, ok, sql
 
 
 @pytest.fixture
@@ -121,6 +121,18 @@ def test_a_picture_must_be_read_as_it_was_written(dvpp, fields, consequence, is_
     assert [consequence in summary for _, _, summary in dvpp.findings()] == ([True] if consequence else [])
 
 
+@pytest.mark.parametrize(("width_stride", "is_changed", "count"), [(208, False, 1), (256, False, 0), (208, True, 0)])
+def test_a_picture_is_followed_to_the_host_and_back(dvpp, width_stride, is_changed, count):
+    decoded = dvpp.decode(saved(scene()))
+    assert dvpp.sync() == 0
+    data = dvpp.download(decoded.pointer, decoded.size)
+    pointer = dvpp.upload(data[::-1] if is_changed else data)
+    source = dvpp.picture(200, 120, width_stride=width_stride, height_stride=128, pointer=pointer)
+    assert dvpp.resize(source, dvpp.picture(64, 48)) == 0
+    assert dvpp.sync() == 0
+    assert ["skewed" in summary for _, _, summary in dvpp.findings()] == [True] * count
+
+
 def test_a_buffer_may_be_used_again_for_another_layout(dvpp):
     decoded = dvpp.decode(saved(scene()))
     dvpp.sync()
@@ -205,6 +217,15 @@ def test_a_picture_must_fit_the_models_aipp(dvpp, picture, settings, severity, w
     assert dvpp.resize(dvpp.of(scene()), target) == 0
     run_on(dvpp, model, target.pointer, target.size)
     assert [(found[1], why in found[2]) for found in dvpp.findings()] == ([(severity, True)] if why else [])
+
+
+def test_the_advice_names_the_size_that_aipp_reads_and_not_the_one_that_it_crops_to(dvpp):
+    model = model_with_aipp(dvpp, CROPPED)
+    target = dvpp.picture(160, 64)
+    assert dvpp.resize(dvpp.of(scene()), target) == 0
+    run_on(dvpp, model, target.pointer, target.size)
+    [(advice,)] = sql(dvpp.card.finish(), "SELECT message FROM findings WHERE kind = 'bad-picture'")
+    assert "have VPC write 128 × 64" in advice
 
 
 @pytest.mark.parametrize("is_repacked", [False, True])
