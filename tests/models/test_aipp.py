@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from model_calls import Loaded, convert
 from onnx_models import Net, recorded
-from support import batch, npudbg, ok
+from support import batch, npudbg, ok, sql
 
 from npudbg.errors import NpudbgError
 from npudbg.models import aipp_file
@@ -165,6 +165,43 @@ def test_dynamic_aipp_takes_settings_for_each_picture(card, tmp_path):
     second = first | SCALED | PADDED | {"padding_value": 0}
     data = pictures(first, 2)
     np.testing.assert_array_equal(model.run(data)[0], [slowly(data[0], first), slowly(data[1], second)])
+
+
+def kinds_found(card):
+    return [kind for (kind,) in sql(card.finish(), "SELECT kind FROM findings WHERE kind != 'leak'")]
+
+
+@pytest.mark.parametrize(("buffer_bytes", "written_bytes"), [(72, 72), (500, 72), (500, 48), (48, 48)])
+def test_dynamic_aipp_needs_only_the_bytes_that_its_settings_read(card, tmp_path, buffer_bytes, written_bytes):
+    acl = card.acl
+    model = Loaded(acl, compiled(tmp_path, {"aipp_mode": "dynamic", "max_src_image_size": 500}))
+    pointer = ok(acl.rt.malloc(buffer_bytes, 0))
+    ok(acl.rt.memset(pointer, buffer_bytes, 7, written_bytes))
+    ok(acl.update_data_buffer(acl.mdl.get_dataset_buffer(model.inputs, 0), pointer, buffer_bytes))
+    settings = acl.mdl.create_aipp(1)
+    ok(acl.mdl.set_aipp_input_format(settings, 1))
+    ok(acl.mdl.set_aipp_src_image_size(settings, 8, 6))
+    ok(acl.mdl.set_input_aipp(model.id, model.inputs, 1, settings))
+    if buffer_bytes < 72:
+        assert acl.mdl.execute(model.id, model.inputs, model.outputs) == 507011
+        assert "the pictures take 72 bytes, but the input has 48" in acl.get_recent_err_msg()
+    elif written_bytes < 72:
+        model.run()
+        assert "uninitialized-read" in kinds_found(card)
+    else:
+        np.testing.assert_array_equal(model.run()[0], np.full((1, 3, 6, 8), 7))
+        assert kinds_found(card) == []
+
+
+def test_the_output_of_a_small_gear_may_be_copied_back_whole(card, tmp_path):
+    acl = card.acl
+    model = Loaded(acl, compiled(tmp_path, NV12, "--input_shape=x:-1,3,6,8", "--dynamic_batch_size=1,4"))
+    ok(acl.mdl.set_dynamic_batch_size(model.id, model.inputs, 1, 1))
+    model.run(pictures(NV12))
+    whole = np.empty((4, 3, 6, 8), np.float32)
+    pointer = acl.get_data_buffer_addr(acl.mdl.get_dataset_buffer(model.outputs, 0))
+    ok(acl.rt.memcpy(whole.ctypes.data, whole.nbytes, pointer, whole.nbytes, 2))
+    assert kinds_found(card) == []
 
 
 def test_a_run_without_dynamic_settings_fails_and_says_so(card, tmp_path):

@@ -165,7 +165,9 @@ def _setter(by_settings_index: bool) -> Body:
         given = lookup(me, settings, AippSet).batch
         batches = [gear.inputs[found.settings_index][0] for gear in graph.gears] or [found.shape[0]]
         batch = len(given) if len(given) in batches else max(batches)
-        mdl.write_input(me, dataset, found.settings_index, aipp.packed(_checked(loaded, found, given, batch)))
+        checked = _checked(loaded, found, given, batch)
+        mdl.write_input(me, dataset, found.settings_index, aipp.packed(checked))
+        loaded.picture_bytes[graph.inputs[found.picture_index].tensor] = sum(one.picture_bytes for one in checked)
 
     return set_aipp
 

@@ -6,9 +6,11 @@ from typing import cast
 from npudbg._core.engine import Status
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError, NpuError
+from npudbg.kernels import aipp
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array, Spec
 from npudbg.models.compiler import Program
+from npudbg.models.graph import Graph, Port
 from npudbg.models.specialise import Kernel
 from npudbg.runtime.ops import events, executions, launches, memory, streams
 from npudbg.runtime.ops.recorded import compound
@@ -16,7 +18,7 @@ from npudbg.runtime.services import models
 from npudbg.runtime.services.models import Instance, Loaded, ModelBuffer
 from npudbg.runtime.state.findings import at
 from npudbg.runtime.state.host_memory import NOWHERE, Place
-from npudbg.runtime.state.objects import Stream
+from npudbg.runtime.state.objects import Allocation, Stream
 from npudbg.runtime.state.process import HostThread
 from npudbg.runtime.state.work import work_of
 from npudbg.text import counted
@@ -81,24 +83,52 @@ def _program(
         raise NpuError(Code.MODEL_INPUT_NOT_MATCH, f"{loaded.name} cannot run on {shapes}: {why}") from None
 
 
+def _owner(me: HostThread, buffer: ModelBuffer) -> Allocation | None:
+    share = me.process.share_at(buffer.place)
+    return share.device.allocation_at(buffer.place.address or 0) if share else buffer.place.pinned_allocation
+
+
 def _check_size(me: HostThread, code: Code, what: str, spec: Spec, buffer: ModelBuffer) -> None:
     if spec.size_bytes <= buffer.size_bytes:
         return
     needs = counted(spec.size_bytes, "byte")
     why = f"{what} is {spec}, which needs {needs}, but its buffer holds {buffer.size_bytes:,}"
-    share = me.process.share_at(buffer.place)
-    owner = share.device.allocation_at(buffer.place.address or 0) if share else buffer.place.pinned_allocation
+    owner = _owner(me, buffer)
     if owner:
         why += f" (allocated at {at(owner.alloc_stack_id)})"
     me.cluster.observer.buffer_too_small(me, what, why, owner)
     raise NpuError(code, me.cluster.findings.rendered(why))
 
 
-def _launch(me: HostThread, handle: int, kernel: Kernel, program: Program, place_of: Callable[[str], Place]) -> None:
+def _feeds_dynamic_aipp(graph: Graph, port: Port) -> bool:
+    """Return whether the input's size is only an upper limit. AIPP itself checks that its pictures fit."""
+    return any(
+        node.op == aipp.OP_TYPE and len(node.inputs) > 1 and node.inputs[0] == port.tensor for node in graph.nodes
+    )
+
+
+def _leave_rest_as_padding(me: HostThread, used_bytes: int, buffer: ModelBuffer) -> None:
+    """Let the rest of a buffer be read. Programs size it for the largest case, and pass all of it on."""
+    start = buffer.place.address or 0
+    if owner := _owner(me, buffer):
+        stop = min(start + buffer.size_bytes, owner.end)
+        if start + used_bytes < stop:
+            me.cluster.observer.range_left_as_padding(start + used_bytes, stop)
+
+
+def _launch(
+    me: HostThread,
+    handle: int,
+    kernel: Kernel,
+    program: Program,
+    place_of: Callable[[str], Place],
+    shortened: dict[str, Spec],
+) -> None:
     inputs: list[Spec | None] = []
     places = []
     for given in kernel.inputs:
         name, spec = given or ("", None)
+        spec = shortened.get(name, spec)
         value = program.constants.get(name)
         inputs.append(spec._replace(constant=value.tobytes()) if spec and value is not None else spec)
         places.append(place_of(name) if name and value is None else NOWHERE)
@@ -109,9 +139,19 @@ def _launch(me: HostThread, handle: int, kernel: Kernel, program: Program, place
 
 
 def _submit(
-    me: HostThread, loaded: Loaded, instance: Instance, program: Program, handle: int, ports: dict[str, Place]
+    me: HostThread,
+    loaded: Loaded,
+    instance: Instance,
+    program: Program,
+    handle: int,
+    ports: dict[str, Place],
+    shortened: dict[str, Spec],
 ) -> None:
-    """Queue the schedule's steps. `ports` has the places of the model's inputs and outputs, by tensor."""
+    """Queue the schedule's steps.
+
+    `ports` has the places of the model's inputs and outputs, by tensor. `shortened` has the inputs that hold fewer
+    bytes than the model has room for.
+    """
     schedule = program.schedule
     weights = loaded.model.graph.weights
     lanes = [handle, *instance.side_streams]
@@ -129,7 +169,7 @@ def _submit(
             for earlier in step.waits:
                 events.wait(me, lanes[step.lane], instance.events[schedule.events[earlier]])
             if step.kernel:
-                _launch(me, lanes[step.lane], step.kernel, program, place_of)
+                _launch(me, lanes[step.lane], step.kernel, program, place_of, shortened)
             if index in schedule.events:
                 events.record(me, instance.events[schedule.events[index]], lanes[step.lane])
     finally:
@@ -152,8 +192,14 @@ def _run(
     graph = loaded.model.graph
     home = instance.stream = streams.find(me, handle)
     ports = {}
+    shortened = {}
     for port, spec, buffer in zip(graph.inputs, specs, inputs, strict=True):
-        _check_size(me, Code.MODEL_INPUT_NOT_MATCH, f"the input {port.name!r} of {loaded.name}", spec, buffer)
+        if 0 < buffer.size_bytes < spec.size_bytes and _feeds_dynamic_aipp(graph, port):
+            shortened[port.tensor] = spec._replace(shape=(1, buffer.size_bytes))
+        else:
+            _check_size(me, Code.MODEL_INPUT_NOT_MATCH, f"the input {port.name!r} of {loaded.name}", spec, buffer)
+        if port.tensor in loaded.picture_bytes:
+            _leave_rest_as_padding(me, loaded.picture_bytes[port.tensor], buffer)
         ports[port.tensor] = buffer.place
     program = _program(me, loaded, specs, inputs, home)
     loaded.current = [spec for _, spec in program.outputs]
@@ -162,8 +208,10 @@ def _run(
             buffer = outputs(index, made)
             _check_size(me, Code.MODEL_OUTPUT_NOT_MATCH, f"the output {port.name!r} of {loaded.name}", made, buffer)
             ports[name] = buffer.place
+            if port.spec is None:
+                _leave_rest_as_padding(me, made.size_bytes, buffer)
     _equip(me, loaded, instance, program, home)
-    _submit(me, loaded, instance, program, handle, ports)
+    _submit(me, loaded, instance, program, handle, ports, shortened)
 
 
 @compound

@@ -60,6 +60,8 @@ class Loaded:
     latest: Execution | None = None
     current: list[Spec | None] = field(default_factory=list)
     """The outputs for the shapes that were last chosen."""
+    picture_bytes: dict[str, int] = field(default_factory=dict)
+    """How much of each input the latest settings of dynamic AIPP read, by tensor."""
 
 
 class _Models(dict[int, Loaded]):

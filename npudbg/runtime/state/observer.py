@@ -114,7 +114,7 @@ class Observer:
         """The call changes or destroys a descriptor that the task was given. `how` is the verb."""
 
     def range_left_as_padding(self, start: int, stop: int) -> None:
-        """A task of DVPP was given these addresses as part of its output, and may leave them as they are."""
+        """A task of DVPP or a model was given these addresses as part of its output, and may leave them as they are."""
 
     def frame_failed(self, me: HostThread, op_type: str, stack_id: int, why: str, advice: str, is_error: bool) -> None:
         """A frame of video, sent from that stack, will come back with a code of failure."""
