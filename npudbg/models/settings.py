@@ -124,6 +124,12 @@ def _named_tensor(graph: Graph, entry: str) -> str:
         return outputs[int(slot)]
     if any(entry in node.outputs for node in graph.nodes):
         return entry
+    for node in graph.nodes:
+        if name and name in node.outputs:
+            right = f"{node.name}:{node.outputs.index(name)}"
+            raise NpudbgError(
+                f"--out_nodes has {entry!r}, but {name!r} is a tensor. Name the node that makes it: {right}"
+            )
     known = [f"{name}:0" for name in nodes]
     raise NpudbgError(f"--out_nodes has {entry!r}, which is no node.{suggestion(entry, known)} Write NODE:INDEX;...")
 
