@@ -45,6 +45,11 @@ def _header(me: HostThread, pointer: int, size_bytes: int, kind: str) -> Header:
     """Read a file's header on the host."""
     place = Buffer.at(me, "file", pointer, size_bytes).place
     size_bytes -= place.bytes_past_end(size_bytes)
+    if place.space == "device" and me.cluster.options.run_mode != "device":
+        me.cluster.tell(
+            f"A {kind}'s header is read on the host, but the program points to device memory. "
+            "Pass --run-mode device if it is meant for a board."
+        )
     try:
         return stills.header_of(kind, bytes(memory.host_access(me, place, size_bytes, write=False)))
     except stills.BadFile as error:
