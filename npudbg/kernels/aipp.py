@@ -101,6 +101,16 @@ class Aipp(Struct, frozen=True):
         )
 
 
+class AippPort(NamedTuple):
+    """An input of a model that goes through static AIPP."""
+
+    input_format: str
+    spec: Spec
+    """How the bytes of its pictures lie."""
+    own_shape: Shape
+    """The shape that the model had before AIPP was put in front of it."""
+
+
 DEFAULTS: dict[str, Any] = structs.asdict(Aipp())
 RECORD_BYTES = 4 * sum(np.size(value) for value in DEFAULTS.values())
 """What the settings of one picture take in the extra input of dynamic AIPP: a float32 for each number."""

@@ -167,6 +167,14 @@ def test_dynamic_aipp_takes_settings_for_each_picture(card, tmp_path):
     np.testing.assert_array_equal(model.run(data)[0], [slowly(data[0], first), slowly(data[1], second)])
 
 
+def test_a_tensor_given_as_a_node_is_answered_with_its_node(tmp_path):
+    net = Net(x=("float32", (2,)))
+    hidden = net.Relu("x")
+    net.save(tmp_path / "m.onnx", net.Neg(hidden))
+    with pytest.raises(NpudbgError, match="Name its node: relu0:0"):
+        convert(f"--model={tmp_path}/m.onnx", f"--output={tmp_path}/m", f"--out_nodes={hidden}:0")
+
+
 def kinds_found(card):
     return [kind for (kind,) in sql(card.finish(), "SELECT kind FROM findings WHERE kind != 'leak'")]
 
@@ -201,6 +209,14 @@ def test_the_output_of_a_small_gear_may_be_copied_back_whole(card, tmp_path):
     whole = np.empty((4, 3, 6, 8), np.float32)
     pointer = acl.get_data_buffer_addr(acl.mdl.get_dataset_buffer(model.outputs, 0))
     ok(acl.rt.memcpy(whole.ctypes.data, whole.nbytes, pointer, whole.nbytes, 2))
+    assert kinds_found(card) == []
+
+
+def test_a_small_gear_may_follow_a_large_one_in_the_same_input(card, tmp_path):
+    model = Loaded(card.acl, compiled(tmp_path, NV12, "--input_shape=x:-1,3,6,8", "--dynamic_batch_size=1,2"))
+    for count in (2, 1):
+        ok(card.acl.mdl.set_dynamic_batch_size(model.id, model.inputs, 1, count))
+        model.run(pictures(NV12, count))
     assert kinds_found(card) == []
 
 

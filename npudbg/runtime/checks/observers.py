@@ -5,10 +5,11 @@ from functools import partial
 
 from npudbg._core.engine import Task
 from npudbg.chips.engines import ENGINES
+from npudbg.kernels.aipp import AippPort
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array
 from npudbg.kernels.tile.interpreter import Run, TiledKernel
-from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, pictures, races
+from npudbg.runtime.checks import calls, deadlock, executors, faults, lifetimes, masks, picture_sizes, pictures, races
 from npudbg.runtime.checks.footprints import footprint_of
 from npudbg.runtime.checks.leaks import Leaks
 from npudbg.runtime.checks.memory import WatchedMemory
@@ -70,6 +71,12 @@ class CallChecks(Observer):
 
     def device_memory_touched(self, me: HostThread, address: int) -> None:
         calls.device_memory_touched(me, address)
+
+    def picture_size_differs(
+        self, me: HostThread, what: str, port: AippPort, address: int, size_bytes: int, buffer: Allocation | None
+    ) -> None:
+        is_full = address not in self._pictures.written and self.memory.shadow.is_written(address + size_bytes - 1)
+        picture_sizes.check(me, what, port, size_bytes, buffer, is_full)
 
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         calls.buffer_too_small(me, what, why, buffer)

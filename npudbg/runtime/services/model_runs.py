@@ -6,11 +6,11 @@ from typing import cast
 from npudbg._core.engine import Status
 from npudbg.diagnosis.codes import Code
 from npudbg.errors import NpudbgError, NpuError
-from npudbg.kernels import aipp
+from npudbg.kernels.aipp import AippPort
 from npudbg.kernels.effects import Operand
 from npudbg.kernels.tensors import Array, Spec
 from npudbg.models.compiler import Program
-from npudbg.models.graph import Graph, Port
+from npudbg.models.preprocessing import preprocessed
 from npudbg.models.specialise import Kernel
 from npudbg.runtime.ops import events, executions, launches, memory, streams
 from npudbg.runtime.ops.recorded import compound
@@ -100,11 +100,27 @@ def _check_size(me: HostThread, code: Code, what: str, spec: Spec, buffer: Model
     raise NpuError(code, me.cluster.findings.rendered(why))
 
 
-def _feeds_dynamic_aipp(graph: Graph, port: Port) -> bool:
-    """Return whether the input's size is only an upper limit. AIPP itself checks that its pictures fit."""
-    return any(
-        node.op == aipp.OP_TYPE and len(node.inputs) > 1 and node.inputs[0] == port.tensor for node in graph.nodes
-    )
+def _check_input(me: HostThread, loaded: Loaded, index: int, spec: Spec, buffer: ModelBuffer) -> Spec:
+    """Refuse a buffer that is too small for the input, and return the input as the model is to read it."""
+    if buffer.size_bytes == spec.size_bytes:
+        return spec
+    graph = loaded.model.graph
+    what = f"the input {graph.inputs[index].name!r} of {loaded.name}"
+    picture = preprocessed(graph).get(index) if spec.dtype == "uint8" and buffer.size_bytes else None
+    if picture is None:
+        _check_size(me, Code.MODEL_INPUT_NOT_MATCH, what, spec, buffer)
+        return spec
+    if picture.settings_index is not None:  # The size is only a limit. Dynamic AIPP checks that its pictures fit.
+        return spec._replace(shape=(1, min(buffer.size_bytes, spec.size_bytes)))
+    if buffer.size_bytes > spec.size_bytes and graph.inputs[index].spec is None:  # It is sized for a larger gear.
+        return spec
+    port = AippPort(picture.settings.input_format, spec, picture.shape)
+    address = buffer.place.address or 0
+    me.cluster.observer.picture_size_differs(me, what, port, address, buffer.size_bytes, _owner(me, buffer))
+    if buffer.size_bytes < spec.size_bytes:
+        why = f"{what} needs {spec.size_bytes:,} bytes for its AIPP, but its buffer holds {buffer.size_bytes:,}"
+        raise NpuError(Code.MODEL_INPUT_NOT_MATCH, why)
+    return spec
 
 
 def _leave_rest_as_padding(me: HostThread, used_bytes: int, buffer: ModelBuffer) -> None:
@@ -193,11 +209,10 @@ def _run(
     home = instance.stream = streams.find(me, handle)
     ports = {}
     shortened = {}
-    for port, spec, buffer in zip(graph.inputs, specs, inputs, strict=True):
-        if 0 < buffer.size_bytes < spec.size_bytes and _feeds_dynamic_aipp(graph, port):
-            shortened[port.tensor] = spec._replace(shape=(1, buffer.size_bytes))
-        else:
-            _check_size(me, Code.MODEL_INPUT_NOT_MATCH, f"the input {port.name!r} of {loaded.name}", spec, buffer)
+    for index, (port, spec, buffer) in enumerate(zip(graph.inputs, specs, inputs, strict=True)):
+        read = _check_input(me, loaded, index, spec, buffer)
+        if read.size_bytes < spec.size_bytes:
+            shortened[port.tensor] = read
         if port.tensor in loaded.picture_bytes:
             _leave_rest_as_padding(me, loaded.picture_bytes[port.tensor], buffer)
         ports[port.tensor] = buffer.place

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from npudbg._core.engine import Task
+    from npudbg.kernels.aipp import AippPort
     from npudbg.kernels.effects import Operand
     from npudbg.kernels.tensors import Array
     from npudbg.kernels.tile.interpreter import Run, TiledKernel
@@ -84,6 +85,11 @@ class Observer:
 
     def bad_host_range(self, me: HostThread, why: str, write: bool) -> None:
         """The call's range of pageable host memory is not all there."""
+
+    def picture_size_differs(
+        self, me: HostThread, what: str, port: AippPort, address: int, size_bytes: int, buffer: Allocation | None
+    ) -> None:
+        """A model's static AIPP was given a buffer of another size than its pictures have."""
 
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         """A model's input or output, named by `what`, does not fit into its buffer."""

@@ -228,6 +228,38 @@ def test_the_advice_names_the_size_that_aipp_reads_and_not_the_one_that_it_crops
     assert "have VPC write 128 × 64" in advice
 
 
+PIXELS = 96 * 64
+
+
+@pytest.mark.parametrize(
+    ("size", "written", "severity", "why"),
+    [
+        (PIXELS * 3 // 2, PIXELS * 3 // 2, None, None),
+        (PIXELS * 12, PIXELS * 12, "warning", "the model's own input in float32"),
+        (PIXELS * 3, PIXELS * 3, "warning", "the size in RGB888_U8"),
+        (PIXELS * 3, PIXELS * 3 // 2, None, None),
+        (PIXELS * 2, PIXELS * 2, None, None),
+        (PIXELS, PIXELS, "error", "the size in YUV400_U8"),
+        (64 * 96 + 64, 64 * 96 + 64, "error", "Give it YUV420SP_U8 of 96 × 64"),
+    ],
+)
+def test_the_size_of_an_upload_shows_that_it_is_not_what_aipp_takes(dvpp, size, written, severity, why):
+    acl = dvpp.card.acl
+    model = model_with_aipp(dvpp, "")
+    pointer = ok(acl.rt.malloc(size, 0))
+    ok(acl.rt.memset(pointer, size, 9, written))
+    ok(acl.update_data_buffer(acl.mdl.get_dataset_buffer(model.inputs, 0), pointer, size))
+    assert acl.mdl.execute(model.id, model.inputs, model.outputs) == (100017 if severity == "error" else 0)
+    expected = [("bad-picture", severity, True)] if why else []
+    assert [(kind, level, why in message) for kind, level, message in dvpp.findings()] == expected
+
+
+def test_a_header_in_device_memory_says_that_the_program_may_be_for_a_board(dvpp, capsys):
+    file = saved(scene())
+    assert dvpp.media.dvpp_jpeg_get_image_info(dvpp.upload(file), len(file))[-1] == 107000
+    assert "--run-mode device" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("is_repacked", [False, True])
 def test_a_copy_into_the_models_input_keeps_the_padding_unless_it_takes_the_planes_apart(dvpp, is_repacked):
     model = model_with_aipp(dvpp, "")
