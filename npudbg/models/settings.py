@@ -127,9 +127,7 @@ def _named_tensor(graph: Graph, entry: str) -> str:
     for node in graph.nodes:
         if name and name in node.outputs:
             right = f"{node.name}:{node.outputs.index(name)}"
-            raise NpudbgError(
-                f"--out_nodes has {entry!r}, but {name!r} is a tensor. Name the node that makes it: {right}"
-            )
+            raise NpudbgError(f"--out_nodes has {entry!r}, but {name!r} is a tensor. Name its node: {right}")
     known = [f"{name}:0" for name in nodes]
     raise NpudbgError(f"--out_nodes has {entry!r}, which is no node.{suggestion(entry, known)} Write NODE:INDEX;...")
 
