@@ -75,8 +75,11 @@ class CallChecks(Observer):
     def picture_size_differs(
         self, me: HostThread, what: str, port: AippPort, address: int, size_bytes: int, buffer: Allocation | None
     ) -> None:
-        is_full = address not in self._pictures.written and self.memory.shadow.is_written(address + size_bytes - 1)
+        is_full = address not in self._pictures.written and self._is_known_written(address + size_bytes - 1)
         picture_sizes.check(me, what, port, size_bytes, buffer, is_full)
+
+    def _is_known_written(self, address: int) -> bool:
+        return False  # Only the checks of memory can tell.
 
     def buffer_too_small(self, me: HostThread, what: str, why: str, buffer: Allocation | None) -> None:
         calls.buffer_too_small(me, what, why, buffer)
@@ -223,6 +226,9 @@ class AllChecks(CallChecks):
 
     def descriptor_touched(self, me: HostThread, task: Task, noun: str, how: str) -> None:
         pictures.descriptor_touched(self.memory.thread_order, me, task, noun, how)
+
+    def _is_known_written(self, address: int) -> bool:
+        return self.memory.shadow.is_written(address)
 
     def range_left_as_padding(self, start: int, stop: int) -> None:
         self.memory.shadow.mark_written(start, stop)
