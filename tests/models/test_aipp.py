@@ -1,5 +1,6 @@
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -7,10 +8,13 @@ from model_calls import Loaded, convert
 from onnx_models import Net, recorded
 from support import batch, npudbg, ok, sql
 
+from npudbg.analysis.precision import report
+from npudbg.analysis.precision.comparison import compare_values
 from npudbg.errors import NpudbgError
 from npudbg.models import aipp_file
 from npudbg.models.compiler import model_from
 from npudbg.models.settings import Settings
+from npudbg.trace.reader import Trace
 
 JPEG = dict(
     zip((f"matrix_r{at // 3}c{at % 3}" for at in range(9)), (256, 0, 359, 256, -88, -183, 256, 454, 0), strict=True)
@@ -173,6 +177,17 @@ def test_a_tensor_given_as_a_node_is_answered_with_its_node(tmp_path):
     net.save(tmp_path / "m.onnx", net.Neg(hidden))
     with pytest.raises(NpudbgError, match="Name its node: relu0:0"):
         convert(f"--model={tmp_path}/m.onnx", f"--output={tmp_path}/m", f"--out_nodes={hidden}:0")
+
+
+def test_a_comparison_names_the_setting_that_differs(boot, tmp_path):
+    traces = []
+    for swap in ("false", "true"):
+        card = boot()
+        Loaded(card.acl, compiled(tmp_path, NV12 | {"rbuv_swap_switch": swap})).run(pictures(NV12))
+        traces.append(shutil.copy(card.finish(), tmp_path / f"{swap}.db"))
+    with Trace(traces[0]) as plain, Trace(traces[1]) as swapped:
+        cause = report.as_json(compare_values(plain, swapped))["cause"]
+    assert cause["message"] == "It made the error: its rbuv_swap_switch is False in A and True in B."
 
 
 def kinds_found(card):

@@ -25,6 +25,7 @@ from npudbg.trace.rows import Task
 _MOST_HOPS = 12
 _MOST_TASKS_SEARCHED = 20_000
 _MOST_KERNELS = 500
+_LONGEST_VALUES = 160
 
 
 class Verdict(NamedTuple):
@@ -38,6 +39,8 @@ class Verdict(NamedTuple):
     """The largest relative error among the earlier nodes that it reads."""
     other_data: str | None = None
     """An input that no compared node gave, such as a weight, if it differs by more than rounding."""
+    other_attribute: str | None = None
+    """An attribute that differs, with both its values."""
 
 
 class Cause(NamedTuple):
@@ -232,6 +235,19 @@ class Inquiry:
                 return f"{row.name} of {trace.plan_of(task).title}"
         return None
 
+    def _other_attribute(self, pair: Pair) -> str | None:
+        if pair.a.is_dumped or pair.b.is_dumped or pair.a.op_type != pair.b.op_type:
+            return None
+        in_a, in_b = (
+            work_of(trace, self._node(pair, side).last.launch_id).recipe.problem.attrs
+            for side, trace in enumerate(self._traces)
+        )
+        for name, value in in_a.items():
+            if name in in_b and str(value) != str(in_b[name]):
+                both = f"is {value} in A and {in_b[name]} in B"
+                return f"its {name} {both if len(both) <= _LONGEST_VALUES else 'differs'}"
+        return None
+
     def _judge(self, pair: Pair, inputs: _Inputs) -> Verdict:
         found = self._distances[pair]
         input_error = max((self._distances[one].relative_error for one in inputs.earlier), default=0.0)
@@ -245,7 +261,8 @@ class Inquiry:
             is_made = left >= found.relative_error / 2
         if is_made:
             is_tested = left is not None or not input_error
-            return Verdict(pair, "made", is_tested, input_error, self._other_data(pair, inputs))
+            other_data = self._other_data(pair, inputs)
+            return Verdict(pair, "made", is_tested, input_error, other_data, self._other_attribute(pair))
         return Verdict(pair, "magnified", left is not None, input_error)
 
     def cause(self) -> Cause:

@@ -69,6 +69,8 @@ def _why_made(diff: ValueDiff, cause: Cause, verdict: Verdict) -> str:
         return f"{verdict.other_data}, a weight or an input of the model, differs by more than rounding"
     if dtype := _narrow_type(diff, cause, verdict):
         return f"{cause.suspect} computes it in {dtype}"
+    if verdict.other_attribute:
+        return verdict.other_attribute
     return "both compute it in the same type, so its kernel, its attributes or data that was not compared differ"
 
 
