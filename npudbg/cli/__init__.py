@@ -101,7 +101,8 @@ def run_command(program: click.Command) -> None:
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else program.name
         problem = " ".join(error.format_message().split()).rstrip(".")
-        _fail(f"{problem}. See `{command} --help`.", 2)
+        ending = "" if problem.endswith(("?", "?)")) else "."
+        _fail(f"{problem}{ending} See `{command} --help`.", 2)
     except (click.Abort, KeyboardInterrupt, Cancelled):
         _fail("Interrupted.", 128 + signal.SIGINT)
     except NpudbgError as error:
