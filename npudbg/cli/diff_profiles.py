@@ -35,7 +35,9 @@ def _print_step(result: dict[str, Any]) -> None:
         lead = f"A step takes {duration(before)} in A and {duration(after)} in B: {_signed(after - before)}"
         lead += f", or {_share(before, after)}." if before else "."
     if largest["change_ns"]:
-        lead += f" The largest part of that is {largest['part']}, with {_signed(largest['change_ns'])}."
+        is_the_same_step = duration(before) == duration(after)
+        opening = "Within it, the part that moved most is" if is_the_same_step else "The largest part of that is"
+        lead += f" {opening} {largest['part']}, with {_signed(largest['change_ns'])}."
     _say_wrapped(lead)
     if {*result["steps"].values(), *result["ranks"].values()} != {1}:
         extents = [

@@ -18,6 +18,8 @@ from npudbg.trace.queries.links import ranks_by_device
 
 _LEAST_SHARE = 0.05
 """A rank is slow only if it holds the others up for this share of their time."""
+_PLAINLY_SLOW = 3
+"""A rank that waits less by this many times that share is slow however long all of them communicate."""
 _DEVIATIONS = 5
 _FEWEST_FOR_DEVIATIONS = 4
 REMEDIES = {
@@ -65,11 +67,14 @@ def _waiting_least(waited_ns: Mapping[int, int], least_ns: float) -> dict[int, i
     ordered = sorted(waited_ns.values())
     usual_ns = median_high(ordered)
     spread_ns = median(abs(wait_ns - usual_ns) for wait_ns in ordered)
+    # Where up to half of the ranks are slow, only those that wait long show how much the waits vary by chance.
+    upper_spread_ns = median(wait_ns - usual_ns for wait_ns in ordered if wait_ns >= usual_ns)
+    plain_gap_ns = max(_PLAINLY_SLOW * least_ns, _DEVIATIONS * upper_spread_ns)
     gaps = {}
     for rank, wait_ns in waited_ns.items():
         gap_ns = usual_ns - wait_ns
         is_far_out = len(ordered) >= _FEWEST_FOR_DEVIATIONS and gap_ns >= _DEVIATIONS * spread_ns
-        if gap_ns > least_ns and (2 * wait_ns <= usual_ns or is_far_out):
+        if gap_ns > least_ns and (2 * wait_ns <= usual_ns or is_far_out or gap_ns >= plain_gap_ns):
             gaps[rank] = gap_ns
     return gaps
 
