@@ -1,5 +1,8 @@
 """Turns the numbers of a group's members into global ranks. HCCL's logs and profiles count only within a group."""
 
+IN_A_RING = "waiting in a ring"
+"""How a suspicion begins when every suspect waits for another."""
+
 
 class Members:
     """A group of which some members' global ranks are known. Parallel groups are evenly spread, which gives all."""

@@ -6,6 +6,7 @@ from typing import Any
 from npudbg.diagnosis import failures, logged_memory
 from npudbg.diagnosis.codes import is_known, meaning
 from npudbg.diagnosis.error_bits import bits_from_words, error_bits_meaning
+from npudbg.diagnosis.groups import IN_A_RING
 from npudbg.text import duration, ranks_text, sentence
 
 Details = dict[str, Any]
@@ -26,6 +27,8 @@ _ON_A_CORE_TIMEOUT = (
     "away."
 )
 _LONGEST_REASON = 300
+_ONLY_REPORTS = re.compile(r"rts?(?:GetDevMsg|\w*Synchronize)")
+"""The runtime's inner calls at which a fault of something else surfaces."""
 
 
 def bits_of(details: Details) -> int | None:
@@ -40,7 +43,11 @@ def bits_of(details: Details) -> int | None:
 def operator_of(details: Details) -> str | None:
     facts: dict[str, str] = details["facts"]
     collective = facts.get("collective") if details["kind"] not in failures.ON_THE_DEVICE else None
-    return collective or facts.get("operator") or facts.get("call")
+    aicpu_operator = details["kernel"] if "aicpu" in facts else None
+    call = facts.get("call", "").removesuffix("GetWorkspaceSize")
+    if _ONLY_REPORTS.match(call) and details["kind"] in (*failures.ON_THE_DEVICE, "device-unavailable"):
+        call = ""
+    return collective or aicpu_operator or facts.get("operator") or call or None
 
 
 def explanations(details: Details) -> list[str]:
@@ -109,6 +116,8 @@ def _who_waits(details: Details) -> str | None:
     waiting = [rank for rank in details["ranks"] if rank not in suspects]
     if suspects and waiting:
         return f"{ranks_text(waiting)} waited for {ranks_text(suspects)}"
+    if len(suspects) > 1 and (details["suspicion"] or "").startswith(IN_A_RING):
+        return f"{ranks_text(suspects)} waited for each other"
     if suspects:
         return f"{'the suspect is' if len(suspects) == 1 else 'the suspects are'} {ranks_text(suspects)}"
     if "guilty_card" in details["facts"]:
@@ -194,7 +203,8 @@ def _parts(details: Details) -> list[str | None]:
             result = failures.HCCL_RESULTS.get(int(facts.get("hccl_result", 0)))
             return [f"{operator or 'A call to HCCL'} failed", result, reason]
     title = failures.KINDS[kind].title
-    return [f"{title}, in {operator}" if operator else title, reason or _what_the_code_says(details)]
+    why = reason or _what_the_code_says(details)
+    return [f"{title}, in {operator}" if operator else title, None if why == title else why]
 
 
 def headline(details: Details) -> str:
@@ -214,12 +224,15 @@ def advice(details: Details) -> str:
         return (
             "Other processes hold all of the card's memory. `npu-smi info` lists them: stop them, or use another card."
         )
-    if details["kind"] == "failed-call" and "e_code" in facts:
+    is_told_by_cann = details["e_codes"] and details["cause"] and "operator" in facts
+    if details["kind"] == "failed-call" and ("e_code" in facts or is_told_by_cann):
         return "Mend what the log's own text names." + (
             f" It suggests: {facts['solution']}." if "solution" in facts else ""
         )
     if details["kind"] == "kernel-fault" and failures.main_code(details["codes"]) in _CORE_TIMEOUTS:
         return f"{_ON_A_CORE_TIMEOUT} {failures.KINDS['kernel-fault'].advice}"
+    if details["kind"] == "collective-timeout" and (details["suspicion"] or "").startswith(IN_A_RING):
+        return f"No rank stayed away. {failures.KINDS['collective-mismatch'].advice}"
     suspects = ranks_text(details["suspect_ranks"]) if details["suspect_ranks"] else None
     if suspects is None and "guilty_card" in facts:
         suspects = f"the process on the card {facts['guilty_card']}"

@@ -64,7 +64,8 @@ def _verdict_or_why_not(sizes: dict[str, int], pool: str | None) -> tuple[str | 
             f"The message gives only the {size(sizes['requested'])} requested, and not what holds the memory",
             "Hold less at once, with a smaller batch or type, or see with `npu-smi info` who else uses the device.",
         )
-    return None, "The message is cut off before all its figures", "Paste all of it."
+    advice = "Paste all of it for a verdict. `npu-smi info` shows who else uses the device; if none does, hold less."
+    return None, "The message is cut off before all its figures", advice
 
 
 def describe(details: dict[str, Any]) -> dict[str, Any]:

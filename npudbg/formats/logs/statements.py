@@ -63,7 +63,7 @@ _ADVICE = re.compile(r"\b(Possible Cause|Solution):\s*(.*)")
 _SOURCE_PLACE = re.compile(r"\[(?:FUNC|THREAD):.*| \(function \w+\)$")
 _PLOG = re.compile(
     r"\[(?P<level>[A-Z]{4,8})\] ?(?P<module>[A-Z_0-9]{2,20})\([^)]{1,100}\):[-\d:.]+ ?"
-    r"(?:\[[^\]]{1,200}:\d+\])? ?(?:\[?(?:tid:)?\d+\]? ?)?(?:\w+: ?)?(?:\[[A-Z]{4,7}\]){0,2}(?P<text>.*)"
+    r"(?:\[[^\]]{1,200}:\d+\])? ?(?:\[?(?:tid:)?\d+\]? ?)?(?:\w+[:\]] ?)?(?:\[[A-Z]{4,7}\]){0,2}(?P<text>.*)"
 )
 _ERROR_LEVEL = re.compile(r"\[(?:ERROR|CRITICAL|FATAL|error)\]|\b(?:ERROR|CRITICAL|FATAL)\b[ :|]|^\s?\[?[EF]\d{3,4} \d")
 _CRASH = re.compile(r"Segmentation fault|Fatal Python error|terminate called|CANN error|^\s?[Ee]rror: ")
@@ -77,17 +77,22 @@ _WRAPPERS = re.compile(
 _KILLED = re.compile(
     r"failed \(exitcode: -(?P<signal>4|7|8|9|11)\) local_rank: (?P<slot>\d{1,6}) \(pid: (?P<pid>\d{1,9})"
 )
+_SPAWNED_AND_KILLED = re.compile(r"process (?P<slot>\d{1,6}) terminated with signal (?P<signal>SIG(?!TERM|INT)[A-Z]+)")
 _TIME = re.compile(rf"{_FULL_TIME}|\d{{4}}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 _GLOG_TIME = re.compile(r"\b[EWIF](\d{1,2})(\d\d) (\d\d:\d\d:\d\d)")
-_TASK_LINE = re.compile(r"(?:execut(?:e|ion)|copy|task run) failed|AICPU execution|fault kernel_name", re.IGNORECASE)
-_TASK_FIELD = re.compile(r"(?<![a-z_])(?<!model )(dev|stream|task)(?:ice)?_id[=:](\d{1,9})")
+_TASK_LINE = re.compile(
+    r"(?:execut(?:e|ion)|copy|task run|run task) failed|AICPU execution|fault kernel_name", re.IGNORECASE
+)
+_TASK_FIELD = re.compile(r"(?<![a-z_])(?<!model )(dev|stream|task)(?:ice)?_id[=:] ?(\d{1,9})")
 _TENSOR = re.compile(
     r"(in|out)put: ?(\d{1,4});shape:\[([-\d, ]*)\];format:(\w+);dtype:(\w+);addr:(0x[0-9a-fA-F]+);size:(\d{1,18})"
 )
 _LONG_MESSAGE = re.compile(r"Notify register|Watchdog caught|inconsistent between")
 _END_OF_A_LONG_MESSAGE = re.compile(r"rankId\[\d+\]|timing out|remote(?: end)? ?\[\w+\]")
 _SAYS_NOTHING = re.compile(
-    r"Inner Error.?|report error module_type.*|TraceBack .*|The error from device.*|\W*", re.IGNORECASE
+    r"Inner Error.?|report error module_type.*|TraceBack .*|The error from device.*|\W*|"
+    r".{0,60}RankID: ?-?\d+\) ERR\d{5} \w+ call \w+ api failed",
+    re.IGNORECASE,
 )
 _ONLY_PASSES_ON = re.compile(
     r"(?:execut\w+|synchroni[sz]e|finish|submit) (?:\w+ )?failed|happen error|failed: ?\d{6}|ErrCode=|hcclRet ->|"
@@ -163,6 +168,8 @@ def _read_wordings(statement: Statement, body: str) -> None:
             statement.facts["device" if name == "dev" else name] = number
     if "kernel" in statement.facts:
         statement.facts["kernel"] = statement.facts["kernel"].rstrip(".")
+    if "guilty_card" in statement.facts:  # Every release's card is shown as SERVER/DEVICE.
+        statement.facts["guilty_card"] = re.sub(r"\], ?deviceId\[", "/", statement.facts["guilty_card"])
 
 
 def _read_e_codes(statement: Statement, body: str) -> None:
@@ -196,7 +203,10 @@ def _read_codes(statement: Statement, body: str) -> None:
 
 
 def _read_python(statement: Statement, body: str, line: Line) -> None:
-    if exception := _EXCEPTION.match(body):
+    if "with signal" in body and (spawned := _SPAWNED_AND_KILLED.search(body)):
+        statement.facts |= {"signal": spawned["signal"], "local_rank": spawned["slot"]}
+        statement.tell(Weight.EXCEPTION, "killed")
+    elif exception := _EXCEPTION.match(body):
         statement.is_exception = True
         is_own = statement.weight == Weight.NONE and not _WRAPPERS.search(body)
         if is_own:

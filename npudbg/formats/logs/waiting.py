@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from npudbg.diagnosis.groups import Members
+from npudbg.diagnosis.groups import IN_A_RING, Members
 from npudbg.formats.logs.fault import Fault, Wait
 
 KINDS = ("collective-timeout", "link-timeout", "collective-mismatch")
@@ -41,6 +41,12 @@ def _silent_ranks(group: Members) -> list[int]:
         return []
     ranks = (group.global_rank(member) for member in range(group.size) if member not in group.known)
     return [rank for rank in ranks if rank is not None]
+
+
+def _is_a_glimpse(reports: Sequence[Stuck], group: Members) -> bool:
+    """Return whether all that is known of a subgroup is one member, which tells neither its size nor its ranks."""
+    is_a_subgroup = any(member != rank for member, rank in group.known.items())
+    return is_a_subgroup and len(group.known) == 1 and not any(_stated_size(facts) for _, facts in reports)
 
 
 def _stated_size(facts: Mapping[str, str]) -> int:
@@ -100,7 +106,7 @@ def ends_of(waits: Sequence[Wait]) -> tuple[list[int], str | None]:
     if awaited := sorted({peer for wait in waits for peer in wait.waits_for} - waiting):
         return awaited, "waited for, with no wait of its own"
     if ring := _cycle(waits):
-        return ring, "waiting in a ring, as when collectives are called in different orders"
+        return ring, f"{IN_A_RING}, as when collectives are called in different orders"
     return [], None
 
 
@@ -135,7 +141,8 @@ def follow(fault: Fault, stuck: Sequence[Stuck], world_size: int, is_deduplicate
     for reports in _groups(stuck):
         group = _members_of(reports, world_size)
         has_peers = any(_number(facts, "peer") is not None for _, facts in reports)
-        silent = [] if has_peers or is_deduplicated or fault.kind == "collective-mismatch" else _silent_ranks(group)
+        is_silence_telling = not (has_peers or is_deduplicated or fault.kind == "collective-mismatch")
+        silent = _silent_ranks(group) if is_silence_telling and not _is_a_glimpse(reports, group) else []
         for rank, facts in reports:
             member = _number(facts, "group_rank")
             peer = _number(facts, "peer")

@@ -73,16 +73,21 @@ _OPERATORS = (
     _wording("operator name is", r"operator name is (?P<operator>[\w:]{1,200})"),
     _wording("custom hand fail", r"name=(?P<operator>[\w:]{1,200})"),
     _wording("launch kernel failed", r"launch kernel failed(?:, name)?: ?(?P<operator>[^\s,]{1,500})"),
+    _wording("[operator <", r"\[operator < ?(?P<operator>[\w.]{1,200}) ?> error"),
+    _wording(") failed", r"\bCall (?P<call>(?:acl|Hccl)\w{1,100})\(.{0,500}\) failed"),
     _wording("hccl", r"function error: (?P<operator>Hccl\w{1,60})"),
     _wording("npu function error", r"function error: (?:[\w:]{1,40}::)?(?P<call>acl\w{1,100})"),
     _wording("failed", r"\b(?P<call>(?:acl(?:rt|mdl|op)|rts?)[A-Z]\w{1,80}|acl\.[a-z_.]{1,60})(?: execut\w+)? failed"),
     _wording("current device", r"current device: (?P<own_device>\d{1,6}), in function (?P<function>\w{1,200})"),
+    _wording("mib on device", r"allocating [\d.]{1,20} MiB on device (?P<own_device>\d{1,6}):"),
     _wording("cann failure", r"NPU=(?P<own_device>\d{1,6})"),
     _wording("not in libopapi.so", r"(?P<cause>(?P<operator>aclnn\w{1,100}) .{0,200}libopapi\.so)", "no-kernel"),
 )
 _DEVICES = (
     _wording("open device", r"open device (?P<own_device>\d{1,6}) failed", "device-unavailable"),
     _wording("set device", r"set device(?: id)?~(?P<own_device>\d{1,6})\]? failed", "device-unavailable"),
+    _wording("set device failed", r"set (?:drv )?device=(?P<own_device>\d{1,6})"),
+    _wording("setdevice failed", r"device id\[(?P<own_device>\d{1,6})\]"),
     _wording("invalid device id", kind="device-unavailable"),
     _wording("malloc", r"(?P<cause>malloc device memory failed[^\[]{0,200}(?:\[\d{1,18}\])?)", "out-of-memory"),
     _wording("out of memory", r"reason=\[?(?P<cause>(?:driver error:)?out of memory)", "out-of-memory"),
@@ -103,8 +108,10 @@ _WAITS = (
     _wording("notify register", r"notify register (?:times out|has not received)", "collective-timeout"),
     _wording("notify wait", r"(?:run failed|timeout).{0,200}taskType~Notify Wait", "collective-timeout"),
     _wording("remote rank", r"remote rank(?: ?id)?~(?P<peer>NUMBER)"),
+    _wording("peer rank", r"waiting peer rank~(?P<peer>NUMBER)"),
     _wording("streamid", r"streamID~(?P<stream>\d{1,9})\]?, ?taskID~(?P<task>\d{1,9})"),
     _wording("tag[", r"\btag\[(?:Hcom|Hccl)?(?P<collective>[A-Za-z]{4,30})(?:_(?P<tag_group>[^\]\s,]{1,200}))?"),
+    _wording("inconsistent", r"\b(?:tag|operator)~(?:Hcom|Hccl)?(?P<collective>[A-Za-z]{4,30})[_\],]"),
     _wording("group:[", r"group:\[(?P<group>[^\[\]\s,]{1,200})\]"),
     _wording("ranksize", r"rankSize~(?P<group_size>\d{1,6})\]?, ?(?:local)?rankId~(?P<group_rank>\d{1,6})"),
     _wording(
@@ -112,6 +119,7 @@ _WAITS = (
         r"Exception Location\[IP/ID\]: ?\[(?P<guilty_card>[^\]]{1,80})\]"
         r"(?:.{0,200}ExceptionType: ?\[(?P<guilt>[^\]]+))?",
     ),
+    _wording("serverid[", r"serverId\[(?P<guilty_card>[^\]]{1,60}\], ?deviceId\[\d{1,6})\], ?(?P<guilt>[\w ]{1,60}),"),
     _wording("crimer rank", r"crimer rank ?\[(?P<guilty_card>[^\]]{1,80})\]+ ?status ?\[(?P<guilt>\w{1,40})"),
     _wording(
         "operation timeout",
@@ -151,8 +159,8 @@ _MISMATCHES = (
     _wording("inconsistent", r"\bparameter~(?P<parameter>\w{1,60})\]?,"),
     _wording(
         "remote",
-        r"\blocal(?: end)?~(?P<local_value>[\w.-]{1,60})\]?, ?"
-        r"remote(?: end)?~(?P<remote_value>[\w-]{1,60})\]?(?:[.,]|$)",
+        r"\blocal(?: end| rank)?~(?P<local_value>[\w.-]{1,60})\]?, ?"
+        r"remote(?: end| rank)?~(?P<remote_value>[\w-]{1,60})\]?(?:[.,]|$)",
     ),
 )
 _PEERS = (

@@ -178,7 +178,8 @@ class Writers:
                 if process.pid is not None:
                     pids_by_rank.setdefault(process.likely_rank, set()).add(process.pid)
             for process in self.processes:
-                if len(pids_by_rank.get(process.likely_rank, ())) <= 1:  # Otherwise the name is a whole node's.
+                is_a_nodes_name = len(pids_by_rank.get(process.likely_rank, ())) > 1
+                if process.rank is None and not is_a_nodes_name:
                     process.rank = process.likely_rank
 
 
