@@ -103,7 +103,7 @@ def _kernel_fault(details: Details) -> list[str | None]:
 
 def _collective(details: Details) -> str:
     facts = details["facts"]
-    text = facts.get("collective") or "a collective"
+    text = facts.get("collective") or ("collective" if "seq" in facts else "a collective")
     if "seq" in facts:
         text += f" number {facts['seq']}"
     if group := facts.get("group") or facts.get("tag_group"):
@@ -212,7 +212,7 @@ def headline(details: Details) -> str:
     if details["memory"]:
         return logged_memory.headline(details)
     text = ": ".join(part for part in _parts(details) if part)
-    return sentence(text) if re.match(r"(?:an?|the|ranks?|local|out|no|links|another) ", text) else text
+    return sentence(text) if re.match(r"(?:an?|the|collective|ranks?|local|out|no|links|another) ", text) else text
 
 
 def advice(details: Details) -> str:
