@@ -37,6 +37,30 @@ def test_the_rows_do_not_depend_on_when_the_ranks_start(training_job):
         assert sql("again.db", f"SELECT * FROM {view}") == sql(trace, f"SELECT * FROM {view}"), view
 
 
+WAKES_WITHOUT_WAITING = """
+pipe = open(f"{sys.argv[1]}/1", "r+b", buffering=0)
+all_reduce()
+stream.synchronize()
+if rank == 0:
+    for _ in range(5):
+        stream.launch("Add", x, x, out=x)
+    pipe.write(b"!")
+    for _ in range(5):
+        stream.launch("Mul", x, x, out=x)
+else:
+    pipe.read(1)
+    sum(range(5_000_000))
+    stream.launch("Mul", x, x, out=x)
+stream.synchronize()
+"""
+
+
+def test_a_rank_that_a_write_wakes_goes_on_from_the_time_of_that_write(tmp_path):
+    npudbg("run", "-o", "woken.db", *job(tmp_path, WAKES_WITHOUT_WAITING))
+    first_ns = dict(sql("woken.db", "SELECT rank, min(submit_ns) FROM tasks WHERE op_type = 'Mul' GROUP BY rank"))
+    assert first_ns[1] == first_ns[0]
+
+
 def test_each_ranks_output_can_be_read_apart(training_job):
     trace, _ = training_job
     assert npudbg("logs", "--rank", 1, trace).stdout.splitlines()[:5] == [f"rank 1 step {step}" for step in range(5)]

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import posix
+import resource
 import struct
 from contextlib import suppress
 from typing import NamedTuple
@@ -84,6 +85,12 @@ def naps_of(pid: int, thread: int) -> int | None:
         return None
     after = _read(f"/proc/{pid}/task/{thread}/status").partition(b"\nvoluntary_ctxt_switches:")[2].split()
     return int(after[0]) if after else None
+
+
+def own_waits_and_writes() -> tuple[int, bytes]:
+    """Return two counts for the calling thread: how often it has blocked, and how often it has called `write`."""
+    writes = _read("/proc/thread-self/io").partition(b"syscw:")[2].partition(b"\n")[0]
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, writes
 
 
 def wait_status_of(pid: int, pidfd: int | None) -> int | None:

@@ -219,8 +219,8 @@ def has_printed(client: Client) -> None:
     client.printed.record()
 
 
-def has_blocked(client: Client) -> None:
-    """A thread has waited for something in the program's code, so it may have woken a thread that is away."""
+def has_waited_or_written(client: Client) -> None:
+    """A thread has waited or written in the program's code, so it may have woken a thread that is away."""
     threads.may_have_woken_others(own_thread(client))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import gc
 import os
-import resource
 import socket
 from _thread import get_native_id
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from npudbg.runtime.host.clients.output import Tee
 from npudbg.runtime.host.clients.packing import Reduced
 from npudbg.runtime.host.clients.peer import Peer
 from npudbg.runtime.host.clients.program_side import ProgramMemory
+from npudbg.runtime.host.process_table import own_waits_and_writes
 from npudbg.runtime.host.threads import start_unseen
 from npudbg.runtime.state.host_memory import Place
 from npudbg.runtime.state.process import HostThread, Process
@@ -52,12 +52,8 @@ class Caller:
         self.signals: list[Callable[[], object]] = []
         self.context: object = None
         """A proxy of its current context, which the engine keeps up to date."""
-        self.blocks = 0
-        """How often the thread had blocked when it last went back to the program's code."""
-
-
-def _blocks() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        self.waits_and_writes = 0, b""
+        """How often the thread had blocked and written when it last went back to the program's code."""
 
 
 class _ClientStacks:
@@ -202,15 +198,15 @@ class Link(Peer):
             if self._tee.has_news:
                 self._tee.has_news = False
                 self.errands.append((engine_side.has_printed, (self,)))
-            if _blocks() != caller.blocks:
-                self.errands.append((engine_side.has_blocked, (self,)))
+            if own_waits_and_writes() != caller.waits_and_writes:
+                self.errands.append((engine_side.has_waited_or_written, (self,)))
         caller.depth += 1
         try:
             return self.request(caller.channel, function, arguments)
         finally:
             caller.depth -= 1
             if not caller.depth:
-                caller.blocks = _blocks()
+                caller.waits_and_writes = own_waits_and_writes()
                 if self._is_gc_paused:
                     self._is_gc_paused = False
                     gc.enable()
