@@ -16,6 +16,10 @@ def devices_with_pools(trace: Trace) -> list[int]:
     return trace.all(int, "SELECT DISTINCT device FROM _pool WHERE device NOT NULL")
 
 
+def resources_in_use(trace: Trace) -> list[str]:
+    return trace.all(str, "SELECT DISTINCT resource FROM _plan WHERE resource NOT NULL")
+
+
 def rank_of_device(trace: Trace, device: int) -> int | None:
     """Return the rank that used a device. It is None outside a distributed job, and where ranks share the device."""
     sql = "SELECT DISTINCT p.rank FROM _stream s JOIN _process p ON p.id = s.process_id WHERE s.device = ?"

@@ -96,12 +96,15 @@ class LanePainter:
             ]
         return self._waits[stream_id]
 
+    def _bright(self, ids: list[int]) -> set[int]:
+        """Return those of the tasks that the search matches, and that lie on the critical path if that is lit."""
+        bright = matching(self.trace, self.scene.filter, ids)
+        return bright & self.scene.lit if self.scene.lit else bright
+
     def _paint_stream(self, rows: list[Cells], lane: Lane) -> None:
         found = self._stream(lane.key)
         ids = [task.id for task in found.tasks]
-        bright = matching(self.trace, self.scene.filter, ids)
-        if self.scene.lit:
-            bright &= self.scene.lit
+        bright = self._bright(ids)
         if found.load is None:
             self._paint_each(rows, found.tasks, bright)
         else:
@@ -170,6 +173,17 @@ class LanePainter:
                         glyph = source.glyphs[cell]
                         row.put(cell, glyph if cell_len(glyph) == 1 else " ", source.inks[cell])
                         row.tasks[cell] = task
+
+    def _paint_engine(self, rows: list[Cells], lane: Lane) -> None:
+        """Paint the tasks that held an engine of one kind, from all the streams of a device."""
+        tasks = [
+            task
+            for stream in self.trace.streams.values()
+            if stream.device == lane.key
+            for task in self._stream(stream.id).tasks
+            if self.trace.plan_of(task).resource == lane.engine
+        ]
+        self._paint_each(rows, tasks, self._bright([task.id for task in tasks]))
 
     def _scope(self, task: Task) -> Scope:
         if task.id not in self._scopes:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from npudbg.analysis import timeline
 from npudbg.analysis.structure import Structure
+from npudbg.chips.engines import ENGINES
 from npudbg.trace.queries import lanes as queries
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import END, REQUESTS_THREAD, Thread
@@ -21,7 +22,8 @@ _TALLEST = 3
 class Lane(NamedTuple):
     kind: str
     """steps, phases, modules, executions or stream, whose key is a stream's id; device (all its streams in one lane),
-    collectives or memory, whose key is a device; host or spans, whose key is a thread's id; or hosts (all threads)."""
+    collectives, engine or memory, whose key is a device; host or spans, whose key is a thread's id; or hosts (all
+    threads)."""
     key: int
     label: str
     depth: int = 0
@@ -31,6 +33,8 @@ class Lane(NamedTuple):
     """Whether an empty row follows, in which arrows can run."""
     is_optional: bool = False
     most_rows: int = 1
+    engine: str = ""
+    """The kind of DVPP engine whose tasks it shows."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,16 @@ def _computes(trace: Trace, stream_id: int) -> bool:
     return not trace.is_imported or last is None or trace.plan_of(last).kind != "collective"
 
 
+def _engine_lanes(trace: Trace, device: int, prefix: str) -> list[Lane]:
+    """Return a lane for each kind of DVPP engine that the run used."""
+    resources = queries.resources_in_use(trace)
+    return [
+        Lane("engine", device, f"{prefix}{engine.upper()}", is_optional=True, engine=engine)
+        for engine in ENGINES
+        if engine in resources
+    ]
+
+
 def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: list[int]) -> list[Lane]:
     prefix = f"d{device} " if any(trace.devices) else ""
     if trace.is_a_job and (rank := queries.rank_of_device(trace, device)) is not None:
@@ -102,6 +116,7 @@ def _device_lanes(trace: Trace, structure: Structure, device: int, stream_ids: l
                 "stream", stream_id, trace.stream_name(stream_id, is_short=True), most_rows=1 if is_minor else _TALLEST
             )
         )
+    lanes += _engine_lanes(trace, device, prefix)
     if trace.is_imported and device in queries.devices_with_whole_collectives(trace):
         lanes.append(Lane("collectives", device, f"{prefix}collectives", most_rows=2))
     if "memory_clock" not in trace.meta and device in queries.devices_with_pools(trace):
