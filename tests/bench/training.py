@@ -41,6 +41,7 @@ def _longest_without_checkpoint(path):
 def training(folder):
     """What 100 more steps take leaves the start out, and counts the process that writes the trace."""
     path = folder / "training.db"
+    _recorded(path, 1)  # The first run on a machine builds the device's extension.
     plain = [usage_of([sys.executable, PROGRAM, "cpu", str(steps)])[0] for steps in (20, 120)]
     own = [_recorded(path, steps)[0] for steps in (20, 120)]
     plain_ms, own_ms = ((long - short) * 10 for short, long in (plain, own))
