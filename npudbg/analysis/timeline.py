@@ -77,15 +77,16 @@ def _sampled_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
     final_busy_ns = (last_task.busy_ns or 0) if last_task else 0
     sampled: list[Task] = []
     busy_at_edges = []
+    end_ns = window.end_ns
     for edge_ns, task in queries.tasks_after_edges(trace, stream_id, window.edges()):
         if task is None:
             busy_at_edges.append(final_busy_ns)
             continue
         busy_ns = task.busy_ns or 0
         if task.start_ns is not None:
-            if trace.plan_of(task).kind in WORK_KINDS:
+            if trace.launch(task.launch_id).plan.kind in WORK_KINDS:
                 busy_ns -= (task.end_ns or 0) - max(edge_ns, task.start_ns)
-            if task.start_ns <= window.end_ns and task not in sampled[-1:]:
+            if task.start_ns <= end_ns and not (sampled and sampled[-1].id == task.id):
                 sampled.append(task)
         busy_at_edges.append(busy_ns)
     cell_ns = window.span_ns / window.cells

@@ -1,6 +1,6 @@
 """A row of terminal cells that charts paint into, and the rulers that charts share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import ceil, floor, log2, log10
 
@@ -94,15 +94,14 @@ class Cells:
         return spans
 
 
-def paint_column(rows: list[Cells], cell: int, share: float, ink: str) -> None:
-    """Paint one column of an area chart into blank rows, rising from the last. Anything above zero shows."""
-    eighths = max(round(min(share, 1) * 8 * len(rows)), 1) if share > 0 else 0
-    for row in reversed(rows):
-        if eighths <= 0:
-            return
-        row.glyphs[cell] = LEVELS[eighths] if eighths < 8 else "█"
-        row.inks[cell] = ink
-        eighths -= 8
+def paint_area(rows: list[Cells], shares: Sequence[float], inks: Sequence[str]) -> None:
+    """Paint an area chart over rows, with a share and an ink for each of their cells. Anything above zero shows."""
+    whole = 8 * len(rows)
+    eighths = [(round(share * whole) or 1) if share > 0 else 0 for share in shares]
+    for below, row in zip(range(0, whole, 8), reversed(rows), strict=True):
+        glyphs = " " * below + LEVELS
+        row.glyphs = [glyphs[height] if height < below + 8 else "█" for height in eighths]
+        row.inks = [ink if height > below else "" for height, ink in zip(eighths, inks, strict=True)]
 
 
 def round_step(least: float) -> float:

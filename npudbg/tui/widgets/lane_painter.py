@@ -13,7 +13,7 @@ from npudbg.trace.queries.task_conditions import matching
 from npudbg.trace.reader import Trace
 from npudbg.trace.rows import REQUESTS_THREAD, WORK_KINDS, Task
 from npudbg.tui.session import Scene
-from npudbg.tui.widgets.cells import Cells, paint_column
+from npudbg.tui.widgets.cells import Cells, paint_area
 from npudbg.tui.widgets.lanes import Lane
 from npudbg.tui.widgets.lines import PHASE_INKS, alternating, plan_ink, shorter_names
 
@@ -89,12 +89,15 @@ class LanePainter:
         """Return the waits in view that may get an arrow. In a dense lane those are only the wide ones."""
         if stream_id not in self._waits:
             found = self._stream(stream_id)
-            waits = [task for task in found.tasks if self.trace.plan_of(task).kind == "wait"]
-            narrowest = 0 if found.load is None else _NARROWEST_BAR_AMONG_MANY
-            self._waits[stream_id] = [
-                one for one in waits if len(task_cells(self.trace, self.window, one)) >= narrowest
-            ]
+            tasks = found.tasks if found.load is None else self._wide(found.tasks)
+            self._waits[stream_id] = [task for task in tasks if self.trace.plan_of(task).kind == "wait"]
         return self._waits[stream_id]
+
+    def _wide(self, tasks: list[Task]) -> list[Task]:
+        """Return those of the tasks that are wide enough for a bar in a dense lane."""
+        cell_ns = self.window.span_ns // self.window.cells
+        long = [task for task in tasks if task.end_ns is None or task.end_ns - (task.start_ns or 0) > cell_ns]
+        return [task for task in long if len(task_cells(self.trace, self.window, task)) >= _NARROWEST_BAR_AMONG_MANY]
 
     def _bright(self, ids: list[int]) -> set[int]:
         """Return those of the tasks that the search matches, and that lie on the critical path if that is lit."""
@@ -133,29 +136,24 @@ class LanePainter:
     def _paint_load(self, rows: list[Cells], found: StreamLane, bright: set[int]) -> None:
         """Where tasks outnumber cells, only the wide ones are drawn. Other cells show how busy the stream was."""
         inks = {}
-        wide = []
         under_cell = rows[0].tasks
         for row in rows:
             row.tasks = under_cell
         # Shades keep neighbours apart, until so many tasks share a cell that they would only be noise.
         in_view = found.tasks[-1].position - found.tasks[0].position if found.tasks else 0
         has_shades = in_view <= _MOST_TASKS_IN_A_SHADED_CELL * self.window.cells
+        plans = {launch_id: self.trace.launch(launch_id).plan for launch_id in {one.launch_id for one in found.tasks}}
+        work_inks = {launch_id: plan_ink(plan) for launch_id, plan in plans.items() if plan.kind in WORK_KINDS}
         for number, task in enumerate(found.tasks):
             covered = task_cells(self.trace, self.window, task)
-            plan = self.trace.plan_of(task)
-            if len(covered) >= _NARROWEST_BAR_AMONG_MANY:
-                wide.append(task)
-            else:
-                for cell in covered:
-                    under_cell[cell] = task
-            if covered and plan.kind in WORK_KINDS:
-                ink = alternating(plan_ink(plan), number) if has_shades else plan_ink(plan)
+            for cell in covered:
+                under_cell[cell] = task
+            if covered and (ink := work_inks.get(task.launch_id)):
+                ink = alternating(ink, number) if has_shades else ink
                 inks[covered.start] = ink if task.id in bright else "muted second"
         ink = next(iter(inks.values()), "muted")
-        for cell, load in enumerate(found.load or ()):
-            ink = inks.get(cell, ink)
-            paint_column(rows, cell, load, ink)
-        for task in wide:
+        paint_area(rows, found.load or (), [ink := inks.get(cell, ink) for cell in range(self.window.cells)])
+        for task in self._wide(found.tasks):
             paint_task(rows, self.trace, self.window, task, None if task.id in bright else "muted second")
 
     def _paint_device(self, rows: list[Cells], lane: Lane) -> None:
@@ -284,6 +282,6 @@ class LanePainter:
     def _paint_memory(self, rows: list[Cells], lane: Lane) -> None:
         levels = timeline.memory_lane(self.trace, lane.key, self.window)
         peak = self.peak_bytes[lane.key] = max(levels)
-        for cell, level in enumerate(levels):
-            if level > 0 and self.window.time_of(cell) <= self.trace.extent[1]:
-                paint_column(rows, cell, 0.9 * level / peak, "muted second")
+        last_cell = self.window.cell_of(self.trace.extent[1])
+        shares = [0.9 * level / peak if level > 0 and cell <= last_cell else 0 for cell, level in enumerate(levels)]
+        paint_area(rows, shares, ["muted second"] * len(shares))

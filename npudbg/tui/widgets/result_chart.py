@@ -11,7 +11,7 @@ from textual.binding import BindingType
 from npudbg.text import duration, plain, size
 from npudbg.trace import query
 from npudbg.tui.keys import key
-from npudbg.tui.widgets.cells import Cells, paint_column
+from npudbg.tui.widgets.cells import Cells, paint_area
 from npudbg.tui.widgets.lines import Line, alternating, bar, cut, dotted, line
 from npudbg.tui.widgets.pane import Picture
 
@@ -132,10 +132,12 @@ class ResultChart(Picture):
             by_cell.setdefault(min(int((place - first) * width / (last - first)), width - 1), []).append(value)
         rows = [Cells(width) for _ in range(max(self.size.height - 1, 1))]
         held = low
+        shares = []
         for cell in range(width):
             values = by_cell.get(cell, [held])
-            paint_column(rows, cell, (max(values) - low) / ((high - low) or 1), "cube")
+            shares.append((max(values) - low) / ((high - low) or 1))
             held = values[-1]
+        paint_area(rows, shares, ["cube"] * width)
         unit = _unit_of(self._names[column])
         axis = [f"{unit(high)}┤", *["│"] * (len(rows) - 1)]
         lines = [Line([(text.rjust(_AXIS_WIDTH), "muted"), *row.spans()]) for text, row in zip(axis, rows, strict=True)]
