@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container, Horizontal
+from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Input, Label, Static
 
@@ -27,6 +27,7 @@ from npudbg.tui.tour import Tour
 from npudbg.tui.views.base import View
 from npudbg.tui.views.streams import StreamsView
 from npudbg.tui.widgets.bars import TABS, KeyBar, Prompt, TitleBar
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import line
 from npudbg.tui.widgets.timeline import Timeline
 
@@ -68,6 +69,7 @@ class TraceScreen(SettlingScreen):
     BINDINGS: ClassVar[list[BindingType]] = trace_keys.BINDINGS
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    BLANK = True
     AUTO_FOCUS = "Timeline"
     ALLOW_IN_MAXIMIZED_VIEW = "TitleBar, #bottom"
     ESCAPE_TO_MINIMIZE = False
@@ -96,11 +98,11 @@ class TraceScreen(SettlingScreen):
 
     def compose(self) -> ComposeResult:
         yield self.title_bar
-        with Container(id="body"):
+        with Box(id="body"):
             if self.tour:
                 yield self.tour
-            yield Container(self.streams, id="views")
-        with Container(id="bottom"):
+            yield Box(self.streams, id="views")
+        with Box(id="bottom"):
             yield self.note
             yield Horizontal(Label(":"), self.prompt, id="prompt")
             yield self.key_bar

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.tui.session import Scene, Session
+from npudbg.tui.widgets.framed import Box
 
 
-class View(Container):
+class View(Box):
     """A tab. It is given the scene when it becomes visible, and whenever the scene changes while it is."""
 
     leading_keys: tuple[str, ...] = ()

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.profile.blocks import Block, Blocks, advise, blocks_of
@@ -13,6 +12,7 @@ from npudbg.text import counted, duration
 from npudbg.tui.keys import key
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, bar, dotted, line, meter
 from npudbg.tui.widgets.pane import PickList, TextPane
 
@@ -57,7 +57,7 @@ class BlocksView(View):
     def compose(self) -> ComposeResult:
         yield self.summary
         yield self.blocks
-        yield Container(self.pipes, self.counters, id="block")
+        yield Box(self.pipes, self.counters, id="block")
 
     def first_focus(self) -> Widget:
         return self.blocks

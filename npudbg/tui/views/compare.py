@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.matching import GROUPINGS, Comparison, Match, Side, Time, change_text
@@ -18,6 +17,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene, Session, is_quickly_structured
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, Span, bar, dotted, line
 from npudbg.tui.widgets.pane import PickList, TextPane
 from npudbg.tui.widgets.timeline import Timeline
@@ -86,9 +86,9 @@ class CompareView(View):
             pane.can_focus = False
 
     def compose(self) -> ComposeResult:
-        yield Container(*self.summaries, id="sides")
+        yield Box(*self.summaries, id="sides")
         yield self.table
-        yield Container(*self.timelines, id="timelines")
+        yield Box(*self.timelines, id="timelines")
 
     def first_focus(self) -> Widget:
         return self.table

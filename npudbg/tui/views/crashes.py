@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import dump_text, dumps, findings
@@ -22,6 +21,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, Go, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, Span, line, tree_line, wrapped
 from npudbg.tui.widgets.pane import PickList, TextPane
 
@@ -96,7 +96,7 @@ class CrashesView(View):
 
     def compose(self) -> ComposeResult:
         yield self.faults
-        yield Container(self.details, self.log_lines, id="fault")
+        yield Box(self.details, self.log_lines, id="fault")
 
     def first_focus(self) -> Widget:
         return self.details

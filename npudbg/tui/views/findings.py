@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import findings
@@ -18,6 +17,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Go
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, Span, line
 from npudbg.tui.widgets.pane import PickList
 from npudbg.tui.widgets.source import Source
@@ -65,7 +65,7 @@ class FindingsView(View):
         self.story = PickList(id="story")
         self.timeline = Timeline(is_passive=True)
         self.sources = Source(), Source()
-        self.pair = Container(*self.sources, id="pair")
+        self.pair = Box(*self.sources, id="pair")
         self.scene: Scene | None = None
         self.found: list[Finding] = []
         self.sites: list[Site] = []

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.kernel import Inside
@@ -18,6 +17,7 @@ from npudbg.tui.messages import Execute
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
 from npudbg.tui.widgets.chip_memory import memory_lines
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, Span, line
 from npudbg.tui.widgets.pane import TextPane
 from npudbg.tui.widgets.pipes import PipeTimeline
@@ -115,7 +115,7 @@ class KernelView(View):
 
     def compose(self) -> ComposeResult:
         yield self.pipes
-        yield Container(self.source, self.details, id="below")
+        yield Box(self.source, self.details, id="below")
 
     def first_focus(self) -> Widget:
         return self.source

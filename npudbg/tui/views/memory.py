@@ -6,7 +6,6 @@ from typing import ClassVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.memory import picture, totals
@@ -21,6 +20,7 @@ from npudbg.tui.screens.dialogs import Dialog
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
 from npudbg.tui.widgets import memory_lines
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, dotted, line
 from npudbg.tui.widgets.memory_charts import AddressChart, UseChart
 from npudbg.tui.widgets.memory_map import MemoryMap
@@ -70,7 +70,7 @@ class MemoryView(View):
     def compose(self) -> ComposeResult:
         yield self.headline
         self.use.add_class("-current")
-        yield Container(self.holders, self.use, self.map, self.pools, self.addresses, self.sizes, id="charts")
+        yield Box(self.holders, self.use, self.map, self.pools, self.addresses, self.sizes, id="charts")
 
     def first_focus(self) -> Widget:
         return self.holders

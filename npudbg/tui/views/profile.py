@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.profile import report
@@ -22,6 +21,7 @@ from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
 from npudbg.tui.widgets import profile_lines
 from npudbg.tui.widgets.flame import Flame
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import dotted, line
 from npudbg.tui.widgets.pane import PickList, TextPane
 from npudbg.tui.widgets.roofline import Roofline
@@ -79,9 +79,9 @@ class ProfileView(View):
     def compose(self) -> ComposeResult:
         self.operators.set_header(profile_lines.OPERATOR_HEADER)
         self.operators.add_class("-current")
-        yield Container(self.split, self.steps, id="summary")
+        yield Box(self.split, self.steps, id="summary")
         yield self.flame
-        yield Container(self.operators, self.roofline, self.advice, self.pipes, self.gaps, id="details")
+        yield Box(self.operators, self.roofline, self.advice, self.pipes, self.gaps, id="details")
 
     def first_focus(self) -> Widget:
         return self.operators if self.has_class("-no-flame") else self.flame

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from textual.app import ComposeResult
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import wait_graph
@@ -18,6 +17,7 @@ from npudbg.trace.reader import Trace
 from npudbg.tui.messages import Go, OpenTrace, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.heat_map import HeatMap
 from npudbg.tui.widgets.lines import Line, line, tree_line
 from npudbg.tui.widgets.pane import TextPane
@@ -56,7 +56,7 @@ class RanksView(View):
 
     def compose(self) -> ComposeResult:
         yield self.verdict
-        yield Container(self.map, self.waits, id="job")
+        yield Box(self.map, self.waits, id="job")
 
     def first_focus(self) -> Widget:
         return self.map

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis import result_files
@@ -20,6 +19,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Ask, Tell
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.result_chart import ResultChart, number_columns
 from npudbg.tui.widgets.results import PAGE_ROWS, Results, Spool
 from npudbg.tui.widgets.sql_panes import Editor, Insert, Library, Run
@@ -85,7 +85,7 @@ class SqlView(View):
 
     def compose(self) -> ComposeResult:
         yield self.library
-        with Container(id="query"):
+        with Box(id="query"):
             yield self.editor
             yield self.results
             yield self.chart

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.range_totals import range_totals
@@ -16,6 +15,7 @@ from npudbg.tui.keys import key
 from npudbg.tui.messages import Execute, PickStream, Tell
 from npudbg.tui.session import Scene, Session
 from npudbg.tui.views.base import View
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.inspector import Inspector
 from npudbg.tui.widgets.lanes import streams_by_work
 from npudbg.tui.widgets.lines import line
@@ -76,12 +76,12 @@ class StreamsView(View):
 
     def compose(self) -> ComposeResult:
         yield self.timeline
-        with Container(id="panes"):
-            with Container(id="queues"):
+        with Box(id="panes"):
+            with Box(id="queues"):
                 yield self.streams
                 yield self.queue
             yield self.inspector
-            with Container(id="program"):
+            with Box(id="program"):
                 yield self.source
                 yield self.totals
                 if self.output:

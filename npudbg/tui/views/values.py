@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container
 from textual.widget import Widget
 
 from npudbg.analysis.precision import report
@@ -23,6 +22,7 @@ from npudbg.tui.messages import Go, Tell
 from npudbg.tui.session import Session
 from npudbg.tui.views.base import View
 from npudbg.tui.widgets.error_chart import ErrorChart, ink_of
+from npudbg.tui.widgets.framed import Box
 from npudbg.tui.widgets.lines import Line, Span, bar, dotted, line, wrapped
 from npudbg.tui.widgets.pane import PickList, TextPane
 from npudbg.tui.widgets.tensor import TensorPane
@@ -101,7 +101,7 @@ class ValuesView(View):
         yield self.verdict
         yield self.chart
         yield self.table
-        yield Container(*self.panes, id="tensors")
+        yield Box(*self.panes, id="tensors")
 
     def first_focus(self) -> Widget:
         return self.panes[0] if self._both else self.table

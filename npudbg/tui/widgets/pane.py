@@ -13,17 +13,18 @@ from textual.color import Color
 from textual.content import Content
 from textual.geometry import Size
 from textual.message import Message
-from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from npudbg.text import plain
 from npudbg.tui.keys import key
+from npudbg.tui.widgets.framed import Framed
 from npudbg.tui.widgets.lines import Line, Span, wrapped
 
 _MOST_CACHED_INKS = 20_000
+_MOST_CACHED_LINES = 400
 
 
-class Pane(ScrollView, can_focus=True):
+class Pane(Framed, can_focus=True):
     """A bordered box that draws lines of inked text."""
 
     ALLOW_SELECT = False
@@ -31,6 +32,7 @@ class Pane(ScrollView, can_focus=True):
     def __init__(self, title: str = "", id: str | None = None) -> None:
         super().__init__(id=id)
         self._inks: dict[str, Style] = {}
+        self._drawn: dict[object, Strip] = {}
         self._titles = "", ""
         self.set_titles(title)
 
@@ -43,6 +45,7 @@ class Pane(ScrollView, can_focus=True):
     def notify_style_update(self) -> None:
         super().notify_style_update()
         self._inks.clear()
+        self._drawn.clear()
 
     def _with_ink(self, style: Style, name: str) -> Style:
         if "#" in name:
@@ -74,8 +77,16 @@ class Pane(ScrollView, can_focus=True):
 
     def draw(self, shown: Line, ink: str = "", skip: int = 0) -> Strip:
         """Render a line, cut with an ellipsis to the pane's width, after `skip` cells of sideways scrolling."""
-        ink = f"{shown.ink} {ink}".strip()
         width = self.width
+        key = tuple(shown.spans), tuple(shown.right), shown.ink, ink, skip, width
+        strip = self._drawn.get(key)
+        if strip is None:
+            if len(self._drawn) > _MOST_CACHED_LINES:
+                self._drawn.clear()
+            strip = self._drawn[key] = self._draw_anew(shown, f"{shown.ink} {ink}".strip(), skip, width)
+        return strip
+
+    def _draw_anew(self, shown: Line, ink: str, skip: int, width: int) -> Strip:
         left = self.segments(shown.spans, ink)
         right = self.segments(shown.right, ink)
         if skip:
