@@ -16,6 +16,7 @@ from torch import Tensor
 from npudbg.diagnosis.trailers import with_trailer
 from npudbg.kernels.pytorch import private
 from npudbg.kernels.pytorch.fused import (
+    activations,
     attention,
     caches,
     experts,
@@ -30,7 +31,7 @@ from npudbg.kernels.pytorch.fused.definition import Backward, Call, Fused, Refus
 
 OPERATORS: dict[str, Fused] = {
     f"npu::{operator.name}": operator
-    for module in (attention, serving, caches, norms, rotary, gating, experts, products, quantising)
+    for module in (attention, serving, caches, norms, activations, rotary, gating, experts, products, quantising)
     for operator in module.OPERATORS
 }
 """The overloads that are tasks, by names such as `npu::npu_swiglu` and `npu::npu_fusion_attention.seeded`."""

@@ -1,4 +1,4 @@
-"""RMS normalisation, SwiGLU and the filter of logits, with their gradients."""
+"""RMS normalisation with its gradients, and the filter of logits."""
 
 import math
 
@@ -16,7 +16,6 @@ from npudbg.kernels.pytorch.fused.definition import (
     like,
     require,
     require_one_type,
-    require_range,
     require_rank,
     require_shape,
     require_type,
@@ -82,36 +81,6 @@ def _add_norm_backward(call: Call, of_y: Tensor | None, _: None, of_x: Tensor | 
     return {"x1": of_x, "x2": of_x, "gamma": of_gamma}
 
 
-def _describe_swiglu(call: Call) -> Result:
-    require_type(call, "self", FLOATS)
-    require_range(call, "dim", -call.self.dim(), call.self.dim() - 1)
-    shape = list(call.self.shape)
-    require(shape[call.dim] % 2 == 0, f"it halves dimension {call.dim}, but its size is {shape[call.dim]}")
-    shape[call.dim] //= 2
-    return Result(shape, call.self.dtype)
-
-
-def _swiglu(call: Call) -> Tensor:
-    gate, value = wide(call.self).tensor_split(2, call.dim)
-    return torch.nn.functional.silu(gate) * value
-
-
-def _describe_swiglu_gradient(call: Call) -> Result:
-    require_shape(call, "grad_output", _describe_swiglu(call).shape)
-    return like(call.self)
-
-
-def _swiglu_gradient(call: Call) -> Tensor:
-    gate, value = wide(call.self).tensor_split(2, call.dim)
-    upstream = wide(call.grad_output)
-    opening = gate.sigmoid()
-    return torch.cat([upstream * value * opening * (1 + gate * (1 - opening)), upstream * gate * opening], call.dim)
-
-
-def _swiglu_backward(call: Call, upstream: Tensor) -> dict[str, Tensor | None]:
-    return {"self": torch.ops.npu.npu_swiglu_backward(upstream, call.self, call.dim)}
-
-
 def _describe_filter(call: Call) -> Result:
     require_type(call, "logits p", FLOATS)
     require_type(call, "k", INDICES)
@@ -153,17 +122,6 @@ OPERATORS = (
         _describe_add_norm,
         _add_norm,
         Backward(("x", "gamma", "rstd"), _add_norm_backward, ("rstd",)),
-    ),
-    Fused(
-        "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
-        _describe_swiglu,
-        _swiglu,
-        Backward(("self",), _swiglu_backward),
-    ),
-    Fused(
-        "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
-        _describe_swiglu_gradient,
-        _swiglu_gradient,
     ),
     Fused("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor", _describe_filter, _filtered),
 )
