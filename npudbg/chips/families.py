@@ -12,7 +12,7 @@ _RULES = [
     ("attention", "attention|flashattn|mlaprolog", 0),
     ("convolution", r"conv[123]d|^conv(transpose|integer)?$|convolution|^deconv", 0),
     ("matmul", "^(einsum|lstm|gru|rnn)$", 0),
-    ("matmul", "matmul|gemm|^linear|^fullyconn|^(b?add|int|scaled|grouped)?b?mm$|^(add)?mv$|^ffn$", 0),
+    ("matmul", "matmul|gemm(?!a)|^linear|^fullyconn|^(b?add|int|scaled|grouped)?b?mm$|^(add)?mv$|^ffn$", 0),
     ("optimiser", "^apply(?!rotary|topk)|adam|^lamb|sgd|rmsprop|adagrad|momentum", 16),
     ("reduce", "lpnorm|^norm$|vectornorm", 2),
     ("norm", "norm.*(grad|back)|^bn.*grad", 20),

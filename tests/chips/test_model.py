@@ -37,6 +37,7 @@ def test_work_follows_from_shapes(op_type, inputs, output, macs):
 def test_unknown_types_fall_back_by_name():
     names = {
         "AddRmsNorm": "norm",
+        "GemmaRmsNorm": "norm",
         "QuantBatchMatmulV3": "matmul",
         "RotaryPositionEmbedding": "elementwise",
         "Frob": "elementwise",
