@@ -31,15 +31,33 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
+    "get_soc_version",
     "init",
     "is_available",
     "is_bf16_supported",
     "is_initialized",
+    "is_support_inf_nan",
     "set_device",
     "utilization",
 ]
 
 _CAPABILITY = "TORCH_NPU_DEVICE_CAPABILITY"
+_SOC_VERSIONS = {
+    "Ascend910A": 102,
+    "Ascend310P3": 202,
+    "Ascend910B1": 220,
+    "Ascend910B2": 221,
+    "Ascend910B3": 223,
+    "Ascend910B4": 224,
+    "Ascend310B1": 240,
+    "Ascend310B4": 243,
+    "Ascend910_9391": 250,
+    "Ascend910_9392": 251,
+    "Ascend910_9381": 252,
+    "Ascend910_9382": 253,
+    "Ascend910_9372": 254,
+    "Ascend910_9362": 255,
+}
 _have_chosen: WeakSet[Session] = WeakSet()
 _utilization = plain_entry("torch.npu.utilization", cores.utilization)
 
@@ -220,3 +238,12 @@ def utilization(device: Any = None) -> int:
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return current().cluster.chip.features.bf16
+
+
+def is_support_inf_nan() -> bool:
+    return current().cluster.chip.features.inf_nan
+
+
+def get_soc_version() -> int:
+    """Return torch_npu's number for the chip, by whose range libraries tell the generation. It is -1 for any other."""
+    return _SOC_VERSIONS.get(current().cluster.chip.name, -1)

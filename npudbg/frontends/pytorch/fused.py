@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npudbg.frontends.pytorch.other_spellings import SPELLINGS
 from npudbg.kernels.pytorch import fused, private
 from npudbg.kernels.pytorch.fused import attention
 from npudbg.kernels.pytorch.fused.definition import Call, Refusal, require
@@ -75,10 +76,9 @@ _ON_THE_HOST: dict[str, Callable[[str, Call], Any]] = {
 }
 
 
-def _run_on_the_host(schema: str, /, *arguments: Any, **keywords: Any) -> Any:
-    name = schema.partition("(")[0]
+def _run_on_the_host(schema: str, body: Callable[[Call], Any], /, *arguments: Any, **keywords: Any) -> Any:
     try:
-        return _ON_THE_HOST[name](name, fused.bind(schema, arguments, keywords))
+        return body(fused.bind(schema, arguments, keywords))
     except Refusal as error:
         raise fused.refusal(schema, error) from None
 
@@ -96,10 +96,14 @@ def _signature(schema: str) -> inspect.Signature:
 def members() -> dict[str, Any]:
     """Register the operators, and return those that programs call, by name."""
     library = fused.define()
-    for schema in fused.FRONTS:
-        library.impl(schema.partition("(")[0], partial(_run_on_the_host, schema), "CompositeImplicitAutograd")
+    for schema in SPELLINGS:
+        library.define(schema)
+    for schema in (*fused.FRONTS, *SPELLINGS):
+        name = schema.partition("(")[0]
+        body = SPELLINGS.get(schema) or partial(_ON_THE_HOST[name], name)
+        library.impl(name, partial(_run_on_the_host, schema, body), "CompositeImplicitAutograd")
     found = {}
-    for schema in (*fused.FRONTS, *(operator.schema for operator in fused.OPERATORS.values())):
+    for schema in (*fused.FRONTS, *SPELLINGS, *(operator.schema for operator in fused.OPERATORS.values())):
         name = schema.partition("(")[0]
         if "." not in name and name not in _ONLY_FOR_AUTOGRAD:
             found[name] = getattr(torch.ops.npu, name)

@@ -37,6 +37,7 @@ from npudbg.frontends.pytorch import (
     sync_debugging,
 )
 from npudbg.frontends.pytorch.distributed import backend, fused_collectives
+from npudbg.kernels.pytorch import private
 
 
 class _Missing(Unsupported, AttributeError):
@@ -100,7 +101,12 @@ def _members() -> dict[str, Any]:
         setattr(members["amp"], name, _module(f"torch.npu.amp.{name}", _picked(amp)))
     members["_utils"] = _module("torch.npu._utils", _picked(devices, ["_get_device_index"]))
     _module("torch.npu.mstx", {"mstx": ranges.mstx})
-    return members | {"mstx": ranges.mstx, "OutOfMemoryError": torch.OutOfMemoryError, "_initialized": True}
+    return members | {
+        "mstx": ranges.mstx,
+        "OutOfMemoryError": torch.OutOfMemoryError,
+        "_initialized": True,
+        "native_device": "npu",
+    }
 
 
 @cache
@@ -129,8 +135,9 @@ def fill(module: ModuleType) -> None:
     rebuilders = _module("torch_npu.multiprocessing.reductions", _picked(sharing, ["rebuild_npu_tensor"]))
     members["multiprocessing"] = _module("torch_npu.multiprocessing", {"reductions": rebuilders})
     members["utils"].cpp_extension = _module("torch_npu.utils.cpp_extension", _picked(extensions))
+    c10d = _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)
     members["_C"] = _module(
-        "torch_npu._C", {"_distributed_c10d": _module("torch_npu._C._distributed_c10d", backend.C10D_MEMBERS)}
+        "torch_npu._C", {"_distributed_c10d": c10d, "_storage_Use_Count": private.storage_use_count}
     )
     members["distributed"] = _module("torch_npu.distributed", _picked(torch.distributed, ["is_hccl_available"]))
     members |= fused.members() | fused_collectives.members() | npu_formats.members()

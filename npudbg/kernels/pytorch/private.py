@@ -42,6 +42,7 @@ NAMES = {
     "next_sequence_number": "torch._C:_autograd._get_sequence_nr",
     "current_autograd_node": "torch._C:_current_autograd_node",
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    "storage_use_count": "torch._C:_storage_Use_Count",
     "has_storage": "torch._C:_has_storage",
     "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
     "tree_leaves": "torch.utils._pytree:tree_leaves",

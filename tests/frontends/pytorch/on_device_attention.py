@@ -197,6 +197,21 @@ def test_serving_with_lengths(layout):
     close(sums, scores_of(q, k, 0.25, visible).logsumexp(-1, keepdim=True))
 
 
+def test_the_older_forms_for_prefill_and_decode():
+    q, k, v = (torch.randn(2, heads, 6, 16).half() for heads in (4, 2, 2))
+    options = {"num_heads": 4, "num_key_value_heads": 2, "scale_value": 0.25, "input_layout": "BNSD"}
+    causal = band(6, 6, -6, 0)
+    found = torch_npu.npu_prompt_flash_attention(q.npu(), k.npu(), v.npu(), atten_mask=(~causal).npu(), **options)
+    close(found, formula(q, k, v, 0.25, causal), 5e-3)
+    found = torch_npu.npu_prompt_flash_attention(q.npu(), k.npu(), v.npu(), **options)
+    close(found, formula(q, k, v, 0.25), 5e-3)
+    last = q[:, :, -1:].contiguous()
+    found = torch_npu.npu_incre_flash_attention(last.npu(), k.npu(), v.npu(), actual_seq_lengths=[4, 4], **options)
+    close(found, formula(last, k[:, :, :4], v[:, :, :4], 0.25), 5e-3)
+    with pytest.raises(RuntimeError, match="must have one token for each sequence"):
+        torch_npu.npu_incre_flash_attention(q.npu(), k.npu(), v.npu(), **options)
+
+
 def test_one_query_ignores_the_sparse_mode_and_adds_the_ropes_product():
     q, k, q_rope, k_rope = (torch.randn(2, 2, s, d).bfloat16() for s, d in ((1, 8), (6, 8), (1, 64), (6, 64)))
     out, sums = torch_npu.npu_fused_infer_attention_score_v2(

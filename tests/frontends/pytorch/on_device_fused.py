@@ -67,6 +67,38 @@ def test_norms():
     close(run("npu_rms_norm", x, gamma, 0.1), ((x * rstd * gamma).half(), rstd))
 
 
+@pytest.mark.parametrize("activate_left", [False, True])
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_geglu(approximate, activate_left):
+    def formula(x):
+        value, gate = reversed(x.chunk(2, -1)) if activate_left else x.chunk(2, -1)
+        return value * F.gelu(gate, approximate=approximate)
+
+    with_gradients(lambda x: torch_npu.npu_geglu(x, -1, int(approximate == "tanh"), activate_left)[0], formula, (3, 8))
+
+
+def test_other_activations_and_norms():
+    mask = torch.ones(1, 1, 4, 4, dtype=torch.bool).triu(1)
+    with_gradients(
+        lambda x: torch_npu.npu_scaled_masked_softmax(x, mask.npu(), 0.5),
+        lambda x: (x * 0.5).masked_fill(mask, -math.inf).softmax(-1),
+        (2, 3, 4, 4),
+    )
+    with_gradients(torch_npu.fast_gelu, lambda x: x / (1 + (-1.702 * x).exp()), (9,))
+    x, gamma = torch.randn(3, 8), torch.randn(8)
+    close(run("npu_gemma_rms_norm", x, gamma)[0], F.rms_norm(x, (8,), 1 + gamma, 1e-6))
+
+
+def test_other_spellings_of_atens_operators():
+    with_gradients(lambda x: torch_npu.npu_gelu(x, approximate="tanh"), torch.nn.GELU("tanh"), (9,))
+    with_gradients(torch_npu.npu_silu, F.silu, (9,))
+    with_gradients(torch_npu.npu_linear, F.linear, (2, 3), (4, 3), (4,))
+    x = torch.randn(2, 6)
+    close(run("npu_dtype_cast", x, torch.float16), x.half())
+    close(run("npu_confusion_transpose", x, (1, 0), (3, 4), True), x.T.reshape(3, 4))
+    close(run("npu_confusion_transpose", x, (1, 0), (3, 4), False), x.reshape(3, 4).T)
+
+
 def by_halves(x, cos, sin):
     half = x.shape[-1] // 2
     return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin

@@ -65,6 +65,17 @@ def _use_the_device(answers):
     answers.put("")
 
 
+def test_libraries_can_tell_the_chips_generation():
+    assert torch.npu.utils.get_soc_version() in range(220, 226)
+    assert torch.npu.utils.is_support_inf_nan()
+
+
+def test_a_hessian_equals_the_cpus():
+    hessian = torch.func.hessian(lambda x: (x.flip(0) * x + 1).tanh().sum())
+    x = torch.arange(3.0) / 4
+    torch.testing.assert_close(hessian(x.npu()).cpu(), hessian(x))
+
+
 def test_a_forked_child_is_told_to_spawn():
     torch.ones(1).npu()
     forking = multiprocessing.get_context("fork")

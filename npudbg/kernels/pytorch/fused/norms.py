@@ -43,6 +43,10 @@ def _normalised(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     return wide(x) * rstd * call.gamma, rstd
 
 
+def _gemma_norm(call: Call) -> tuple[Tensor, Tensor]:
+    return _normalised(call.self, Call(gamma=1 + wide(call.gamma), epsilon=call.epsilon))
+
+
 def _describe_norm_gradients(call: Call) -> tuple[Result, Result]:
     x, rstd = _describe_norm(call, "self")
     require_shape(call, "dy", x.shape)
@@ -122,6 +126,11 @@ OPERATORS = (
         _describe_add_norm,
         _add_norm,
         Backward(("x", "gamma", "rstd"), _add_norm_backward, ("rstd",)),
+    ),
+    Fused(
+        "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+        lambda call: _describe_norm(call, "self"),
+        _gemma_norm,
     ),
     Fused("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor", _describe_filter, _filtered),
 )
