@@ -11,6 +11,8 @@ from npudbg.kernels.pytorch import private
 from npudbg.kernels.pytorch.fused.attention import MOST_HEADS, WIDEST_HEAD
 from npudbg.kernels.pytorch.fused.definition import FLOATS
 
+_ARGUMENTS_OF_A_CONVOLUTION = 9
+
 
 def _can_be_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
     """Whether a card runs attention as one kernel. That takes four dimensions, and a mask of bool or none."""
@@ -100,7 +102,13 @@ def _gru_cell(
     return (state - candidate) * update + candidate, candidate
 
 
+def _convolution(*arguments: Any) -> Tensor:
+    """Run the form that traced models hold. Its further arguments choose among other devices' algorithms."""
+    return torch.convolution(*arguments[:_ARGUMENTS_OF_A_CONVOLUTION])
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    "_convolution": _convolution,
     "scaled_dot_product_attention": _attention,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,

@@ -85,7 +85,7 @@ def follow_modules() -> None:
         finally:
             _calls.module = outer
             _calls.path = outer_path
-        if outer is None and active_gate() is not None:
+        if outer is None and active_gate() is not None and not torch.jit.is_tracing():
             _note_outputs(type(self).__name__, result)
         return result
 

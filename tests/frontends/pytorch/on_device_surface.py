@@ -76,6 +76,16 @@ def test_a_hessian_equals_the_cpus():
     torch.testing.assert_close(hessian(x.npu()).cpu(), hessian(x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*double dtype", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("traced_on", ["cpu", "npu"])
+def test_a_traced_convolution_runs_on_other_inputs(traced_on):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU(), torch.nn.ConvTranspose2d(4, 2, 3))
+    x = torch.randn(1, 3, 8, 8)
+    truth = model(x)
+    traced = torch.jit.trace(model.to(traced_on), torch.zeros_like(x, device=traced_on))
+    torch.testing.assert_close(traced.to("npu")(x.npu()).cpu(), truth)
+
+
 def test_a_forked_child_is_told_to_spawn():
     torch.ones(1).npu()
     forking = multiprocessing.get_context("fork")

@@ -2,6 +2,8 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/TracerMode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/Generator.h>
 #include <torch/library.h>
@@ -188,7 +190,16 @@ static bool try_launch(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue>
     return true;
 }
 
+// TorchScript's tracer does not record a convolution, but the inner operator that PyTorch's own devices call for it.
+static void trace_convolution(torch::jit::Stack *stack) {
+    torch::jit::push(*stack, /*benchmark=*/false, /*deterministic=*/false, /*cudnn_enabled=*/true, /*allow_tf32=*/true);
+    c10::Dispatcher::singleton().findSchemaOrThrow("aten::_convolution", "").callBoxed(stack);
+}
+
 static void launch(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+    if (at::tracer::impl::is_dispatch_enabled() && op.schema().name() == "aten::convolution") {
+        return trace_convolution(stack);
+    }
     keep_backward_on_this_thread();
     size_t count = op.schema().arguments().size();
     upload_host_tensors(op.schema(), stack->data() + stack->size() - count);
