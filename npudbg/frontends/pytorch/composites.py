@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npudbg.frontends.pytorch import sync_batch_norm
 from npudbg.kernels.pytorch import private
 from npudbg.kernels.pytorch.fused.attention import MOST_HEADS, WIDEST_HEAD
 from npudbg.kernels.pytorch.fused.definition import FLOATS
@@ -112,4 +113,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
+    **sync_batch_norm.STEPS,
 }

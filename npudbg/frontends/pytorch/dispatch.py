@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npudbg.frontends.pytorch import autocast, composites, hooks, transfers
+from npudbg.frontends.pytorch import autocast, composites, hooks, patches, transfers
 from npudbg.frontends.pytorch.extension import extension
 from npudbg.kernels.pytorch import private
 from npudbg.kernels.pytorch.evaluation import operator_named
@@ -66,6 +66,8 @@ def register() -> None:
     every = torch.library.Library("_", "IMPL")
     _libraries.extend((aten, every))
     every.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
+    for layout in ("Sparse", "SparseCsr"):
+        every.fallback(patches.refusal("sparse tensors on the npu"), f"{layout}{_KEY}")
     for lazy in ("Conjugate", "Negative"):  # PyTorch resolves these views by a copy, which would never end.
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy)
     for name, function in _OWN.items():

@@ -73,6 +73,8 @@ def _learn(
     """Return the signature of a call that is not known, and the task's numbers."""
     bare = calls.decode(text)
     operator = operator_named(bare.name, bare.overload)
+    if not session.timing_only and bare.name.startswith("aten::") and not shapes.has_cpu_kernel(bare):
+        raise Unsupported(bare.name, "It computes values with PyTorch's kernels for the CPU, and this has none.")
     with evaluation.isolated(bare.default_dtype):
         call = call_from(operator, bare)
     if operator.is_unmodelled:

@@ -93,9 +93,18 @@ def _layouts(trial: Trial) -> list[Any]:
     return [(one.dtype, one.shape, one.stride()) if isinstance(one, Tensor) else one for one in leaves]
 
 
-def has_meta_kernel(call: Call) -> bool:
+def _has_kernel(call: Call, *keys: str) -> bool:
     name = f"{call.name}.{call.overload}".rstrip(".")
-    return bool(private.has_kernel(name, "Meta"))
+    return any(private.has_kernel(name, key) for key in keys)
+
+
+def has_meta_kernel(call: Call) -> bool:
+    return _has_kernel(call, "Meta")
+
+
+def has_cpu_kernel(call: Call) -> bool:
+    composites = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd"
+    return _has_kernel(call, "CPU", *composites)
 
 
 def _by_meta_kernel(call: Call, numbers: Numbers) -> Trial:

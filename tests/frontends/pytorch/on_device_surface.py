@@ -86,6 +86,13 @@ def test_a_traced_convolution_runs_on_other_inputs(traced_on):
     torch.testing.assert_close(traced.to("npu")(x.npu()).cpu(), truth)
 
 
+def test_what_cannot_be_computed_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="npudbg does not support sparse tensors on the npu"):
+        torch.nn.Embedding(4, 2, sparse=True).npu()(torch.tensor([1]).npu()).sum().backward()
+    with pytest.raises(NotImplementedError, match="npudbg does not support aten::_masked_scale"):
+        torch._masked_scale(torch.ones(2).npu(), torch.ones(2).byte().npu(), 2)
+
+
 def test_a_forked_child_is_told_to_spawn():
     torch.ones(1).npu()
     forking = multiprocessing.get_context("fork")

@@ -1,5 +1,6 @@
 """Every call of the backend, against values that each rank works out. The argument is the number of ranks."""
 
+import copy
 import os
 import pickle
 import sys
@@ -154,6 +155,28 @@ def fused_products(rank, size):
         same(torch_npu.npu_all_gather_base_mm(x1, x2, name, size), (torch.cat(products), torch.cat(left)))
 
 
+def shared_batch_norm(rank, size):
+    """The ranks have batches of different sizes, and together do what one process does with them all."""
+    torch.manual_seed(0)
+    batches = [torch.randn(2 + other, 3, 4) + other for other in range(size)]
+    plain = torch.nn.BatchNorm1d(3)
+    torch.nn.init.normal_(plain.weight)
+    torch.nn.init.normal_(plain.bias)
+    shared = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).npu()
+    whole = torch.cat(batches).requires_grad_()
+    own = batches[rank].npu().requires_grad_()
+    truth, found = plain(whole), shared(own)
+    for result in (truth, found):
+        result.sin().sum().backward()
+    sizes = [len(batch) for batch in batches]
+    same(found, truth.split(sizes)[rank])
+    same(own.grad, whole.grad.split(sizes)[rank])
+    same(shared.state_dict(), plain.state_dict())
+    for one, other in zip(shared.parameters(), plain.parameters(), strict=True):
+        dist.all_reduce(one.grad)
+        same(one.grad, other.grad)
+
+
 def refusals(rank, size):
     x = torch.ones(2, 2).npu()
     for call, complaint in (
@@ -189,7 +212,7 @@ def profiles(rank, size):
 def everything(rank, size):
     for part in (
         *(reductions, movements, transfers, objects_and_groups, futures_and_functions),
-        *(waiting_leaves_the_host_free, graphs, fused_products, refusals, flight_recorder, profiles),
+        *(waiting_leaves_the_host_free, graphs, fused_products, shared_batch_norm, refusals, flight_recorder, profiles),
     ):
         part(rank, size)
     print(f"rank {rank} is done")
