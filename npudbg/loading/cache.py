@@ -24,7 +24,7 @@ from npudbg.trace.format import FORMAT_VERSION
 from npudbg.trace.migrated_copies import is_large_and_untouched
 from npudbg.trace.reader import Trace
 
-IMPORTER_VERSION = 5
+IMPORTER_VERSION = 6
 """Raise it whenever an import's result changes, so that cached ones are made anew."""
 _LARGEST_CACHE_BYTES = 20 << 30
 

@@ -161,6 +161,7 @@ def test_a_fault_and_its_echoes_are_one_fault(log, expected):
     "header",
     [
         "EQ4242: ",
+        "EQ4242 : ",
         "Warning: EQ4242: 2024-01-01-01:01:01.100.200 ",
         "RecentErrMsg: EQ4242: [PID: 7] 2025-01-01-01:01:01.100.200 ",
         "EQ4242[PID: 7] 2025-12-01-01:01:01.100.200 (EQ4242):  ",
@@ -181,6 +182,7 @@ WRAPPINGS = {
     "torchrun": lambda rank, text: prefixed(f"[default{rank}]:", text),
     "Ray": lambda rank, text: prefixed(f"\x1b[36m(Worker pid={7100 + rank}, ip=10.0.0.1)\x1b[0m ", text),
     "vLLM": lambda rank, text: prefixed(f"(Worker_TP{rank} pid={7100 + rank}) ERROR 02-03 11:20:00 [e.py:5] ", text),
+    "vLLM's engines": lambda rank, text: prefixed(f"(Worker_DP{rank // 2}_TP{rank % 2}_EP{rank} pid=71{rank}) ", text),
     "kubectl": lambda rank, text: prefixed(f"[pod/w-{rank}/main] 2026-02-03T11:20:00.123456789Z ", text),
     "srun": lambda rank, text: prefixed(f"{rank}: ", text),
     "docker": lambda rank, text: "".join(

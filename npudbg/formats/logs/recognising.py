@@ -6,7 +6,8 @@ from npudbg.formats.files import Source
 from npudbg.formats.logs import memory_messages
 
 LOG_MARKS = re.compile(
-    r"\[[A-Z]+\] ?[A-Z_]+\(\d+,[^)]{0,100}\):\d{4}-|\bE[A-Z][0-9]{4}\b[:\[)]|fault kernel_name|The error from device|"
+    r"\[[A-Z]+\] ?[A-Z_]+\(\d+,[^)]{0,100}\):\d{4}-|\bE[A-Z][0-9]{4}\b(?: :|[:\[)])|"
+    r"fault kernel_name|The error from device|"
     rf"{memory_messages.MARK}|PTA call acl api|runtime result ?=|retCode=0x|Watchdog caught collective|"
     r"(?:error code|ErrCode|failed)(?: is ?:?|:|=) ?[125]0[07]\d{3}\b"
 )

@@ -50,7 +50,7 @@ class Weight(IntEnum):
 _E_CODE = r"E[A-Z0-9]\d{4}"
 _FULL_TIME = r"\d{4}-\d\d-\d\d-\d\d:\d\d:\d\d(?:\.\d{3}\.\d{3})?"
 _E_HEADER = re.compile(
-    rf"(?:\b(?P<plain>{_E_CODE})(?::|(?=\[PID)|(?=  ))|\((?P<titled>{_E_CODE})\):)\s*"
+    rf"(?:\b(?P<plain>{_E_CODE})(?: ?:|(?=\[PID)|(?=  ))|\((?P<titled>{_E_CODE})\):)\s*"
     rf"(?:\[PID: ?\d+\]\s*)?(?:{_FULL_TIME}\s*)?(?:\w*\({_E_CODE}\):\s*)?(?P<text>.*)"
 )
 _NAMED_E_CODE = re.compile(rf"(?:module_name=|error_code[=: ]+|ErrorNo: )({_E_CODE})\b")

@@ -24,7 +24,7 @@ _PREFIX = re.compile(
     )""",
     re.VERBOSE,
 )
-_ACTORS_RANK = re.compile(r"\b(?:rank[= ]|Worker_TP)(\d{1,6})")
+_ACTORS_RANK = re.compile(r"\b(?:rank[= ]|Worker_TP|Worker_DP\d+(?:_TP\d+)?_EP)(\d{1,6})")
 _PLOG_PID = re.compile(r"\] ?[A-Z_0-9]{2,20}\((\d{1,9}),|^\[(\d{1,9})\] \[\d{4}-")
 _MESSAGE_PID = re.compile(r"\bPID(?:: ?|\[)(\d{1,9})")
 _TRAILER = re.compile(r"\(PID: ?\d{1,9}, ?Device: ?(-?\d{1,6}), ?RankID: ?(-?\d{1,6})\)")
@@ -45,7 +45,7 @@ class Prefixes(NamedTuple):
     pid: int | None
     rank: int | None
     actors_rank: int | None
-    """The rank in a vLLM worker's name, which counts only within its engine."""
+    """The rank in a vLLM worker's name, which counts within its engine, or over all engines that share experts."""
     level: str | None
     time: str | None
 
