@@ -108,8 +108,20 @@ def _convolution(*arguments: Any) -> Tensor:
     return torch.convolution(*arguments[:_ARGUMENTS_OF_A_CONVOLUTION])
 
 
+def _pad_circular(values: Tensor, pad: list[int]) -> Tensor:
+    """Wrap each axis around. PyTorch's own way copies the corners before it has written them, which the checks see."""
+    private.pad_circular(torch.empty_like(values, device="meta"), pad)  # It raises if the padding does not fit.
+    for number, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        axis = -1 - number
+        kept = values.narrow(axis, max(-before, 0), values.shape[axis] + min(before, 0) + min(after, 0))
+        tail = kept.narrow(axis, kept.shape[axis] - max(before, 0), max(before, 0))
+        values = torch.cat([tail, kept, kept.narrow(axis, 0, max(after, 0))], axis)
+    return values
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "_convolution": _convolution,
+    "_pad_circular": _pad_circular,
     "scaled_dot_product_attention": _attention,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,

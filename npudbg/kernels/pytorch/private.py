@@ -43,6 +43,7 @@ NAMES = {
     "current_autograd_node": "torch._C:_current_autograd_node",
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
     "storage_use_count": "torch._C:_storage_Use_Count",
+    "pad_circular": "torch._C:_nn._pad_circular",
     "has_storage": "torch._C:_has_storage",
     "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
     "tree_leaves": "torch.utils._pytree:tree_leaves",

@@ -93,6 +93,13 @@ def test_what_cannot_be_computed_is_refused_by_name():
         torch._masked_scale(torch.ones(2).npu(), torch.ones(2).byte().npu(), 2)
 
 
+@pytest.mark.parametrize("pad", [(1, 2, 3, 1), (-1, 2, 0, -1), (0, 0, 4, 4)])
+def test_circular_padding_reads_nothing_unwritten(pad):
+    x = torch.arange(20.0).view(1, 1, 4, 5)
+    found = torch.nn.functional.pad(x.npu(), pad, mode="circular")
+    torch.testing.assert_close(found.cpu(), torch.nn.functional.pad(x, pad, mode="circular"))
+
+
 def test_a_forked_child_is_told_to_spawn():
     torch.ones(1).npu()
     forking = multiprocessing.get_context("fork")
