@@ -70,6 +70,9 @@ def test_a_training_step_opens_and_gives_its_own_values(network):
         ("LogSoftmax", [(3, 20_000)], {}),
         ("ReduceMean", [(3, 5, 7)], {"axes": (0, 2)}),
         ("RmsNorm", [(3, 70), (70,)], {}),
+        ("InstanceNorm", [(2, 3, 4, 5), (3,), (3,)], {}),
+        ("HardSigmoid", [(40,)], {"alpha": 0.4}),
+        ("PRelu", [(2, 40), (40,)], {}),
         ("Mul", [(3, 1, 7), (5, 1)], {}),
     ],
 )
@@ -126,6 +129,21 @@ out = torch_npu.npu_fusion_attention(q, k, v, 2, "BSH", atten_mask=hidden, scale
 torch_npu.npu_rms_norm(out, torch.rand(32).half().npu().requires_grad_())[0].backward(q.detach())
 torch.npu.synchronize()
 """
+OF_OTHER_NETWORKS = """
+import torch, torch.nn.functional as F, torch_npu
+x, weight, bias = (torch.randn(shape).npu().requires_grad_() for shape in ((2, 6, 4, 8), 6, 6))
+places = torch.tensor([[3, 0], [1, 2]]).npu()
+F.group_norm(x, 3, weight, bias).backward(x.detach())
+torch_npu.npu_swiglu(x).backward(x.detach()[..., :4].contiguous())
+with torch.no_grad():
+    signs = x > 1
+    torch_npu.npu_geglu(x), torch_npu.npu_add_rms_norm(x, x, x[0, 0, 0])
+    F.mish(x), F.hardsigmoid(x), F.prelu(x, weight)
+    x.max(), x.min(), signs.any(0), (~signs).all(-1), weight.dot(bias)
+    signs.logical_or(signs.flip(0)), signs.logical_and(signs.flip(0)), signs.logical_not()
+    x[0, 0].gather(1, places), x[:, places - 2]
+torch.npu.synchronize()
+"""
 
 
 def compare_all(condition, tolerance):
@@ -146,3 +164,9 @@ def test_fused_operators_open_in_both_directions():
     Path("fused.py").write_text(FUSED)
     npudbg("run", "-o", "t.db", "fused.py")
     assert compare_all("op_type LIKE 'npu::%'", 5e-3) == 4
+
+
+def test_norms_reductions_gathers_and_gates_of_other_networks_open():
+    Path("others.py").write_text(OF_OTHER_NETWORKS)
+    npudbg("run", "-o", "t.db", "others.py")
+    assert compare_all("op_type NOT IN ('aten::flip', 'aten::bitwise_not')", 1e-4) >= 19

@@ -40,6 +40,11 @@ def _clamp(x: Term, low: Any, high: Any) -> Any:
     return x if high is None else Term("minimum", x, high)
 
 
+def _hard_sigmoid(x: Term, slope: float | None, offset: float | None) -> Any:
+    slope = 1 / 6 if slope is None else slope
+    return _clamp(x * slope + (0.5 if offset is None else offset), 0, 1)
+
+
 def _divide(x: Term, other: Any, rounding: str | None) -> Any:
     return Term(rounding, x / other) if rounding else x / other
 
@@ -56,6 +61,37 @@ def _elementwise(formula: Callable[..., Any], *names: str) -> Model:
         return by_rows(given, formula, [given.get(one) for one in names], given.outputs[:1], given.outputs[0].shape)
 
     return model
+
+
+def _halves(given: Given, tensor: Any) -> list[Any]:
+    axis = given.get("dim", -1) % len(tensor.shape)
+    middle = tensor.shape[axis] // 2
+    return [tensor[(slice(None),) * axis + (part,)] for part in (slice(0, middle), slice(middle, 2 * middle))]
+
+
+def _swiglu(given: Given) -> list[Stage]:
+    halves = _halves(given, given.get(_FIRST))
+    return by_rows(given, lambda gate, x: gate * Term("sigmoid", gate) * x, halves, given.outputs, halves[0].shape)
+
+
+def _swiglu_backward(given: Given) -> list[Stage]:
+    def formula(grad: Term, gate: Term, x: Term) -> tuple[Any, ...]:
+        return _silu_backward(grad * x, gate), grad * gate * Term("sigmoid", gate)
+
+    grad = given.get(_GRADIENT)
+    arguments = [grad, *_halves(given, given.get(_FIRST))]
+    return by_rows(given, formula, arguments, _halves(given, given.outputs[0]), grad.shape)
+
+
+def _geglu(given: Given) -> list[Stage]:
+    def formula(gate: Term, x: Term) -> tuple[Any, ...]:
+        opened = _gelu(gate, given.get("approximate"))
+        return opened * x, opened
+
+    halves = _halves(given, given.get(_FIRST))
+    if not given.get("activate_left"):
+        halves.reverse()
+    return by_rows(given, formula, halves, given.outputs, halves[0].shape)
 
 
 def _joined(given: Given) -> list[Stage]:
@@ -116,6 +152,15 @@ MODELS = named(
         "silu_backward": _elementwise(_silu_backward, _GRADIENT, "self"),
         "leaky_relu": _elementwise(lambda x, slope: Term("leaky_relu", x, slope), _FIRST, "negative_slope"),
         "hardswish": _elementwise(lambda x: x * _clamp(x + 3, 0, 6) / 6, _FIRST),
+        "hardsigmoid": _elementwise(_hard_sigmoid, _FIRST, "alpha", "beta"),
+        "mish": _elementwise(lambda x: x * Term("tanh", Term("log", 1 + Term("exp", x))), _FIRST),
+        "_prelu_kernel PRelu": _elementwise(lambda x, slope: Term("where", x < 0, x * slope, x), _FIRST, "weight in1"),
+        "swiglu": _swiglu,
+        "swiglu_backward": _swiglu_backward,
+        "geglu": _geglu,
+        "logical_and": _elementwise(lambda x, y: x.differs(0) * y.differs(0), _FIRST, _SECOND),
+        "logical_or": _elementwise(lambda x, y: Term("maximum", x.differs(0), y.differs(0)), _FIRST, _SECOND),
+        "logical_not": _elementwise(lambda x: x.equals(0), _FIRST),
         "threshold_backward": _elementwise(
             lambda grad, x, low: Term("where", x > low, grad, 0), _GRADIENT, "self", "threshold"
         ),

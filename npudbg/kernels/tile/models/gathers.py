@@ -13,19 +13,44 @@ from npudbg.kernels.tile.models.rows import Cuts, shaped
 from npudbg.kernels.tile.models.serial import Core
 from npudbg.kernels.tile.program import MTE2, MTE3
 from npudbg.kernels.tile.queues import Queue
+from npudbg.kernels.tile.tracer import Tensor
 
 _TILE_BYTES = 32768
 _TILE_ELEMENTS = 4096
 
 
 def _gather(given: Given) -> list[Stage]:
-    table, indices = given.get("weight self in0"), given.get("indices index in1").reshape(-1)
+    table, indices = given.get("weight self in0"), given.get("indices index in1")
+    if "gather" in given.op_type.lower() and not given.is_graph_operator:
+        return _gather_elements(given, table, indices)
     given.get("in2")
     axis, batch_axes = (
         gather_axes(given.problem) if given.is_graph_operator else (given.get("dim", 0) % len(table.shape), 0)
     )
-    require(not batch_axes and ("gather" not in given.op_type.lower() or given.is_graph_operator))
-    wraps = given.get("negative_index_support")
+    require(not batch_axes)
+    return _gather_slices(given, table, indices.reshape(-1), axis, given.get("negative_index_support"))
+
+
+def _index(given: Given) -> list[Stage]:
+    """Index one axis with one tensor of integers."""
+    *others, indices = given.get("indices")
+    require(all(one is None for one in others) and indices.dtype.startswith("int"))
+    return _gather_slices(given, given.get("self"), indices.reshape(-1), len(others), wraps=True)
+
+
+def _gather_elements(given: Given, table: Tensor, indices: Tensor) -> list[Stage]:
+    """Pick each element on its own, with the scalar unit."""
+    axis = given.get("dim") % len(table.shape)
+
+    def body(pieces: range) -> None:
+        for piece in pieces:
+            place = tuple(map(int, np.unravel_index(piece, indices.shape)))
+            given.outputs[0].set(place, table.get(*place[:axis], indices.get(*place), *place[axis + 1 :]))
+
+    return [Stage(indices.size, 4, body)]
+
+
+def _gather_slices(given: Given, table: Tensor, indices: Tensor, axis: int, wraps: bool) -> list[Stage]:
     table = table.reshape(prod(table.shape[:axis]), table.shape[axis], -1)
     out = given.outputs[0].reshape(len(table), indices.size, -1)
     parts = Cuts((len(table), table.shape[2]), _TILE_BYTES // table.itemsize)
@@ -78,4 +103,6 @@ def _max_pool(given: Given) -> list[Stage]:
     return [Stage(boxes.count, 8 * prod(sizes), body)]
 
 
-MODELS = named({"embedding index_select Gather GatherV2 GatherV2D": _gather, "max_pool2d_with_indices": _max_pool})
+MODELS = named(
+    {"embedding index_select Gather GatherV2 GatherV2D": _gather, "index": _index, "max_pool2d_with_indices": _max_pool}
+)

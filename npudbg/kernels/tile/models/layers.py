@@ -38,11 +38,10 @@ def _reduction(formula: Callable[[Term, int], Any]) -> Model:
         x = given.get(_FIRST)
         require(len(given.outputs) == 1 and given.get("ord p", 2) == 2)
         given.get("in1")
-        axes = (
-            reduction.reduction_axes(given.problem)
-            if given.is_graph_operator
-            else given.get("dim dims") or range(len(x.shape))
-        )
+        axes = reduction.reduction_axes(given.problem) if given.is_graph_operator else given.get("dim dims")
+        axes = [axes] if isinstance(axes, int) else axes
+        if not (axes or given.is_graph_operator):
+            axes = range(len(x.shape))
         count = x.size // given.outputs[0].size
         return by_rows(given, lambda x: formula(x, count), [x], given.outputs, x.shape, axes)
 
@@ -133,6 +132,56 @@ def _batch_norm_backward(given: Given) -> list[Stage]:
     return by_rows(given, gradients, arguments, given.outputs, x.shape, [0, *range(2, len(x.shape))])
 
 
+def _instance_norm(given: Given) -> list[Stage]:
+    x = given.get(_FIRST)
+    weight, bias = (_per_channel(given, name, len(x.shape)) for name in ("in1", "in2"))
+    arguments = [x, weight, bias, prod(x.shape[2:]), given.get("epsilon")]
+    return by_rows(given, _normalised, arguments, given.outputs, x.shape, range(2, len(x.shape)))
+
+
+def _in_groups(given: Given, names: str, *shape: int) -> Any:
+    """Return an operand of a group norm, whose axes are the batch, the group, its channels and their places."""
+    tensor = given.get(names)
+    return None if tensor is None else tensor.reshape(shape)
+
+
+def _group_shape(given: Given) -> tuple[int, int, int, int]:
+    groups = given.get("group")
+    return given.get("N"), groups, given.get("C") // groups, given.get("HxW")
+
+
+def _group_norm(given: Given) -> list[Stage]:
+    shape = _group_shape(given)
+    weight, bias = (_in_groups(given, names, *shape[1:3], 1) for names in ("weight gamma", "bias beta"))
+    arguments = [_in_groups(given, _FIRST, *shape), weight, bias, prod(shape[2:]), given.get("eps")]
+    return by_rows(given, _normalised, arguments, given.outputs, shape, (2, 3))
+
+
+def _group_norm_backward(given: Given) -> list[Stage]:
+    shape = _group_shape(given)
+    tensors = [_in_groups(given, names, *shape) for names in (_GRADIENT, "input")]
+    tensors += [_in_groups(given, name, *shape[:2], 1, 1) for name in ("mean", "rstd")]
+    arguments = [*tensors, _in_groups(given, "weight", *shape[1:3], 1), prod(shape[2:])]
+    stages = by_rows(given, _input_gradient, arguments, given.outputs[:1], shape, (2, 3))
+    return stages + by_rows(given, _scale_gradients, tensors, given.outputs[1:], shape, (0, 3))
+
+
+def _dot(given: Given) -> list[Stage]:
+    x, y = given.get("self"), given.get("tensor")
+    return by_rows(given, lambda x, y: (x * y).sum(), [x, y], given.outputs, x.shape, [0])
+
+
+def _add_rms_norm(given: Given) -> list[Stage]:
+    one, other, weight = (given.get(name) for name in ("x1", "x2", "gamma"))
+
+    def formula(one: Term, other: Term, gamma: Term) -> tuple[Any, ...]:
+        x = one + other
+        inverse = Term("rsqrt", (x * x).sum() / weight.size + given.get("epsilon"))
+        return x * inverse * gamma, inverse, x
+
+    return by_rows(given, formula, [one, other, weight], given.outputs, one.shape, range(-len(weight.shape), 0))
+
+
 def _rms_norm(given: Given) -> list[Stage]:
     x, weight = given.get(_FIRST), given.get("gamma weight in1")
 
@@ -173,13 +222,20 @@ MODELS = named(
         ),
         "sum ReduceSum ReduceSumD": _reduction(lambda x, count: x.sum()),
         "mean ReduceMean ReduceMeanD": _reduction(lambda x, count: x.sum() / count),
-        "amax ReduceMax ReduceMaxD": _reduction(lambda x, count: x.max()),
-        "amin ReduceMin ReduceMinD": _reduction(lambda x, count: x.min()),
+        "max amax ReduceMax ReduceMaxD": _reduction(lambda x, count: x.max()),
+        "min amin ReduceMin ReduceMinD": _reduction(lambda x, count: x.min()),
+        "any": _reduction(lambda x, count: x.differs(0).max()),
+        "all": _reduction(lambda x, count: x.differs(0).min()),
+        "dot": _dot,
         "linalg_vector_norm norm": _reduction(lambda x, count: Term("sqrt", (x * x).sum())),
         "native_layer_norm LayerNorm LayerNormV3": _layer_norm,
         "native_layer_norm_backward": _layer_norm_backward,
         "native_batch_norm BatchNorm BNInfer": _batch_norm,
         "native_batch_norm_backward": _batch_norm_backward,
+        "native_group_norm GroupNorm": _group_norm,
+        "native_group_norm_backward": _group_norm_backward,
+        "InstanceNorm": _instance_norm,
+        "add_rms_norm": _add_rms_norm,
         "rms_norm": _rms_norm,
         "rms_norm_backward": _rms_norm_backward,
     }
