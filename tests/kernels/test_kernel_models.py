@@ -142,6 +142,7 @@ with torch.no_grad():
     x.max(), x.min(), signs.any(0), (~signs).all(-1), weight.dot(bias)
     signs.logical_or(signs.flip(0)), signs.logical_and(signs.flip(0)), signs.logical_not()
     x[0, 0].gather(1, places), x[:, places - 2]
+    F.conv_transpose1d(x[0, :1, :1, :2], x[0, :1, :2, :1], weight[:2], stride=300)
 torch.npu.synchronize()
 """
 
@@ -169,4 +170,4 @@ def test_fused_operators_open_in_both_directions():
 def test_norms_reductions_gathers_and_gates_of_other_networks_open():
     Path("others.py").write_text(OF_OTHER_NETWORKS)
     npudbg("run", "-o", "t.db", "others.py")
-    assert compare_all("op_type NOT IN ('aten::flip', 'aten::bitwise_not')", 1e-4) >= 19
+    assert compare_all("op_type NOT IN ('aten::flip', 'aten::bitwise_not')", 1e-4) >= 20

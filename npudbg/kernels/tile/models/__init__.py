@@ -40,7 +40,7 @@ def _stages(op_type: str, given: Given) -> list[Stage]:
         raise Unmodelled("npudbg has no model of this operator's kernel")
     try:
         stages = [stage for item in given.items() for stage in model(item)]
-    except (NpuError, UnknownValue, AttributeError, TypeError, ValueError, LookupError):
+    except (NpuError, UnknownValue, AttributeError, TypeError, ValueError, LookupError, ZeroDivisionError):
         raise Unmodelled("npudbg's model of its kernel does not cover these arguments") from None
     if given.unused:
         raise Unmodelled(f"npudbg's model of its kernel does not cover {', '.join(given.unused)}")

@@ -162,7 +162,7 @@ MODELS = named(
         "logical_or": _elementwise(lambda x, y: Term("maximum", x.differs(0), y.differs(0)), _FIRST, _SECOND),
         "logical_not": _elementwise(lambda x: x.equals(0), _FIRST),
         "threshold_backward": _elementwise(
-            lambda grad, x, low: Term("where", x > low, grad, 0), _GRADIENT, "self", "threshold"
+            lambda grad, x, low: Term("where", x <= low, 0, grad), _GRADIENT, "self", "threshold"
         ),
         "sigmoid_backward": _elementwise(lambda grad, y: grad * y * (1 - y), _GRADIENT, "output"),
         "tanh_backward": _elementwise(lambda grad, y: grad * (1 - y * y), _GRADIENT, "output"),

@@ -81,8 +81,13 @@ def _on_the_cube(given: Given, factor: Tensor, count: int, steps: int, piece_at:
                 added = [total.view]
                 a2.free(a)
                 b2.free(b)
-            if added != [total.view]:
-                current().emit("fill", MTE1, total.view, (0,))
+            if added != [total.view]:  # No window reaches this tile, so it holds only the bias.
+                if bias is None or biases is None:
+                    current().emit("fill", MTE1, total.view, (0,))
+                else:
+                    tile.barrier()
+                    spread = shaped(biases, *bias.shape).broadcast_to(total.shape)
+                    current().emit("cast", MTE1, total.view, (spread.view,))
                 tile.barrier()
             sums.push(total)
             sums.pop()
