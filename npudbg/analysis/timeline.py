@@ -84,7 +84,7 @@ def _sampled_lane(trace: Trace, stream_id: int, window: Window) -> StreamLane:
             continue
         busy_ns = task.busy_ns or 0
         if task.start_ns is not None:
-            if trace.launch(task.launch_id).plan.kind in WORK_KINDS:
+            if trace.plan_of(task).kind in WORK_KINDS:
                 busy_ns -= (task.end_ns or 0) - max(edge_ns, task.start_ns)
             if task.start_ns <= end_ns and not (sampled and sampled[-1].id == task.id):
                 sampled.append(task)

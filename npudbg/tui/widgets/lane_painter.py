@@ -142,7 +142,7 @@ class LanePainter:
         # Shades keep neighbours apart, until so many tasks share a cell that they would only be noise.
         in_view = found.tasks[-1].position - found.tasks[0].position if found.tasks else 0
         has_shades = in_view <= _MOST_TASKS_IN_A_SHADED_CELL * self.window.cells
-        plans = {launch_id: self.trace.launch(launch_id).plan for launch_id in {one.launch_id for one in found.tasks}}
+        plans = {task.launch_id: self.trace.plan_of(task) for task in found.tasks}
         work_inks = {launch_id: plan_ink(plan) for launch_id, plan in plans.items() if plan.kind in WORK_KINDS}
         for number, task in enumerate(found.tasks):
             covered = task_cells(self.trace, self.window, task)
@@ -152,7 +152,11 @@ class LanePainter:
                 ink = alternating(ink, number) if has_shades else ink
                 inks[covered.start] = ink if task.id in bright else "muted second"
         ink = next(iter(inks.values()), "muted")
-        paint_area(rows, found.load or (), [ink := inks.get(cell, ink) for cell in range(self.window.cells)])
+        cell_inks = []
+        for cell in range(self.window.cells):
+            ink = inks.get(cell, ink)
+            cell_inks.append(ink)
+        paint_area(rows, found.load or (), cell_inks)
         for task in self._wide(found.tasks):
             paint_task(rows, self.trace, self.window, task, None if task.id in bright else "muted second")
 

@@ -78,12 +78,12 @@ class Pane(Framed, can_focus=True):
     def draw(self, shown: Line, ink: str = "", skip: int = 0) -> Strip:
         """Render a line, cut with an ellipsis to the pane's width, after `skip` cells of sideways scrolling."""
         width = self.width
-        key = tuple(shown.spans), tuple(shown.right), shown.ink, ink, skip, width
-        strip = self._drawn.get(key)
+        facts = tuple(shown.spans), tuple(shown.right), shown.ink, ink, skip, width
+        strip = self._drawn.get(facts)
         if strip is None:
             if len(self._drawn) > _MOST_CACHED_LINES:
                 self._drawn.clear()
-            strip = self._drawn[key] = self._draw_anew(shown, f"{shown.ink} {ink}".strip(), skip, width)
+            strip = self._drawn[facts] = self._draw_anew(shown, f"{shown.ink} {ink}".strip(), skip, width)
         return strip
 
     def _draw_anew(self, shown: Line, ink: str, skip: int, width: int) -> Strip:

@@ -30,6 +30,10 @@ def _gelu_backward(grad: Term, x: Term, approximate: Any) -> Any:
     return grad * (0.5 * (1 + Term("erf", x / sqrt(2))) + x * Term("exp", -0.5 * square) / sqrt(2 * pi))
 
 
+def _silu(x: Term) -> Any:
+    return x * Term("sigmoid", x)
+
+
 def _silu_backward(grad: Term, x: Term) -> Any:
     gate = Term("sigmoid", x)
     return grad * gate * (1 + x * (1 - gate))
@@ -71,7 +75,7 @@ def _halves(given: Given, tensor: Any) -> list[Any]:
 
 def _swiglu(given: Given) -> list[Stage]:
     halves = _halves(given, given.get(_FIRST))
-    return by_rows(given, lambda gate, x: gate * Term("sigmoid", gate) * x, halves, given.outputs, halves[0].shape)
+    return by_rows(given, lambda gate, x: _silu(gate) * x, halves, given.outputs, halves[0].shape)
 
 
 def _swiglu_backward(given: Given) -> list[Stage]:
@@ -147,7 +151,7 @@ MODELS = named(
         ),
         "gelu GeluV2": _elementwise(_gelu, _FIRST, "approximate"),
         "gelu_backward": _elementwise(_gelu_backward, _GRADIENT, "self", "approximate"),
-        "silu": _elementwise(lambda x: x * Term("sigmoid", x), _FIRST),
+        "silu": _elementwise(_silu, _FIRST),
         "Swish": _elementwise(lambda x, scale: x * Term("sigmoid", scaled(x, scale)), _FIRST, "scale"),
         "silu_backward": _elementwise(_silu_backward, _GRADIENT, "self"),
         "leaky_relu": _elementwise(lambda x, slope: Term("leaky_relu", x, slope), _FIRST, "negative_slope"),

@@ -1,6 +1,6 @@
 """Softmax, norms, reductions and their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -31,6 +31,15 @@ def _along_one_axis(formula: Callable[..., Any], *names: str) -> Model:
     return model
 
 
+def _reduced_axes(given: Given, rank: int) -> Sequence[int]:
+    if given.is_graph_operator:
+        return reduction.reduction_axes(given.problem)
+    axes = given.get("dim dims")
+    if isinstance(axes, int):
+        return [axes]
+    return axes or range(rank)
+
+
 def _reduction(formula: Callable[[Term, int], Any]) -> Model:
     """Return the model of a formula of a tensor and of the number of elements in a row."""
 
@@ -38,10 +47,7 @@ def _reduction(formula: Callable[[Term, int], Any]) -> Model:
         x = given.get(_FIRST)
         require(len(given.outputs) == 1 and given.get("ord p", 2) == 2)
         given.get("in1")
-        axes = reduction.reduction_axes(given.problem) if given.is_graph_operator else given.get("dim dims")
-        axes = [axes] if isinstance(axes, int) else axes
-        if not (axes or given.is_graph_operator):
-            axes = range(len(x.shape))
+        axes = _reduced_axes(given, len(x.shape))
         count = x.size // given.outputs[0].size
         return by_rows(given, lambda x: formula(x, count), [x], given.outputs, x.shape, axes)
 
@@ -96,9 +102,14 @@ def _layer_norm_backward(given: Given) -> list[Stage]:
     return stages + by_rows(given, _scale_gradients, tensors, given.outputs[1:], shape, range(kept))
 
 
-def _per_channel(given: Given, names: str, rank: int) -> Any:
+def _reshaped(given: Given, names: str, *shape: int) -> Any:
+    """Return an operand in another shape, or None if it is not given."""
     tensor = given.get(names)
-    return None if tensor is None else tensor.reshape(-1, *[1] * (rank - 2))
+    return None if tensor is None else tensor.reshape(shape)
+
+
+def _per_channel(given: Given, names: str, rank: int) -> Any:
+    return _reshaped(given, names, -1, *[1] * (rank - 2))
 
 
 def _with_known_statistics(x: Term, weight: Any, bias: Any, mean: Term, variance: Term, epsilon: float) -> Any:
@@ -139,29 +150,24 @@ def _instance_norm(given: Given) -> list[Stage]:
     return by_rows(given, _normalised, arguments, given.outputs, x.shape, range(2, len(x.shape)))
 
 
-def _in_groups(given: Given, names: str, *shape: int) -> Any:
-    """Return an operand of a group norm, whose axes are the batch, the group, its channels and their places."""
-    tensor = given.get(names)
-    return None if tensor is None else tensor.reshape(shape)
-
-
 def _group_shape(given: Given) -> tuple[int, int, int, int]:
+    """Return the sizes of a group norm's axes: the batch, the groups, a group's channels and their places."""
     groups = given.get("group")
     return given.get("N"), groups, given.get("C") // groups, given.get("HxW")
 
 
 def _group_norm(given: Given) -> list[Stage]:
     shape = _group_shape(given)
-    weight, bias = (_in_groups(given, names, *shape[1:3], 1) for names in ("weight gamma", "bias beta"))
-    arguments = [_in_groups(given, _FIRST, *shape), weight, bias, prod(shape[2:]), given.get("eps")]
+    weight, bias = (_reshaped(given, names, *shape[1:3], 1) for names in ("weight gamma", "bias beta"))
+    arguments = [_reshaped(given, _FIRST, *shape), weight, bias, prod(shape[2:]), given.get("eps")]
     return by_rows(given, _normalised, arguments, given.outputs, shape, (2, 3))
 
 
 def _group_norm_backward(given: Given) -> list[Stage]:
     shape = _group_shape(given)
-    tensors = [_in_groups(given, names, *shape) for names in (_GRADIENT, "input")]
-    tensors += [_in_groups(given, name, *shape[:2], 1, 1) for name in ("mean", "rstd")]
-    arguments = [*tensors, _in_groups(given, "weight", *shape[1:3], 1), prod(shape[2:])]
+    tensors = [_reshaped(given, names, *shape) for names in (_GRADIENT, "input")]
+    tensors += [_reshaped(given, name, *shape[:2], 1, 1) for name in ("mean", "rstd")]
+    arguments = [*tensors, _reshaped(given, "weight", *shape[1:3], 1), prod(shape[2:])]
     stages = by_rows(given, _input_gradient, arguments, given.outputs[:1], shape, (2, 3))
     return stages + by_rows(given, _scale_gradients, tensors, given.outputs[1:], shape, (0, 3))
 
@@ -171,25 +177,25 @@ def _dot(given: Given) -> list[Stage]:
     return by_rows(given, lambda x, y: (x * y).sum(), [x, y], given.outputs, x.shape, [0])
 
 
+def _rms_normalised(x: Term, gamma: Term, count: int, epsilon: float) -> tuple[Any, ...]:
+    inverse = Term("rsqrt", (x * x).sum() / count + epsilon)
+    return x * inverse * gamma, inverse
+
+
+def _rms_norm(given: Given) -> list[Stage]:
+    x, weight = given.get(_FIRST), given.get("gamma weight in1")
+    arguments = [x, weight, weight.size, given.get("epsilon eps")]
+    return by_rows(given, _rms_normalised, arguments, given.outputs, x.shape, range(-len(weight.shape), 0))
+
+
 def _add_rms_norm(given: Given) -> list[Stage]:
     one, other, weight = (given.get(name) for name in ("x1", "x2", "gamma"))
 
     def formula(one: Term, other: Term, gamma: Term) -> tuple[Any, ...]:
         x = one + other
-        inverse = Term("rsqrt", (x * x).sum() / weight.size + given.get("epsilon"))
-        return x * inverse * gamma, inverse, x
+        return *_rms_normalised(x, gamma, weight.size, given.get("epsilon")), x
 
     return by_rows(given, formula, [one, other, weight], given.outputs, one.shape, range(-len(weight.shape), 0))
-
-
-def _rms_norm(given: Given) -> list[Stage]:
-    x, weight = given.get(_FIRST), given.get("gamma weight in1")
-
-    def formula(x: Term, gamma: Term) -> tuple[Any, ...]:
-        inverse = Term("rsqrt", (x * x).sum() / weight.size + given.get("epsilon eps"))
-        return x * inverse * gamma, inverse
-
-    return by_rows(given, formula, [x, weight], given.outputs, x.shape, range(-len(weight.shape), 0))
 
 
 def _rms_norm_backward(given: Given) -> list[Stage]:
