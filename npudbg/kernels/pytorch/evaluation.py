@@ -181,8 +181,7 @@ def _array_over(tensor: Tensor, planned: TensorArgument, dtype: np.dtype[Any]) -
     if planned.is_complex:
         tensor = torch.view_as_real(tensor.resolve_conj())
     if dtype.isbuiltin != _ADDED_BY_ML_DTYPES:
-        is_zero = not tensor.data_ptr()  # Forward-mode autograd makes zeros that have no memory.
-        array: Array = tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or is_zero)
+        array: Array = tensor.numpy(force=True)
         return array
     array = tensor.view(_SAME_SIZE[dtype.itemsize][1]).numpy(force=True)
     return array.view(dtype)
