@@ -263,6 +263,12 @@ def test_timeouts_follow_from_the_failure_of_the_rank_that_they_wait_for(kind):
     assert first["suspect_ranks"] == second["suspect_ranks"] == [2]
 
 
+@pytest.mark.parametrize("worker", ["Worker_TP3", "Worker_DP1_TP1_EP3", "Worker_DP3_EP3"])
+def test_a_vllm_workers_name_gives_its_rank(worker):
+    (dump,) = faults(f"({worker} pid=7) RuntimeError: call aclnnAdd failed, detail:EZ1001: The type is wrong.\n")
+    assert dump["ranks"] == [3]
+
+
 def test_a_fault_long_after_a_timeout_is_not_its_cause():
     first, second = faults(notify_timeout(0, 2) + out_of_memory(1, "15:00:00"))
     assert (first["kind"], second["role"]) == ("collective-timeout", "separate cause")
